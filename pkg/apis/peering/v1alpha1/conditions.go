@@ -1,0 +1,88 @@
+package v1alpha1
+
+// ConditionReady is on both kinds. A Ready peer gets new connections. A Ready
+// binding is programmed and has a ready backend.
+const ConditionReady = "Ready"
+
+// ReasonReady is the reason of a Ready condition that is true.
+const ReasonReady = "Ready"
+
+// Why a peer is not Ready. The first that applies is given.
+const (
+	// ReasonReleased means that the holder gave its lease up.
+	ReasonReleased = "Released"
+	// ReasonDraining means that spec.drain is set or the holder reported Draining.
+	// It is also the reason of a Drained condition that is still false.
+	ReasonDraining = "Draining"
+	// ReasonInstanceGone means that the cloud says the machine is stopped or terminated.
+	ReasonInstanceGone = "InstanceGone"
+	// ReasonLeaseExpired means that heartbeats stopped.
+	ReasonLeaseExpired = "LeaseExpired"
+	// ReasonPending means that the first heartbeat or probe result has yet to come.
+	// On a binding it means that the provider has yet to finish.
+	ReasonPending = "Pending"
+	// ReasonNotReady means that the peer says no, or refuses connections.
+	ReasonNotReady = "NotReady"
+	// ReasonUnreachable means that the peer's probe timed out.
+	ReasonUnreachable = "Unreachable"
+)
+
+// ConditionDrained is on a peer only while it is being drained. It turns true
+// once every binding that selects or still holds the peer has applied the drain,
+// and the peer's connections have ended or timed out.
+const ConditionDrained = "Drained"
+
+// ReasonDrained is the reason of a Drained condition that is true.
+const ReasonDrained = "Drained"
+
+// The conditions of a binding, besides Ready.
+const (
+	// ConditionAccepted is true if the provider exists and can honour the whole spec.
+	ConditionAccepted = "Accepted"
+	// ConditionProgrammed is true if the provider holds this generation, even with no peers.
+	ConditionProgrammed = "Programmed"
+	// ConditionDegraded is present while the balancer works, but not as it should.
+	ConditionDegraded = "Degraded"
+	// ConditionStalled is present while the binding will not progress without help.
+	ConditionStalled = "Stalled"
+)
+
+// The reasons in a binding's conditions, besides ReasonReady and ReasonPending.
+const (
+	// ReasonAccepted is the reason of an Accepted condition that is true.
+	ReasonAccepted = "Accepted"
+	// ReasonProgrammed is the reason of a Programmed condition that is true.
+	ReasonProgrammed = "Programmed"
+	// ReasonUnknownProvider means that spec.provider is not configured on the server.
+	ReasonUnknownProvider = "UnknownProvider"
+	// ReasonUnsupported means that the provider cannot honour a setting.
+	ReasonUnsupported = "Unsupported"
+	// ReasonNotAllowed means that the provider's configuration forbids a setting.
+	ReasonNotAllowed = "NotAllowed"
+	// ReasonConflict means that an address, port or name belongs to someone else.
+	ReasonConflict = "Conflict"
+	// ReasonProviderError means that a call to the provider failed and will be retried.
+	ReasonProviderError = "ProviderError"
+	// ReasonNoReadyBackends means that the balancer has nowhere to send connections.
+	ReasonNoReadyBackends = "NoReadyBackends"
+	// ReasonLivenessLost means that all monitored peers were lost and are being kept.
+	ReasonLivenessLost = "LivenessLost"
+	// ReasonAdopted means that an adopted balancer keeps its backends until a peer is Ready.
+	ReasonAdopted = "Adopted"
+	// ReasonProviderDegraded means that a part of the provider, such as one host, is failing.
+	ReasonProviderDegraded = "ProviderDegraded"
+	// ReasonDeleting means that the balancer is being removed.
+	ReasonDeleting = "Deleting"
+)
+
+// Why a backend is in a binding's status.skipped. Providers may give others.
+const (
+	// ReasonNoTargetPort means that the peer has no port to match a targetPort.
+	ReasonNoTargetPort = "NoTargetPort"
+	// ReasonNoProviderID means that the cloud targets instances, and the peer names none.
+	ReasonNoProviderID = "NoProviderID"
+	// ReasonPortMismatch means that the provider needs all backends on one port.
+	ReasonPortMismatch = "PortMismatch"
+	// ReasonUnusableAddress means that the provider cannot send to the backend's addresses.
+	ReasonUnusableAddress = "UnusableAddress"
+)
