@@ -1,0 +1,144 @@
+package provider
+
+import (
+	"net/netip"
+	"strconv"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// Ref identifies a balancer.
+type Ref struct {
+	// ID is a UUID derived from the cluster's name and the two fields below. It
+	// alone is the balancer's identity.
+	ID string `json:"id"`
+
+	// Namespace and Name are those of the binding.
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+}
+
+// Balancer is the whole of a desired load balancer.
+type Balancer struct {
+	Ref  `json:",inline"`
+	Spec Spec `json:"spec"`
+
+	// Backends is sorted by name. Each has a port for every listener.
+	Backends []Backend `json:"backends,omitempty"`
+}
+
+// Spec is the part of an LBBindingSpec that concerns a provider, parsed. Its
+// fields mean what they do there, and a zero value leaves the choice to the provider.
+type Spec struct {
+	Listeners           []Listener               `json:"listeners"`
+	Addresses           []netip.Addr             `json:"addresses,omitempty"`
+	SourceRanges        []netip.Prefix           `json:"sourceRanges,omitempty"`
+	SessionAffinity     v1alpha1.SessionAffinity `json:"sessionAffinity,omitempty"`
+	Algorithm           v1alpha1.Algorithm       `json:"algorithm,omitempty"`
+	ProxyProtocol       *bool                    `json:"proxyProtocol,omitempty"`
+	HealthCheck         *v1alpha1.Probe          `json:"healthCheck,omitempty"`
+	IdleTimeoutSeconds  *int32                   `json:"idleTimeoutSeconds,omitempty"`
+	DrainTimeoutSeconds *int32                   `json:"drainTimeoutSeconds,omitempty"`
+	Parameters          map[string]string        `json:"parameters,omitempty"`
+	Service             *v1alpha1.ServiceOrigin  `json:"service,omitempty"`
+}
+
+// DrainTimeout is how long a backend that is not Ready keeps its connections.
+func (s *Spec) DrainTimeout() time.Duration {
+	if s.DrainTimeoutSeconds == nil {
+		return DefaultDrainTimeout
+	}
+	return time.Duration(*s.DrainTimeoutSeconds) * time.Second
+}
+
+// Listener is a port of the balancer.
+type Listener struct {
+	Name     string            `json:"name,omitempty"`
+	Port     uint16            `json:"port"`
+	Protocol v1alpha1.Protocol `json:"protocol"`
+
+	// TargetPort is resolved for each backend by Backend.TargetPort.
+	TargetPort *intstr.IntOrString `json:"targetPort,omitempty"`
+}
+
+// BackendState says whether a backend gets new connections, and if not, why.
+type BackendState string
+
+// The states of a backend.
+const (
+	// BackendReady gets new connections.
+	BackendReady BackendState = "Ready"
+	// BackendNotReady gets none, and may be dead.
+	BackendNotReady BackendState = "NotReady"
+	// BackendDraining gets none, and is leaving on purpose.
+	BackendDraining BackendState = "Draining"
+)
+
+// Backend is a peer or a node behind a balancer. It holds nothing particular to
+// one balancer, so balancers with the same selector share one slice of them.
+type Backend struct {
+	// Name is that of the PeerEndpoint or Node.
+	Name  string       `json:"name"`
+	State BackendState `json:"state"`
+
+	// Weight is from 0 to 256. A backend of weight 0 gets no new connections, and
+	// keeps its open ones for as long as it is Ready.
+	Weight int32 `json:"weight"`
+
+	// Addresses has at most one address of each family, the preferred one first.
+	Addresses []netip.Addr        `json:"addresses"`
+	Ports     []v1alpha1.PeerPort `json:"ports,omitempty"`
+
+	Hostname   string `json:"hostname,omitempty"`
+	Zone       string `json:"zone,omitempty"`
+	NodeName   string `json:"nodeName,omitempty"`
+	ProviderID string `json:"providerID,omitempty"`
+
+	// Node is true if the backend is the Node called Name, and not a peer.
+	Node bool `json:"node,omitempty"`
+}
+
+// TargetPort returns the backend's port for a listener's connections, and false
+// if it has none.
+func (b *Backend) TargetPort(l Listener) (uint16, bool) {
+	if l.TargetPort != nil {
+		return b.Port(*l.TargetPort, l.Protocol)
+	}
+	if port, ok := b.namedPort(l.Name, l.Protocol); ok {
+		return port, true
+	}
+	if len(b.Ports) == 1 {
+		return b.namedPort(b.Ports[0].Name, l.Protocol)
+	}
+	return l.Port, true
+}
+
+// Port resolves a number, a quoted number, or the name of one of the backend's ports.
+func (b *Backend) Port(port intstr.IntOrString, protocol v1alpha1.Protocol) (uint16, bool) {
+	if port.Type == intstr.Int {
+		return portNumber(port.IntVal)
+	}
+	if number, err := strconv.ParseUint(port.StrVal, 10, 16); err == nil {
+		return uint16(number), number != 0
+	}
+	return b.namedPort(port.StrVal, protocol)
+}
+
+func (b *Backend) namedPort(name string, protocol v1alpha1.Protocol) (uint16, bool) {
+	for _, port := range b.Ports {
+		if port.Name == name && port.Protocol == protocol {
+			return portNumber(port.Port)
+		}
+	}
+	return 0, false
+}
+
+func portNumber(number int32) (uint16, bool) {
+	if number < 1 || number > 65535 {
+		return 0, false
+	}
+	return uint16(number), true
+}

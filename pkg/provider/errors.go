@@ -1,0 +1,48 @@
+package provider
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// ErrNotFound is Get's answer for a balancer that does not exist.
+var ErrNotFound = errors.New("load balancer not found")
+
+// RefusedError says that a provider will not take a spec. It turns the binding's
+// Accepted condition False, and the backends go on following the last spec taken.
+type RefusedError struct {
+	// Reason is the condition's reason, such as v1alpha1.ReasonUnsupported.
+	Reason string
+	// Message names the setting and says what the user can do.
+	Message string
+}
+
+func (e *RefusedError) Error() string { return e.Message }
+
+// Unsupported refuses a setting that the provider cannot honour.
+func Unsupported(format string, args ...any) error {
+	return &RefusedError{Reason: v1alpha1.ReasonUnsupported, Message: fmt.Sprintf(format, args...)}
+}
+
+// NotAllowed refuses a setting that the provider's configuration forbids.
+func NotAllowed(format string, args ...any) error {
+	return &RefusedError{Reason: v1alpha1.ReasonNotAllowed, Message: fmt.Sprintf(format, args...)}
+}
+
+// Conflict refuses an address, port or name that someone else has. The call is
+// retried, since they may let go of it.
+func Conflict(format string, args ...any) error {
+	return &RefusedError{Reason: v1alpha1.ReasonConflict, Message: fmt.Sprintf(format, args...)}
+}
+
+// RetryError says that the work is under way and the call should be repeated
+// after a delay. The binding reads as pending, not as failed.
+type RetryError struct {
+	After   time.Duration
+	Message string
+}
+
+func (e *RetryError) Error() string { return e.Message }
