@@ -1,0 +1,175 @@
+// Package heartbeat makes a Go program a peer: it registers a PeerEndpoint, holds
+// its lease, and reports whether the program wants traffic. Peers, from the same
+// package, follows the other live peers.
+package heartbeat
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
+)
+
+// ErrSuperseded means that another process has taken the lease over. Starting a
+// new Heartbeat in answer would take it back, and the two would never settle.
+var ErrSuperseded = errors.New("superseded by another holder of the lease")
+
+// Registration says how much of the PeerEndpoint a Heartbeat writes. No kind of
+// registration changes spec.drain.
+type Registration int
+
+const (
+	// Apply creates the object, or sets the given fields by server-side apply. A
+	// field that someone else has set to another value stays theirs, and is logged.
+	Apply Registration = iota
+	// Replace creates the object, or overwrites its whole spec in one write,
+	// whoever made it. Labels and annotations that others added are kept.
+	Replace
+	// LeaseOnly never writes the object, and waits for it if it is absent. It suits
+	// an object that is declared in Git.
+	LeaseOnly
+)
+
+// Config describes a peer to New.
+type Config struct {
+	// Client reaches the server: the PeeringV1alpha1() of a clientset.
+	Client peeringclient.PeerEndpointsGetter
+	// Peer gives the namespace, name, labels, annotations and spec to register. An
+	// unset spec.lease stands for the server's default. LeaseOnly needs only the
+	// namespace and name.
+	Peer *v1alpha1.PeerEndpoint
+	// Registration is Apply unless set.
+	Registration Registration
+	// WaitReady, if set, holds registration back: it is called ten times a second
+	// until it returns true, and then never again.
+	WaitReady func(context.Context) bool
+	// ReleaseTimeout bounds how long Run tries to release the lease. Zero means 3s.
+	ReleaseTimeout time.Duration
+}
+
+// Heartbeat holds the lease of one peer for one life of a process. Its methods may
+// be called from any goroutine.
+type Heartbeat struct {
+	config Config
+	client peeringclient.PeerEndpointInterface
+	holder string
+
+	changed chan struct{} // wakes Run to report a new state
+	done    chan struct{} // closed when Run has returned
+	err     error         // what Run returned; read only after done
+
+	mu       sync.Mutex
+	state    v1alpha1.LeaseState
+	sequence int64
+	started  bool
+	sent     bool // a heartbeat has left, so the server may have it even if no answer came
+}
+
+// New returns a Heartbeat that will report Ready unless told otherwise. It does
+// not contact the server.
+func New(config Config) (*Heartbeat, error) {
+	switch {
+	case config.Client == nil:
+		return nil, errors.New("heartbeat: Client is required")
+	case config.Peer == nil || config.Peer.Namespace == "" || config.Peer.Name == "":
+		return nil, errors.New("heartbeat: Peer needs a namespace and a name")
+	case config.Registration < Apply || config.Registration > LeaseOnly:
+		return nil, fmt.Errorf("heartbeat: unknown Registration %d", config.Registration)
+	case config.Registration != LeaseOnly && len(config.Peer.Spec.Addresses) == 0:
+		return nil, errors.New("heartbeat: Peer needs an address, unless Registration is LeaseOnly")
+	case config.Peer.Spec.Drain:
+		return nil, errors.New("heartbeat: spec.drain belongs to the operator; call Drain instead")
+	case config.ReleaseTimeout < 0:
+		return nil, errors.New("heartbeat: ReleaseTimeout must not be negative")
+	}
+	if config.ReleaseTimeout == 0 {
+		config.ReleaseTimeout = 3 * time.Second
+	}
+	config.Peer = config.Peer.DeepCopy()
+	if config.Peer.Spec.Lease == nil {
+		config.Peer.Spec.Lease = &v1alpha1.LeasePolicy{}
+	}
+	return &Heartbeat{
+		config:   config,
+		client:   config.Client.PeerEndpoints(config.Peer.Namespace),
+		holder:   rand.Text(),
+		changed:  make(chan struct{}, 1),
+		done:     make(chan struct{}),
+		state:    v1alpha1.LeaseStateReady,
+		sequence: 1,
+	}, nil
+}
+
+// Run registers the peer and renews its lease until ctx ends, then releases the
+// lease. It outlasts any failure of the server, which it logs through ctx, and
+// registers again if the object vanishes.
+//
+// It returns nil after a release, an error if the server could not be told in
+// ReleaseTimeout, or ErrSuperseded as soon as another process takes over. It may
+// be called once.
+func (h *Heartbeat) Run(ctx context.Context) error {
+	h.mu.Lock()
+	again := h.started
+	h.started = true
+	h.mu.Unlock()
+	if again {
+		return errors.New("heartbeat: Run was called twice")
+	}
+	defer close(h.done)
+
+	ctx = klog.NewContext(ctx, klog.FromContext(ctx).WithValues("peer", klog.KObj(h.config.Peer)))
+	if h.err = newSession(h).run(ctx); h.err == nil {
+		h.err = h.release(ctx)
+	}
+	return h.err
+}
+
+// SetReady says whether the peer wants new connections. The change is sent at
+// once. It may be called before Run, and has no effect after Drain.
+func (h *Heartbeat) SetReady(ready bool) {
+	if ready {
+		h.setState(v1alpha1.LeaseStateReady)
+	} else {
+		h.setState(v1alpha1.LeaseStateNotReady)
+	}
+}
+
+func (h *Heartbeat) setState(state v1alpha1.LeaseState) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	leaving := h.state == v1alpha1.LeaseStateDraining || h.state == v1alpha1.LeaseStateReleased
+	if state == h.state || leaving && state != v1alpha1.LeaseStateReleased {
+		return
+	}
+	h.state = state
+	h.sequence++
+	select {
+	case h.changed <- struct{}{}:
+	default:
+	}
+}
+
+// next returns the heartbeat that is about to be sent.
+func (h *Heartbeat) next(takeOver bool) *v1alpha1.PeerLease {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.sent = true
+	lease := &v1alpha1.PeerLease{
+		Spec: v1alpha1.PeerLeaseSpec{Holder: h.holder, State: h.state, Sequence: h.sequence, TakeOver: takeOver},
+	}
+	lease.Namespace, lease.Name = h.config.Peer.Namespace, h.config.Peer.Name
+	return lease
+}
+
+func (h *Heartbeat) everSent() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.sent
+}

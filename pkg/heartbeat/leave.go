@@ -1,0 +1,91 @@
+package heartbeat
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// Drain announces a planned stop, and waits until every balancer has stopped
+// sending to the peer and its connections have ended or timed out. Keep serving,
+// and keep Run running, until it returns. There is no way back to Ready.
+//
+// It returns at once if the peer was never announced. While the server is away
+// only ctx ends the wait, so give it a deadline.
+func (h *Heartbeat) Drain(ctx context.Context) error {
+	h.setState(v1alpha1.LeaseStateDraining)
+	if !h.everSent() {
+		return nil
+	}
+	// Polling, since a drain is short and a watch on a replica that has frozen
+	// would stay silent for all of it.
+	for attempt := 0; ; attempt++ {
+		pending := h.drained(ctx)
+		if pending == nil {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("waiting for the drain: %w (%w)", context.Cause(ctx), pending)
+		case <-h.done:
+			return errors.Join(errors.New("the heartbeat ended before the drain did"), h.err)
+		case <-time.After(min(firstRetry<<min(attempt, 10), 500*time.Millisecond)):
+		}
+	}
+}
+
+// drained returns nil if the drain is over, or else what it waits for.
+func (h *Heartbeat) drained(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
+	defer cancel()
+	peer, err := h.client.Get(ctx, h.config.Peer.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) && h.config.Registration == LeaseOnly {
+		return nil // nothing will bring the object back, or report on it
+	}
+	if err != nil {
+		return err
+	}
+	// Until our own report is stored, a true condition is that of an operator's
+	// drain, which could be lifted while we stop.
+	if record := peer.Status.Lease; record == nil || record.Holder != h.holder || record.State != v1alpha1.LeaseStateDraining {
+		return errors.New("the server has not recorded it")
+	}
+	if !meta.IsStatusConditionTrue(peer.Status.Conditions, v1alpha1.ConditionDrained) {
+		return errors.New("the peer is not yet Drained")
+	}
+	return nil
+}
+
+// release gives the lease up after ctx has ended.
+func (h *Heartbeat) release(ctx context.Context) error {
+	h.setState(v1alpha1.LeaseStateReleased)
+	if !h.everSent() {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), h.config.ReleaseTimeout)
+	defer cancel()
+	// Never a takeover: a process on its way out must not displace its successor.
+	beat := h.next(false)
+	for failures := 0; ; failures++ {
+		attempt, cancel := context.WithTimeout(ctx, h.config.ReleaseTimeout/2)
+		_, err := h.client.CreateLease(attempt, beat.Name, beat, metav1.CreateOptions{})
+		cancel()
+		switch {
+		case err == nil:
+			klog.FromContext(ctx).Info("Released the lease")
+			return nil
+		case apierrors.IsNotFound(err), apierrors.HasStatusCause(err, v1alpha1.CauseLeaseHeld):
+			return nil
+		case !sleep(ctx, retryDelay(failures, h.config.ReleaseTimeout), nil):
+			return fmt.Errorf("releasing the lease, which will expire instead: %w", err)
+		}
+	}
+}

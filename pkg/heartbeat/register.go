@@ -1,0 +1,124 @@
+package heartbeat
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"maps"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// fieldManager is the same for every process, so that a restart with fewer
+// settings removes those that it no longer gives.
+const fieldManager = "peer-heartbeat"
+
+// register returns the UID of the object that it wrote, if any.
+func (h *Heartbeat) register(ctx context.Context) (types.UID, error) {
+	if h.config.Registration == LeaseOnly {
+		return "", nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, maxTimeout)
+	defer cancel()
+	write := h.apply
+	if h.config.Registration == Replace {
+		write = h.replace
+	}
+	peer, err := write(ctx)
+	if err != nil {
+		return "", err
+	}
+	klog.FromContext(ctx).Info("Registered", "addresses", peer.Spec.Addresses, "drain", peer.Spec.Drain)
+	return peer.UID, nil
+}
+
+// desired is Config.Peer without what a caller may have left in it from a read.
+func (h *Heartbeat) desired() *v1alpha1.PeerEndpoint {
+	peer := h.config.Peer.DeepCopy()
+	return &v1alpha1.PeerEndpoint{
+		TypeMeta: metav1.TypeMeta{APIVersion: v1alpha1.SchemeGroupVersion.String(), Kind: "PeerEndpoint"},
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: peer.Namespace, Name: peer.Name, Labels: peer.Labels, Annotations: peer.Annotations,
+		},
+		Spec: peer.Spec,
+	}
+}
+
+func (h *Heartbeat) apply(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
+	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(h.desired())
+	if err != nil {
+		return nil, err
+	}
+	delete(fields, "status")
+	send := func() (*v1alpha1.PeerEndpoint, error) {
+		patch, err := json.Marshal(fields)
+		if err != nil {
+			return nil, err
+		}
+		return h.client.Patch(ctx, h.config.Peer.Name, types.ApplyPatchType, patch, metav1.PatchOptions{FieldManager: fieldManager})
+	}
+
+	peer, err := send()
+	var status apierrors.APIStatus
+	if !apierrors.HasStatusCause(err, metav1.CauseTypeFieldManagerConflict) || !errors.As(err, &status) {
+		return peer, err
+	}
+	// Forcing would start a fight with whatever keeps the object in step with Git.
+	for _, cause := range status.Status().Details.Causes {
+		klog.FromContext(ctx).Info("Leaving a field as someone else has set it", "field", cause.Field, "detail", cause.Message)
+		unstructured.RemoveNestedField(fields, splitFieldPath(cause.Field)...)
+	}
+	return send()
+}
+
+// splitFieldPath splits a path such as .spec.weight. Keys of labels and
+// annotations may have dots of their own.
+func splitFieldPath(path string) []string {
+	path = strings.TrimPrefix(path, ".")
+	if strings.HasPrefix(path, "metadata.") {
+		return strings.SplitN(path, ".", 3)
+	}
+	return strings.Split(path, ".")
+}
+
+func (h *Heartbeat) replace(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
+	desired := h.desired()
+	peer, err := h.client.Get(ctx, desired.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return h.client.Create(ctx, desired, metav1.CreateOptions{FieldManager: fieldManager})
+	}
+	if err != nil {
+		return nil, err
+	}
+	if !hasLabels(peer, desired.Labels) {
+		// With these, whoever made the object would still decide when it goes.
+		peer.Finalizers, peer.OwnerReferences = nil, nil
+	}
+	peer.Labels = overlay(peer.Labels, desired.Labels)
+	peer.Annotations = overlay(peer.Annotations, desired.Annotations)
+	desired.Spec.Drain = peer.Spec.Drain
+	peer.Spec = desired.Spec
+	// The resourceVersion keeps this from undoing a drain that was set meanwhile.
+	return h.client.Update(ctx, peer, metav1.UpdateOptions{FieldManager: fieldManager})
+}
+
+func hasLabels(peer *v1alpha1.PeerEndpoint, want map[string]string) bool {
+	return labels.SelectorFromValidatedSet(want).Matches(labels.Set(peer.Labels))
+}
+
+func overlay(base, top map[string]string) map[string]string {
+	if base == nil {
+		return top
+	}
+	maps.Copy(base, top)
+	return base
+}
