@@ -1,0 +1,77 @@
+package proxy
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// pick chooses among the servers not yet tried for a connection. The caller holds p.mu.
+func (p *pool) pick(port uint16, client netip.Addr, tried []*server) *server {
+	// A server that awaits its first check is used only in place of none, as when
+	// one request has replaced every backend.
+	for _, verdict := range [...]v1alpha1.ProbeResult{v1alpha1.ProbeSuccess, ""} {
+		usable := func(s *server) bool { return s.health.verdict == verdict && !slices.Contains(tried, s) }
+		if s := p.pickUsable(p.ready[port], client, usable); s != nil {
+			return s
+		}
+	}
+	return nil
+}
+
+func (p *pool) pickUsable(servers []*server, client netip.Addr, usable func(*server) bool) *server {
+	if p.sticky != nil {
+		if name, ok := p.sticky.Get(client); ok {
+			if i := slices.IndexFunc(servers, func(s *server) bool { return s.backend == name.(string) && usable(s) }); i >= 0 {
+				return servers[i]
+			}
+		}
+	}
+	choose := roundRobin
+	if p.spec.Load().Algorithm == v1alpha1.AlgorithmLeastConnections {
+		choose = leastConnections
+	}
+	s := choose(servers, usable)
+	if s != nil && p.sticky != nil {
+		p.sticky.Add(client, s.backend)
+	}
+	return s
+}
+
+// roundRobin is the smooth weighted kind: a heavy server's turns are spread out,
+// and the order carries on across changes of membership.
+func roundRobin(servers []*server, usable func(*server) bool) *server {
+	var best *server
+	total := 0
+	for _, s := range servers {
+		if !usable(s) {
+			continue
+		}
+		s.credit += s.weight
+		total += s.weight
+		if best == nil || s.credit > best.credit {
+			best = s
+		}
+	}
+	if best != nil {
+		best.credit -= total
+	}
+	return best
+}
+
+// leastConnections breaks ties by round robin, or short connections would all go to one server.
+func leastConnections(servers []*server, usable func(*server) bool) *server {
+	var least *server
+	for _, s := range servers {
+		if usable(s) && (least == nil || s.connections*least.weight < least.connections*s.weight) {
+			least = s
+		}
+	}
+	if least == nil {
+		return nil
+	}
+	return roundRobin(servers, func(s *server) bool {
+		return s.connections*least.weight == least.connections*s.weight && usable(s)
+	})
+}

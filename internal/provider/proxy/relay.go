@@ -1,0 +1,125 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	bufferSize = 16 << 10
+
+	// keepAliveAfter spares short connections the system calls that set keep-alives up.
+	keepAliveAfter = 15 * time.Second
+)
+
+var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+
+// relay copies both ways until both have ended, ctx ends, or neither side has
+// sent anything for idleTimeout (if not zero). It closes backend.
+func relay(ctx context.Context, client, backend *net.TCPConn, idleTimeout time.Duration) {
+	defer backend.Close()
+
+	// A reset, so that neither side takes a truncated stream for a whole one.
+	cut := func() {
+		_, _ = client.SetLinger(0), backend.SetLinger(0)
+		_, _ = client.Close(), backend.Close()
+	}
+	defer context.AfterFunc(ctx, cut)()
+	defer time.AfterFunc(keepAliveAfter, func() {
+		config := net.KeepAliveConfig{Enable: true}
+		_, _ = client.SetKeepAliveConfig(config), backend.SetKeepAliveConfig(config)
+	}).Stop()
+
+	var idle *idleTimer
+	if idleTimeout > 0 {
+		idle = newIdleTimer(idleTimeout, cut)
+		defer idle.stop()
+	}
+
+	var (
+		halfClosed atomic.Bool
+		upstream   sync.WaitGroup
+	)
+	carry := func(to, from *net.TCPConn) {
+		err := copyStream(to, from, idle)
+		if halfClosed.Swap(true) {
+			return
+		}
+		_ = to.CloseWrite()
+		if err != nil {
+			// One side is gone. The other direction may still deliver what has
+			// arrived, such as an early error response, but must not wait for more.
+			_ = to.CloseRead()
+		}
+	}
+	upstream.Go(func() { carry(backend, client) })
+	carry(client, backend)
+	upstream.Wait()
+}
+
+// copyStream copies until from ends. It starts with a buffer and changes to
+// splice(2) once that fills: splicing is faster for bulk, but holds a pipe, which
+// short or quiet connections would only waste. It also hides progress from idle.
+func copyStream(to, from *net.TCPConn, idle *idleTimer) error {
+	buffer := buffers.Get().(*[bufferSize]byte)
+	defer buffers.Put(buffer)
+	for {
+		n, err := from.Read(buffer[:])
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if idle != nil {
+			idle.touch()
+		}
+		if _, err := to.Write(buffer[:n]); err != nil {
+			return err
+		}
+		if n == bufferSize && idle == nil {
+			_, err := to.ReadFrom(from)
+			return err
+		}
+	}
+}
+
+// idleTimer calls a function once it has not been touched for its timeout.
+type idleTimer struct {
+	start time.Time
+	// touched is the time of the last touch, since start.
+	touched atomic.Int64
+
+	mu    sync.Mutex
+	timer *time.Timer
+}
+
+func newIdleTimer(timeout time.Duration, expired func()) *idleTimer {
+	t := &idleTimer{start: time.Now()}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.timer = time.AfterFunc(timeout, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if left := time.Duration(t.touched.Load()) + timeout - time.Since(t.start); left <= 0 {
+			expired()
+		} else if t.timer != nil {
+			t.timer.Reset(left)
+		}
+	})
+	return t
+}
+
+func (t *idleTimer) touch() { t.touched.Store(int64(time.Since(t.start))) }
+
+func (t *idleTimer) stop() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.timer.Stop()
+	t.timer = nil
+}
