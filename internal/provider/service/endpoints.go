@@ -1,0 +1,101 @@
+package service
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// maxLegacyAddresses is where Kubernetes itself truncates an Endpoints object.
+const maxLegacyAddresses = 1000
+
+// desiredEndpoints returns the groups in the form that consumers without
+// EndpointSlice support read. If some must be left out, ready ones are kept first.
+func desiredEndpoints(ref provider.Ref, service *corev1.Service, groups []group) *corev1.Endpoints {
+	endpoints := &corev1.Endpoints{ObjectMeta: ownedMeta(ref, service.Name)}
+	// Otherwise the host would copy it into a second set of slices.
+	endpoints.Labels[discoveryv1.LabelSkipMirror] = "true"
+
+	subsets := make([]corev1.EndpointSubset, len(groups))
+	room := maxLegacyAddresses
+	for _, ready := range []bool{true, false} {
+		for i, g := range groups {
+			list := &subsets[i].NotReadyAddresses
+			if ready {
+				list = &subsets[i].Addresses
+			}
+			for _, address := range slices.Sorted(maps.Keys(g.endpoints)) {
+				endpoint := g.endpoints[address]
+				if isReady(endpoint) != ready {
+					continue
+				}
+				if room == 0 {
+					endpoints.Annotations[corev1.EndpointsOverCapacity] = "truncated"
+					break
+				}
+				room--
+				*list = append(*list, corev1.EndpointAddress{
+					IP:        address,
+					Hostname:  ptr.Deref(endpoint.Hostname, ""),
+					NodeName:  endpoint.NodeName,
+					TargetRef: endpoint.TargetRef,
+				})
+			}
+		}
+	}
+	for i, subset := range subsets {
+		if len(subset.Addresses)+len(subset.NotReadyAddresses) == 0 {
+			continue
+		}
+		for _, port := range groups[i].ports {
+			subset.Ports = append(subset.Ports, corev1.EndpointPort{
+				Name:     ptr.Deref(port.Name, ""),
+				Port:     ptr.Deref(port.Port, 0),
+				Protocol: ptr.Deref(port.Protocol, corev1.ProtocolTCP),
+			})
+		}
+		endpoints.Subsets = append(endpoints.Subsets, subset)
+	}
+	return endpoints
+}
+
+// ensureEndpoints turns have into want, either of which may be nil. It returns
+// errNameTaken if the object that exists is not ours.
+func (p *Provider) ensureEndpoints(ctx context.Context, have, want *corev1.Endpoints) error {
+	switch {
+	case have == nil && want == nil:
+		return nil
+	case want == nil:
+		return deleteObject(ctx, p.host.CoreV1().Endpoints(have.Namespace), "Endpoints", have)
+	case have == nil:
+		_, err := p.host.CoreV1().Endpoints(want.Namespace).Create(ctx, want, createOptions)
+		if apierrors.IsAlreadyExists(err) {
+			return errNameTaken
+		}
+		if err != nil {
+			return fmt.Errorf("creating Endpoints %s: %w", want.Name, err)
+		}
+		return nil
+	}
+
+	next := have.DeepCopy()
+	delete(next.Annotations, corev1.EndpointsOverCapacity)
+	mergeMeta(&next.ObjectMeta, &want.ObjectMeta)
+	next.Subsets = want.Subsets
+	if equality.Semantic.DeepEqual(have, next) {
+		return nil
+	}
+	if _, err := p.host.CoreV1().Endpoints(next.Namespace).Update(ctx, next, updateOptions); err != nil {
+		return fmt.Errorf("updating Endpoints %s: %w", next.Name, err)
+	}
+	return nil
+}

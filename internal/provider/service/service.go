@@ -1,0 +1,173 @@
+package service
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+func desiredService(balancer provider.Balancer, s settings) (*corev1.Service, error) {
+	name := cmp.Or(s.name, balancer.Name)
+	if len(validation.IsDNS1035Label(name)) > 0 {
+		return nil, provider.Unsupported("the binding's name cannot be a Service's; set the parameter %s to %s", parameterName, nameRule)
+	}
+	service := &corev1.Service{
+		ObjectMeta: ownedMeta(balancer.Ref, name),
+		Spec: corev1.ServiceSpec{
+			Type:                     corev1.ServiceTypeClusterIP,
+			ClusterIP:                s.clusterIP,
+			PublishNotReadyAddresses: s.publishNotReady,
+			SessionAffinity:          cmp.Or(corev1.ServiceAffinity(balancer.Spec.SessionAffinity), corev1.ServiceAffinityNone),
+			InternalTrafficPolicy:    new(corev1.ServiceInternalTrafficPolicyCluster),
+		},
+	}
+	for _, listener := range balancer.Spec.Listeners {
+		service.Spec.Ports = append(service.Spec.Ports, corev1.ServicePort{
+			Name:     listener.Name,
+			Protocol: corev1.Protocol(listener.Protocol),
+			Port:     int32(listener.Port),
+			// Unused without a selector. This is the host's default, so that it is no difference.
+			TargetPort: intstr.FromInt32(int32(listener.Port)),
+		})
+	}
+	return service, nil
+}
+
+func hasClusterIP(service *corev1.Service) bool {
+	return service.Spec.ClusterIP != "" && service.Spec.ClusterIP != corev1.ClusterIPNone
+}
+
+// ensureService returns the Service as the host has it afterwards, or errNameTaken.
+func (p *Provider) ensureService(ctx context.Context, have, want *corev1.Service) (*corev1.Service, error) {
+	switch {
+	case have == nil:
+		return p.createService(ctx, want)
+	case have.DeletionTimestamp != nil:
+		return nil, stillDeleting(have)
+	case clusterIPChanges(have, want):
+		return p.replaceService(ctx, have, want)
+	}
+
+	next := have.DeepCopy()
+	mergeMeta(&next.ObjectMeta, &want.ObjectMeta)
+	next.Spec.Type = want.Spec.Type
+	next.Spec.ClusterIP = cmp.Or(have.Spec.ClusterIP, want.Spec.ClusterIP)
+	next.Spec.Ports = want.Spec.Ports
+	next.Spec.PublishNotReadyAddresses = want.Spec.PublishNotReadyAddresses
+	next.Spec.SessionAffinity = want.Spec.SessionAffinity
+	next.Spec.InternalTrafficPolicy = want.Spec.InternalTrafficPolicy
+	next.Spec.Selector, next.Spec.ExternalIPs, next.Spec.ExternalName = nil, nil, ""
+	if equality.Semantic.DeepEqual(have, next) {
+		return have, nil
+	}
+	updated, err := p.host.CoreV1().Services(next.Namespace).Update(ctx, next, updateOptions)
+	if apierrors.IsInvalid(err) {
+		return nil, provider.Unsupported("the host cluster refuses the Service: %v", err)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("updating Service %s: %w", next.Name, err)
+	}
+	return updated, nil
+}
+
+func clusterIPChanges(have, want *corev1.Service) bool {
+	if want.Spec.ClusterIP == "" {
+		return have.Spec.ClusterIP == corev1.ClusterIPNone
+	}
+	return have.Spec.ClusterIP != "" && have.Spec.ClusterIP != want.Spec.ClusterIP
+}
+
+func stillDeleting(service *corev1.Service) error {
+	return &provider.RetryError{
+		After:   2 * time.Second,
+		Message: fmt.Sprintf("Service %s is being deleted and waits for its finalizers %v", service.Name, service.Finalizers),
+	}
+}
+
+func (p *Provider) createService(ctx context.Context, want *corev1.Service) (*corev1.Service, error) {
+	services := p.host.CoreV1().Services(want.Namespace)
+	// Looking first keeps a standing conflict from costing the host a write, and an
+	// address allocation, at every retry.
+	switch existing, err := services.Get(ctx, want.Name, metav1.GetOptions{}); {
+	case apierrors.IsNotFound(err):
+	case err != nil:
+		return nil, fmt.Errorf("reading Service %s: %w", want.Name, err)
+	case existing.Labels[labelBalancer] != want.Labels[labelBalancer]:
+		return nil, errNameTaken
+	}
+
+	created, err := services.Create(ctx, want, createOptions)
+	switch {
+	case err == nil:
+		return created, nil
+	case apierrors.IsInvalid(err) && hasClusterIP(want):
+		// The host gives one kind of answer for an address in use and one out of range.
+		return nil, provider.Conflict("parameters: the host cluster refuses the %s: %v", parameterClusterIP, err)
+	case apierrors.IsInvalid(err):
+		return nil, provider.Unsupported("the host cluster refuses the Service: %v", err)
+	}
+	return nil, fmt.Errorf("creating Service %s: %w", want.Name, err)
+}
+
+// replaceService changes the cluster IP, which the host does not allow in place.
+// If the new Service is refused, the old one is put back.
+func (p *Provider) replaceService(ctx context.Context, have, want *corev1.Service) (*corev1.Service, error) {
+	services := p.host.CoreV1().Services(have.Namespace)
+	old := &corev1.Service{
+		ObjectMeta: metav1.ObjectMeta{Namespace: have.Namespace, Name: have.Name, Labels: have.Labels, Annotations: have.Annotations},
+		Spec:       have.Spec,
+	}
+	next := &corev1.Service{ObjectMeta: *old.ObjectMeta.DeepCopy(), Spec: want.Spec}
+	mergeMeta(&next.ObjectMeta, &want.ObjectMeta)
+
+	if hasClusterIP(want) {
+		if err := p.checkClusterIP(ctx, want); err != nil {
+			return nil, err
+		}
+	}
+	if err := deleteObject(ctx, services, "Service", have); err != nil {
+		return nil, err
+	}
+	if len(have.Finalizers) > 0 {
+		return nil, stillDeleting(have)
+	}
+	created, err := p.createService(ctx, next)
+	if err == nil {
+		return created, nil
+	}
+	if _, restoreErr := services.Create(ctx, old, createOptions); restoreErr != nil {
+		return nil, fmt.Errorf("restoring Service %s after %q: %w", old.Name, err.Error(), restoreErr)
+	}
+	return nil, err
+}
+
+// checkClusterIP has the host grant the address to a short-lived Service, since a
+// dry run does not look whether it is free. Otherwise a bad address would take
+// the real Service away for a moment at every retry.
+func (p *Provider) checkClusterIP(ctx context.Context, want *corev1.Service) error {
+	services := p.host.CoreV1().Services(want.Namespace)
+	trial := want.DeepCopy()
+	trial.Name = "trial-" + want.Labels[labelBalancer]
+	// Without the binding's name, Watch does not report it.
+	trial.Annotations = nil
+	if left, err := services.Get(ctx, trial.Name, metav1.GetOptions{}); err == nil && left.Labels[labelBalancer] == trial.Labels[labelBalancer] {
+		if err := deleteObject(ctx, services, "Service", left); err != nil {
+			return err
+		}
+	}
+	created, err := p.createService(ctx, trial)
+	if err != nil {
+		return err
+	}
+	return deleteObject(ctx, services, "Service", created)
+}

@@ -1,0 +1,58 @@
+package service
+
+import (
+	"context"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/informers"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// Watch reports the balancer of every object that appears, changes or goes. The
+// provider's own writes are among them; the Ensure that follows writes nothing.
+func (p *Provider) Watch(ctx context.Context, changed func(provider.Ref)) {
+	report := func(event any) {
+		if tombstone, ok := event.(cache.DeletedFinalStateUnknown); ok {
+			event = tombstone.Obj
+		}
+		if object, ok := event.(metav1.Object); ok {
+			if ref, ok := refOf(object); ok {
+				changed(ref)
+			}
+		}
+	}
+	handler := cache.ResourceEventHandlerFuncs{
+		AddFunc:    report,
+		DeleteFunc: report,
+		UpdateFunc: func(old, _ any) {
+			// The edit may have removed the binding's name.
+			report(old)
+		},
+	}
+
+	factory := informers.NewSharedInformerFactoryWithOptions(p.host, 0,
+		informers.WithTweakListOptions(func(options *metav1.ListOptions) { options.LabelSelector = labelBalancer }),
+		informers.WithTransform(dropManagedFields))
+	defer factory.Shutdown()
+	for _, informer := range []cache.SharedIndexInformer{
+		factory.Core().V1().Services().Informer(),
+		factory.Core().V1().Endpoints().Informer(),
+		factory.Discovery().V1().EndpointSlices().Informer(),
+	} {
+		if _, err := informer.AddEventHandler(handler); err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot watch published objects; edits are repaired at the next resync")
+		}
+	}
+	factory.Start(ctx.Done())
+	<-ctx.Done()
+}
+
+func dropManagedFields(event any) (any, error) {
+	if object, ok := event.(metav1.Object); ok {
+		object.SetManagedFields(nil)
+	}
+	return event, nil
+}
