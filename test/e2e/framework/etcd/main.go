@@ -1,0 +1,15 @@
+//go:build e2e
+
+// Command etcd is the etcd server at the version in go.mod. Packaged builds are
+// too old for the watch cache.
+package main
+
+import (
+	"os"
+
+	"go.etcd.io/etcd/server/v3/etcdmain"
+)
+
+func main() {
+	etcdmain.Main(os.Args)
+}

@@ -1,0 +1,157 @@
+//go:build e2e
+
+package framework
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+)
+
+const (
+	requestTimeout = 10 * time.Second
+	// maxLoadDuration ends a load that a stuck test never stops.
+	maxLoadDuration = 10 * time.Minute
+)
+
+// Backend is an HTTP server in the test process that answers with its name.
+type Backend struct {
+	Name    string
+	Address string
+	Port    int
+
+	server   *http.Server
+	requests atomic.Int64
+}
+
+// StartBackend starts a backend on a free port of address.
+func StartBackend(t testing.TB, name, address string) *Backend {
+	t.Helper()
+	requireIsolation(t)
+	b := &Backend{Name: name, Address: address, Port: FreePort()}
+	b.server = &http.Server{ReadHeaderTimeout: Timeout, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		b.requests.Add(1)
+		_, _ = io.WriteString(w, name)
+	})}
+	listener, err := net.Listen("tcp", HostPort(address, b.Port))
+	Must(t, err)
+	go func() { _ = b.server.Serve(listener) }()
+	t.Cleanup(b.Close)
+	return b
+}
+
+// Requests counts the requests answered so far.
+func (b *Backend) Requests() int64 { return b.requests.Load() }
+
+// Close closes the listener and every connection.
+func (b *Backend) Close() { _ = b.server.Close() }
+
+// Dial tells whether a TCP connection can be made.
+func Dial(hostPort string) error {
+	conn, err := net.DialTimeout("tcp", hostPort, time.Second)
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
+// Get returns the body of a 200 answer. With a nil client it uses a new
+// connection, on which net/http never retries.
+func Get(client *http.Client, url string) (string, error) {
+	if client == nil {
+		client = &http.Client{Timeout: requestTimeout, Transport: &http.Transport{DisableKeepAlives: true}}
+	}
+	response, err := client.Get(url)
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = response.Body.Close() }()
+	body, err := io.ReadAll(response.Body)
+	if err == nil && response.StatusCode != http.StatusOK {
+		err = fmt.Errorf("GET %s: %s: %s", url, response.Status, body)
+	}
+	return string(body), err
+}
+
+// LoadResult is the outcome of a Load.
+type LoadResult struct {
+	// Succeeded counts the requests that did not fail, and Answers counts them by answer.
+	Succeeded int
+	Answers   map[string]int
+	Failures  []error
+}
+
+// Load makes requests at a steady rate, however slow the answers, and retries none.
+type Load struct {
+	stop    context.CancelFunc
+	running sync.WaitGroup
+
+	mu     sync.Mutex
+	result LoadResult
+}
+
+// StartHTTPLoad gets url perSecond times a second, each time on a new connection.
+func StartHTTPLoad(t testing.TB, perSecond int, url string) *Load {
+	t.Helper()
+	return StartLoad(t, perSecond, func(context.Context) (string, error) { return Get(nil, url) })
+}
+
+// StartLoad calls request perSecond times a second until Stop. Each call has ten seconds.
+func StartLoad(t testing.TB, perSecond int, request func(context.Context) (answer string, err error)) *Load {
+	t.Helper()
+	requireIsolation(t)
+	ctx, stop := context.WithTimeout(context.Background(), maxLoadDuration)
+	l := &Load{stop: stop, result: LoadResult{Answers: map[string]int{}}}
+	l.running.Go(func() {
+		ticker := time.NewTicker(time.Second / time.Duration(perSecond))
+		defer ticker.Stop()
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-ticker.C:
+				l.running.Go(func() { l.send(request) })
+			}
+		}
+	})
+	t.Cleanup(func() { l.Stop() })
+	return l
+}
+
+func (l *Load) send(request func(context.Context) (string, error)) {
+	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
+	defer cancel()
+	started := time.Now()
+	answer, err := request(ctx)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err != nil {
+		l.result.Failures = append(l.result.Failures, fmt.Errorf("sent at %s: %w", started.Format("15:04:05.000"), err))
+		return
+	}
+	l.result.Succeeded++
+	l.result.Answers[answer]++
+}
+
+// Stop ends the load, waits for the requests in flight and returns the outcome.
+func (l *Load) Stop() LoadResult {
+	l.stop()
+	l.running.Wait()
+	return l.result
+}
+
+// StopClean is Stop, and fails the test unless there were requests and none failed.
+func (l *Load) StopClean(t testing.TB) LoadResult {
+	t.Helper()
+	result := l.Stop()
+	if failed := len(result.Failures); failed > 0 || result.Succeeded == 0 {
+		t.Errorf("%d requests succeeded and %d failed: %q", result.Succeeded, failed, result.Failures[:min(failed, 5)])
+	}
+	return result
+}
