@@ -1,0 +1,152 @@
+// Package election picks, through etcd, the one replica that runs the control loops.
+package election
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+	"k8s.io/klog/v2"
+)
+
+const (
+	// ttl bounds how long a dead leader goes unreplaced.
+	ttl = 6 * time.Second
+	// validity ends a term on the leader's own clock before etcd can give it to another.
+	validity    = ttl - time.Second
+	renewPeriod = time.Second
+)
+
+// Term is one spell of leadership.
+type Term struct {
+	// Number is higher than that of every earlier term.
+	Number int64
+
+	start time.Time
+	// confirmed is how long after start the last good renewal was sent.
+	confirmed atomic.Int64
+}
+
+// Valid tells whether the term still holds. Unlike the context, it is right from
+// the first instant after a frozen process resumes.
+func (t *Term) Valid() bool {
+	return time.Since(t.start) < time.Duration(t.confirmed.Load())+validity
+}
+
+// Elector campaigns for one replica.
+type Elector struct {
+	// Client should be used for nothing else, so that load cannot delay renewals.
+	Client *clientv3.Client
+	// Prefix is the root of the election's keys.
+	Prefix string
+	// Rank is how many of the control loops this replica can run. A leader gives
+	// way to a replica of higher rank, so that no kind goes unreconciled.
+	Rank int
+	// Lead runs the loops, and returns once its context has ended and they have stopped.
+	Lead func(context.Context, *Term) error
+}
+
+func (e *Elector) candidates() string { return e.Prefix + "/candidates" }
+
+// Reset forgets all candidates. It is for a store that no other replica can be
+// using, where it saves waiting for a crashed predecessor's lease.
+func (e *Elector) Reset(ctx context.Context) error {
+	_, err := e.Client.Delete(ctx, e.candidates()+"/", clientv3.WithPrefix())
+	return err
+}
+
+// Run campaigns, leads, and campaigns again, until ctx ends.
+func (e *Elector) Run(ctx context.Context) {
+	for ctx.Err() == nil {
+		err := e.campaign(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		klog.FromContext(ctx).Info("Campaigning for leadership again", "reason", err)
+		select {
+		case <-ctx.Done():
+		case <-time.After(renewPeriod):
+		}
+	}
+}
+
+func (e *Elector) campaign(parent context.Context) error {
+	ctx, cancel := context.WithCancelCause(parent)
+	defer cancel(nil)
+
+	term := &Term{start: time.Now()}
+	grantCtx, stop := context.WithTimeout(ctx, validity)
+	lease, err := e.Client.Grant(grantCtx, int64(ttl.Seconds()))
+	stop()
+	if err != nil {
+		return fmt.Errorf("no lease from etcd: %w", err)
+	}
+	// Revoking hands over at once, and keeps us from queueing behind our own old key.
+	defer func() {
+		revokeCtx, stop := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
+		defer stop()
+		_, _ = e.Client.Revoke(revokeCtx, lease.ID)
+	}()
+	// Renewals go on while the loops wind down, so that no successor overlaps them.
+	renewCtx, stopRenewing := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopRenewing()
+	go func() { cancel(e.renew(renewCtx, lease.ID, term)) }()
+
+	session, err := concurrency.NewSession(e.Client, concurrency.WithLease(lease.ID), concurrency.WithContext(ctx))
+	if err != nil {
+		return err
+	}
+	session.Orphan() // renew keeps the lease, since it must know when each renewal was sent.
+	election := concurrency.NewElection(session, e.candidates())
+	if err := win(ctx, election, strconv.Itoa(e.Rank)); err != nil {
+		return err
+	}
+	if term.Number, err = e.nextTerm(ctx, election); err != nil {
+		return err
+	}
+	go func() { cancel(e.awaitSuccessor(ctx, election.Key())) }()
+
+	klog.FromContext(ctx).Info("Leading", "term", term.Number)
+	return errors.Join(e.Lead(ctx, term), context.Cause(ctx))
+}
+
+// win returns as soon as ctx ends. Campaign does not: it first resigns, with no
+// deadline, which would hold up a shutdown while etcd is away.
+func win(ctx context.Context, election *concurrency.Election, value string) error {
+	result := make(chan error, 1)
+	go func() { result <- election.Campaign(ctx, value) }()
+	select {
+	case err := <-result:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (e *Elector) renew(ctx context.Context, lease clientv3.LeaseID, term *Term) error {
+	ticker := time.NewTicker(renewPeriod)
+	defer ticker.Stop()
+	var lastErr error
+	for {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-ticker.C:
+		}
+		if !term.Valid() {
+			return errors.Join(fmt.Errorf("the election lease was not renewed for %v", validity), lastErr)
+		}
+		sent := time.Since(term.start)
+		callCtx, stop := context.WithTimeout(ctx, 2*renewPeriod)
+		_, lastErr = e.Client.KeepAliveOnce(callCtx, lease)
+		stop()
+		if lastErr == nil {
+			term.confirmed.Store(int64(sent))
+		}
+	}
+}

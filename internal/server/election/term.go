@@ -1,0 +1,70 @@
+package election
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+)
+
+var (
+	errDeposed   = errors.New("the election key is gone")
+	errOutranked = errors.New("another replica can run more of the control loops")
+)
+
+// nextTerm numbers a term that has just been won. Balancers remember the highest
+// term for good, so the number must also rise over a wipe or restore of etcd:
+// hence the clock, with the stored number to cover a clock that is behind.
+func (e *Elector) nextTerm(ctx context.Context, election *concurrency.Election) (int64, error) {
+	key := e.Prefix + "/term"
+	last, err := e.Client.Get(ctx, key)
+	if err != nil {
+		return 0, err
+	}
+	number := time.Now().UnixMilli()
+	for _, kv := range last.Kvs {
+		if stored, err := strconv.ParseInt(string(kv.Value), 10, 64); err == nil {
+			number = max(number, stored+1)
+		}
+	}
+	stillLeading := clientv3.Compare(clientv3.CreateRevision(election.Key()), "=", election.Rev())
+	response, err := e.Client.Txn(ctx).If(stillLeading).Then(clientv3.OpPut(key, strconv.FormatInt(number, 10))).Commit()
+	if err == nil && !response.Succeeded {
+		err = errDeposed
+	}
+	return number, err
+}
+
+// awaitSuccessor returns why the leader should stop: its key is gone, or a
+// candidate outranks it.
+func (e *Elector) awaitSuccessor(ctx context.Context, ownKey string) error {
+	prefix := e.candidates() + "/"
+	for {
+		list, err := e.Client.Get(ctx, prefix, clientv3.WithPrefix())
+		if err != nil {
+			// The renewals decide whether an unwell etcd ends the term.
+			select {
+			case <-ctx.Done():
+				return ctx.Err()
+			case <-time.After(renewPeriod):
+				continue
+			}
+		}
+		present := false
+		for _, kv := range list.Kvs {
+			present = present || string(kv.Key) == ownKey
+			if rank, _ := strconv.Atoi(string(kv.Value)); rank > e.Rank {
+				return errOutranked
+			}
+		}
+		if !present {
+			return errDeposed
+		}
+		watchCtx, stop := context.WithCancel(ctx)
+		<-e.Client.Watch(watchCtx, prefix, clientv3.WithPrefix(), clientv3.WithRev(list.Header.Revision+1))
+		stop()
+	}
+}

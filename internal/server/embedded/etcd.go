@@ -1,0 +1,131 @@
+// Package embedded runs etcd inside the server, on a unix socket in the data
+// directory, and backs it up and restores it.
+package embedded
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/gofrs/flock"
+	"go.etcd.io/etcd/server/v3/embed"
+)
+
+// ErrLocked means that another process is using the data directory.
+var ErrLocked = errors.New("in use by another process")
+
+// Lock creates the data directory and claims it until release is called. A second
+// etcd on one directory would hang, and take the first one's socket.
+func Lock(dataDir string) (release func(), err error) {
+	if err := os.MkdirAll(dataDir, 0o700); err != nil {
+		return nil, fmt.Errorf("data directory: %w", err)
+	}
+	lock := flock.New(filepath.Join(dataDir, "lock"))
+	held, err := lock.TryLock()
+	if err == nil && !held {
+		err = ErrLocked
+	}
+	if err != nil {
+		return nil, fmt.Errorf("data directory %s: %w", dataDir, err)
+	}
+	return func() { _ = lock.Unlock() }, nil
+}
+
+const (
+	memberName = "default"
+	// peerURL only names the single member; nothing listens there.
+	peerURL = "http://localhost:2380"
+	// maxSocketPath is the least that the supported systems allow.
+	maxSocketPath = 100
+)
+
+func etcdDir(dataDir string) string    { return filepath.Join(dataDir, "etcd") }
+func socketLink(dataDir string) string { return filepath.Join(dataDir, "run", "etcd.sock") }
+
+// Etcd is a running embedded etcd.
+type Etcd struct {
+	etcd   *embed.Etcd
+	socket string
+	// scratch holds the socket if the data directory's path is too long for one.
+	scratch string
+}
+
+// Start runs etcd in a data directory that the caller has locked.
+func Start(ctx context.Context, dataDir string) (*Etcd, error) {
+	e := &Etcd{}
+	if err := e.placeSocket(dataDir); err != nil {
+		return nil, fmt.Errorf("embedded etcd: %w", err)
+	}
+	config := embed.NewConfig()
+	config.Name = memberName
+	config.Dir = etcdDir(dataDir)
+	config.LogLevel = "error"
+	config.ListenClientUrls = []url.URL{{Scheme: "unix", Path: e.socket}}
+	config.AdvertiseClientUrls = config.ListenClientUrls
+	// The default is an unauthenticated TCP port.
+	config.ListenPeerUrls = nil
+	config.InitialCluster = memberName + "=" + peerURL
+	config.EnableGRPCGateway = false
+	// A lone member has no one to wait for, and these keep its start short.
+	config.TickMs, config.ElectionMs = 50, 250
+
+	var err error
+	if e.etcd, err = embed.StartEtcd(config); err != nil {
+		e.Close()
+		return nil, fmt.Errorf("embedded etcd in %s: %w", config.Dir, err)
+	}
+	select {
+	case <-e.etcd.Server.ReadyNotify():
+		return e, nil
+	case err = <-e.etcd.Err():
+	case <-ctx.Done():
+		err = ctx.Err()
+	case <-time.After(5 * time.Minute):
+		err = errors.New("not ready after 5 minutes")
+	}
+	e.Close()
+	return nil, fmt.Errorf("embedded etcd in %s: %w", config.Dir, err)
+}
+
+// placeSocket picks a path that only this user can reach: etcd asks for no credentials.
+func (e *Etcd) placeSocket(dataDir string) error {
+	link, err := filepath.Abs(socketLink(dataDir))
+	if err != nil {
+		return err
+	}
+	dir := filepath.Dir(link)
+	if err := errors.Join(os.MkdirAll(dir, 0o700), os.Chmod(dir, 0o700), os.RemoveAll(link)); err != nil {
+		return err
+	}
+	// Clients take the path as part of a URL, so it must not need escaping either.
+	if len(link) <= maxSocketPath && (&url.URL{Path: link}).EscapedPath() == link {
+		e.socket = link
+		return nil
+	}
+	if e.scratch, err = os.MkdirTemp("", "peer-apiserver-"); err != nil {
+		return err
+	}
+	e.socket = filepath.Join(e.scratch, "etcd.sock")
+	return os.Symlink(e.socket, link)
+}
+
+// Endpoint is what clients dial. The in-process client is no substitute: it breaks
+// WatchList and consistent reads from the watch cache.
+func (e *Etcd) Endpoint() string { return "unix://" + e.socket }
+
+// Stopped is closed if etcd stops, by Close or by itself.
+func (e *Etcd) Stopped() <-chan struct{} { return e.etcd.Server.StopNotify() }
+
+// Close stops etcd.
+func (e *Etcd) Close() {
+	if e.etcd != nil {
+		e.etcd.Close()
+	}
+	if e.scratch != "" {
+		_ = os.RemoveAll(e.scratch)
+	}
+}
