@@ -1,0 +1,158 @@
+package haproxy
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"encoding/pem"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"golang.org/x/net/http/httpguts"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/util/cert"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/probe"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+const (
+	// maxRequestBytes leaves room in HAProxy's 16 KiB buffer for its own bookkeeping.
+	maxRequestBytes = 12 << 10
+	// maxHeaders keeps the request within the 64 words of a configuration line.
+	maxHeaders = 16
+	// maxHeaderNameBytes is what HAProxy's representation of a header can hold.
+	maxHeaderNameBytes = 255
+
+	// peerHost is the checked server's address and port, with brackets around IPv6.
+	peerHost = `'%[bc_dst,regsub("(.*:.*)","[\1]")]:%[bc_dst_port]'`
+)
+
+// healthCheck is a probe in HAProxy's terms. The zero value checks nothing.
+type healthCheck struct {
+	// lines go into the proxy's section.
+	lines []string
+	// options go on each server, since one added at run time inherits none.
+	options        string
+	timeoutSeconds int32
+
+	caFile string
+	caPEM  []byte
+}
+
+func newHealthCheck(spec *v1alpha1.Probe) (healthCheck, error) {
+	if spec == nil {
+		return healthCheck{}, nil
+	}
+	period := cmp.Or(spec.PeriodSeconds, probe.DefaultPeriodSeconds)
+	timeout := cmp.Or(spec.TimeoutSeconds, probe.DefaultTimeoutSeconds)
+	fall := cmp.Or(spec.FailureThreshold, probe.DefaultFailureThreshold)
+	rise := cmp.Or(spec.SuccessThreshold, probe.DefaultSuccessThreshold)
+	if min(period, timeout, fall, rise) < 1 || max(period, timeout, fall, rise) > maxSeconds {
+		return healthCheck{}, provider.Unsupported("spec.healthCheck: HAProxy takes periods, timeouts and thresholds from 1 to %d", maxSeconds)
+	}
+	check := healthCheck{
+		lines:          []string{fmt.Sprintf("timeout check %ds", timeout)},
+		options:        fmt.Sprintf(" check inter %ds fall %d rise %d on-marked-down shutdown-sessions", period, fall, rise),
+		timeoutSeconds: timeout,
+	}
+	var err error
+	switch {
+	case spec.HTTPGet != nil:
+		if err = check.addRequest(spec.HTTPGet); err == nil {
+			err = check.addTLS(spec.HTTPGet)
+		}
+	case spec.GRPC != nil:
+		err = check.addGRPC(spec.GRPC.Service)
+	}
+	return check, err
+}
+
+func refuseHTTP(name, format string, args ...any) error {
+	return provider.Unsupported("spec.healthCheck.httpGet.%s: %s", name, fmt.Sprintf(format, args...))
+}
+
+func (c *healthCheck) addRequest(get *v1alpha1.HTTPGetAction) error {
+	if !printable(get.Path) || strings.Contains(get.Path, " ") {
+		return refuseHTTP("path", "must be printable ASCII without spaces")
+	}
+	if len(get.HTTPHeaders) > maxHeaders {
+		return refuseHTTP("httpHeaders", "HAProxy takes at most %d", maxHeaders)
+	}
+	send := "http-check send meth GET uri " + escapeWord("/"+strings.TrimPrefix(get.Path, "/")) + " ver HTTP/1.1"
+	size, hasHost := len(get.Path), false
+	for _, header := range get.HTTPHeaders {
+		if !httpguts.ValidHeaderFieldName(header.Name) || len(header.Name) > maxHeaderNameBytes || !printable(header.Value) {
+			return refuseHTTP("httpHeaders", "%q must be a header's name, and its value printable ASCII", header.Name)
+		}
+		switch strings.ToLower(header.Name) {
+		case "content-length", "transfer-encoding":
+			return refuseHTTP("httpHeaders", "HAProxy does not send %s in a check", header.Name)
+		case "host":
+			if hasHost {
+				return refuseHTTP("httpHeaders", "HAProxy sends only one Host")
+			}
+			hasHost = true
+		}
+		// A value is a format, in which % starts an expression. An empty word would end the line.
+		value := cmp.Or(escapeWord(strings.ReplaceAll(header.Value, "%", "%%")), "%[str()]")
+		send += " hdr " + escapeWord(header.Name) + " " + value
+		size += len(header.Name) + len(header.Value)
+	}
+	if size > maxRequestBytes {
+		return refuseHTTP("httpHeaders", "together with the path they have %d bytes, and HAProxy takes %d", size, maxRequestBytes)
+	}
+	if !hasHost {
+		send += " hdr Host " + peerHost
+	}
+	c.lines = append(c.lines, "option httpchk", send, "http-check expect status 200-399")
+	return nil
+}
+
+func (c *healthCheck) addTLS(get *v1alpha1.HTTPGetAction) error {
+	switch get.Scheme {
+	case "", v1alpha1.URISchemeHTTP:
+		if len(get.CABundle) > 0 || get.ServerName != "" {
+			return refuseHTTP("scheme", "caBundle and serverName need HTTPS")
+		}
+		return nil
+	case v1alpha1.URISchemeHTTPS:
+	default:
+		return refuseHTTP("scheme", "%q is unknown", get.Scheme)
+	}
+
+	c.options += " check-ssl"
+	// As in any TLS client, an address is not sent as the server's name.
+	name := strings.ToLower(strings.TrimSuffix(get.ServerName, "."))
+	if _, err := netip.ParseAddr(name); err == nil {
+		name = ""
+	}
+	if name != "" {
+		if len(validation.IsDNS1123Subdomain(name)) > 0 {
+			return refuseHTTP("serverName", "must be a DNS name")
+		}
+		c.options += " check-sni " + name
+	}
+	if len(get.CABundle) == 0 {
+		c.options += " verify none"
+		return nil
+	}
+	if name == "" {
+		return refuseHTTP("serverName", "HAProxy cannot verify a certificate's IP addresses, so with a caBundle this must be a DNS name in the certificate")
+	}
+	certificates, err := cert.ParseCertsPEM(bytes.TrimPrefix(get.CABundle, []byte("\ufeff")))
+	if err != nil {
+		return refuseHTTP("caBundle", "%v", err)
+	}
+	// Only what was parsed reaches OpenSSL.
+	for _, certificate := range certificates {
+		c.caPEM = append(c.caPEM, pem.EncodeToMemory(&pem.Block{Type: cert.CertificateBlockType, Bytes: certificate.Raw})...)
+	}
+	c.caFile = fmt.Sprintf("%s/%x.pem", includeDir, sha256.Sum256(c.caPEM))
+	c.options += " verify required ca-file " + c.caFile + " verifyhost " + name
+	// A server added at run time can use only a file that is loaded already, and there may be no server yet.
+	c.lines = append(c.lines, "default-server ca-file "+c.caFile)
+	return nil
+}

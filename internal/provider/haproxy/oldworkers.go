@@ -1,0 +1,111 @@
+package haproxy
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"time"
+)
+
+const (
+	// maxOldWorkers bounds the memory that long connections can pin. A bound on age
+	// would cut every watch and database session some time after each reload.
+	maxOldWorkers = 32
+
+	// listingLifetime allows for a session that was still moving between servers when it was listed.
+	listingLifetime = 10 * time.Second
+)
+
+// oldWorkers reaches the connections that reloads have left behind. An old worker
+// refuses every command about a server, but still lists and ends single sessions.
+type oldWorkers struct {
+	process  *process
+	listings map[int]listing
+}
+
+// listing is the sessions that a worker had. It takes no new ones, so a server
+// that is absent here needs no asking about.
+type listing struct {
+	sessions map[serverKey][]string
+	taken    time.Time
+}
+
+// visit calls found for each matching server that has sessions in a worker.
+func (o *oldWorkers) visit(match func(pid int, key serverKey) bool, found func(pid int, key serverKey, sessions []string) error) error {
+	procs, err := o.process.processes()
+	if err != nil {
+		return err
+	}
+	listings := make(map[int]listing, len(procs.old))
+	for _, pid := range procs.old {
+		l := o.listings[pid]
+		matches := func(key serverKey) bool { return match(pid, key) }
+		if time.Since(l.taken) > listingLifetime || slices.ContainsFunc(slices.Collect(maps.Keys(l.sessions)), matches) {
+			reply, err := o.process.askWorker(pid, "show sess")
+			if err != nil {
+				return err
+			}
+			l = listing{sessions: parseSessions(reply), taken: time.Now()}
+			if reply == "" {
+				// Even the question is a session, so the worker did not hear it. It is probably exiting.
+				l.taken = time.Time{}
+			}
+		}
+		listings[pid] = l
+		for key, sessions := range l.sessions {
+			if matches(key) {
+				if err := found(pid, key, sessions); err != nil {
+					return err
+				}
+			}
+		}
+	}
+	o.listings = listings
+	return nil
+}
+
+// busy adds to a set those of the servers that have connections.
+func (o *oldWorkers) busy(servers map[serverKey]bool, into map[serverKey]bool) error {
+	return o.visit(
+		func(_ int, key serverKey) bool { return servers[key] },
+		func(_ int, key serverKey, _ []string) error {
+			into[key] = true
+			return nil
+		})
+}
+
+// cut ends the connections of the servers.
+func (o *oldWorkers) cut(servers map[serverKey]bool) error {
+	if len(servers) == 0 {
+		return nil
+	}
+	return o.visit(func(_ int, key serverKey) bool { return servers[key] }, o.end)
+}
+
+func (o *oldWorkers) end(pid int, _ serverKey, sessions []string) error {
+	for _, session := range sessions {
+		// Any reply means that the session or the worker has gone by itself.
+		if _, err := o.process.askWorker(pid, "shutdown session "+session); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// tidy ends the connections of deleted balancers, and all those of the oldest
+// workers beyond the bound. A worker exits with its last connection.
+func (o *oldWorkers) tidy(all balancers) error {
+	procs, err := o.process.processes()
+	if err != nil || len(procs.old) == 0 {
+		return err
+	}
+	surplus := procs.old[:max(0, len(procs.old)-maxOldWorkers)]
+	exists := make(map[string]bool, len(all))
+	for id := range all {
+		exists[escapeName(id)] = true
+	}
+	return o.visit(func(pid int, key serverKey) bool {
+		id, _, _ := strings.Cut(key.proxy, ":")
+		return !exists[id] || slices.Contains(surplus, pid)
+	}, o.end)
+}

@@ -1,0 +1,230 @@
+package haproxy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/version"
+	"k8s.io/apimachinery/pkg/util/wait"
+)
+
+const (
+	// loadTimeout bounds a check, a start and a reload, each of which takes well under a second.
+	loadTimeout = 30 * time.Second
+	loadPoll    = 5 * time.Millisecond
+)
+
+// findBinary returns the absolute path of a recent enough HAProxy.
+func findBinary(binary string) (string, error) {
+	path, err := exec.LookPath(cmp.Or(binary, "haproxy"))
+	if err != nil && binary == "" {
+		// Packages put it where an unprivileged user's PATH does not look.
+		path, err = exec.LookPath("/usr/sbin/haproxy")
+	}
+	if err != nil {
+		return "", fmt.Errorf("HAProxy 2.6 or later is needed; install it, or configure its path: %w", err)
+	}
+	if path, err = filepath.Abs(path); err != nil {
+		return "", err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), loadTimeout)
+	defer cancel()
+	banner, err := exec.CommandContext(ctx, path, "-v").Output()
+	if err != nil {
+		return "", fmt.Errorf("run %s -v: %w", path, err)
+	}
+	if err := checkVersion(string(banner)); err != nil {
+		return "", fmt.Errorf("%s: %w", path, err)
+	}
+	return path, nil
+}
+
+func checkVersion(banner string) error {
+	found, err := version.ParseGeneric(wordAfter(banner, "Proxy version "))
+	if err != nil || found.LessThan(version.MajorMinor(2, 6)) {
+		first, _, _ := strings.Cut(banner, "\n")
+		return fmt.Errorf("HAProxy 2.6 or later is needed, and this is %.100q", first)
+	}
+	return nil
+}
+
+// process is the HAProxy of a state directory, whoever started it.
+type process struct {
+	binary          string
+	dir             *directory
+	master, runtime socket
+}
+
+func newProcess(binary string, dir *directory) *process {
+	return &process{binary: binary, dir: dir, master: dir.socket(masterSocket), runtime: dir.socket(runtimeSocket)}
+}
+
+// claim returns the locked file that a new HAProxy must inherit, or nil if one is
+// running. Its processes hold the lock until the last of them has ended. Unlike a
+// process ID, that cannot mislead after a reboot; unlike a socket, not during a reload.
+func (p *process) claim() (*os.File, error) {
+	file, err := os.OpenFile(p.dir.path(aliveFile), os.O_RDONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	err = syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB)
+	if errors.Is(err, syscall.EWOULDBLOCK) {
+		return nil, file.Close()
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
+
+func (p *process) running() (bool, error) {
+	file, err := p.claim()
+	if file == nil {
+		return err == nil, err
+	}
+	// Closing alone would leave the lock with any child that is being forked just now.
+	if err := errors.Join(syscall.Flock(int(file.Fd()), syscall.LOCK_UN), file.Close()); err != nil {
+		return false, err
+	}
+	// Someone may have removed the lock file, or started HAProxy by hand.
+	_, err = p.processes()
+	return err == nil, nil
+}
+
+func (p *process) command(ctx context.Context, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, p.binary, args...)
+	cmd.Dir = p.dir.root
+	// A signal for our process group is not for HAProxy.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	return cmd
+}
+
+// errRejected marks a configuration that HAProxy read and found wrong.
+var errRejected = errors.New("HAProxy rejects the configuration")
+
+// validate has HAProxy read a configuration without acting on it.
+func (p *process) validate(ctx context.Context, name string) error {
+	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	cmd := p.command(ctx, "-c", "-f", name)
+	output, err := cmd.CombinedOutput()
+	switch cmd.ProcessState.ExitCode() {
+	case 0, 2: // The second means valid, with no listener.
+		return nil
+	case 1:
+		return fmt.Errorf("%w: %s", errRejected, alerts(output))
+	}
+	return fmt.Errorf("check HAProxy's configuration: %w", err)
+}
+
+// alerts picks the reasons for a failure out of HAProxy's output.
+func alerts(output []byte) string {
+	var reasons []string
+	for line := range strings.Lines(string(output)) {
+		if strings.HasPrefix(line, "[ALERT]") {
+			_, reason, _ := strings.Cut(line, " : ")
+			reasons = append(reasons, strings.TrimSpace(reason))
+		}
+	}
+	return fmt.Sprintf("%.512s", strings.Join(reasons, " "))
+}
+
+// start runs HAProxy as a daemon, and waits until it serves.
+func (p *process) start(ctx context.Context) error {
+	alive, err := p.claim()
+	if alive == nil {
+		return cmp.Or(err, errors.New("HAProxy is running already"))
+	}
+	defer alive.Close()
+	// A pipe would tie the daemon to this process.
+	log, err := os.OpenFile(p.dir.path(startLogFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+
+	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	cmd := p.command(ctx, "-W", "-D", "-f", configFile, "-p", pidFile, "-S", "unix@"+masterSocket+",mode,600")
+	cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = log, log, []*os.File{alive}
+	if err := cmd.Run(); err != nil {
+		output, _ := os.ReadFile(log.Name())
+		return fmt.Errorf("start HAProxy: %w: %s", err, alerts(output))
+	}
+	_, err = p.await(ctx, func(procs processes) bool { return procs.worker != 0 })
+	return err
+}
+
+// reload makes HAProxy load its file, and waits until only the new worker accepts connections.
+func (p *process) reload(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	before, err := p.await(ctx, func(processes) bool { return true })
+	if err != nil {
+		return err
+	}
+	// The reply tells nothing: the master drops the connection whether or not it succeeds.
+	_, _ = p.master.ask("reload")
+	after, err := p.await(ctx, func(procs processes) bool { return procs.reloads > before.reloads })
+	if err != nil {
+		return err
+	}
+	if after.worker == before.worker || after.worker == 0 {
+		return errors.New("HAProxy failed to reload, and keeps its last configuration")
+	}
+	_, err = p.await(ctx, func(procs processes) bool {
+		if !slices.Contains(procs.old, before.worker) {
+			return true
+		}
+		info, err := p.askWorker(before.worker, "show info")
+		return err == nil && infoField(info, "Stopping") == "1"
+	})
+	return err
+}
+
+// await polls the master, which does not answer while it reloads.
+func (p *process) await(ctx context.Context, done func(processes) bool) (processes, error) {
+	var procs processes
+	var last error
+	err := wait.PollUntilContextCancel(ctx, loadPoll, true, func(context.Context) (bool, error) {
+		if procs, last = p.processes(); last == nil {
+			return done(procs), nil
+		}
+		return false, nil
+	})
+	if err != nil {
+		return processes{}, fmt.Errorf("wait for HAProxy: %w", cmp.Or(last, err))
+	}
+	return procs, nil
+}
+
+func (p *process) processes() (processes, error) {
+	reply, err := p.master.ask("show proc")
+	if err != nil {
+		return processes{}, err
+	}
+	return parseProcesses(reply)
+}
+
+// askWorker reaches an old worker, which has no socket of its own.
+func (p *process) askWorker(pid int, command string) (string, error) {
+	return p.master.ask(fmt.Sprintf("@!%d %s", pid, command))
+}
+
+// loaded returns the fingerprint of the configuration that the current worker runs.
+func (p *process) loaded() (string, error) {
+	info, err := p.runtime.ask("show info")
+	if err == nil && infoField(info, "Pid") == "" {
+		err = fmt.Errorf("HAProxy does not describe itself: %.200q", info)
+	}
+	return infoField(info, "description"), err
+}

@@ -1,0 +1,177 @@
+package haproxy
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// defaultConnectSeconds bounds each attempt to reach a backend when no health check gives a timeout.
+const defaultConnectSeconds = 5
+
+// Paths are relative, so that the directory's own name never has to be quoted.
+const preamble = `# Written by peer-apiserver's haproxy provider. Edits are overwritten.
+global
+    description %s
+    default-path config
+    master-worker no-exit-on-failure
+    stats socket unix@` + runtimeSocket + ` mode 600 level admin
+    server-state-file ` + healthFile + `
+    max-spread-checks 1s
+    fd-hard-limit 1048576
+
+defaults
+    mode tcp
+    load-server-state-from-file global
+    option tcpka
+    retries 3
+    option redispatch 1
+`
+
+// render returns the whole configuration.
+func (all balancers) render() []byte {
+	out := fmt.Appendf(nil, preamble, all.fingerprint())
+	for _, b := range all.sorted() {
+		out = fmt.Appendf(out, "\n# Binding %s/%s\n", escapeName(b.Namespace), escapeName(b.Name))
+		if b.parked != nil {
+			out = append(out, "# is left out until its addresses and ports are free.\n"...)
+			continue
+		}
+		out = append(out, b.sections...)
+	}
+	return out
+}
+
+// fingerprint changes with everything that only a reload can change. HAProxy gives
+// it back as its description, which tells what a running worker has loaded.
+func (all balancers) fingerprint() string {
+	sum := sha256.New()
+	sum.Write([]byte(preamble))
+	for _, b := range all.sorted() {
+		if b.parked == nil {
+			sum.Write([]byte(b.frame))
+		}
+	}
+	return fmt.Sprintf("%x", sum.Sum(nil)[:12])
+}
+
+// render returns a section for each listener, with and without its servers.
+func (b *balancer) render() (string, string, error) {
+	settings, err := b.settings()
+	if err != nil {
+		return "", "", err
+	}
+	var sections, frame strings.Builder
+	both := io.MultiWriter(&sections, &frame)
+	for _, listener := range b.Spec.Listeners {
+		_, _ = fmt.Fprintf(both, "listen %s\n", b.proxyName(listener.Port))
+		for _, address := range b.Addresses {
+			_, _ = fmt.Fprintf(both, "    bind %s\n", bindWords(netip.AddrPortFrom(address, listener.Port)))
+		}
+		for _, line := range settings {
+			_, _ = fmt.Fprintf(both, "    %s\n", line)
+		}
+		frame.WriteString(b.serverOptions())
+		for i := range b.Servers {
+			if s := &b.Servers[i]; s.Listener == listener.Port && s.State != unlisted {
+				fmt.Fprintf(&sections, "    server %s %s\n", s.name(), b.serverWords(s))
+			}
+		}
+	}
+	return sections.String(), frame.String(), nil
+}
+
+func bindWords(socket netip.AddrPort) string {
+	if socket.Addr() == netip.IPv6Unspecified() {
+		return socket.String() + " v4v6"
+	}
+	return socket.String()
+}
+
+func (b *balancer) settings() ([]string, error) {
+	lines, err := balanceLines(&b.Spec)
+	if err != nil {
+		return nil, err
+	}
+	// HAProxy matches an address against ranges of the other family too, so that
+	// ::/0 would admit every IPv4 client. Hence a list for each family.
+	ranges := b.sourceRanges()
+	lines = append(lines,
+		"acl ipv4 src ::ffff:0:0/96",
+		"tcp-request connection reject if ipv4 !{ src -n -f "+ranges[0].file+" }",
+		"tcp-request connection reject if !ipv4 !{ src -n -f "+ranges[1].file+" }",
+		// A health check connects under the same timeout as traffic.
+		fmt.Sprintf("timeout connect %ds", cmp.Or(b.check.timeoutSeconds, defaultConnectSeconds)))
+	if idle := b.Spec.IdleTimeoutSeconds; idle != nil {
+		lines = append(lines, fmt.Sprintf("timeout client %ds", *idle), fmt.Sprintf("timeout server %ds", *idle))
+	}
+	return append(lines, b.check.lines...), nil
+}
+
+// serverWords follows a server's name, in the file and in "add server" alike.
+func (b *balancer) serverWords(s *server) string {
+	words := fmt.Sprintf("%s id %d weight %d%s", s.Target, s.Number, s.effectiveWeight(), b.serverOptions())
+	if s.CheckPort != s.Target.Port() {
+		words += fmt.Sprintf(" port %d", s.CheckPort)
+	}
+	return words
+}
+
+func (b *balancer) serverOptions() string {
+	if b.Spec.ProxyProtocol != nil && *b.Spec.ProxyProtocol {
+		return " send-proxy-v2" + b.check.options
+	}
+	return b.check.options
+}
+
+// rangeList is the clients of one family that a balancer admits. It is a file
+// because a line of the configuration holds too few words.
+type rangeList struct {
+	file     string
+	prefixes []string
+}
+
+// sourceRanges returns the lists for IPv4 and IPv6. A balancer that admits everyone
+// has them too, so that it can be restricted without a reload.
+func (b *balancer) sourceRanges() [2]rangeList {
+	base := includeDir + "/" + escapeName(b.ID)
+	lists := [2]rangeList{{file: base + ".ipv4"}, {file: base + ".ipv6"}}
+	if len(b.Spec.SourceRanges) == 0 {
+		lists[0].prefixes, lists[1].prefixes = []string{"0.0.0.0/0"}, []string{"::/0"}
+	}
+	for _, prefix := range b.Spec.SourceRanges {
+		if prefix.Addr().Is4In6() && prefix.Bits() >= 96 {
+			prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
+		}
+		list := &lists[1]
+		if prefix.Addr().Is4() {
+			list = &lists[0]
+		}
+		list.prefixes = append(list.prefixes, prefix.Masked().String())
+	}
+	for i := range lists {
+		slices.Sort(lists[i].prefixes)
+		lists[i].prefixes = slices.Compact(lists[i].prefixes)
+	}
+	return lists
+}
+
+// includes returns the files that the balancer's sections refer to, by name.
+func (b *balancer) includes() map[string][]byte {
+	files := map[string][]byte{}
+	for _, list := range b.sourceRanges() {
+		var content []byte
+		for _, prefix := range list.prefixes {
+			content = fmt.Appendln(content, prefix)
+		}
+		files[list.file] = content
+	}
+	if b.check.caFile != "" {
+		files[b.check.caFile] = b.check.caPEM
+	}
+	return files
+}

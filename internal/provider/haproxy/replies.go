@@ -1,0 +1,174 @@
+package haproxy
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// serverKey is a server as HAProxy names it.
+type serverKey struct{ proxy, name string }
+
+func (k serverKey) String() string { return k.proxy + "/" + k.name }
+
+// processes is the reply to "show proc".
+type processes struct {
+	reloads, failures int
+	// worker is the ID of the current worker, or 0.
+	worker int
+	// old holds the workers that only finish their connections, the oldest first.
+	old []int
+}
+
+func parseProcesses(reply string) (processes, error) {
+	var procs processes
+	var section string
+	hasMaster, age := false, map[int]int{}
+	for line := range strings.Lines(reply) {
+		fields := strings.Fields(line)
+		if strings.HasPrefix(line, "#") {
+			section = strings.TrimSpace(line)
+		}
+		if len(fields) < 3 {
+			continue
+		}
+		pid, pidErr := strconv.Atoi(fields[0])
+		reloads, reloadsErr := strconv.Atoi(fields[2])
+		switch {
+		case pidErr != nil || reloadsErr != nil:
+		case fields[1] == "master":
+			procs.reloads = reloads
+			_, err := fmt.Sscanf(strings.Join(fields[3:], " "), "[failed: %d]", &procs.failures)
+			hasMaster = err == nil
+		case section == "# workers":
+			procs.worker = pid
+		case section == "# old workers":
+			procs.old = append(procs.old, pid)
+			age[pid] = reloads
+		}
+	}
+	if !hasMaster {
+		return processes{}, fmt.Errorf("HAProxy's list of processes has no master: %.200q", reply)
+	}
+	slices.SortStableFunc(procs.old, func(a, b int) int { return age[b] - age[a] })
+	return procs, nil
+}
+
+// infoField returns a field of the reply to "show info", or "".
+func infoField(reply, name string) string {
+	for line := range strings.Lines(reply) {
+		if value, ok := strings.CutPrefix(line, name+":"); ok {
+			return strings.TrimSpace(value)
+		}
+	}
+	return ""
+}
+
+// liveServer is a line of the reply to "show servers state".
+type liveServer struct {
+	key           serverKey
+	address, port string
+	weight        int
+	down          bool
+	// held is true in maintenance and in drain mode, and so for a server just added.
+	held     bool
+	checking bool
+	// fields is the whole line.
+	fields []string
+}
+
+// The columns of version 1 of "show servers state".
+const (
+	columnProxy         = 1
+	columnName          = 3
+	columnAddress       = 4
+	columnState         = 5
+	columnAdminState    = 6
+	columnWeight        = 7
+	columnInitialWeight = 8
+	columnCheckState    = 13
+	columnPort          = 18
+
+	checkEnabled = 0x04
+)
+
+func parseServers(reply string) ([]liveServer, error) {
+	version, rest, _ := strings.Cut(reply, "\n")
+	if version != "1" {
+		return nil, fmt.Errorf("%w to list its servers: %.200q", errRefused, reply)
+	}
+	var servers []liveServer
+	for line := range strings.Lines(rest) {
+		fields := strings.Fields(line)
+		if len(fields) == 0 || fields[0] == "#" {
+			continue
+		}
+		if len(fields) <= columnPort {
+			return nil, fmt.Errorf("HAProxy's line for a server is too short: %.200q", line)
+		}
+		weight, weightErr := strconv.Atoi(fields[columnWeight])
+		checkState, checkErr := strconv.Atoi(fields[columnCheckState])
+		if weightErr != nil || checkErr != nil {
+			return nil, fmt.Errorf("HAProxy's line for a server lacks a number: %.200q", line)
+		}
+		servers = append(servers, liveServer{
+			key:      serverKey{proxy: fields[columnProxy], name: fields[columnName]},
+			address:  fields[columnAddress],
+			port:     fields[columnPort],
+			weight:   weight,
+			down:     fields[columnState] == "0",
+			held:     fields[columnAdminState] != "0",
+			checking: checkState&checkEnabled != 0,
+			fields:   fields,
+		})
+	}
+	return servers, nil
+}
+
+// parseBusy returns the servers that have connections, from the reply to "show stat".
+func parseBusy(reply string) ([]serverKey, error) {
+	const header, columnSessions = "# pxname,svname,qcur,qmax,scur,", 4
+	if !strings.HasPrefix(reply, header) {
+		return nil, fmt.Errorf("%w to count its connections: %.200q", errRefused, reply)
+	}
+	var busy []serverKey
+	for line := range strings.Lines(reply) {
+		fields := strings.SplitN(line, ",", columnSessions+2)
+		if line[0] != '#' && len(fields) > columnSessions && fields[columnSessions] != "0" {
+			busy = append(busy, serverKey{proxy: fields[0], name: fields[1]})
+		}
+	}
+	return busy, nil
+}
+
+// parseSessions returns the handles of clients' sessions by server, from the reply to "show sess".
+func parseSessions(reply string) map[serverKey][]string {
+	sessions := map[serverKey][]string{}
+	for line := range strings.Lines(reply) {
+		handle, rest, _ := strings.Cut(line, ": ")
+		if _, err := strconv.ParseUint(handle, 0, 64); err != nil || !strings.HasPrefix(rest, "proto=tcp") {
+			continue
+		}
+		key := serverKey{proxy: wordAfter(rest, " be="), name: wordAfter(rest, " srv=")}
+		sessions[key] = append(sessions[key], handle)
+	}
+	return sessions
+}
+
+func wordAfter(line, marker string) string {
+	_, rest, _ := strings.Cut(line, marker)
+	word, _, _ := strings.Cut(rest, " ")
+	return strings.Clone(strings.TrimSpace(word))
+}
+
+// parsePatterns returns the sorted patterns in the reply to "show acl".
+func parsePatterns(reply string) []string {
+	var patterns []string
+	for line := range strings.Lines(reply) {
+		_, pattern, _ := strings.Cut(line, " ")
+		patterns = append(patterns, strings.TrimSpace(pattern))
+	}
+	slices.Sort(patterns)
+	return patterns
+}

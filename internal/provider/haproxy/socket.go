@@ -1,0 +1,56 @@
+package haproxy
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"strings"
+	"time"
+)
+
+// commandTimeout is for a frozen HAProxy. A command takes well under a millisecond.
+const commandTimeout = 5 * time.Second
+
+// errRefused marks a command that HAProxy heard and did not carry out.
+var errRefused = errors.New("HAProxy refused")
+
+// socket is the path of a command socket.
+type socket string
+
+// ask sends one command and returns the reply.
+func (s socket) ask(command string) (string, error) {
+	// Users' text is escaped long before here. These would start another command, or a payload.
+	if !printable(command) || strings.ContainsAny(command, `;\<`) {
+		return "", fmt.Errorf("%q is not a single command", command)
+	}
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: string(s)})
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	if err := conn.SetDeadline(time.Now().Add(commandTimeout)); err != nil {
+		return "", err
+	}
+	if _, err := io.WriteString(conn, command+"\n"); err != nil {
+		return "", err
+	}
+	// The master waits for more commands until it sees the end of them.
+	_ = conn.CloseWrite()
+	reply, err := io.ReadAll(conn)
+	return strings.TrimSpace(string(reply)), err
+}
+
+// do sends a command whose success is silent, or is one of the given replies.
+// The protocol has no status apart from the text.
+func (s socket) do(command string, successes ...string) error {
+	reply, err := s.ask(command)
+	if err != nil {
+		return err
+	}
+	if reply != "" && !slices.ContainsFunc(successes, func(success string) bool { return strings.Contains(reply, success) }) {
+		return fmt.Errorf("%w %q: %s", errRefused, command, reply)
+	}
+	return nil
+}
