@@ -1,0 +1,89 @@
+package etcd
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"net/url"
+	"strconv"
+	"strings"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/discovery"
+)
+
+// target is a place where an etcd member listens.
+type target struct {
+	// host is the name or IP that its certificate must have.
+	host   string
+	port   uint16
+	secure bool
+	// address, if valid, is dialled in place of host.
+	address netip.Addr
+}
+
+func parseURL(text string) (target, error) {
+	u, err := url.Parse(text)
+	if err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Hostname() == "" {
+		return target{}, fmt.Errorf("%q is not a URL such as https://etcd-1.example:2379", text)
+	}
+	if u.User != nil {
+		return target{}, fmt.Errorf("%q has a user name; only client certificates are supported", u.Redacted())
+	}
+	port, err := strconv.ParseUint(u.Port(), 10, 16)
+	if err != nil || port == 0 {
+		return target{}, fmt.Errorf("%q needs a port from 1 to 65535", text)
+	}
+	return target{host: u.Hostname(), port: uint16(port), secure: u.Scheme == "https"}, nil
+}
+
+// parseSeed also takes HOST:PORT, as etcdctl does.
+func parseSeed(text string, secure bool) (target, error) {
+	text = strings.TrimSpace(text)
+	switch {
+	case strings.Contains(text, "://"):
+	case secure:
+		text = "https://" + text
+	default:
+		text = "http://" + text
+	}
+	return parseURL(text)
+}
+
+func (t target) String() string {
+	u := url.URL{Scheme: "http", Host: net.JoinHostPort(t.host, strconv.Itoa(int(t.port)))}
+	if t.secure {
+		u.Scheme = "https"
+	}
+	return u.String()
+}
+
+// targetOf returns a member's client port. The annotation gives only the scheme
+// and the name to verify; the address comes from the spec, which users cannot edit.
+func targetOf(member discovery.Member) (target, bool) {
+	endpoint, ok := member.Endpoint(portClient)
+	t, err := parseURL(member.Annotations[annotationClientURL])
+	t.address, t.port = endpoint.Addr(), endpoint.Port()
+	return t, ok && err == nil
+}
+
+// dial uses plain gRPC. etcd's client would retry, and so hide what a check looks for.
+func (o *Options) dial(t target) (*grpc.ClientConn, error) {
+	transport := insecure.NewCredentials()
+	if t.secure {
+		config, err := o.tlsConfig(t.host)
+		if err != nil {
+			return nil, err
+		}
+		transport = credentials.NewTLS(config)
+	}
+	host := t.host
+	if t.address.IsValid() {
+		host = t.address.String()
+	}
+	return grpc.NewClient("passthrough:///"+net.JoinHostPort(host, strconv.Itoa(int(t.port))),
+		grpc.WithTransportCredentials(transport), grpc.WithNoProxy())
+}

@@ -1,0 +1,174 @@
+// Package kubeapiserver discovers the kube-apiservers of the host cluster.
+//
+// Addresses come from the EndpointSlice default/kubernetes, which the servers
+// keep themselves. That is slow to drop a dead server, so each one's /readyz
+// decides whether it is Ready. Names come from their identity Leases.
+package kubeapiserver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	discoveryv1 "k8s.io/api/discovery/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/discovery"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
+)
+
+const (
+	portName = "https"
+	// annotationIdentity is the name of the server's identity Lease.
+	annotationIdentity = v1alpha1.GroupName + "/identity"
+
+	listTimeout = 3 * time.Second
+)
+
+// Config describes the discovery of kube-apiservers.
+type Config struct {
+	// Client is the loopback client.
+	Client clientset.Interface
+
+	// Host reaches the host cluster. Its CA and credentials are also used with
+	// each server directly.
+	Host *rest.Config
+}
+
+// New returns the loop for one term. It makes no request.
+func New(config Config) (*discovery.Loop, error) {
+	source, err := newSource(config.Host)
+	if err != nil {
+		return nil, fmt.Errorf("kube-apiserver discovery: %w", err)
+	}
+	return discovery.New(discovery.Config{
+		Client:      config.Client,
+		Source:      source,
+		Role:        v1alpha1.RoleKubeAPIServer,
+		Annotations: []string{annotationIdentity},
+		// Polled, because a watch on a frozen server would hang for most of a minute.
+		ListPeriod: 2 * time.Second,
+		KeepGone:   10 * time.Minute,
+	}), nil
+}
+
+type source struct {
+	config *rest.Config
+	host   kubernetes.Interface
+	// fallbacks counts the lists that went to a server directly, to take them in turn.
+	fallbacks int
+
+	mu sync.Mutex
+	// certNames holds the DNS names in the verified certificate of each checked server.
+	certNames map[netip.AddrPort][]string
+}
+
+func newSource(config *rest.Config) (*source, error) {
+	if config == nil {
+		return nil, errors.New("there is no host cluster")
+	}
+	host, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	return &source{config: config, host: host, certNames: map[netip.AddrPort][]string{}}, nil
+}
+
+// List asks the host, and failing that one of the known servers: the host's
+// address may be the server that died, or a balancer that waits for this list.
+func (s *source) List(ctx context.Context, known []discovery.Member) ([]discovery.Member, error) {
+	members, err := s.listFrom(ctx, s.host, known)
+	if err == nil || len(known) == 0 || apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
+		return members, err
+	}
+	s.fallbacks++
+	endpoint, _ := known[s.fallbacks%len(known)].Endpoint(portName)
+	direct, directErr := connect(s.config, endpoint, func([]string) {})
+	if directErr != nil {
+		return nil, err
+	}
+	defer direct.close()
+	client, directErr := kubernetes.NewForConfigAndClient(&rest.Config{Host: direct.url}, direct.client)
+	if directErr != nil {
+		return nil, err
+	}
+	if members, directErr = s.listFrom(ctx, client, known); directErr != nil {
+		return nil, err
+	}
+	return members, nil
+}
+
+func (s *source) listFrom(ctx context.Context, client kubernetes.Interface, known []discovery.Member) ([]discovery.Member, error) {
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
+	defer cancel()
+	// By name: other slices can claim the Service by its label.
+	slice, err := client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
+	if err != nil {
+		return nil, fmt.Errorf("reading the EndpointSlice default/kubernetes: %w", err)
+	}
+	endpoints := endpointsOf(slice)
+
+	leases, leaseErr := client.CoordinationV1().Leases(metav1.NamespaceSystem).List(ctx, metav1.ListOptions{LabelSelector: identitySelector})
+	var identities map[netip.AddrPort]identity
+	if leaseErr != nil {
+		klog.FromContext(ctx).V(4).Info("Cannot read the identity Leases; names stay as they are", "cause", leaseErr.Error())
+	} else {
+		s.mu.Lock()
+		maps.DeleteFunc(s.certNames, func(endpoint netip.AddrPort, _ []string) bool { return !slices.Contains(endpoints, endpoint) })
+		identities = join(endpoints, leases.Items, s.certNames)
+		s.mu.Unlock()
+	}
+
+	members := make([]discovery.Member, 0, len(endpoints))
+	for _, endpoint := range endpoints {
+		member := discovery.Member{
+			Name:        nameFor(endpoint.Addr()),
+			Addresses:   []netip.Addr{endpoint.Addr()},
+			Ports:       []v1alpha1.PeerPort{{Name: portName, Port: int32(endpoint.Port()), Protocol: v1alpha1.ProtocolTCP}},
+			Annotations: map[string]string{},
+		}
+		if id, ok := identities[endpoint]; ok {
+			member.Hostname, member.Annotations[annotationIdentity] = discovery.ShortHostname(id.hostname), id.name
+		} else if i := slices.IndexFunc(known, func(m discovery.Member) bool { return m.Name == member.Name }); i >= 0 && leaseErr != nil {
+			member.Hostname, member.Annotations = known[i].Hostname, known[i].Annotations
+		}
+		members = append(members, member)
+	}
+	return members, nil
+}
+
+func endpointsOf(slice *discoveryv1.EndpointSlice) []netip.AddrPort {
+	i := slices.IndexFunc(slice.Ports, func(port discoveryv1.EndpointPort) bool {
+		return port.Port != nil && (len(slice.Ports) == 1 || port.Name != nil && *port.Name == portName)
+	})
+	if i < 0 {
+		return nil
+	}
+	var endpoints []netip.AddrPort
+	for _, endpoint := range slice.Endpoints {
+		for _, text := range endpoint.Addresses {
+			if address, err := netip.ParseAddr(text); err == nil {
+				endpoints = append(endpoints, netip.AddrPortFrom(address.Unmap(), uint16(*slice.Ports[i].Port)))
+			}
+		}
+	}
+	slices.SortFunc(endpoints, netip.AddrPort.Compare)
+	return slices.Compact(endpoints)
+}
+
+// nameFor names a server by its address, which is the one thing always known of
+// it, so that a drain lasts through a restart.
+func nameFor(address netip.Addr) string {
+	return "kube-apiserver-" + strings.NewReplacer(".", "-", ":", "-").Replace(address.StringExpanded())
+}

@@ -1,0 +1,187 @@
+package discovery
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
+)
+
+// Namespace holds the PeerEndpoints of all sources.
+const Namespace = metav1.NamespaceSystem
+
+// Config describes a Loop.
+type Config struct {
+	// Client must be the loopback client, which alone may set the role label.
+	Client clientset.Interface
+	Source Source
+
+	// Role is the value of the role label on this source's objects.
+	Role string
+
+	// Annotations lists the keys that the source's members may have.
+	Annotations []string
+
+	// ListPeriod is the time between calls of the source's List.
+	ListPeriod time.Duration
+
+	// KeepGone is how long the object of a member that has gone stays, not Ready.
+	KeepGone time.Duration
+}
+
+// Loop publishes the members of one source. It runs on the leader.
+type Loop struct {
+	config Config
+	timing timing
+}
+
+// New returns a loop that has not started.
+func New(config Config) *Loop {
+	return &Loop{config: config, timing: defaultTiming}
+}
+
+// Run publishes until ctx ends. Neither a failing source nor a refused write ends it.
+func (l *Loop) Run(ctx context.Context) error {
+	ctx = klog.NewContext(ctx, klog.FromContext(ctx).WithName("discovery").WithValues("role", l.config.Role))
+	factory := informers.NewSharedInformerFactoryWithOptions(l.config.Client, 0,
+		informers.WithNamespace(Namespace),
+		informers.WithTweakListOptions(func(options *metav1.ListOptions) {
+			options.LabelSelector = labels.Set{v1alpha1.LabelRole: l.config.Role}.String()
+		}))
+	peers := factory.Peering().V1alpha1().PeerEndpoints()
+	synced := peers.Informer().HasSynced
+	factory.Start(ctx.Done())
+	defer factory.Shutdown()
+	if !cache.WaitForCacheSync(ctx.Done(), synced) {
+		return nil
+	}
+
+	t := &term{
+		Loop: l,
+		store: &store{
+			client:      l.config.Client.PeeringV1alpha1().PeerEndpoints(Namespace),
+			lister:      peers.Lister().PeerEndpoints(Namespace),
+			role:        l.config.Role,
+			annotations: l.config.Annotations,
+		},
+		trackers: map[string]*tracker{},
+	}
+	defer t.running.Wait()
+	// Members are checked even if no list ever succeeds: the list may be failing
+	// because of the very member that has died.
+	present, _ := t.store.members()
+	t.track(ctx, present)
+	wait.UntilWithContext(ctx, t.round, l.config.ListPeriod)
+	return nil
+}
+
+// term is the state of one call of Run.
+type term struct {
+	*Loop
+	store    *store
+	trackers map[string]*tracker
+	running  sync.WaitGroup
+
+	listFailure, retireFailure, noneHealthy notice
+	// anyHealthy is true once some member has passed a check.
+	anyHealthy atomic.Bool
+}
+
+func (t *term) round(ctx context.Context) {
+	present, gone := t.store.members()
+	members, err := t.config.Source.List(ctx, append(present, gone...))
+	if err == nil && len(members) == 0 {
+		// Whoever answered is a member, so this cannot be true.
+		err = errors.New("the list is empty")
+	}
+	t.listFailure.report(ctx, err, "Cannot list the members; those already known are kept, and still checked")
+	if err == nil {
+		t.track(ctx, members)
+		listed := func(name string) bool { return t.trackers[name] != nil }
+		err = t.store.retire(ctx, listed, t.config.KeepGone)
+		t.retireFailure.report(ctx, err, "Cannot record that a member has gone; trying again")
+	}
+	t.explainIfNoneHealthy(ctx)
+}
+
+// track runs one tracker for each member, and no others.
+func (t *term) track(ctx context.Context, members []Member) {
+	wanted := make(map[string]Member, len(members))
+	for _, member := range members {
+		wanted[member.Name] = member
+	}
+	for name, tracker := range t.trackers {
+		if member, ok := wanted[name]; !ok || !reflect.DeepEqual(member, tracker.member) {
+			tracker.stop()
+			delete(t.trackers, name)
+		}
+	}
+	for name, member := range wanted {
+		if t.trackers[name] != nil {
+			continue
+		}
+		trackerCtx, cancel := context.WithCancel(klog.NewContext(ctx, klog.FromContext(ctx).WithValues("member", name)))
+		done := make(chan struct{})
+		tracker := &tracker{
+			member:     member,
+			checker:    t.config.Source.Checker(member),
+			store:      t.store,
+			timing:     t.timing,
+			anyHealthy: &t.anyHealthy,
+			// Waiting keeps a late write from undoing what the next writer does.
+			stop: func() { cancel(); <-done },
+		}
+		t.trackers[name] = tracker
+		t.running.Go(func() {
+			defer close(done)
+			tracker.run(trackerCtx)
+		})
+	}
+}
+
+// explainIfNoneHealthy speaks once for members that have never been reached,
+// which is the normal state of a managed cluster and not an outage.
+func (t *term) explainIfNoneHealthy(ctx context.Context) {
+	if t.anyHealthy.Load() {
+		return
+	}
+	var example error
+	for _, tracker := range t.trackers {
+		verdict := tracker.verdict.Load()
+		if verdict == nil {
+			return
+		}
+		example = errors.New(verdict.Message)
+	}
+	t.noneHealthy.report(ctx, example, "No member passes its check from here, so all are shown as not Ready; this is expected where the control plane is managed by a provider")
+}
+
+// notice logs the start of a run of failures, and not each one.
+type notice struct {
+	failing bool
+}
+
+func (n *notice) report(ctx context.Context, err error, message string) {
+	switch {
+	case ctx.Err() != nil:
+	case err == nil:
+		n.failing = false
+	case n.failing:
+		klog.FromContext(ctx).V(4).Info(message, "cause", err.Error())
+	default:
+		n.failing = true
+		klog.FromContext(ctx).Info(message, "cause", err.Error())
+	}
+}
