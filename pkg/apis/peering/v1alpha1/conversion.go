@@ -1,0 +1,33 @@
+package v1alpha1
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+func init() {
+	localSchemeBuilder.Register(addFieldLabels)
+}
+
+// addFieldLabels declares the fields that a field selector may name.
+func addFieldLabels(scheme *runtime.Scheme) error {
+	err := scheme.AddFieldLabelConversionFunc(SchemeGroupVersion.WithKind("PeerEndpoint"),
+		selectable("spec.drain", "spec.nodeName", "spec.providerID", "spec.version", "spec.zone"))
+	if err != nil {
+		return err
+	}
+	return scheme.AddFieldLabelConversionFunc(SchemeGroupVersion.WithKind("LBBinding"), selectable("spec.provider"))
+}
+
+func selectable(specFields ...string) runtime.FieldLabelConversionFunc {
+	known := append([]string{"metadata.name", "metadata.namespace"}, specFields...)
+	return func(label, value string) (string, string, error) {
+		if !slices.Contains(known, label) {
+			return "", "", fmt.Errorf("cannot select on field %q: use one of %s", label, strings.Join(known, ", "))
+		}
+		return label, value, nil
+	}
+}

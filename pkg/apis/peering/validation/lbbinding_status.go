@@ -1,0 +1,66 @@
+package validation
+
+import (
+	"slices"
+
+	apivalidation "k8s.io/apimachinery/pkg/api/validation"
+	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+)
+
+// ValidateLBBindingStatus checks a binding's status.
+func ValidateLBBindingStatus(status *peering.LBBindingStatus) field.ErrorList {
+	path := field.NewPath("status")
+	errs := slices.Concat(
+		apivalidation.ValidateNonnegativeField(status.ObservedGeneration, path.Child("observedGeneration")),
+		anyText(512)(status.LoadBalancerID, path.Child("loadBalancerID")),
+		each(status.Ingress, 64, path.Child("ingress"), ingress),
+		each(status.Skipped, 16, path.Child("skipped"), skippedBackend),
+		conditions(status.Conditions, path.Child("conditions")),
+	)
+	if status.AppliedSpec != nil {
+		errs = append(errs, bindingSpec(status.AppliedSpec, path.Child("appliedSpec"))...)
+	}
+	if counts, path := status.Backends, path.Child("backends"); counts != nil {
+		errs = slices.Concat(errs,
+			apivalidation.ValidateNonnegativeField(int64(counts.Total), path.Child("total")),
+			apivalidation.ValidateNonnegativeField(int64(counts.Ready), path.Child("ready")),
+			apivalidation.ValidateNonnegativeField(int64(counts.Draining), path.Child("draining")),
+		)
+	}
+	return errs
+}
+
+// ingress is lenient with names: refusing what a cloud reports would only hide
+// the balancer's address.
+func ingress(in peering.Ingress, path *field.Path) field.ErrorList {
+	errs := slices.Concat(
+		printable(maxNameLength)(in.Hostname, path.Child("hostname")),
+		optionalOneOf(in.IPMode, path.Child("ipMode"), "VIP", "Proxy"),
+		each(in.Ports, maxBindingPorts, path.Child("ports"), ingressPort),
+	)
+	if in.IP != "" {
+		if _, err := parseIP(in.IP, path.Child("ip")); err != nil {
+			errs = append(errs, err)
+		}
+	}
+	return errs
+}
+
+func ingressPort(port peering.IngressPort, path *field.Path) field.ErrorList {
+	return slices.Concat(
+		portNumber(port.Port, path.Child("port")),
+		protocol(port.Protocol, path.Child("protocol")),
+		anyText(316)(port.Error, path.Child("error")),
+	)
+}
+
+func skippedBackend(skipped peering.SkippedBackend, path *field.Path) field.ErrorList {
+	return slices.Concat(
+		required(printable(maxNameLength), skipped.Name, path.Child("name")),
+		required(form(128, metavalidation.IsValidConditionReason), skipped.Reason, path.Child("reason")),
+		anyText(maxMessageLength)(skipped.Message, path.Child("message")),
+	)
+}

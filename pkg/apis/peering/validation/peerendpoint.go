@@ -1,0 +1,139 @@
+package validation
+
+import (
+	"net/netip"
+	"slices"
+
+	apivalidation "k8s.io/apimachinery/pkg/api/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+var holder = printable(128)
+
+// ValidatePeerEndpoint checks a new peer. Its addresses must be within allowed;
+// an empty list allows all but loopback.
+func ValidatePeerEndpoint(peer *peering.PeerEndpoint, allowed []netip.Prefix) field.ErrorList {
+	return slices.Concat(
+		apivalidation.ValidateObjectMeta(&peer.ObjectMeta, true, apivalidation.NameIsDNSSubdomain, field.NewPath("metadata")),
+		ValidatePeerEndpointUpdate(peer, &peering.PeerEndpoint{}, allowed),
+	)
+}
+
+// ValidatePeerEndpointUpdate checks a change to a peer's labels and spec. Only
+// addresses that old lacks are held to allowed.
+func ValidatePeerEndpointUpdate(peer, old *peering.PeerEndpoint, allowed []netip.Prefix) field.ErrorList {
+	spec, path := &peer.Spec, field.NewPath("spec")
+	return slices.Concat(
+		role(peer.Labels),
+		peerAddresses(spec.Addresses, old.Spec.Addresses, allowed, path.Child("addresses")),
+		peerPorts(spec.Ports, path.Child("ports")),
+		dnsLabel(spec.Hostname, path.Child("hostname")),
+		labelValue(spec.Zone, path.Child("zone")),
+		dnsSubdomain(spec.NodeName, path.Child("nodeName")),
+		printable(512)(spec.ProviderID, path.Child("providerID")),
+		printable(128)(spec.Version, path.Child("version")),
+		each(spec.APIs, 256, path.Child("apis"), peerAPI),
+		optionalBetween(spec.Weight, 0, 256, path.Child("weight")),
+		leasePolicy(spec.Lease, path.Child("lease")),
+		probe(spec.Probe, path.Child("probe")),
+		probeTarget(spec.Probe, spec.Ports, path.Child("probe")),
+	)
+}
+
+func role(labels map[string]string) field.ErrorList {
+	value, ok := labels[v1alpha1.LabelRole]
+	if !ok {
+		return nil
+	}
+	return oneOf(value, field.NewPath("metadata", "labels").Key(v1alpha1.LabelRole),
+		v1alpha1.RolePeerAPIServer, v1alpha1.RoleKubeAPIServer, v1alpha1.RoleEtcd)
+}
+
+func peerPorts(ports []peering.PeerPort, path *field.Path) field.ErrorList {
+	name := distinctNames(len(ports), portName)
+	return each(ports, 32, path, func(port peering.PeerPort, path *field.Path) field.ErrorList {
+		return slices.Concat(
+			name(port.Name, path.Child("name")),
+			portNumber(port.Port, path.Child("port")),
+			protocol(port.Protocol, path.Child("protocol")),
+		)
+	})
+}
+
+func peerAPI(api peering.PeerAPI, path *field.Path) field.ErrorList {
+	errs := slices.Concat(
+		dnsSubdomain(api.Group, path.Child("group")),
+		required(dnsLabel, api.Version, path.Child("version")),
+	)
+	resourceErrs := each(api.Resources, 256, path.Child("resources"), func(resource string, path *field.Path) field.ErrorList {
+		return required(dnsLabel, resource, path)
+	})
+	// 256 lists of 256 bad names would make an answer that nobody can read.
+	return append(errs, resourceErrs[:min(len(resourceErrs), 1)]...)
+}
+
+func leasePolicy(policy *peering.LeasePolicy, path *field.Path) field.ErrorList {
+	if policy == nil {
+		return nil
+	}
+	return slices.Concat(
+		between(policy.DurationSeconds, 2, 3600, path.Child("durationSeconds")),
+		optionalBetween(policy.DeleteAfterExpirySeconds, 0, 365*secondsPerDay, path.Child("deleteAfterExpirySeconds")),
+		optionalBetween(policy.DeleteAfterReleaseSeconds, 0, 365*secondsPerDay, path.Child("deleteAfterReleaseSeconds")),
+	)
+}
+
+// ValidatePeerEndpointStatus checks a peer's status.
+func ValidatePeerEndpointStatus(status *peering.PeerEndpointStatus) field.ErrorList {
+	path := field.NewPath("status")
+	errs := peerConditions(status, path.Child("conditions"))
+	if record, path := status.Lease, path.Child("lease"); record != nil {
+		errs = append(errs, leaseFields(record.Holder, record.State, record.Sequence, path)...)
+	}
+	if verdict, path := status.Probe, path.Child("probe"); verdict != nil {
+		errs = slices.Concat(errs,
+			oneOf(verdict.Result, path.Child("result"), peering.ProbeSuccess, peering.ProbeFailure, peering.ProbeUnreachable),
+			anyText(maxMessageLength)(verdict.Message, path.Child("message")),
+		)
+	}
+	if instance, path := status.Instance, path.Child("instance"); instance != nil {
+		errs = slices.Concat(errs,
+			anyText(maxNameLength)(instance.Zone, path.Child("zone")),
+			anyText(maxNameLength)(instance.Region, path.Child("region")),
+			anyText(maxNameLength)(instance.Type, path.Child("type")),
+		)
+	}
+	return errs
+}
+
+// peerConditions keeps room for the server's own two conditions, or a full list
+// would stop the peer from draining.
+func peerConditions(status *peering.PeerEndpointStatus, path *field.Path) field.ErrorList {
+	others := 0
+	for _, condition := range status.Conditions {
+		if condition.Type != v1alpha1.ConditionReady && condition.Type != v1alpha1.ConditionDrained {
+			others++
+		}
+	}
+	if others > maxConditions-2 {
+		return field.ErrorList{field.Invalid(path, others, "must have at most 14 conditions besides Ready and Drained")}
+	}
+	return conditions(status.Conditions, path)
+}
+
+// ValidatePeerLease checks a heartbeat.
+func ValidatePeerLease(lease *peering.PeerLease) field.ErrorList {
+	return leaseFields(lease.Spec.Holder, lease.Spec.State, lease.Spec.Sequence, field.NewPath("spec"))
+}
+
+func leaseFields(name string, state peering.LeaseState, sequence int64, path *field.Path) field.ErrorList {
+	return slices.Concat(
+		required(holder, name, path.Child("holder")),
+		oneOf(state, path.Child("state"),
+			peering.LeaseStateReady, peering.LeaseStateNotReady, peering.LeaseStateDraining, peering.LeaseStateReleased),
+		apivalidation.ValidateNonnegativeField(sequence, path.Child("sequence")),
+	)
+}

@@ -1,0 +1,125 @@
+package lbbinding
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/api/equality"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/apiserver/pkg/registry/rest"
+	"k8s.io/apiserver/pkg/storage/names"
+	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/subresource"
+)
+
+type strategy struct {
+	runtime.ObjectTyper
+	names.NameGenerator
+	defaultProvider string
+}
+
+var (
+	_ rest.RESTCreateStrategy = strategy{}
+	_ rest.RESTUpdateStrategy = strategy{}
+	_ rest.RESTUpdateStrategy = statusStrategy{}
+)
+
+func (strategy) NamespaceScoped() bool { return true }
+
+func (strategy) AllowCreateOnUpdate(context.Context) bool { return false }
+
+func (strategy) AllowUnconditionalUpdate(context.Context) bool { return false }
+
+func (strategy) Canonicalize(runtime.Object) {}
+
+func (strategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
+	return subresource.ResetFields("status")
+}
+
+func (s strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
+	binding := obj.(*peering.LBBinding)
+	binding.Generation = 1
+	binding.Spec.Provider = cmp.Or(binding.Spec.Provider, s.defaultProvider)
+	// Without a Ready condition, tools such as kstatus take a new object to be finished.
+	binding.Status = peering.LBBindingStatus{Conditions: []metav1.Condition{{
+		Type:               v1alpha1.ConditionReady,
+		Status:             metav1.ConditionUnknown,
+		Reason:             v1alpha1.ReasonPending,
+		Message:            "Waiting for the provider.",
+		LastTransitionTime: metav1.Now(),
+	}}}
+	addFinalizer(binding)
+}
+
+func (strategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
+	binding, old := obj.(*peering.LBBinding), oldObj.(*peering.LBBinding)
+	binding.Status = old.Status
+	binding.Spec = effectiveSpec(binding, old)
+	if !equality.Semantic.DeepEqual(binding.Spec, old.Spec) {
+		binding.Generation = old.Generation + 1
+	}
+	if old.DeletionTimestamp == nil {
+		addFinalizer(binding)
+	}
+}
+
+// effectiveSpec lets the manifest that relied on the default provider be used
+// again, even after the default has changed.
+func effectiveSpec(binding, old *peering.LBBinding) peering.LBBindingSpec {
+	spec := binding.Spec
+	spec.Provider = cmp.Or(spec.Provider, old.Spec.Provider)
+	return spec
+}
+
+// addFinalizer is done here and not by the controller, so that there is no moment
+// at which a binding has a balancer and can vanish unseen.
+func addFinalizer(binding *peering.LBBinding) {
+	if !slices.Contains(binding.Finalizers, v1alpha1.FinalizerLoadBalancer) {
+		binding.Finalizers = append(slices.Clip(binding.Finalizers), v1alpha1.FinalizerLoadBalancer)
+	}
+}
+
+func (strategy) Validate(_ context.Context, obj runtime.Object) field.ErrorList {
+	return validation.ValidateLBBinding(obj.(*peering.LBBinding))
+}
+
+func (strategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) field.ErrorList {
+	return validation.ValidateLBBindingUpdate(obj.(*peering.LBBinding), old.(*peering.LBBinding))
+}
+
+func (strategy) WarningsOnCreate(_ context.Context, obj runtime.Object) []string {
+	return validation.WarningsForLBBinding(obj.(*peering.LBBinding))
+}
+
+// WarningsOnUpdate is silent unless the spec changes, so that the controller's own writes draw none.
+func (s strategy) WarningsOnUpdate(ctx context.Context, obj, old runtime.Object) []string {
+	if obj.(*peering.LBBinding).Generation == old.(*peering.LBBinding).Generation {
+		return nil
+	}
+	return s.WarningsOnCreate(ctx, obj)
+}
+
+type statusStrategy struct {
+	strategy
+}
+
+func (statusStrategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
+	return subresource.ResetFields("metadata", "spec")
+}
+
+func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
+	binding, old := obj.(*peering.LBBinding), oldObj.(*peering.LBBinding)
+	binding.Spec = old.Spec
+	metav1.ResetObjectMetaForStatus(binding, old)
+}
+
+func (statusStrategy) ValidateUpdate(_ context.Context, obj, _ runtime.Object) field.ErrorList {
+	return validation.ValidateLBBindingStatus(&obj.(*peering.LBBinding).Status)
+}

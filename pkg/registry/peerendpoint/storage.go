@@ -1,0 +1,104 @@
+// Package peerendpoint stores PeerEndpoints and serves their status and lease subresources.
+package peerendpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strconv"
+
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/registry/generic"
+	"k8s.io/apiserver/pkg/registry/generic/registry"
+	"k8s.io/apiserver/pkg/registry/rest"
+	"k8s.io/apiserver/pkg/storage"
+	"k8s.io/apiserver/pkg/storage/names"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/subresource"
+)
+
+var resource = peering.Resource("peerendpoints")
+
+// Options are what the storage needs from the server.
+type Options struct {
+	// AllowedCIDRs holds every address that a peer may have. Empty allows all but loopback.
+	AllowedCIDRs []netip.Prefix
+	// Leases times the heartbeats.
+	Leases Leases
+	// IsServer reports whether a request was made by the server itself.
+	IsServer func(context.Context) bool
+}
+
+// NewStorage returns the storage for peerendpoints and its subresources, by path.
+func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, options Options) (map[string]rest.Storage, error) {
+	if options.Leases == nil || options.IsServer == nil {
+		return nil, errors.New("the storage of peerendpoints needs Leases and IsServer")
+	}
+	main := strategy{ObjectTyper: scheme, NameGenerator: names.SimpleNameGenerator, allowedCIDRs: options.AllowedCIDRs}
+	guard := roleGuard{isServer: options.IsServer}
+	store := &registry.Store{
+		NewFunc:                   func() runtime.Object { return &peering.PeerEndpoint{} },
+		NewListFunc:               func() runtime.Object { return &peering.PeerEndpointList{} },
+		PredicateFunc:             predicate,
+		DefaultQualifiedResource:  resource,
+		SingularQualifiedResource: peering.Resource("peerendpoint"),
+		CreateStrategy:            main,
+		UpdateStrategy:            main,
+		DeleteStrategy:            main,
+		ResetFieldsStrategy:       main,
+		BeginCreate:               guard.beginCreate,
+		BeginUpdate:               guard.beginUpdate,
+		TableConvertor:            columns,
+	}
+	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter, AttrFunc: attributes}); err != nil {
+		return nil, fmt.Errorf("setting up the storage of peerendpoints: %w", err)
+	}
+
+	statusStore := *store
+	statusStore.UpdateStrategy = statusStrategy{main}
+	statusStore.ResetFieldsStrategy = statusStrategy{main}
+	statusStore.BeginUpdate = guard.beginStatusUpdate
+	status := subresource.Status{Store: &statusStore}
+
+	return map[string]rest.Storage{
+		"peerendpoints":        peerREST{store},
+		"peerendpoints/status": status,
+		"peerendpoints/lease":  &leaseREST{peers: status, leases: options.Leases, guard: guard},
+	}, nil
+}
+
+type peerREST struct {
+	*registry.Store
+}
+
+var (
+	_ rest.StandardStorage    = peerREST{}
+	_ rest.ShortNamesProvider = peerREST{}
+	_ rest.CategoriesProvider = peerREST{}
+)
+
+func (peerREST) ShortNames() []string { return []string{"pep"} }
+
+func (peerREST) Categories() []string { return []string{"peering"} }
+
+func predicate(label labels.Selector, field fields.Selector) storage.SelectionPredicate {
+	return storage.SelectionPredicate{Label: label, Field: field, GetAttrs: attributes}
+}
+
+func attributes(obj runtime.Object) (labels.Set, fields.Set, error) {
+	peer, ok := obj.(*peering.PeerEndpoint)
+	if !ok {
+		return nil, nil, fmt.Errorf("expected a PeerEndpoint, got %T", obj)
+	}
+	return peer.Labels, generic.AddObjectMetaFieldsSet(fields.Set{
+		"spec.drain":      strconv.FormatBool(peer.Spec.Drain),
+		"spec.nodeName":   peer.Spec.NodeName,
+		"spec.providerID": peer.Spec.ProviderID,
+		"spec.version":    peer.Spec.Version,
+		"spec.zone":       peer.Spec.Zone,
+	}, &peer.ObjectMeta, true), nil
+}

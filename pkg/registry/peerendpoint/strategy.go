@@ -1,0 +1,117 @@
+package peerendpoint
+
+import (
+	"context"
+	"net/netip"
+
+	"k8s.io/apimachinery/pkg/api/equality"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/apiserver/pkg/registry/rest"
+	"k8s.io/apiserver/pkg/storage/names"
+	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/subresource"
+)
+
+type strategy struct {
+	runtime.ObjectTyper
+	names.NameGenerator
+	allowedCIDRs []netip.Prefix
+}
+
+var (
+	_ rest.RESTCreateStrategy = strategy{}
+	_ rest.RESTUpdateStrategy = strategy{}
+	_ rest.RESTUpdateStrategy = statusStrategy{}
+)
+
+func (strategy) NamespaceScoped() bool { return true }
+
+func (strategy) AllowCreateOnUpdate(context.Context) bool { return false }
+
+// AllowUnconditionalUpdate is false so that a writer who has not seen an
+// operator's drain cannot undo it.
+func (strategy) AllowUnconditionalUpdate(context.Context) bool { return false }
+
+func (strategy) Canonicalize(runtime.Object) {}
+
+func (strategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
+	return subresource.ResetFields("status")
+}
+
+func (strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
+	peer := obj.(*peering.PeerEndpoint)
+	peer.Generation = 1
+	peer.Status = peering.PeerEndpointStatus{}
+	deriveStatus(peer, nil, metav1.Now())
+}
+
+func (strategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
+	peer, old := obj.(*peering.PeerEndpoint), oldObj.(*peering.PeerEndpoint)
+	if !equality.Semantic.DeepEqual(peer.Spec, old.Spec) {
+		peer.Generation = old.Generation + 1
+	}
+	peer.Status = *old.Status.DeepCopy()
+	// Evidence on one machine says nothing of another. A change to the probe
+	// itself keeps the verdict, or one edit to a fleet would take all of it out.
+	if peer.Spec.Probe != nil && firstAddress(peer) != firstAddress(old) {
+		peer.Status.Probe = nil
+	}
+	if peer.Spec.ProviderID != old.Spec.ProviderID || peer.Spec.ProviderID == "" && peer.Spec.NodeName != old.Spec.NodeName {
+		peer.Status.Instance = nil
+	}
+	deriveStatus(peer, old.Status.Conditions, metav1.Now())
+}
+
+// firstAddress runs before validation, and returns the zero Addr for bad input.
+func firstAddress(peer *peering.PeerEndpoint) netip.Addr {
+	if len(peer.Spec.Addresses) == 0 {
+		return netip.Addr{}
+	}
+	addr, _ := netip.ParseAddr(peer.Spec.Addresses[0])
+	return addr.Unmap()
+}
+
+func (s strategy) Validate(_ context.Context, obj runtime.Object) field.ErrorList {
+	return validation.ValidatePeerEndpoint(obj.(*peering.PeerEndpoint), s.allowedCIDRs)
+}
+
+func (s strategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) field.ErrorList {
+	return validation.ValidatePeerEndpointUpdate(obj.(*peering.PeerEndpoint), old.(*peering.PeerEndpoint), s.allowedCIDRs)
+}
+
+func (strategy) WarningsOnCreate(_ context.Context, obj runtime.Object) []string {
+	return validation.WarningsForPeerEndpoint(obj.(*peering.PeerEndpoint))
+}
+
+func (s strategy) WarningsOnUpdate(ctx context.Context, obj, _ runtime.Object) []string {
+	return s.WarningsOnCreate(ctx, obj)
+}
+
+type statusStrategy struct {
+	strategy
+}
+
+func (statusStrategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
+	return subresource.ResetFields("metadata", "spec")
+}
+
+func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
+	peer, old := obj.(*peering.PeerEndpoint), oldObj.(*peering.PeerEndpoint)
+	peer.Spec = old.Spec
+	// Labels choose a peer's balancers, so the right to write status must not reach them.
+	metav1.ResetObjectMetaForStatus(peer, old)
+	deriveStatus(peer, old.Status.Conditions, metav1.Now())
+}
+
+func (statusStrategy) ValidateUpdate(_ context.Context, obj, _ runtime.Object) field.ErrorList {
+	return validation.ValidatePeerEndpointStatus(&obj.(*peering.PeerEndpoint).Status)
+}
+
+func (statusStrategy) WarningsOnUpdate(context.Context, runtime.Object, runtime.Object) []string {
+	return nil
+}
