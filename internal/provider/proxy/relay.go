@@ -47,7 +47,7 @@ func relay(ctx context.Context, client, backend *net.TCPConn, idleTimeout time.D
 	)
 	carry := func(to, from *net.TCPConn) {
 		err := copyStream(to, from, idle)
-		if halfClosed.Swap(true) {
+		if halfClosed.Swap(true) || errors.Is(err, net.ErrClosed) {
 			return
 		}
 		_ = to.CloseWrite()

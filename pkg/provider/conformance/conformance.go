@@ -1,0 +1,75 @@
+// Package conformance tests a provider.Provider against the contract. Call Run
+// from a test; each rule is a subtest, so `go test -run` and `-skip` select them.
+package conformance
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// Config describes the provider under test.
+type Config struct {
+	// New returns a provider. It is called once for each subtest, and registers
+	// its own cleanup with t. The suite's balancers are in the namespace "default".
+	New func(t *testing.T) provider.Provider
+
+	// Restart returns a new instance over the same balancers, as after a restart
+	// of the server, and stops the old one if need be. Leave it nil only if the
+	// balancers end with the provider.
+	Restart func(t *testing.T, old provider.Provider) provider.Provider
+
+	// Traffic says that the balancers carry TCP on this machine. They must listen
+	// on an IPv4 loopback address by default, and on ::1 when asked. Clients
+	// connect from several addresses of 127.0.0.0/8, which takes Linux.
+	Traffic bool
+
+	// Targets stands in for Traffic. It reads, from the system behind the
+	// provider, the addresses that a balancer would send new connections to.
+	// Backends then have addresses in 192.0.2.0/24, which the suite never dials.
+	// With neither, the suite cannot see backends and checks only the calls' results.
+	Targets func(t *testing.T, ref provider.Ref) []netip.Addr
+}
+
+// Run runs every test that applies to the provider.
+func Run(t *testing.T, config Config) {
+	visible := config.Traffic || config.Targets != nil
+	for _, test := range []struct {
+		name    string
+		applies bool
+		run     func(*fixture)
+	}{
+		{"AbsentBalancer", true, absentBalancer},
+		{"Idempotence", true, idempotence},
+		{"EmptySet", true, emptySet},
+		{"MissingTargetPort", true, missingTargetPort},
+		{"ConcurrentBalancers", true, concurrentBalancers},
+		{"Adoption", true, adoption},
+		{"BackendStates", visible, backendStates},
+
+		{"Weights", config.Traffic, weights},
+		{"LeastConnections", config.Traffic, leastConnections},
+		{"Affinity", config.Traffic, affinity},
+		{"SourceRanges", config.Traffic, sourceRanges},
+		{"ProxyProtocol", config.Traffic, proxyProtocol},
+		{"HalfClose", config.Traffic, halfClose},
+		{"IPv6", config.Traffic, ipv6},
+		{"SeveralListeners", config.Traffic, severalListeners},
+		{"ListenerConflict", config.Traffic, listenerConflict},
+		{"DeadBackend", config.Traffic, deadBackend},
+		{"MembershipChanges", config.Traffic, membershipChanges},
+		{"Drain", config.Traffic, drain},
+		{"DrainTimeout", config.Traffic, drainTimeout},
+		{"HealthCheck", config.Traffic, healthCheck},
+		{"IdleTimeout", config.Traffic, idleTimeout},
+	} {
+		if test.applies {
+			t.Run(test.name, func(t *testing.T) {
+				f := &fixture{T: t, config: config, provider: config.New(t)}
+				defer f.removeAll()
+				test.run(f)
+			})
+		}
+	}
+}

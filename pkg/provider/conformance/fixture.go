@@ -1,0 +1,244 @@
+package conformance
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/uuid"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+const (
+	// patience bounds every wait. Only a failing test waits it out.
+	patience     = 20 * time.Second
+	pollInterval = 20 * time.Millisecond
+
+	portName = "main"
+)
+
+// fixture is one subtest and its provider.
+type fixture struct {
+	*testing.T
+	config   Config
+	provider provider.Provider
+
+	requests []provider.Request
+	ports    []uint16
+	// names maps the addresses of backends that are never dialled to their names.
+	names map[netip.Addr]string
+}
+
+// removeAll runs before the cleanups, which may stop the provider.
+func (f *fixture) removeAll() {
+	for _, request := range f.requests {
+		f.remove(request)
+	}
+}
+
+// backend returns a Ready backend. With traffic, a server is behind it.
+func (f *fixture) backend(name string) provider.Backend {
+	if f.config.Traffic {
+		return f.serve(name, f.listen("127.0.0.1:0"))
+	}
+	if f.names == nil {
+		f.names = map[netip.Addr]string{}
+	}
+	address := netip.AddrFrom4([4]byte{192, 0, 2, byte(len(f.names) + 1)})
+	f.names[address] = name
+	return backendAt(name, netip.AddrPortFrom(address, 8080))
+}
+
+func backendAt(name string, address netip.AddrPort) provider.Backend {
+	return provider.Backend{
+		Name:      name,
+		State:     provider.BackendReady,
+		Weight:    1,
+		Addresses: []netip.Addr{address.Addr()},
+		Ports:     []v1alpha1.PeerPort{{Name: portName, Port: int32(address.Port()), Protocol: v1alpha1.ProtocolTCP}},
+	}
+}
+
+func inState(state provider.BackendState, backend provider.Backend) provider.Backend {
+	backend.State = state
+	return backend
+}
+
+// request describes a new balancer, which is deleted when the test ends.
+func (f *fixture) request(backends ...provider.Backend) provider.Request {
+	id := string(uuid.NewUUID())
+	request := provider.Request{Balancer: provider.Balancer{
+		Ref:      provider.Ref{ID: id, Namespace: "default", Name: "conformance-" + id[:8]},
+		Spec:     provider.Spec{Listeners: []provider.Listener{{Name: portName, Port: f.freePort(), Protocol: v1alpha1.ProtocolTCP}}},
+		Backends: backends,
+	}}
+	f.requests = append(f.requests, request)
+	return request
+}
+
+// freePort stays below the ephemeral range, where a client might take the port first.
+func (f *fixture) freePort() uint16 {
+	for range 100 {
+		port := 10000 + rand.N[uint16](20000)
+		if slices.Contains(f.ports, port) {
+			continue
+		}
+		if listener, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err == nil {
+			_ = listener.Close()
+			f.ports = append(f.ports, port)
+			return port
+		}
+	}
+	f.Fatal("found no free port")
+	return 0
+}
+
+// call repeats a call for as long as the provider asks for that.
+func call(do func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	for {
+		err := do(ctx)
+		retry, pending := errors.AsType[*provider.RetryError](err)
+		if !pending || ctx.Err() != nil {
+			return err
+		}
+		time.Sleep(min(max(retry.After, pollInterval), time.Second))
+	}
+}
+
+func (f *fixture) tryEnsure(request provider.Request) (status provider.Status, err error) {
+	before, err := json.Marshal(request)
+	if err != nil {
+		return status, err
+	}
+	err = call(func(ctx context.Context) error {
+		if err := f.provider.Check(ctx, request.Spec); err != nil {
+			return err
+		}
+		status, err = f.provider.Ensure(ctx, request)
+		return err
+	})
+	if after, _ := json.Marshal(request); !slices.Equal(before, after) {
+		f.Errorf("Ensure changed its argument from\n%s to\n%s", before, after)
+	}
+	return status, err
+}
+
+func (f *fixture) ensure(request provider.Request) provider.Status {
+	f.Helper()
+	status, err := f.tryEnsure(request)
+	if err != nil {
+		f.Fatalf("Ensure: %v", err)
+	}
+	return status
+}
+
+// setBackends ensures a balancer with other backends. The old slice may still be the provider's.
+func (f *fixture) setBackends(request provider.Request, backends ...provider.Backend) {
+	f.Helper()
+	request.Backends = backends
+	f.ensure(request)
+}
+
+func (f *fixture) remove(request provider.Request) {
+	f.Helper()
+	if err := call(func(ctx context.Context) error { return f.provider.Delete(ctx, request.Balancer) }); err != nil {
+		f.Errorf("Delete: %v", err)
+	}
+}
+
+func (f *fixture) get(request provider.Request) (provider.Status, error) {
+	return f.provider.Get(f.Context(), request.Balancer)
+}
+
+func (f *fixture) eventually(check func() error) {
+	f.Helper()
+	for deadline := time.Now().Add(patience); ; time.Sleep(pollInterval) {
+		err := check()
+		if err == nil {
+			return
+		}
+		if time.Now().After(deadline) {
+			f.Fatalf("after %s: %v", patience, err)
+		}
+	}
+}
+
+// expectTargets waits until new connections go to exactly these backends, given in order.
+func (f *fixture) expectTargets(request provider.Request, want ...string) {
+	f.Helper()
+	if !f.config.Traffic && f.config.Targets == nil {
+		return
+	}
+	f.eventually(func() error {
+		var got []string
+		if f.config.Traffic {
+			address := f.address(request)
+			for range 10 * max(len(want), 1) {
+				if c, err := dial(netip.Addr{}, address); err == nil {
+					got = append(got, c.backend)
+					c.close()
+				} else if len(want) > 0 {
+					return err
+				}
+			}
+		} else {
+			for _, address := range f.config.Targets(f.T, request.Ref) {
+				got = append(got, f.names[address])
+			}
+		}
+		slices.Sort(got)
+		if got = slices.Compact(got); !slices.Equal(got, want) {
+			return fmt.Errorf("new connections go to %q, want %q", got, want)
+		}
+		return nil
+	})
+}
+
+// expectListed waits until a Lister has the balancer this many times.
+func (f *fixture) expectListed(request provider.Request, want int) {
+	f.Helper()
+	lister, ok := f.provider.(provider.Lister)
+	if !ok {
+		return
+	}
+	f.eventually(func() error {
+		refs, err := lister.List(f.Context())
+		if err != nil {
+			return err
+		}
+		if refs = slices.DeleteFunc(refs, func(ref provider.Ref) bool { return ref != request.Ref }); len(refs) != want {
+			return fmt.Errorf("the balancer is listed %d times, want %d", len(refs), want)
+		}
+		return nil
+	})
+}
+
+// expectConnected waits until a ConnectionReporter names exactly these backends, given in order.
+func (f *fixture) expectConnected(request provider.Request, want ...string) {
+	f.Helper()
+	reporter, ok := f.provider.(provider.ConnectionReporter)
+	if !ok {
+		return
+	}
+	f.eventually(func() error {
+		got, err := reporter.Connected(f.Context(), request.Ref)
+		if err != nil {
+			return err
+		}
+		if got = slices.Sorted(slices.Values(got)); !slices.Equal(got, want) {
+			return fmt.Errorf("the connected backends are %q, want %q", got, want)
+		}
+		return nil
+	})
+}
