@@ -1,0 +1,183 @@
+package agent
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/probe"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+type probeOptions struct {
+	target                                string
+	period, timeout                       time.Duration
+	failureThreshold, successThreshold    int32
+	caFile, serverName, certFile, keyFile string
+}
+
+func (o *probeOptions) addFlags(f *pflag.FlagSet) {
+	f.StringVar(&o.target, "probe", "tcp", "How to check the service, as `KIND[:PORT][/PATH]`: tcp, http, https, grpc (PATH is the service), "+
+		"connect (tcp without the test for a frozen process) or none. PORT is a name or number, by default the first port.")
+	// A service that freezes just after a check is out in period + 2 * timeout: 2.5s.
+	f.DurationVar(&o.period, "probe-period", 500*time.Millisecond, "The time between checks, from 100ms to 1h.")
+	f.DurationVar(&o.timeout, "probe-timeout", time.Second, "How long one check may take: whole seconds, from 1s to 1h.")
+	f.Int32Var(&o.failureThreshold, "probe-failure-threshold", 2, "How many checks in a row must fail to take the peer out, from 1 to 100.")
+	f.Int32Var(&o.successThreshold, "probe-success-threshold", 1, "How many checks in a row must pass to bring the peer in, from 1 to 100.")
+	f.StringVar(&o.caFile, "probe-ca-file", "", "The CAs that an https check verifies the service against. Unset skips verification.")
+	f.StringVar(&o.serverName, "probe-server-name", "", "The name that an https check asks for and verifies, in place of the address.")
+	f.StringVar(&o.certFile, "probe-cert-file", "", "The client certificate of an https check.")
+	f.StringVar(&o.keyFile, "probe-key-file", "", "The key of --probe-cert-file.")
+}
+
+// check is a probe that has yet to learn the peer's address.
+type check struct {
+	spec              v1alpha1.Probe
+	period            time.Duration
+	detectFreeze      bool
+	clientCertificate func(*tls.CertificateRequestInfo) (*tls.Certificate, error)
+}
+
+func (o *probeOptions) check() (*check, error) {
+	var errs []error
+	c, err := parseProbe(o.target)
+	if err != nil {
+		errs = append(errs, fmt.Errorf("--probe %q: %w", o.target, err))
+	}
+	https := c != nil && c.spec.HTTPGet != nil && c.spec.HTTPGet.Scheme == v1alpha1.URISchemeHTTPS
+	if err == nil && !https && o.caFile+o.serverName+o.certFile+o.keyFile != "" {
+		errs = append(errs, errors.New("--probe-ca-file, --probe-server-name, --probe-cert-file and --probe-key-file need --probe=https"))
+	}
+	if https {
+		errs = append(errs, o.addTLS(c))
+	}
+	if o.period < 100*time.Millisecond || o.period > time.Hour {
+		errs = append(errs, errors.New("--probe-period must be from 100ms to 1h"))
+	}
+	if o.timeout < time.Second || o.timeout > time.Hour || o.timeout%time.Second != 0 {
+		errs = append(errs, errors.New("--probe-timeout must be whole seconds, from 1s to 1h"))
+	}
+	if min(o.failureThreshold, o.successThreshold) < 1 || max(o.failureThreshold, o.successThreshold) > 100 {
+		errs = append(errs, errors.New("--probe-failure-threshold and --probe-success-threshold must be from 1 to 100"))
+	}
+	if err := errors.Join(errs...); err != nil || c == nil {
+		return nil, err
+	}
+	c.period = o.period
+	c.spec.TimeoutSeconds = int32(o.timeout / time.Second)
+	c.spec.FailureThreshold, c.spec.SuccessThreshold = o.failureThreshold, o.successThreshold
+	return c, nil
+}
+
+func (o *probeOptions) addTLS(c *check) error {
+	c.spec.HTTPGet.ServerName = o.serverName
+	if o.caFile != "" {
+		bundle, err := os.ReadFile(o.caFile)
+		if err != nil {
+			return fmt.Errorf("--probe-ca-file: %w", err)
+		}
+		// To the probe, no bundle means no verification.
+		if len(bundle) == 0 {
+			return fmt.Errorf("--probe-ca-file: %s is empty", o.caFile)
+		}
+		c.spec.HTTPGet.CABundle = bundle
+	}
+	if o.certFile == "" && o.keyFile == "" {
+		return nil
+	}
+	// Read for each handshake, so that a renewed certificate is used.
+	c.clientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		certificate, err := tls.LoadX509KeyPair(o.certFile, o.keyFile)
+		return &certificate, err
+	}
+	if _, err := c.clientCertificate(nil); err != nil {
+		return fmt.Errorf("--probe-cert-file and --probe-key-file: %w", err)
+	}
+	return nil
+}
+
+// parseProbe reads KIND[:PORT][/PATH], and returns nil for "none".
+func parseProbe(text string) (*check, error) {
+	if text == "none" {
+		return nil, nil
+	}
+	head, path, hasPath := strings.Cut(text, "/")
+	kind, portText, hasPort := strings.Cut(head, ":")
+	var port *intstr.IntOrString
+	if hasPort {
+		if portText == "" {
+			return nil, errors.New("want KIND[:PORT][/PATH], such as http:8080/healthz; the host is always the peer's own address")
+		}
+		port = ptr.To(intstr.Parse(portText))
+	}
+	if strings.ContainsFunc(path, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return nil, errors.New("the path must be printable ASCII without spaces")
+	}
+	switch kind = strings.ToLower(kind); kind {
+	case "tcp", "connect":
+		if hasPath {
+			return nil, fmt.Errorf("a %s check takes no path", kind)
+		}
+		return &check{spec: v1alpha1.Probe{TCPSocket: &v1alpha1.TCPSocketAction{Port: port}}, detectFreeze: kind == "tcp"}, nil
+	case "http", "https":
+		action := &v1alpha1.HTTPGetAction{Port: port, Path: "/" + path, Scheme: v1alpha1.URIScheme(strings.ToUpper(kind))}
+		return &check{spec: v1alpha1.Probe{HTTPGet: action}}, nil
+	case "grpc":
+		return &check{spec: v1alpha1.Probe{GRPC: &v1alpha1.GRPCAction{Port: port, Service: path}}}, nil
+	}
+	return nil, errors.New("want none, or KIND[:PORT][/PATH] where KIND is tcp, connect, http, https or grpc")
+}
+
+func (c *check) prober(address netip.Addr, ports []v1alpha1.PeerPort) (*probe.Prober, error) {
+	target := probe.Target{Address: address, Ports: ports, Period: c.period, ClientCertificate: c.clientCertificate}
+	if c.detectFreeze {
+		target.Exchange = (&freezeDetector{}).exchange
+	}
+	return probe.New(&c.spec, target)
+}
+
+// freezeDetector tells a running service from a frozen one, for which the kernel
+// goes on accepting connections. It ends its half of the connection without sending
+// a byte. A running service then closes the other half, unless it has already sent
+// a greeting; a frozen one does neither.
+//
+// A few services never react. So silence counts only against one that has reacted before.
+type freezeDetector struct {
+	reacts, warned atomic.Bool
+}
+
+func (d *freezeDetector) exchange(ctx context.Context, conn net.Conn) error {
+	tcp, ok := conn.(*net.TCPConn)
+	if !ok {
+		return fmt.Errorf("cannot half-close a %T", conn)
+	}
+	if deadline, ok := ctx.Deadline(); ok && !d.reacts.Load() {
+		if err := tcp.SetReadDeadline(time.Now().Add(time.Until(deadline) / 2)); err != nil {
+			return err
+		}
+	}
+	// This fails only if the service has reset the connection, which the read shows too.
+	_ = tcp.CloseWrite()
+	_, err := tcp.Read(make([]byte, 512))
+	switch {
+	case errors.Is(err, net.ErrClosed): // by the probe, at its timeout
+		return errors.New("the service accepts connections but does not serve them")
+	case !errors.Is(err, os.ErrDeadlineExceeded):
+		d.reacts.Store(true)
+	case !d.warned.Swap(true):
+		klog.FromContext(ctx).Info("The service has not reacted to a closed connection; until it does, only an http or grpc probe can tell that it is frozen")
+	}
+	return nil
+}

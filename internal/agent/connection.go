@@ -1,0 +1,169 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"reflect"
+	"strings"
+	"sync"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/version"
+	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
+)
+
+// connection is an http.RoundTripper over one or more servers. After a failure it
+// turns to the next, and reads the kubeconfig again, so that renewed credentials
+// need no restart of the service. It repeats no request: the heartbeat does that.
+type connection struct {
+	kubeconfig, context string
+	servers             []string
+	namespace           string // the kubeconfig's, at the start
+
+	mu       sync.Mutex
+	route    *route
+	failures int // selects the server
+}
+
+// route is one reading of the kubeconfig.
+type route struct {
+	config    *rest.Config
+	servers   []*url.URL
+	transport http.RoundTripper
+}
+
+func newConnection(kubeconfig, context string, servers []string) (*connection, error) {
+	for _, server := range servers {
+		if u, err := url.Parse(server); err != nil || u.Scheme != "https" || u.Hostname() == "" {
+			return nil, fmt.Errorf("--server %q: want a URL such as https://192.0.2.1:6443", server)
+		}
+	}
+	c := &connection{kubeconfig: kubeconfig, context: context, servers: servers}
+	loader := c.loader()
+	err := c.load(loader)
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("--kubeconfig: no server is configured; \"peer-apiserver issue peer\" writes such a file")
+	}
+	if err == nil {
+		c.namespace, _, err = loader.Namespace()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("--kubeconfig: %w", err)
+	}
+	return c, nil
+}
+
+func (c *connection) loader() clientcmd.ClientConfig {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath, rules.MigrationRules = c.kubeconfig, nil
+	overrides := &clientcmd.ConfigOverrides{CurrentContext: c.context}
+	if len(c.servers) > 0 {
+		overrides.ClusterInfo.Server = c.servers[0]
+	}
+	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
+}
+
+// load replaces the route if the kubeconfig has changed.
+func (c *connection) load(loader clientcmd.ClientConfig) error {
+	config, err := loader.ClientConfig()
+	if err != nil {
+		return err
+	}
+	// HTTP/2 would keep using a dead connection after a request on it has timed out.
+	config.NextProtos = []string{"http/1.1"}
+	config.UserAgent = "peer-agent/" + version.String()
+	if c.route != nil && sameCredentials(c.route.config, config) {
+		return nil
+	}
+
+	next := &route{config: config}
+	hosts := c.servers
+	if len(hosts) == 0 {
+		hosts = []string{config.Host}
+	}
+	for _, host := range hosts {
+		server, _, err := rest.DefaultServerUrlFor(&rest.Config{Host: host, TLSClientConfig: config.TLSClientConfig})
+		if err != nil {
+			return err
+		}
+		next.servers = append(next.servers, server)
+	}
+	if next.transport, err = rest.TransportFor(rest.CopyConfig(config)); err != nil {
+		return err
+	}
+	c.route = next
+	return nil
+}
+
+func sameCredentials(a, b *rest.Config) bool {
+	return a.Host == b.Host && a.BearerToken == b.BearerToken && reflect.DeepEqual(a.TLSClientConfig, b.TLSClientConfig)
+}
+
+func (c *connection) client() (*peeringclient.PeeringV1alpha1Client, error) {
+	_, server, _ := c.current()
+	// The heartbeat paces itself.
+	config := &rest.Config{Host: server.Scheme + "://" + server.Host, QPS: -1}
+	return peeringclient.NewForConfigAndClient(config, &http.Client{Transport: c})
+}
+
+func (c *connection) current() (http.RoundTripper, *url.URL, int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.route.transport, c.route.servers[c.failures%len(c.route.servers)], c.failures
+}
+
+// failed takes the count that current gave, so that requests which fail together
+// move on by one server and not by one each.
+func (c *connection) failed(ctx context.Context, failures int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.failures != failures {
+		return
+	}
+	c.failures++
+	if err := c.load(c.loader()); err != nil {
+		klog.FromContext(ctx).V(1).Info("Keeping the kubeconfig as it was", "err", err)
+	}
+}
+
+// RoundTrip sends a request to the current server.
+func (c *connection) RoundTrip(request *http.Request) (*http.Response, error) {
+	transport, server, failures := c.current()
+	asked := request.URL.Host
+	request = request.Clone(request.Context())
+	request.URL.Scheme, request.URL.Host, request.Host = server.Scheme, server.Host, ""
+	request.URL.Path = strings.TrimSuffix(server.Path, "/") + request.URL.Path
+	request.Header.Del("User-Agent")
+
+	response, err := transport.RoundTrip(request)
+	// A conflict comes from storage, so every replica would give it. Any other
+	// refusal may be this one's alone.
+	if err != nil || response.StatusCode >= http.StatusBadRequest && response.StatusCode != http.StatusConflict {
+		c.failed(request.Context(), failures)
+	}
+	if err != nil && server.Host != asked {
+		return nil, fmt.Errorf("through %s: %w", server.Host, err)
+	}
+	return response, err
+}
+
+// localAddress returns the address from which this machine reaches the server.
+func (c *connection) localAddress(ctx context.Context) (string, error) {
+	_, server, failures := c.current()
+	// Connecting a UDP socket picks the route and sends nothing.
+	conn, err := (&net.Dialer{}).DialContext(ctx, "udp", net.JoinHostPort(server.Hostname(), "443"))
+	if err != nil {
+		c.failed(ctx, failures)
+		return "", fmt.Errorf("finding the route to the server, for lack of --address: %w", err)
+	}
+	defer conn.Close()
+	host, _, err := net.SplitHostPort(conn.LocalAddr().String())
+	return host, err
+}

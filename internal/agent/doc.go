@@ -1,0 +1,2 @@
+// Package agent implements peer-agent, which runs on Linux.
+package agent

@@ -1,0 +1,207 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// options are the flags as typed.
+type options struct {
+	flags *pflag.FlagSet
+
+	kubeconfig, context string
+	servers             []string
+
+	name, namespace string
+	leaseOnly       bool
+
+	labels, addresses, ports []string
+	spec                     v1alpha1.PeerEndpointSpec
+	weight                   int32
+
+	leaseDuration, deleteAfterExpiry, deleteAfterRelease time.Duration
+
+	probe                     probeOptions
+	drainTimeout, stopTimeout time.Duration
+}
+
+// objectFlags say what to register, so they make no sense with --lease-only.
+var objectFlags = []string{
+	"labels", "address", "port", "weight", "zone", "peer-version", "provider-id", "node-name", "hostname",
+	"lease-duration", "delete-after-expiry", "delete-after-release",
+}
+
+func (o *options) addFlags(f *pflag.FlagSet) {
+	o.flags = f
+	f.StringVar(&o.kubeconfig, "kubeconfig", "", "The server and the credentials. Defaults to $KUBECONFIG, then ~/.kube/config. Read again after a failed request.")
+	f.StringVar(&o.context, "context", "", "The kubeconfig context to use.")
+	f.StringSliceVar(&o.servers, "server", nil, "Server URLs to use in place of the kubeconfig's. When one fails the next is tried.")
+
+	f.StringVar(&o.name, "name", "", "The peer's name. Defaults to the hostname.")
+	f.StringVarP(&o.namespace, "namespace", "n", "", "The peer's namespace. Defaults to the kubeconfig's.")
+	f.BoolVar(&o.leaseOnly, "lease-only", false, "Hold the lease of a PeerEndpoint that is declared elsewhere, and take the address and ports from it.")
+	f.StringSliceVar(&o.labels, "labels", nil, "Labels that bindings select the peer by, as `KEY=VALUE,...`.")
+	f.StringSliceVar(&o.addresses, "address", nil, "The peer's `IP`, or one of each family. Defaults to the one that routes to the server.")
+	f.StringSliceVar(&o.ports, "port", nil, "A port that the service listens on, as `[NAME=]NUMBER[/PROTOCOL]`. May be repeated.")
+	f.Int32Var(&o.weight, "weight", 1, "The peer's share of new connections, from 0 to 256.")
+	f.StringVar(&o.spec.Zone, "zone", "", "The failure domain that the peer runs in.")
+	f.StringVar(&o.spec.Version, "peer-version", "", "The version of the service, shown so that an upgrade can be followed.")
+	f.StringVar(&o.spec.ProviderID, "provider-id", "", "The machine's ID in its cloud, such as aws:///us-east-1a/i-0123.")
+	f.StringVar(&o.spec.NodeName, "node-name", "", "The Node of the host cluster that the peer runs on.")
+	f.StringVar(&o.spec.Hostname, "hostname", "", "The peer's own DNS label, where a provider publishes names.")
+
+	// Only the lease can tell that a machine has frozen with its agent, and the
+	// shortest is the only one that tells within three seconds.
+	f.DurationVar(&o.leaseDuration, "lease-duration", 2*time.Second, "How long the peer keeps getting traffic after its last heartbeat: whole seconds, from 2s to 1h.")
+	f.DurationVar(&o.deleteAfterExpiry, "delete-after-expiry", 0, "Have the PeerEndpoint deleted this long after its lease expires. Unset keeps it.")
+	f.DurationVar(&o.deleteAfterRelease, "delete-after-release", 0, "Have the PeerEndpoint deleted this long after the agent stops. Unset keeps it.")
+
+	o.probe.addFlags(f)
+	f.DurationVar(&o.drainTimeout, "drain-timeout", 45*time.Second, "How long to wait for Drained after SIGTERM. Keep it above the bindings' drainTimeoutSeconds.")
+	f.DurationVar(&o.stopTimeout, "stop-timeout", 30*time.Second, "How long the command has to exit after SIGTERM before it is killed.")
+}
+
+// config is the flags, checked.
+type config struct {
+	connection *connection
+	// peer has no address if that is to be found from the route to the server, and
+	// nothing but its name if leaseOnly.
+	peer      *v1alpha1.PeerEndpoint
+	leaseOnly bool
+	// check is nil if the service is not probed.
+	check                     *check
+	drainTimeout, stopTimeout time.Duration
+}
+
+// config reports all mistakes at once.
+func (o *options) config() (*config, error) {
+	c := &config{leaseOnly: o.leaseOnly, drainTimeout: o.drainTimeout, stopTimeout: o.stopTimeout}
+	var peerErr, checkErr, connectionErr error
+	c.connection, connectionErr = newConnection(o.kubeconfig, o.context, o.servers)
+	if o.namespace == "" && connectionErr == nil {
+		o.namespace = c.connection.namespace
+	}
+	c.peer, peerErr = o.peer()
+	c.check, checkErr = o.probe.check()
+	if c.check != nil && peerErr == nil && !o.leaseOnly {
+		if _, err := c.check.prober(netip.IPv6Loopback(), c.peer.Spec.Ports); err != nil {
+			checkErr = fmt.Errorf("--probe: %w; give a --port, or --probe=none", err)
+		}
+	}
+	errs := []error{connectionErr, peerErr, checkErr}
+	if o.drainTimeout < 0 {
+		errs = append(errs, errors.New("--drain-timeout must not be negative"))
+	}
+	if o.stopTimeout < 0 {
+		errs = append(errs, errors.New("--stop-timeout must not be negative"))
+	}
+	return c, errors.Join(errs...)
+}
+
+func (o *options) peer() (*v1alpha1.PeerEndpoint, error) {
+	var errs []error
+	peer := &v1alpha1.PeerEndpoint{Spec: o.spec}
+	peer.Namespace, peer.Name = o.namespace, o.name
+	if peer.Name == "" {
+		hostname, err := os.Hostname()
+		if err != nil {
+			errs = append(errs, fmt.Errorf("--name is needed, since the hostname is unknown: %w", err))
+		}
+		peer.Name = strings.ToLower(hostname)
+	}
+	if o.leaseOnly {
+		for _, name := range objectFlags {
+			if o.flags.Changed(name) {
+				errs = append(errs, fmt.Errorf("--%s has no effect with --lease-only; set it in the PeerEndpoint", name))
+			}
+		}
+		return peer, errors.Join(append(errs, validatePeer(peer))...)
+	}
+
+	var err error
+	if peer.Labels, err = parseLabels(o.labels); err != nil {
+		errs = append(errs, fmt.Errorf("--labels: %w", err))
+	}
+	for _, text := range o.ports {
+		if port, err := parsePort(text); err != nil {
+			errs = append(errs, fmt.Errorf("--port %q: %w", text, err))
+		} else {
+			peer.Spec.Ports = append(peer.Spec.Ports, port)
+		}
+	}
+	peer.Spec.Addresses = o.addresses
+	// Left unset, the weight is the operator's to change.
+	if o.flags.Changed("weight") {
+		peer.Spec.Weight = &o.weight
+	}
+
+	seconds := func(flag string, d time.Duration) *int32 {
+		n, err := wholeSeconds(d)
+		if err != nil {
+			errs = append(errs, fmt.Errorf("--%s %w", flag, err))
+			return nil
+		}
+		return &n
+	}
+	peer.Spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: ptr.Deref(seconds("lease-duration", o.leaseDuration), 2)}
+	if o.flags.Changed("delete-after-expiry") {
+		peer.Spec.Lease.DeleteAfterExpirySeconds = seconds("delete-after-expiry", o.deleteAfterExpiry)
+	}
+	if o.flags.Changed("delete-after-release") {
+		peer.Spec.Lease.DeleteAfterReleaseSeconds = seconds("delete-after-release", o.deleteAfterRelease)
+	}
+	return peer, errors.Join(append(errs, validatePeer(peer))...)
+}
+
+func wholeSeconds(d time.Duration) (int32, error) {
+	if d < 0 || d > 365*24*time.Hour || d%time.Second != 0 {
+		return 0, fmt.Errorf("must be whole seconds, from 0 to a year, not %s", d)
+	}
+	return int32(d / time.Second), nil
+}
+
+func parseLabels(pairs []string) (map[string]string, error) {
+	if len(pairs) == 0 {
+		return nil, nil
+	}
+	labels := map[string]string{}
+	for _, pair := range pairs {
+		key, value, found := strings.Cut(strings.TrimSpace(pair), "=")
+		if !found {
+			return nil, fmt.Errorf("%q is not KEY=VALUE", pair)
+		}
+		if earlier, repeated := labels[key]; repeated && earlier != value {
+			return nil, fmt.Errorf("%q is given two values", key)
+		}
+		labels[key] = value
+	}
+	return labels, nil
+}
+
+// parsePort reads [NAME=]NUMBER[/PROTOCOL].
+func parsePort(text string) (v1alpha1.PeerPort, error) {
+	port := v1alpha1.PeerPort{Protocol: v1alpha1.ProtocolTCP}
+	text = strings.TrimSpace(text)
+	if name, rest, found := strings.Cut(text, "="); found {
+		port.Name, text = name, rest
+	}
+	if rest, protocol, found := strings.Cut(text, "/"); found {
+		port.Protocol, text = v1alpha1.Protocol(strings.ToUpper(protocol)), rest
+	}
+	number, err := strconv.ParseUint(text, 10, 16)
+	if err != nil || number == 0 {
+		return port, errors.New("want [NAME=]NUMBER[/PROTOCOL] with a number from 1 to 65535, such as pg=5432")
+	}
+	port.Port = int32(number)
+	return port, nil
+}

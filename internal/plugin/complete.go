@@ -1,0 +1,110 @@
+package plugin
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// completionTimeout keeps an unreachable server from hanging the user's shell.
+const completionTimeout = 5 * time.Second
+
+func completeBindings(connect connector) cobra.CompletionFunc {
+	return firstArgument(fromServer(connect, func(ctx context.Context, s *session) (names []string, err error) {
+		bindings, err := s.client.LBBindings(s.namespace).List(ctx, metav1.ListOptions{})
+		if err != nil {
+			return nil, err
+		}
+		for i := range bindings.Items {
+			names = append(names, bindings.Items[i].Name)
+		}
+		return names, nil
+	}))
+}
+
+// completePeers offers the peers whose spec.drain has the given value.
+func completePeers(connect connector, drain bool) cobra.CompletionFunc {
+	return firstArgument(fromServer(connect, func(ctx context.Context, s *session) (names []string, err error) {
+		peers, err := s.client.PeerEndpoints(s.namespace).List(ctx, metav1.ListOptions{})
+		if err != nil {
+			return nil, err
+		}
+		for i := range peers.Items {
+			if peers.Items[i].Spec.Drain == drain {
+				names = append(names, peers.Items[i].Name)
+			}
+		}
+		return names, nil
+	}))
+}
+
+// completeNamespaces offers those that have peers: a standalone server has no
+// Namespace objects to list.
+func completeNamespaces(connect connector) cobra.CompletionFunc {
+	return fromServer(connect, func(ctx context.Context, s *session) ([]string, error) {
+		peers, err := s.client.PeerEndpoints(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
+		if err != nil {
+			return nil, err
+		}
+		return slices.Collect(maps.Keys(byNamespace(peers.Items))), nil
+	})
+}
+
+func completeContexts(loader func() clientcmd.ClientConfig) cobra.CompletionFunc {
+	return func(_ *cobra.Command, _ []string, prefix string) ([]string, cobra.ShellCompDirective) {
+		config, err := loader().RawConfig()
+		if err != nil {
+			return nil, cobra.ShellCompDirectiveError
+		}
+		return matching(slices.Collect(maps.Keys(config.Contexts)), prefix)
+	}
+}
+
+func fromServer(connect connector, list func(context.Context, *session) ([]string, error)) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, _ []string, prefix string) ([]string, cobra.ShellCompDirective) {
+		ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
+		defer cancel()
+		s, err := connect()
+		if err != nil {
+			return nil, cobra.ShellCompDirectiveError
+		}
+		names, err := list(ctx, s)
+		if err != nil {
+			return nil, cobra.ShellCompDirectiveError
+		}
+		return matching(names, prefix)
+	}
+}
+
+func firstArgument(complete cobra.CompletionFunc) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, args []string, prefix string) ([]string, cobra.ShellCompDirective) {
+		if len(args) > 0 {
+			return nil, cobra.ShellCompDirectiveNoFileComp
+		}
+		return complete(cmd, args, prefix)
+	}
+}
+
+func matching(names []string, prefix string) ([]string, cobra.ShellCompDirective) {
+	names = slices.DeleteFunc(names, func(name string) bool {
+		return !strings.HasPrefix(name, prefix) || printable(name) != name
+	})
+	slices.Sort(names)
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+func byNamespace(peers []v1alpha1.PeerEndpoint) map[string][]*v1alpha1.PeerEndpoint {
+	groups := map[string][]*v1alpha1.PeerEndpoint{}
+	for i := range peers {
+		groups[peers[i].Namespace] = append(groups[peers[i].Namespace], &peers[i])
+	}
+	return groups
+}
