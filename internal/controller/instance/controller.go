@@ -1,0 +1,246 @@
+// Package instance records in each peer's status what its cloud says of its machine.
+package instance
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/retry"
+	"k8s.io/client-go/util/workqueue"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
+	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
+)
+
+const (
+	// workers is small because these calls share a cloud's limits with those for balancers.
+	workers     = 4
+	maxPeriod   = time.Minute
+	callTimeout = time.Minute
+	byNode      = "instance/node"
+)
+
+// Config is what a Controller needs.
+type Config struct {
+	Client clientset.Interface
+	Peers  peeringinformers.PeerEndpointInformer
+
+	// Nodes is nil when there is no host cluster.
+	Nodes coreinformers.NodeInformer
+
+	Clouds []Cloud
+
+	// Period is the time between questions about one peer. Zero, or more than a
+	// minute, means a minute.
+	Period time.Duration
+}
+
+// Controller keeps status.instance current.
+type Controller struct {
+	Config
+	queue  workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	synced []cache.InformerSynced
+
+	mu sync.Mutex
+	// recorded has the provider ID that each peer's status is known to describe.
+	recorded map[cache.ObjectName]string
+}
+
+// New registers with the informers, which the caller then starts.
+func New(config Config) (*Controller, error) {
+	config.Period = min(cmp.Or(config.Period, maxPeriod), maxPeriod)
+	c := &Controller{
+		Config:   config,
+		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](time.Second, 5*time.Minute)),
+		recorded: map[cache.ObjectName]string{},
+	}
+	peers := config.Peers.Informer()
+	err := peers.AddIndexers(cache.Indexers{byNode: func(object any) ([]string, error) {
+		if spec := object.(*v1alpha1.PeerEndpoint).Spec; spec.ProviderID == "" && spec.NodeName != "" {
+			return []string{spec.NodeName}, nil
+		}
+		return nil, nil
+	}})
+	if err != nil {
+		return nil, err
+	}
+	if _, err := peers.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    c.enqueue,
+		DeleteFunc: c.enqueue,
+		UpdateFunc: func(before, after any) {
+			if needsLookup(before.(*v1alpha1.PeerEndpoint), after.(*v1alpha1.PeerEndpoint)) {
+				c.enqueue(after)
+			}
+		},
+	}); err != nil {
+		return nil, err
+	}
+	c.synced = append(c.synced, peers.HasSynced)
+
+	// The Nodes are not waited for: peers with an ID of their own need no host.
+	if config.Nodes != nil {
+		if _, err := config.Nodes.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
+			AddFunc: c.enqueueOnNode,
+			UpdateFunc: func(before, after any) {
+				if before.(*corev1.Node).Spec.ProviderID != after.(*corev1.Node).Spec.ProviderID {
+					c.enqueueOnNode(after)
+				}
+			},
+		}); err != nil {
+			return nil, err
+		}
+	}
+	return c, nil
+}
+
+func needsLookup(before, after *v1alpha1.PeerEndpoint) bool {
+	if before.UID != after.UID || before.Spec.ProviderID != after.Spec.ProviderID || before.Spec.NodeName != after.Spec.NodeName {
+		return true
+	}
+	// A new heartbeat from a machine that was gone means that it is back.
+	gone := after.Status.Instance != nil && after.Status.Instance.Gone
+	return gone && after.Status.Lease != nil &&
+		(before.Status.Lease == nil || !before.Status.Lease.AcquireTime.Equal(after.Status.Lease.AcquireTime))
+}
+
+func (c *Controller) enqueue(peer any) {
+	if name, err := cache.DeletionHandlingObjectToName(peer); err == nil {
+		c.queue.Add(name)
+	}
+}
+
+func (c *Controller) enqueueOnNode(node any) {
+	// ByIndex fails only for an index that does not exist.
+	peers, _ := c.Peers.Informer().GetIndexer().ByIndex(byNode, node.(*corev1.Node).Name)
+	for _, peer := range peers {
+		c.enqueue(peer)
+	}
+}
+
+// Run works until ctx ends.
+func (c *Controller) Run(ctx context.Context) error {
+	var group sync.WaitGroup
+	if cache.WaitForCacheSync(ctx.Done(), c.synced...) {
+		for range workers {
+			group.Go(func() {
+				for c.next(ctx) {
+				}
+			})
+		}
+	}
+	<-ctx.Done()
+	c.queue.ShutDown()
+	group.Wait()
+	return nil
+}
+
+func (c *Controller) next(ctx context.Context) bool {
+	name, closed := c.queue.Get()
+	if closed || ctx.Err() != nil {
+		return false
+	}
+	defer c.queue.Done(name)
+	if err := c.sync(ctx, name); err != nil {
+		klog.FromContext(ctx).Error(err, "Failed to look up a peer's instance", "peer", name)
+		c.queue.AddRateLimited(name)
+		return true
+	}
+	c.queue.Forget(name)
+	return true
+}
+
+func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	peer, err := c.Peers.Lister().PeerEndpoints(name.Namespace).Get(name.Name)
+	if err != nil {
+		c.record(name, "")
+		return nil
+	}
+	c.mu.Lock()
+	recorded := c.recorded[name]
+	c.mu.Unlock()
+
+	id, known := c.providerID(peer)
+	if !known {
+		// The Node of a terminated machine gets deleted. That must not revive the peer.
+		if id = recorded; id == "" {
+			return nil
+		}
+	}
+	if id == "" {
+		c.record(name, "")
+		return c.write(ctx, peer, nil)
+	}
+
+	last := peer.Status.Instance
+	if recorded != "" && recorded != id {
+		last = nil
+	}
+	status, lookupErr := lookUp(ctx, c.Clouds, id, last, recorded == id)
+	if err := c.write(ctx, peer, status); err != nil || lookupErr != nil {
+		return errors.Join(lookupErr, err)
+	}
+	c.record(name, id)
+	c.queue.AddAfter(name, wait.Jitter(c.Period, 0.1))
+	return nil
+}
+
+// providerID returns false if the ID is that of a Node which cannot be found.
+func (c *Controller) providerID(peer *v1alpha1.PeerEndpoint) (string, bool) {
+	if peer.Spec.ProviderID != "" || peer.Spec.NodeName == "" || c.Nodes == nil {
+		return peer.Spec.ProviderID, true
+	}
+	node, err := c.Nodes.Lister().Get(peer.Spec.NodeName)
+	if err != nil {
+		return "", false
+	}
+	return node.Spec.ProviderID, true
+}
+
+func (c *Controller) record(name cache.ObjectName, id string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if id == "" {
+		delete(c.recorded, name)
+	} else {
+		c.recorded[name] = id
+	}
+}
+
+// write retries a conflict by itself, so that a busy peer costs no more cloud calls.
+func (c *Controller) write(ctx context.Context, asked *v1alpha1.PeerEndpoint, status *v1alpha1.InstanceStatus) error {
+	client := c.Client.PeeringV1alpha1().PeerEndpoints(asked.Namespace)
+	if ptr.Equal(asked.Status.Instance, status) {
+		return nil
+	}
+	err := retry.RetryOnConflict(retry.DefaultRetry, func() error {
+		peer, err := client.Get(ctx, asked.Name, metav1.GetOptions{})
+		if err != nil {
+			return err
+		}
+		if peer.UID != asked.UID || peer.Spec.ProviderID != asked.Spec.ProviderID || peer.Spec.NodeName != asked.Spec.NodeName {
+			return nil
+		}
+		peer.Status.Instance = status
+		_, err = client.UpdateStatus(ctx, peer, metav1.UpdateOptions{})
+		return err
+	})
+	if err != nil && !apierrors.IsNotFound(err) {
+		return fmt.Errorf("write status: %w", err)
+	}
+	return nil
+}

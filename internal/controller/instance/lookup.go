@@ -1,0 +1,67 @@
+package instance
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// Cloud answers for the machines of one cloud account.
+type Cloud interface {
+	// Owns tells whether the ID could be of this cloud.
+	Owns(providerID string) bool
+	// InstanceGone gives errors.ErrUnsupported if the cloud knows no instances.
+	InstanceGone(ctx context.Context, providerID string) (bool, error)
+	DescribeInstance(ctx context.Context, providerID string) (v1alpha1.InstanceStatus, error)
+}
+
+// lookUp returns the status to store, even with an error: what could not be learnt
+// stays as in last. described says that last's zone, region and type are current.
+//
+// Several accounts or regions of one cloud may be configured, and each denies the
+// others' machines. So a machine is gone only if all of them say so.
+func lookUp(ctx context.Context, clouds []Cloud, id string, last *v1alpha1.InstanceStatus, described bool) (status *v1alpha1.InstanceStatus, err error) {
+	defer func() {
+		if r := recover(); r != nil {
+			status, err = last, fmt.Errorf("the cloud provider panicked: %v", r)
+		}
+	}()
+	next := ptr.Deref(last, v1alpha1.InstanceStatus{})
+	var failures error
+	denied := false
+	for _, cloud := range clouds {
+		if !cloud.Owns(id) {
+			continue
+		}
+		gone, err := cloud.InstanceGone(ctx, id)
+		switch {
+		case errors.Is(err, errors.ErrUnsupported):
+		case err != nil:
+			failures = errors.Join(failures, err)
+		case gone:
+			denied = true
+		case described && last != nil && !last.Gone:
+			// A machine changes its type or zone only while it is stopped.
+			return last, nil
+		default:
+			fresh, err := cloud.DescribeInstance(ctx, id)
+			if err != nil {
+				next.Gone = false
+				return &next, err
+			}
+			return &fresh, nil
+		}
+	}
+	switch {
+	case failures != nil:
+		return last, failures
+	case denied:
+		next.Gone = true
+		return &next, nil
+	}
+	return nil, nil
+}

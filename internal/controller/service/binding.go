@@ -1,0 +1,128 @@
+package service
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/cloud-provider/service/helpers"
+	netutils "k8s.io/utils/net"
+	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+const (
+	// bindingPrefix and the Service's name make the binding's. With no UID in it, a
+	// Service cannot get a balancer while that of an earlier namesake remains.
+	bindingPrefix = "service-"
+
+	// bindingFinalizer keeps a binding until its Service has been released. A Service
+	// loses its class with its type, and then only the binding shows that it is ours.
+	bindingFinalizer = v1alpha1.GroupName + "/service"
+
+	// classAnnotation holds the class that the Service had when the binding was made.
+	classAnnotation = v1alpha1.GroupName + "/load-balancer-class"
+)
+
+func classOf(service *corev1.Service) string {
+	return ptr.Deref(service.Spec.LoadBalancerClass, "")
+}
+
+func newBinding(service *corev1.Service, spec v1alpha1.LBBindingSpec) *v1alpha1.LBBinding {
+	return &v1alpha1.LBBinding{
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace:   service.Namespace,
+			Name:        bindingPrefix + service.Name,
+			Annotations: map[string]string{classAnnotation: classOf(service)},
+			Finalizers:  []string{bindingFinalizer},
+			OwnerReferences: []metav1.OwnerReference{{
+				APIVersion: "v1", Kind: "Service", Name: service.Name, UID: service.UID, Controller: ptr.To(true),
+			}},
+		},
+		Spec: spec,
+	}
+}
+
+// specFor returns the binding's spec, defaulted but for the provider. Services may
+// hold values that bindings may not, so those are parsed and spelled anew. With an
+// error, the spec is still good for finding the balancer.
+func specFor(service *corev1.Service) (v1alpha1.LBBindingSpec, error) {
+	origin := &v1alpha1.ServiceOrigin{
+		Name:                  service.Name,
+		UID:                   service.UID,
+		ExternalTrafficPolicy: string(service.Spec.ExternalTrafficPolicy),
+		HealthCheckNodePort:   service.Spec.HealthCheckNodePort,
+		SpecHash:              cloud.SpecHash(service),
+	}
+	for _, family := range service.Spec.IPFamilies {
+		origin.IPFamilies = append(origin.IPFamilies, string(family))
+	}
+	spec := v1alpha1.LBBindingSpec{
+		NodeSelector:   &metav1.LabelSelector{},
+		OnLivenessLoss: v1alpha1.LivenessLossKeepBackends,
+		DeletionPolicy: v1alpha1.DeletionPolicyDelete,
+		Parameters:     maps.Clone(service.Annotations),
+		Service:        origin,
+	}
+	delete(spec.Parameters, corev1.LastAppliedConfigAnnotation)
+	delete(spec.Parameters, corev1.AnnotationLoadBalancerSourceRangesKey)
+
+	for _, port := range service.Spec.Ports {
+		out := v1alpha1.BindingPort{Name: port.Name, Port: port.Port, Protocol: v1alpha1.Protocol(port.Protocol)}
+		if port.NodePort != 0 {
+			out.TargetPort = ptr.To(intstr.FromInt32(port.NodePort))
+		}
+		spec.Ports = append(spec.Ports, out)
+	}
+	if service.Spec.SessionAffinity == corev1.ServiceAffinityClientIP {
+		spec.SessionAffinity = v1alpha1.SessionAffinityClientIP
+		if config := service.Spec.SessionAffinityConfig; config != nil && config.ClientIP != nil {
+			origin.SessionAffinityTimeoutSeconds = config.ClientIP.TimeoutSeconds
+		}
+	}
+	if text := service.Spec.LoadBalancerIP; text != "" {
+		ip := netutils.ParseIPSloppy(strings.TrimSpace(text))
+		if ip == nil {
+			return spec, fmt.Errorf("spec.loadBalancerIP: %.64q is not an IP address", text)
+		}
+		spec.Addresses = []string{ip.String()}
+	}
+	if len(service.Spec.LoadBalancerSourceRanges) > 0 || strings.TrimSpace(service.Annotations[corev1.AnnotationLoadBalancerSourceRangesKey]) != "" {
+		ranges, err := helpers.GetLoadBalancerSourceRanges(service)
+		if err != nil {
+			return spec, err
+		}
+		spec.SourceRanges = slices.Sorted(maps.Keys(ranges))
+	}
+	return spec, nil
+}
+
+// statusFor spells out kube-apiserver's default, so that the result compares equal
+// to what is stored.
+func statusFor(binding *v1alpha1.LBBinding) corev1.LoadBalancerStatus {
+	var status corev1.LoadBalancerStatus
+	for _, in := range binding.Status.Ingress {
+		out := corev1.LoadBalancerIngress{IP: in.IP, Hostname: in.Hostname}
+		if in.IP != "" {
+			out.IPMode = ptr.To(corev1.LoadBalancerIPModeVIP)
+			if in.IPMode != "" {
+				out.IPMode = ptr.To(corev1.LoadBalancerIPMode(in.IPMode))
+			}
+		}
+		for _, port := range in.Ports {
+			portStatus := corev1.PortStatus{Port: port.Port, Protocol: corev1.Protocol(port.Protocol)}
+			if port.Error != "" {
+				portStatus.Error = ptr.To(port.Error)
+			}
+			out.Ports = append(out.Ports, portStatus)
+		}
+		status.Ingress = append(status.Ingress, out)
+	}
+	return status
+}
