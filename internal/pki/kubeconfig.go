@@ -3,6 +3,7 @@ package pki
 import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+	certutil "k8s.io/client-go/util/cert"
 )
 
 // Kubeconfig returns a self-contained kubeconfig file for a client certificate.
@@ -14,4 +15,13 @@ func Kubeconfig(server string, serverCA []byte, client KeyPair, namespace string
 		Contexts:       map[string]*clientcmdapi.Context{name: {Cluster: name, AuthInfo: name, Namespace: namespace}},
 		CurrentContext: name,
 	})
+}
+
+// CertificatesIn returns the certificates of a PEM file, without any key that is in it.
+func CertificatesIn(path string) ([]byte, error) {
+	certs, err := certutil.CertsFromFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return certutil.EncodeCertificates(certs...)
 }

@@ -100,3 +100,6 @@ func (s Set) Save(dir string) error {
 	}
 	return nil
 }
+
+// CertPath is the file in dir with the certificate of a role's authority.
+func CertPath(dir string, role Role) string { return filepath.Join(dir, role.certFile()) }

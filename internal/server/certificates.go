@@ -1,0 +1,77 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+)
+
+// replicaServerName is the name in every replica's certificate. Replicas are
+// trusted as a group, and their addresses change.
+const replicaServerName = "replica.peer-apiserver.io"
+
+const adminKubeconfigLifetime = 365 * 24 * time.Hour
+
+func adminKubeconfigPath(dataDir string) string { return filepath.Join(dataDir, "admin.kubeconfig") }
+
+func (s *Server) runFile(name string) string { return filepath.Join(s.options.DataDir, "run", name) }
+
+// replicaCredential is the file with this replica's certificate and key.
+func (s *Server) replicaCredential() string { return s.runFile("replica.pem") }
+
+func (s *Server) caFile(role pki.Role) string { return pki.CertPath(pki.Dir(s.options.DataDir), role) }
+
+// openCertificates settles the authorities, and issues the server's own certificates.
+func (s *Server) openCertificates(ctx context.Context) (err error) {
+	dir := pki.Dir(s.options.DataDir)
+	if s.authorities, err = pki.Open(dir, time.Now()); err != nil {
+		return fmt.Errorf("certificate authorities: %w", err)
+	}
+	if namespace, name, ok := strings.Cut(s.options.CASecret, "/"); ok {
+		ctx, cancel := context.WithTimeout(ctx, startupTimeout)
+		defer cancel()
+		if s.authorities, err = s.authorities.Share(ctx, s.host.client.CoreV1().Secrets(namespace), name, time.Now()); err != nil {
+			return fmt.Errorf("--ca-secret %s: %w", s.options.CASecret, err)
+		}
+		// The issue command reads them from there.
+		if err := s.authorities.Save(dir); err != nil {
+			return err
+		}
+	}
+
+	if serving := &s.options.API.SecureServing.ServerCert.CertKey; serving.CertFile == "" {
+		path := s.runFile("serving.pem")
+		serving.CertFile, serving.KeyFile = path, path
+		s.servingCA = s.authorities[pki.Serving].Cert
+		if err := s.issueToSelf(path, pki.Serving, pki.Subject{Name: "peer-apiserver", Hosts: s.options.servingHosts()}); err != nil {
+			return err
+		}
+	} else if s.servingCA, err = pki.CertificatesIn(serving.CertFile); err != nil {
+		return fmt.Errorf("--tls-cert-file: %w", err)
+	}
+	return s.issueToSelf(s.replicaCredential(), pki.Replica, pki.Subject{Name: replicaServerName, Hosts: []string{replicaServerName}, Client: true})
+}
+
+func (s *Server) issueToSelf(path string, role pki.Role, subject pki.Subject) error {
+	credential := pki.Credential{Path: path, Authority: s.authorities[role], Subject: subject, Lifetime: s.options.CertificateLifetime}
+	s.tasks = append(s.tasks, credential.KeepFresh)
+	return credential.Write()
+}
+
+// writeAdminKubeconfig must wait until the port is known.
+func (s *Server) writeAdminKubeconfig() error {
+	pair, err := s.authorities[pki.Admin].Issue(pki.Subject{Name: "admin", Client: true}, adminKubeconfigLifetime)
+	if err != nil {
+		return err
+	}
+	kubeconfig, err := pki.Kubeconfig(s.options.localURL(), s.servingCA, pair, "")
+	if err != nil {
+		return err
+	}
+	return atomicfile.Write(adminKubeconfigPath(s.options.DataDir), kubeconfig, 0o600)
+}

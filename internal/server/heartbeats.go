@@ -1,0 +1,63 @@
+package server
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
+	"k8s.io/apiserver/pkg/endpoints/request"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+const (
+	maxHeartbeatsInFlight = 2048
+	maxHeartbeatBytes     = 16 << 10
+	heartbeatTimeout      = 10 * time.Second
+)
+
+func isHeartbeat(info *request.RequestInfo) bool {
+	return info.IsResourceRequest && info.Verb == "create" && info.Resource == peerEndpoints && info.Subresource == "lease"
+}
+
+// withHeartbeatLimits gives heartbeats a lane of their own. They count as long
+// running to escape the limits that other requests share, where a flood of lists
+// or writes could make every peer look dead; these limits take their place.
+func withHeartbeatLimits(handler http.Handler) http.Handler {
+	slots := make(chan struct{}, maxHeartbeatsInFlight)
+	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		if info, ok := request.RequestInfoFrom(req.Context()); !ok || !isHeartbeat(info) {
+			handler.ServeHTTP(w, req)
+			return
+		}
+		refuse := func(err error) { responsewriters.ErrorNegotiated(err, codecs, v1alpha1.SchemeGroupVersion, w, req) }
+
+		// The body comes first, so that a slow sender holds no slot.
+		body, err := io.ReadAll(http.MaxBytesReader(w, req.Body, maxHeartbeatBytes))
+		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+			refuse(apierrors.NewRequestEntityTooLargeError(fmt.Sprintf("a heartbeat may have at most %d bytes", maxHeartbeatBytes)))
+			return
+		} else if err != nil {
+			refuse(apierrors.NewBadRequest("cannot read the heartbeat: " + err.Error()))
+			return
+		}
+		select {
+		case slots <- struct{}{}:
+			defer func() { <-slots }()
+		default:
+			refuse(apierrors.NewTooManyRequests("too many heartbeats at once", 1))
+			return
+		}
+		ctx, cancel := context.WithTimeout(req.Context(), heartbeatTimeout)
+		defer cancel()
+		req = req.WithContext(ctx)
+		req.Body = io.NopCloser(bytes.NewReader(body))
+		handler.ServeHTTP(w, req)
+	})
+}

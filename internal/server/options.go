@@ -1,0 +1,130 @@
+// Package server turns options into a configuration, and that into a running
+// API server with its control loops.
+package server
+
+import (
+	"net"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	genericoptions "k8s.io/apiserver/pkg/server/options"
+	cliflag "k8s.io/component-base/cli/flag"
+	logsapi "k8s.io/component-base/logs/api/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+)
+
+const (
+	defaultDataDir    = "/var/lib/peer-apiserver"
+	defaultSecurePort = 8443
+	defaultEtcdPrefix = "/peer-apiserver"
+
+	// systemNamespace is where replicas register, and where the manifests install them.
+	systemNamespace = "peer-system"
+)
+
+// Options are the server's flags.
+type Options struct {
+	Standalone       bool
+	DataDir          string
+	ClusterName      string
+	AllowedPeerCIDRs []string
+	ProbeCertFile    string
+	ProbeKeyFile     string
+
+	ProviderConfig string
+	ResyncPeriod   time.Duration
+
+	PeerAdvertiseIP   net.IP
+	PeerAdvertisePort int
+
+	TLSSANs             []string
+	CertificateLifetime time.Duration
+	CASecret            string
+	InjectCABundle      bool
+
+	Generic *genericoptions.ServerRunOptions
+	API     *genericoptions.RecommendedOptions
+	Enabled *genericoptions.APIEnablementOptions
+	Logs    *logsapi.LoggingConfiguration
+
+	// ExtraProviders are added to the configured ones. Tests inject faults with them.
+	ExtraProviders map[string]binding.Provider
+}
+
+// NewOptions returns the defaults.
+func NewOptions() *Options {
+	o := &Options{
+		DataDir:             defaultDataDir,
+		ResyncPeriod:        5 * time.Minute,
+		CertificateLifetime: 90 * 24 * time.Hour,
+		Generic:             genericoptions.NewServerRunOptions(),
+		API:                 genericoptions.NewRecommendedOptions(defaultEtcdPrefix, nil),
+		Enabled:             genericoptions.NewAPIEnablementOptions(),
+		Logs:                logsapi.NewLoggingConfiguration(),
+	}
+	// Without it a shutdown waits a minute for watches that never end.
+	o.Generic.ShutdownWatchTerminationGracePeriod = 2 * time.Second
+	o.API.SecureServing.BindAddress = nil // It depends on the mode.
+	o.API.SecureServing.BindPort = defaultSecurePort
+	o.API.SecureServing.Required = true
+	o.API.SecureServing.ServerCert.CertDirectory = ""
+	o.API.Etcd.DefaultStorageMediaType = runtime.ContentTypeProtobuf
+	return o
+}
+
+// Flags returns the flags, in the sections of the help text.
+func (o *Options) Flags() cliflag.NamedFlagSets {
+	var sets cliflag.NamedFlagSets
+
+	fs := sets.FlagSet("server")
+	fs.BoolVar(&o.Standalone, "standalone", o.Standalone,
+		"Run with no host cluster: bind to loopback unless --bind-address is given, admit only the server's own certificates, and write admin.kubeconfig into the data directory.")
+	fs.StringVar(&o.DataDir, "data-dir", o.DataDir,
+		"Directory for the certificate authorities and, unless --etcd-servers is given, the embedded etcd.")
+
+	fs = sets.FlagSet("peers")
+	fs.StringSliceVar(&o.AllowedPeerCIDRs, "allowed-peer-cidrs", o.AllowedPeerCIDRs,
+		"The only networks that peers' addresses may be in. Unset allows all but loopback, which a standalone server bound to loopback allows too.")
+	fs.StringVar(&o.ProbeCertFile, "probe-client-cert-file", o.ProbeCertFile,
+		"Client certificate that the server presents in the HTTPS probes of peers. Whoever may write a peer can aim those probes, so give it no other rights.")
+	fs.StringVar(&o.ProbeKeyFile, "probe-client-key-file", o.ProbeKeyFile, "Private key for --probe-client-cert-file.")
+
+	fs = sets.FlagSet("balancers")
+	fs.StringVar(&o.ProviderConfig, "provider-config", o.ProviderConfig,
+		"File with a ProviderConfiguration. Unset gives the proxy provider when standalone, and the service provider otherwise.")
+	fs.StringVar(&o.ClusterName, "cluster-name", o.ClusterName,
+		"Name from which balancers' identities derive; it cannot change while bindings exist. Unset means the UID of the host's kube-system namespace, or when standalone a random name kept in the data directory.")
+	fs.DurationVar(&o.ResyncPeriod, "resync-period", o.ResyncPeriod, "How often every balancer is checked for drift.")
+
+	fs = sets.FlagSet("replicas")
+	fs.IPVar(&o.PeerAdvertiseIP, "peer-advertise-ip", o.PeerAdvertiseIP,
+		"Address at which other replicas reach this one. Unset means --advertise-address.")
+	fs.IntVar(&o.PeerAdvertisePort, "peer-advertise-port", o.PeerAdvertisePort,
+		"Port at which other replicas reach this one. Unset means --secure-port.")
+	o.Enabled.AddFlags(fs)
+
+	fs = sets.FlagSet("certificates")
+	fs.StringSliceVar(&o.TLSSANs, "tls-san", o.TLSSANs, "More DNS names and IPs for the serving certificate that the server issues to itself.")
+	fs.DurationVar(&o.CertificateLifetime, "certificate-lifetime", o.CertificateLifetime,
+		"Lifetime of the certificates that the server issues to itself. It renews them at every third of this.")
+	fs.StringVar(&o.CASecret, "ca-secret", o.CASecret,
+		"NAMESPACE/NAME of a Secret in the host cluster through which replicas share their certificate authorities.")
+	fs.BoolVar(&o.InjectCABundle, "inject-ca-bundle", o.InjectCABundle, "Keep the serving CA in the caBundle of this API's APIService.")
+
+	o.API.SecureServing.AddFlags(sets.FlagSet("serving"))
+	o.Generic.AddUniversalFlags(sets.FlagSet("serving"))
+	o.API.Features.AddFlags(sets.FlagSet("serving"))
+	o.API.Etcd.AddFlags(sets.FlagSet("etcd"))
+	o.addHostFlags(sets.FlagSet(hostSection))
+	o.API.Audit.AddFlags(sets.FlagSet("auditing"))
+	o.API.EgressSelector.AddFlags(sets.FlagSet("egress and tracing"))
+	o.API.Traces.AddFlags(sets.FlagSet("egress and tracing"))
+	logsapi.AddFlags(o.Logs, sets.FlagSet("logs"))
+
+	fs = sets.FlagSet("serving")
+	fs.Lookup("bind-address").Usage = "Address to listen on. Unset means 127.0.0.1 when standalone, and all addresses otherwise."
+	// The server issues its own certificate instead of the library's self-signed one.
+	_ = fs.MarkHidden("cert-dir")
+	return sets
+}
