@@ -1,0 +1,127 @@
+package remote
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// maxTextLength leaves room in a condition's message for several hosts.
+const maxTextLength = 512
+
+// client makes the protocol's calls to one host.
+type client struct {
+	url       string
+	transport *http.Transport
+}
+
+func newClient(url string, credentials *protocol.Credentials) *client {
+	return &client{url: strings.TrimRight(url, "/"), transport: &http.Transport{
+		DialTLSContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+			dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: pingTimeout}, Config: credentials.Config()}
+			return dialer.DialContext(ctx, network, address)
+		},
+		ForceAttemptHTTP2:   true,
+		MaxIdleConnsPerHost: 64,
+		IdleConnTimeout:     30 * time.Second,
+		// After a partition, TCP's backoff would keep the old connection silent for minutes.
+		HTTP2: &http.HTTP2Config{SendPingTimeout: pingPeriod + pingTimeout, PingTimeout: pingPeriod},
+	}}
+}
+
+// post makes a call. What the host refuses comes back as a *protocol.Error.
+func post[Reply any](ctx context.Context, c *client, path string, message any) (Reply, error) {
+	var none Reply
+	body, err := json.Marshal(message)
+	if err != nil {
+		return none, err
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, c.url+path, bytes.NewReader(body))
+	if err != nil {
+		return none, err
+	}
+	request.Header.Set("Content-Type", "application/json")
+	// Not sent. It lets net/http repeat a call on a kept connection that the host has just closed.
+	request.Header["Idempotency-Key"] = nil
+	response, err := c.transport.RoundTrip(request)
+	if err != nil {
+		return none, transportError(ctx, err)
+	}
+	defer response.Body.Close()
+	if body, err = io.ReadAll(io.LimitReader(response.Body, protocol.MaxMessageBytes+1)); err != nil {
+		return none, transportError(ctx, err)
+	}
+	return decodeReply[Reply](response.StatusCode, body)
+}
+
+// transportError leaves out the local port, which would make each failure read as a new one.
+func transportError(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Source != nil {
+		return op.Err
+	}
+	return err
+}
+
+func decodeReply[Reply any](status int, body []byte) (reply Reply, err error) {
+	if len(body) > protocol.MaxMessageBytes {
+		return reply, fmt.Errorf("its reply is larger than %d bytes", protocol.MaxMessageBytes)
+	}
+	body = bytes.TrimPrefix(body, []byte("\ufeff"))
+	if status == http.StatusOK {
+		if err := json.Unmarshal(body, &reply); err != nil {
+			return reply, fmt.Errorf("its reply is malformed: %s", plain(err.Error()))
+		}
+		return reply, nil
+	}
+	var failure protocol.Error
+	if json.Unmarshal(body, &failure) != nil || failure.Code == "" {
+		return reply, fmt.Errorf("HTTP status %d, and no reply in version 1 of the remote protocol: %.100q", status, body)
+	}
+	failure.Message = plain(cmp.Or(failure.Message, string(failure.Code)))
+	return reply, &failure
+}
+
+// postForStatus is post for a reply that goes into a binding's status.
+func postForStatus(ctx context.Context, c *client, path string, message any) (provider.Status, error) {
+	status, err := post[provider.Status](ctx, c, path, message)
+	if err != nil {
+		return provider.Status{}, err
+	}
+	for _, ingress := range status.Ingress {
+		if _, err := netip.ParseAddr(ingress.IP); err != nil && (ingress.IP != "" || ingress.Hostname == "") {
+			return provider.Status{}, fmt.Errorf("its reply has an ingress with no hostname or a bad IP: %.64q", ingress.IP)
+		}
+	}
+	status.Name, status.Degraded = plain(status.Name), plain(status.Degraded)
+	for i := range status.Skipped {
+		status.Skipped[i].Message = plain(status.Skipped[i].Message)
+	}
+	return status, nil
+}
+
+// plain makes a host's text fit for a status field and a terminal.
+func plain(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, fmt.Sprintf("%.*s", maxTextLength, text))
+}

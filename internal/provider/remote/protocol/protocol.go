@@ -1,0 +1,59 @@
+// Package protocol is what both ends of the remote provider share: the messages
+// of docs/remote-protocol.md, and the credentials that protect them.
+package protocol
+
+import "github.com/peer-apiserver/peer-apiserver/pkg/provider"
+
+// The calls. Each is a POST of one JSON object, answered by another.
+const (
+	PathPing      = "/v1/ping"      // Ping → PingReply
+	PathEnsure    = "/v1/ensure"    // Ensure → provider.Status
+	PathDelete    = "/v1/delete"    // Delete → {}
+	PathGet       = "/v1/get"       // provider.Balancer → provider.Status
+	PathList      = "/v1/list"      // {} → ListReply
+	PathConnected = "/v1/connected" // provider.Ref → ConnectedReply
+)
+
+// MaxMessageBytes bounds a request and a reply. It holds some 50,000 backends.
+const MaxMessageBytes = 16 << 20
+
+// Ping asks whether a host is there, and tells it who leads.
+type Ping struct {
+	Term int64 `json:"term"`
+}
+
+// PingReply is a host's sign of life.
+type PingReply struct {
+	// Epoch changes whenever the host wants every balancer sent again, as after a restart.
+	Epoch string `json:"epoch"`
+}
+
+// Stamp orders the calls that change a balancer.
+type Stamp struct {
+	// Term is higher for each new leader.
+	Term int64 `json:"term"`
+	// Sequence is higher for each later call in a term.
+	Sequence int64 `json:"sequence"`
+}
+
+// Ensure creates a balancer or makes it match.
+type Ensure struct {
+	Stamp            `json:",inline"`
+	provider.Request `json:",inline"`
+}
+
+// Delete removes a balancer.
+type Delete struct {
+	Stamp             `json:",inline"`
+	provider.Balancer `json:",inline"`
+}
+
+// ListReply holds every balancer of a host.
+type ListReply struct {
+	Balancers []provider.Ref `json:"balancers"`
+}
+
+// ConnectedReply names the backends that have open connections.
+type ConnectedReply struct {
+	Backends []string `json:"backends"`
+}
