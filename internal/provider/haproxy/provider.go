@@ -35,6 +35,7 @@ var (
 	_ provider.Provider           = (*Provider)(nil)
 	_ provider.Lister             = (*Provider)(nil)
 	_ provider.ConnectionReporter = (*Provider)(nil)
+	_ provider.Watcher            = (*Provider)(nil)
 )
 
 // New locks the state directory, and adopts the HAProxy that runs there or starts
@@ -89,6 +90,14 @@ func (p *Provider) Get(_ context.Context, wanted provider.Balancer) (provider.St
 		return provider.Status{}, provider.ErrNotFound
 	}
 	return b.status(), nil
+}
+
+// Spec returns the spec that a balancer runs with, or nil if there is no such balancer.
+func (p *Provider) Spec(id string) *provider.Spec {
+	if b := p.engine.current()[id]; b != nil {
+		return &b.Spec
+	}
+	return nil
 }
 
 // List returns every balancer, in order of ID.

@@ -54,6 +54,9 @@ func (h Host) Check(spec provider.Spec) error {
 	if len(spec.Parameters) > 0 {
 		return provider.Unsupported("spec.parameters: this provider takes none")
 	}
+	if spec.Service != nil && spec.Service.ExternalTrafficPolicy == "Local" {
+		return provider.Unsupported("spec.service.externalTrafficPolicy: this provider cannot tell which nodes have the Service's pods; use Cluster")
+	}
 	for _, address := range spec.Addresses {
 		address = address.Unmap()
 		if address != h.bind && !slices.ContainsFunc(h.allowed, func(p netip.Prefix) bool { return p.Contains(address) }) {

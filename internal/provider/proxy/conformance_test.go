@@ -21,7 +21,10 @@ func newProvider(t testing.TB) *Provider {
 func TestConformance(t *testing.T) {
 	t.Parallel()
 	conformance.Run(t, conformance.Config{
-		New:     func(t *testing.T) provider.Provider { return newProvider(t) },
+		New: func(t *testing.T) provider.Provider {
+			t.Parallel()
+			return newProvider(t)
+		},
 		Traffic: true,
 	})
 }

@@ -85,15 +85,15 @@ func gather[T any](ctx context.Context, calls []*pending[T]) ([]T, failures) {
 		}
 	}
 
-	ctx, cancel = context.WithTimeout(ctx, grace)
-	defer cancel()
+	patience, stop := context.WithTimeout(ctx, grace)
+	defer stop()
 	var values []T
 	var failed failures
 	for _, c := range calls {
 		if !c.host.lagging.Load() {
 			select {
 			case <-c.done:
-			case <-ctx.Done():
+			case <-patience.Done():
 			}
 		}
 		switch {

@@ -12,7 +12,8 @@ import (
 // Config describes the provider under test.
 type Config struct {
 	// New returns a provider. It is called once for each subtest, and registers
-	// its own cleanup with t. The suite's balancers are in the namespace "default".
+	// its own cleanup with t. It may call t.Parallel. The suite's balancers are in
+	// the namespace "default".
 	New func(t *testing.T) provider.Provider
 
 	// Restart returns a new instance over the same balancers, as after a restart

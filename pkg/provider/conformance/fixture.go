@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -33,7 +34,6 @@ type fixture struct {
 	provider provider.Provider
 
 	requests []provider.Request
-	ports    []uint16
 	// names maps the addresses of backends that are never dialled to their names.
 	names map[netip.Addr]string
 }
@@ -85,16 +85,18 @@ func (f *fixture) request(backends ...provider.Backend) provider.Request {
 	return request
 }
 
+// portTurn keeps parallel subtests apart, and its random start parallel processes.
+var (
+	portTurn  atomic.Uint32
+	firstPort = rand.Uint32N(10000)
+)
+
 // freePort stays below the ephemeral range, where a client might take the port first.
 func (f *fixture) freePort() uint16 {
 	for range 100 {
-		port := 10000 + rand.N[uint16](20000)
-		if slices.Contains(f.ports, port) {
-			continue
-		}
+		port := uint16(10000 + (firstPort+portTurn.Add(1))%10000)
 		if listener, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err == nil {
 			_ = listener.Close()
-			f.ports = append(f.ports, port)
 			return port
 		}
 	}

@@ -1,0 +1,108 @@
+package balancer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
+)
+
+// sequenceMemory is far longer than a call can be in flight.
+const sequenceMemory = time.Hour
+
+// fence lets one change through at a time for each balancer, and refuses those of
+// a deposed leader and those that a later one has overtaken.
+type fence struct {
+	file string
+
+	mu   sync.Mutex
+	term int64
+	// gates needs no saving, since no call in flight survives a restart.
+	gates    map[string]*gate
+	prunedAt time.Time
+}
+
+type gate struct {
+	// turn is full while a change runs.
+	turn   chan struct{}
+	last   protocol.Stamp
+	usedAt time.Time
+}
+
+func openFence(file string) (*fence, error) {
+	f := &fence{file: file, gates: map[string]*gate{}}
+	content, err := os.ReadFile(file)
+	if errors.Is(err, fs.ErrNotExist) {
+		return f, nil
+	}
+	if err == nil {
+		f.term, err = strconv.ParseInt(strings.Trim(string(content), "\ufeff \r\n"), 10, 64)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the last leader's term from %s, which may be removed: %w", file, err)
+	}
+	return f, nil
+}
+
+// observe refuses a term that is over, and remembers a new one.
+func (f *fence) observe(ctx context.Context, term int64) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if term < f.term {
+		return &protocol.Error{Code: protocol.CodeStale, Message: fmt.Sprintf("the caller's term %d is over: this host follows the leader of term %d", term, f.term)}
+	}
+	if term > f.term {
+		f.term = term
+		klog.FromContext(ctx).Info("Following a new leader", "term", term)
+		// A full disk must not keep the leader from taking a dead backend out.
+		if err := atomicfile.Write(f.file, fmt.Appendln(nil, term), 0o600); err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot save the leader's term")
+		}
+	}
+	return nil
+}
+
+// pass runs a change to a balancer, unless it is stale.
+func (f *fence) pass(ctx context.Context, id string, stamp protocol.Stamp, change func() error) error {
+	g := f.gate(id, time.Now())
+	select {
+	case g.turn <- struct{}{}:
+		defer func() { <-g.turn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	// Only now, since a new leader may have come during the wait.
+	if err := f.observe(ctx, stamp.Term); err != nil {
+		return err
+	}
+	if stamp.Term == g.last.Term && stamp.Sequence < g.last.Sequence {
+		return &protocol.Error{Code: protocol.CodeStale, Message: fmt.Sprintf("call %d was overtaken by call %d", stamp.Sequence, g.last.Sequence)}
+	}
+	g.last = stamp
+	return change()
+}
+
+func (f *fence) gate(id string, now time.Time) *gate {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if now.Sub(f.prunedAt) > sequenceMemory {
+		f.prunedAt = now
+		maps.DeleteFunc(f.gates, func(_ string, g *gate) bool { return now.Sub(g.usedAt) > sequenceMemory && len(g.turn) == 0 })
+	}
+	if f.gates[id] == nil {
+		f.gates[id] = &gate{turn: make(chan struct{}, 1)}
+	}
+	f.gates[id].usedAt = now
+	return f.gates[id]
+}

@@ -1,0 +1,80 @@
+package balancer
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+
+	"github.com/spf13/pflag"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/hostlb"
+)
+
+const (
+	providerHAProxy = "haproxy"
+	providerProxy   = "proxy"
+)
+
+type options struct {
+	provider, haproxyBinary string
+	bindAddress             string
+	allowedAddresses        []string
+	listen                  string
+	certDir, stateDir       string
+}
+
+// config is options that have been checked.
+type config struct {
+	options
+	allowed []netip.Prefix
+}
+
+func (o *options) addFlags(flags *pflag.FlagSet) {
+	flags.StringVar(&o.bindAddress, "bind-address", "", "The `IP` that a balancer listens on, unless its binding names addresses. Required.")
+	flags.StringSliceVar(&o.allowedAddresses, "allowed-addresses", nil, "The other `IPs` or CIDRs that a binding may name in spec.addresses.")
+	flags.StringVar(&o.provider, "provider", providerHAProxy, "What carries the traffic: haproxy, or proxy, which is built in and stops with this process.")
+	flags.StringVar(&o.haproxyBinary, "haproxy-binary", "", "The `path` of HAProxy 2.6 or later. Unset means the one on PATH, or else in /usr/sbin.")
+	flags.StringVar(&o.listen, "listen", ":7443", "The `address` where the server reaches this process.")
+	flags.StringVar(&o.certDir, "cert-dir", "/etc/peer-balancer/pki", "The `directory` with tls.crt, tls.key and ca.crt. They are read again when they change.")
+	flags.StringVar(&o.stateDir, "state-dir", "/var/lib/peer-balancer", "The `directory` where the balancers are kept.")
+}
+
+// config reports all mistakes at once.
+func (o *options) config() (config, error) {
+	c := config{options: *o}
+	var errs []error
+	complain := func(format string, args ...any) { errs = append(errs, fmt.Errorf(format, args...)) }
+
+	if o.bindAddress == "" {
+		complain("--bind-address is required: the IP where clients reach the balancers, or 0.0.0.0 for all")
+	} else if _, err := hostlb.NewHost(o.bindAddress, nil); err != nil {
+		complain("--bind-address: %w", err)
+	}
+	for _, text := range o.allowedAddresses {
+		if address, err := netip.ParseAddr(text); err == nil {
+			c.allowed = append(c.allowed, netip.PrefixFrom(address.Unmap(), address.Unmap().BitLen()))
+		} else if prefix, err := netip.ParsePrefix(text); err == nil && !prefix.Addr().Is4In6() {
+			c.allowed = append(c.allowed, prefix)
+		} else {
+			complain("--allowed-addresses: %q is neither an IP nor a CIDR such as 192.0.2.0/24", text)
+		}
+	}
+	if o.provider != providerHAProxy && o.provider != providerProxy {
+		complain("--provider must be haproxy or proxy, not %q", o.provider)
+	} else if o.provider != providerHAProxy && o.haproxyBinary != "" {
+		complain("--haproxy-binary needs --provider haproxy")
+	}
+	_, port, _ := net.SplitHostPort(o.listen)
+	if _, err := strconv.ParseUint(port, 10, 16); err != nil {
+		complain("--listen must be an address and a port, such as 192.0.2.1:7443 or :7443, not %q", o.listen)
+	}
+	if o.certDir == "" {
+		complain("--cert-dir must not be empty")
+	}
+	if o.stateDir == "" {
+		complain("--state-dir must not be empty")
+	}
+	return c, errors.Join(errs...)
+}

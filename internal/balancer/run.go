@@ -1,0 +1,146 @@
+package balancer
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/haproxy"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
+	"github.com/peer-apiserver/peer-apiserver/internal/version"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+const (
+	// retryPeriod paces what may fail only because the host is still booting.
+	retryPeriod     = time.Second
+	shutdownTimeout = 5 * time.Second
+	// connectionLifetime is how long a connection goes on under certificates that may have been replaced.
+	connectionLifetime = time.Minute
+)
+
+// dataPlane is a provider that keeps its balancers on disk.
+type dataPlane interface {
+	provider.Provider
+	provider.Lister
+	provider.ConnectionReporter
+	provider.Watcher
+	io.Closer
+
+	// Spec returns the spec that a balancer runs with, or nil.
+	Spec(id string) *provider.Spec
+}
+
+func run(ctx context.Context, c config) error {
+	if err := os.MkdirAll(c.stateDir, 0o700); err != nil {
+		return fmt.Errorf("--state-dir: %w", err)
+	}
+	lock := flock.New(filepath.Join(c.stateDir, "lock"))
+	if locked, err := lock.TryLock(); err != nil {
+		return fmt.Errorf("--state-dir: %w", err)
+	} else if !locked {
+		return fmt.Errorf("--state-dir: another peer-balancer is using %s", c.stateDir)
+	}
+	defer lock.Close()
+
+	credentials, err := protocol.LoadCredentials(filepath.Join(c.certDir, "ca.crt"), filepath.Join(c.certDir, "tls.crt"), filepath.Join(c.certDir, "tls.key"))
+	if err != nil {
+		return fmt.Errorf("--cert-dir: %w; `peer-apiserver issue balancer` makes these files", err)
+	}
+	fence, err := openFence(filepath.Join(c.stateDir, "term"))
+	if err != nil {
+		return err
+	}
+	plane, err := openDataPlane(ctx, c)
+	if err != nil {
+		return err
+	}
+	defer plane.Close()
+
+	h := newHandler(plane, fence)
+	ctx, stop := context.WithCancel(ctx)
+	var watching sync.WaitGroup
+	watching.Go(func() { plane.Watch(ctx, func(provider.Ref) { h.newEpoch() }) })
+	defer watching.Wait()
+	defer stop()
+
+	listener := listen(ctx, c.listen)
+	if listener == nil {
+		return nil
+	}
+	klog.FromContext(ctx).Info("Serving", "address", listener.Addr(), "provider", c.provider, "version", version.String())
+	return serve(ctx, listener, credentials, h.routes())
+}
+
+func openDataPlane(ctx context.Context, c config) (dataPlane, error) {
+	dir := filepath.Join(c.stateDir, c.provider)
+	if c.provider == providerHAProxy {
+		return haproxy.New(haproxy.Config{BindAddress: c.bindAddress, AllowedAddresses: c.allowed, StateDir: dir, Binary: c.haproxyBinary})
+	}
+	return openStoredProxy(ctx, proxy.Config{BindAddress: c.bindAddress, AllowedAddresses: c.allowed}, dir)
+}
+
+// listen keeps trying until ctx ends, and then returns nil. To exit instead would
+// take the stored balancers down for want of an address that only the server needs.
+func listen(ctx context.Context, address string) (listener net.Listener) {
+	var last string
+	_ = wait.PollUntilContextCancel(ctx, retryPeriod, true, func(ctx context.Context) (done bool, err error) {
+		if listener, err = net.Listen("tcp", address); err != nil && err.Error() != last {
+			last = err.Error()
+			klog.FromContext(ctx).Error(err, "Cannot listen for the server; serving the stored balancers, and will keep trying")
+		}
+		return err == nil, nil
+	})
+	return listener
+}
+
+type openedKey struct{}
+
+func serve(ctx context.Context, listener net.Listener, credentials *protocol.Credentials, handler http.Handler) error {
+	server := &http.Server{
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if time.Since(r.Context().Value(openedKey{}).(time.Time)) > connectionLifetime {
+				w.Header().Set("Connection", "close")
+			}
+			handler.ServeHTTP(w, r)
+		}),
+		ConnContext: func(ctx context.Context, _ net.Conn) context.Context {
+			return context.WithValue(ctx, openedKey{}, time.Now())
+		},
+		TLSConfig: &tls.Config{
+			MinVersion:         tls.VersionTLS12,
+			GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return credentials.Config(), nil },
+		},
+		ReadHeaderTimeout: 10 * time.Second,
+		ReadTimeout:       time.Minute,
+		IdleTimeout:       connectionLifetime,
+		ErrorLog:          klog.NewStandardLogger("INFO"),
+	}
+	failed := make(chan error, 1)
+	go func() { failed <- server.ServeTLS(listener, "", "") }()
+	select {
+	case err := <-failed:
+		return errors.Join(err, server.Close())
+	case <-ctx.Done():
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownTimeout)
+	defer cancel()
+	if server.Shutdown(ctx) != nil {
+		_ = server.Close()
+	}
+	<-failed
+	return nil
+}

@@ -1,0 +1,181 @@
+package balancer
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// storedVersion changes only when an older release would misread a file.
+const storedVersion = 1
+
+// storedProxy is the proxy provider with a file for each balancer.
+type storedProxy struct {
+	*proxy.Provider
+	dir string
+
+	mu        sync.Mutex
+	balancers map[string]*stored
+}
+
+type stored struct {
+	Version           int `json:"version"`
+	provider.Balancer `json:",inline"`
+
+	// parked, if set, says why the balancer has not been served since the start.
+	parked error
+}
+
+func openStoredProxy(ctx context.Context, config proxy.Config, dir string) (*storedProxy, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	files, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	p := &storedProxy{dir: dir, balancers: map[string]*stored{}}
+	if p.Provider, err = proxy.New(config); err != nil {
+		return nil, err
+	}
+	for _, file := range files {
+		id, ok := strings.CutSuffix(file.Name(), ".json")
+		if !ok {
+			continue
+		}
+		b, err := p.read(id)
+		if err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot read a stored balancer; it stays down until the server sends it", "file", p.file(id))
+			continue
+		}
+		p.balancers[id] = b
+		if _, b.parked = p.Provider.Ensure(ctx, provider.Request{Balancer: b.Balancer}); b.parked != nil {
+			klog.FromContext(ctx).Error(b.parked, "Leaving a balancer out until it can listen", "binding", klog.KRef(b.Namespace, b.Name))
+		}
+	}
+	return p, nil
+}
+
+func (p *storedProxy) file(id string) string { return filepath.Join(p.dir, id+".json") }
+
+func (p *storedProxy) read(id string) (*stored, error) {
+	content, err := os.ReadFile(p.file(id))
+	if err != nil {
+		return nil, err
+	}
+	var b stored
+	if err := json.Unmarshal(bytes.TrimPrefix(content, []byte("\ufeff")), &b); err != nil {
+		return nil, err
+	}
+	if b.Version != storedVersion || b.ID != id {
+		return nil, fmt.Errorf("it holds balancer %q in version %d, and this release reads version %d", b.ID, b.Version, storedVersion)
+	}
+	b.Backends, _, err = usableBackends(b.Backends)
+	return &b, errors.Join(err, validateRef(b.Ref), validateSpec(b.Spec, nil))
+}
+
+// Watch serves each parked balancer as soon as it can listen.
+func (p *storedProxy) Watch(ctx context.Context, changed func(provider.Ref)) {
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		for _, b := range p.balancers {
+			if b.parked == nil {
+				continue
+			}
+			if _, b.parked = p.Provider.Ensure(ctx, provider.Request{Balancer: b.Balancer}); b.parked == nil {
+				changed(b.Ref)
+			}
+		}
+	}, retryPeriod)
+}
+
+func (p *storedProxy) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
+	p.mu.Lock()
+	if old := p.balancers[request.ID]; old != nil && request.PreserveBackends {
+		request.Backends = old.Backends
+	}
+	b := &stored{Version: storedVersion, Balancer: request.Balancer}
+	status, err := p.Provider.Ensure(ctx, request)
+	if err == nil {
+		p.balancers[request.ID] = b
+	}
+	p.mu.Unlock()
+	if err != nil {
+		return status, err
+	}
+
+	// Traffic first, and then the disk, for which other balancers need not wait.
+	content, err := json.Marshal(b)
+	if old, _ := os.ReadFile(p.file(b.ID)); err == nil && !bytes.Equal(old, content) {
+		err = atomicfile.Write(p.file(b.ID), content, 0o600)
+	}
+	if err != nil {
+		return status, fmt.Errorf("save the balancer: %w", err)
+	}
+	return status, nil
+}
+
+func (p *storedProxy) Delete(ctx context.Context, unwanted provider.Balancer) error {
+	if err := removeDurably(p.file(unwanted.ID)); err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.balancers, unwanted.ID)
+	return p.Provider.Delete(ctx, unwanted)
+}
+
+// removeDurably keeps a loss of power from bringing a balancer back.
+func removeDurably(file string) error {
+	if err := os.Remove(file); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	dir, err := os.Open(filepath.Dir(file))
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}
+
+func (p *storedProxy) Get(ctx context.Context, wanted provider.Balancer) (provider.Status, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if b := p.balancers[wanted.ID]; b != nil && b.parked != nil {
+		return provider.Status{Degraded: "cannot listen: " + b.parked.Error()}, nil
+	}
+	return p.Provider.Get(ctx, wanted)
+}
+
+func (p *storedProxy) List(context.Context) ([]provider.Ref, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var refs []provider.Ref
+	for _, b := range p.balancers {
+		refs = append(refs, b.Ref)
+	}
+	return refs, nil
+}
+
+func (p *storedProxy) Spec(id string) *provider.Spec {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if b := p.balancers[id]; b != nil {
+		return &b.Spec
+	}
+	return nil
+}
