@@ -38,7 +38,7 @@ func (c Config) Validate(path *field.Path) field.ErrorList {
 		errs = append(errs, field.Required(path.Child("name"), "the name of a cloud provider, such as aws"))
 	case !cloudprovider.IsCloudProvider(c.Name):
 		errs = append(errs, field.Invalid(path.Child("name"), c.Name,
-			"no such cloud provider is linked into this binary; see docs/providers/cloud.md"))
+			"no such cloud provider is linked into this binary; see docs/cloud.md"))
 	}
 	if c.Concurrency < 0 {
 		errs = append(errs, field.Invalid(path.Child("concurrency"), c.Concurrency, "must not be negative"))

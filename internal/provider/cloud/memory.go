@@ -14,9 +14,11 @@ import (
 // calls for one balancer are never concurrent.
 type record struct {
 	// spec is nil unless the cloud is known to hold it.
-	spec   *provider.Spec
-	ports  []int32
-	nodes  digest
+	spec  *provider.Spec
+	ports []int32
+	// nodes is the last set that it took, and unsure says that an update has failed since.
+	nodes  *nodeSet
+	unsure bool
 	name   string
 	status *corev1.LoadBalancerStatus
 }

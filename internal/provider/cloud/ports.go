@@ -26,33 +26,43 @@ func choosePorts(spec provider.Spec, backends []provider.Backend, all *nodeSet, 
 		}
 	}
 	ports, best := portsWithoutBackends(spec), 0
-	votes := map[string]int{}
+	votes, complete := map[string]int{}, true
 	for _, backend := range voters {
 		own := portsOf(backend, spec.Listeners)
+		if slices.Contains(own, 0) {
+			complete = false
+			continue
+		}
 		key := fmt.Sprint(own)
 		votes[key]++
 		if n := votes[key]; n > best || n == best && slices.Equal(own, current) {
 			ports, best = own, n
 		}
 	}
-	if len(votes) <= 1 {
+	if len(votes) <= 1 && complete {
 		return ports, all
 	}
 
 	set := &nodeSet{skipped: slices.Clone(all.skipped)}
 	for i, backend := range all.backends {
-		if own := portsOf(backend, spec.Listeners); !slices.Equal(own, ports) {
+		switch own := portsOf(backend, spec.Listeners); {
+		case slices.Contains(own, 0):
+			set.skipped = append(set.skipped, v1alpha1.SkippedBackend{
+				Name: backend.Name, Reason: v1alpha1.ReasonNoTargetPort, Message: "it has no port to match a targetPort",
+			})
+		case !slices.Equal(own, ports):
 			set.skipped = append(set.skipped, v1alpha1.SkippedBackend{
 				Name: backend.Name, Reason: v1alpha1.ReasonPortMismatch,
 				Message: fmt.Sprintf("a cloud sends to the same ports on every backend: it uses %v, and this one has %v", ports, own),
 			})
-			continue
+		default:
+			set.add(backend, all.nodes[i])
 		}
-		set.add(backend, all.nodes[i])
 	}
 	return ports, set.seal()
 }
 
+// portsOf has 0 for a port that the backend lacks.
 func portsOf(backend *provider.Backend, listeners []provider.Listener) []int32 {
 	ports := make([]int32, len(listeners))
 	for i, listener := range listeners {

@@ -62,6 +62,8 @@ func checkAWS(spec provider.Spec) error {
 		switch {
 		case listener.Protocol == v1alpha1.ProtocolSCTP:
 			return provider.Unsupported("spec.ports: aws does not balance SCTP")
+		case spec.Service != nil && listener.TargetPort == nil:
+			return provider.Unsupported("spec.ports: aws sends to node ports, and the Service's port %d has none", listener.Port)
 		case listener.Protocol != spec.Listeners[0].Protocol:
 			return provider.Unsupported("spec.ports: aws needs all ports to have one protocol")
 		case listener.Protocol == v1alpha1.ProtocolUDP && kind == "classic":

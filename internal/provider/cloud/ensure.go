@@ -1,0 +1,115 @@
+package cloud
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	cloudprovider "k8s.io/cloud-provider"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// Ensure makes the least call that will do: none if the cloud's view is
+// unchanged, UpdateLoadBalancer if only the nodes differ, else EnsureLoadBalancer.
+func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
+	if err := p.Check(ctx, request.Spec); err != nil {
+		return provider.Status{}, err
+	}
+	if request.Previous != nil {
+		if err := p.traits.checkChange(*request.Previous, request.Spec); err != nil {
+			return provider.Status{}, err
+		}
+	}
+	held := p.memory.of(provider.TermFrom(ctx), request.ID)
+	if request.PreserveBackends && held.nodes == nil {
+		// A cloud neither tells its backends nor takes a spec without them, so
+		// the only way to keep those that we did not set is to leave the balancer alone.
+		if status, err := p.Get(ctx, request.Balancer); !errors.Is(err, provider.ErrNotFound) {
+			return status, err
+		}
+	}
+	cloud, err := p.session.get(ctx)
+	if err != nil {
+		return provider.Status{}, err
+	}
+	all, err := p.nodeSets.get(ctx, request.Backends)
+	if err != nil {
+		return provider.Status{}, err
+	}
+	ports, wanted := choosePorts(request.Spec, request.Backends, all, held.ports)
+	set := wanted
+	if request.PreserveBackends && held.nodes != nil {
+		set = held.nodes
+	}
+
+	switch {
+	case request.Resync || !held.holds(request.Spec, ports):
+		err = p.ensure(ctx, cloud, request.Balancer, ports, set, held)
+	case held.unsure || held.nodes.digest != set.digest:
+		err = p.update(ctx, cloud, request.Balancer, set, held)
+	}
+	if err != nil {
+		return provider.Status{}, err
+	}
+	return provider.Status{Name: held.name, Ingress: ingressOf(held.status), Skipped: wanted.skipped, Degraded: wanted.degraded}, nil
+}
+
+func (p *Provider) ensure(ctx context.Context, cloud *connection, balancer provider.Balancer, ports []int32, set *nodeSet, held *record) error {
+	service, err := p.service(ctx, balancer, ports)
+	if err != nil {
+		return err
+	}
+	if service.DeletionTimestamp != nil || service.Spec.Type != corev1.ServiceTypeLoadBalancer {
+		// Clouds are never asked this by Kubernetes, and the binding's deletion is on its way.
+		return &provider.RetryError{After: time.Second, Message: "the Service no longer wants a load balancer"}
+	}
+	held.fillStatus(service)
+	// A call that fails may have done any part of its work.
+	held.spec = nil
+	name := cloud.balancers.GetLoadBalancerName(ctx, p.clusterName, service)
+	var status *corev1.LoadBalancerStatus
+	err = p.throttle.do(ctx, func() (err error) {
+		status, err = cloud.balancers.EnsureLoadBalancer(ctx, p.clusterName, service, slices.Clone(set.nodes))
+		return err
+	})
+	switch {
+	case errors.Is(err, cloudprovider.ImplementedElsewhere):
+		return &provider.RefusedError{
+			Reason:  ReasonImplementedElsewhere,
+			Message: fmt.Sprintf("%s leaves a balancer with these parameters to another controller", p.name),
+		}
+	case err != nil:
+		return translate("ensure", err)
+	case status == nil:
+		return errors.New("ensure load balancer: the cloud returned neither a status nor an error")
+	}
+	*held = record{spec: &balancer.Spec, ports: ports, nodes: set, name: name, status: status.DeepCopy()}
+	return nil
+}
+
+func (p *Provider) update(ctx context.Context, cloud *connection, balancer provider.Balancer, set *nodeSet, held *record) error {
+	service, err := p.service(ctx, balancer, held.ports)
+	if err != nil {
+		return err
+	}
+	held.fillStatus(service)
+	spec := held.spec
+	held.spec, held.unsure = nil, true
+	err = p.throttle.do(ctx, func() error {
+		return cloud.balancers.UpdateLoadBalancer(ctx, p.clusterName, service, slices.Clone(set.nodes))
+	})
+	if err == nil || errors.Is(err, cloudprovider.ImplementedElsewhere) {
+		held.spec, held.nodes, held.unsure = spec, set, false
+		return nil
+	}
+	err = translate("update", err)
+	// After any other failure the balancer may be gone, which only an ensure repairs.
+	if _, pending := errors.AsType[*provider.RetryError](err); pending {
+		held.spec = spec
+	}
+	return err
+}
