@@ -4,21 +4,14 @@ package instance
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/client-go/util/retry"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
-	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
@@ -55,8 +48,8 @@ type Controller struct {
 	synced []cache.InformerSynced
 
 	mu sync.Mutex
-	// recorded has the provider ID that each peer's status is known to describe.
-	recorded map[cache.ObjectName]string
+	// recorded has the machine that each peer's status is known to describe.
+	recorded map[cache.ObjectName]machine
 }
 
 // New registers with the informers, which the caller then starts.
@@ -64,8 +57,8 @@ func New(config Config) (*Controller, error) {
 	config.Period = min(cmp.Or(config.Period, maxPeriod), maxPeriod)
 	c := &Controller{
 		Config:   config,
-		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](time.Second, 5*time.Minute)),
-		recorded: map[cache.ObjectName]string{},
+		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](min(time.Second, config.Period), config.Period)),
+		recorded: map[cache.ObjectName]machine{},
 	}
 	peers := config.Peers.Informer()
 	err := peers.AddIndexers(cache.Indexers{byNode: func(object any) ([]string, error) {
@@ -160,87 +153,4 @@ func (c *Controller) next(ctx context.Context) bool {
 	}
 	c.queue.Forget(name)
 	return true
-}
-
-func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	peer, err := c.Peers.Lister().PeerEndpoints(name.Namespace).Get(name.Name)
-	if err != nil {
-		c.record(name, "")
-		return nil
-	}
-	c.mu.Lock()
-	recorded := c.recorded[name]
-	c.mu.Unlock()
-
-	id, known := c.providerID(peer)
-	if !known {
-		// The Node of a terminated machine gets deleted. That must not revive the peer.
-		if id = recorded; id == "" {
-			return nil
-		}
-	}
-	if id == "" {
-		c.record(name, "")
-		return c.write(ctx, peer, nil)
-	}
-
-	last := peer.Status.Instance
-	if recorded != "" && recorded != id {
-		last = nil
-	}
-	status, lookupErr := lookUp(ctx, c.Clouds, id, last, recorded == id)
-	if err := c.write(ctx, peer, status); err != nil || lookupErr != nil {
-		return errors.Join(lookupErr, err)
-	}
-	c.record(name, id)
-	c.queue.AddAfter(name, wait.Jitter(c.Period, 0.1))
-	return nil
-}
-
-// providerID returns false if the ID is that of a Node which cannot be found.
-func (c *Controller) providerID(peer *v1alpha1.PeerEndpoint) (string, bool) {
-	if peer.Spec.ProviderID != "" || peer.Spec.NodeName == "" || c.Nodes == nil {
-		return peer.Spec.ProviderID, true
-	}
-	node, err := c.Nodes.Lister().Get(peer.Spec.NodeName)
-	if err != nil {
-		return "", false
-	}
-	return node.Spec.ProviderID, true
-}
-
-func (c *Controller) record(name cache.ObjectName, id string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if id == "" {
-		delete(c.recorded, name)
-	} else {
-		c.recorded[name] = id
-	}
-}
-
-// write retries a conflict by itself, so that a busy peer costs no more cloud calls.
-func (c *Controller) write(ctx context.Context, asked *v1alpha1.PeerEndpoint, status *v1alpha1.InstanceStatus) error {
-	client := c.Client.PeeringV1alpha1().PeerEndpoints(asked.Namespace)
-	if ptr.Equal(asked.Status.Instance, status) {
-		return nil
-	}
-	err := retry.RetryOnConflict(retry.DefaultRetry, func() error {
-		peer, err := client.Get(ctx, asked.Name, metav1.GetOptions{})
-		if err != nil {
-			return err
-		}
-		if peer.UID != asked.UID || peer.Spec.ProviderID != asked.Spec.ProviderID || peer.Spec.NodeName != asked.Spec.NodeName {
-			return nil
-		}
-		peer.Status.Instance = status
-		_, err = client.UpdateStatus(ctx, peer, metav1.UpdateOptions{})
-		return err
-	})
-	if err != nil && !apierrors.IsNotFound(err) {
-		return fmt.Errorf("write status: %w", err)
-	}
-	return nil
 }

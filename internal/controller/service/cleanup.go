@@ -60,6 +60,11 @@ func (c *Controller) sweep(ctx context.Context, service *corev1.Service, squatte
 		// What is wrong with a spec does not keep its balancer from being found.
 		spec, _ := specFor(service)
 		spec.Addresses, spec.SourceRanges = nil, nil
+		// Should a provider see the binding before its deletion, it must open no way to the Nodes.
+		spec.NodeSelector.MatchExpressions = []metav1.LabelSelectorRequirement{
+			{Key: corev1.LabelHostname, Operator: metav1.LabelSelectorOpExists},
+			{Key: corev1.LabelHostname, Operator: metav1.LabelSelectorOpDoesNotExist},
+		}
 		if len(spec.Ports) == 0 {
 			spec.Ports = []v1alpha1.BindingPort{{Port: 1}}
 		}

@@ -1,0 +1,60 @@
+package service
+
+import (
+	"slices"
+	"testing"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+func TestEventsMarkTransitionsAndNothingElse(t *testing.T) {
+	type edit = func(*v1alpha1.LBBinding)
+	condition := func(kind string, status metav1.ConditionStatus, reason string) edit {
+		return func(b *v1alpha1.LBBinding) {
+			b.Status.Conditions = []metav1.Condition{{Type: kind, Status: status, Reason: reason, Message: reason, ObservedGeneration: b.Generation}}
+		}
+	}
+	programmed := func(nodes int32) edit {
+		return func(b *v1alpha1.LBBinding) {
+			condition(v1alpha1.ConditionProgrammed, metav1.ConditionTrue, v1alpha1.ReasonProgrammed)(b)
+			b.Status.AppliedSpec, b.Status.Backends = b.Spec.DeepCopy(), &v1alpha1.BackendCounts{Ready: nodes}
+		}
+	}
+	pending := condition(v1alpha1.ConditionProgrammed, metav1.ConditionFalse, v1alpha1.ReasonPending)
+	failing := condition(v1alpha1.ConditionProgrammed, metav1.ConditionFalse, v1alpha1.ReasonProviderError)
+	refused := condition(v1alpha1.ConditionAccepted, metav1.ConditionFalse, v1alpha1.ReasonUnsupported)
+	elsewhere := condition(v1alpha1.ConditionAccepted, metav1.ConditionFalse, cloud.ReasonImplementedElsewhere)
+	edited := func(b *v1alpha1.LBBinding) { b.Generation++; b.Spec.Service.SpecHash += "x" }
+	deleted := func(b *v1alpha1.LBBinding) { b.Generation++; b.DeletionTimestamp = new(metav1.Now()) }
+
+	for name, test := range map[string]struct {
+		history []edit
+		want    []string
+	}{
+		"provisioning":     {[]edit{pending, pending, programmed(2), programmed(2)}, []string{eventEnsured}},
+		"no nodes":         {[]edit{programmed(0), programmed(1)}, []string{eventUnavailable, eventEnsured, eventUpdated}},
+		"a failure, twice": {[]edit{failing, failing, programmed(1)}, []string{eventSyncFailed, eventEnsured}},
+		"a failed update":  {[]edit{programmed(1), failing, programmed(2)}, []string{eventEnsured, eventUpdateFailed, eventUpdated}},
+		"an edit":          {[]edit{programmed(1), edited, programmed(1)}, []string{eventEnsured, eventEnsured}},
+		"a refused edit":   {[]edit{programmed(1), edited, refused}, []string{eventEnsured, eventSyncFailed}},
+		"elsewhere":        {[]edit{elsewhere}, nil},
+		"a failed delete":  {[]edit{programmed(1), deleted, failing}, []string{eventEnsured, eventDeleting, eventDeleteFailed}},
+	} {
+		binding := bindingFor(t, healthyService())
+		var told progress
+		var got []string
+		for _, step := range test.history {
+			step(binding)
+			for _, event := range eventsBetween(told, progressOf(binding)) {
+				got = append(got, event.reason)
+			}
+			told = progressOf(binding)
+		}
+		if !slices.Equal(got, test.want) {
+			t.Errorf("%s: got %v, want %v", name, got, test.want)
+		}
+	}
+}

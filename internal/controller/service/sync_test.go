@@ -1,0 +1,73 @@
+package service
+
+import (
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/cloud-provider/service/helpers"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+const class = "example.com/peer"
+
+func healthyService() *corev1.Service {
+	return &corev1.Service{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "team", Name: "web", UID: "1", Finalizers: []string{helpers.LoadBalancerCleanupFinalizer}},
+		Spec: corev1.ServiceSpec{
+			Type: corev1.ServiceTypeLoadBalancer, LoadBalancerClass: new(class),
+			Ports: []corev1.ServicePort{{Protocol: corev1.ProtocolTCP, Port: 80, NodePort: 30080}},
+		},
+	}
+}
+
+func bindingFor(t *testing.T, service *corev1.Service) *v1alpha1.LBBinding {
+	t.Helper()
+	spec, err := specFor(service)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return newBinding(service, spec)
+}
+
+func TestDecide(t *testing.T) {
+	type world struct {
+		Config
+		service *corev1.Service
+		binding *v1alpha1.LBBinding
+		claimed bool
+	}
+	now := new(metav1.Now())
+	unclassed := func(w *world) { w.service.Spec.LoadBalancerClass, w.binding = nil, nil }
+	clusterIP := func(w *world) {
+		w.service.Spec.Type, w.service.Spec.LoadBalancerClass = corev1.ServiceTypeClusterIP, nil
+	}
+	for name, test := range map[string]struct {
+		edit func(*world)
+		want step
+	}{
+		"settled":                    {func(*world) {}, stepEnsure},
+		"new":                        {func(w *world) { w.binding = nil }, stepEnsure},
+		"unclassed":                  {unclassed, stepNothing},
+		"unclassed, and asked for":   {func(w *world) { unclassed(w); w.Unclassed = true }, stepEnsure},
+		"of another class":           {func(w *world) { w.Class, w.Unclassed, w.binding = "other", true, nil }, stepNothing},
+		"deleting":                   {func(w *world) { w.service.DeletionTimestamp = now }, stepRemove},
+		"gone":                       {func(w *world) { w.service = nil }, stepRemove},
+		"a new UID":                  {func(w *world) { w.service.UID = "2" }, stepRemove},
+		"a new type":                 {clusterIP, stepRemove},
+		"back under another class":   {func(w *world) { w.service.Spec.LoadBalancerClass = new("other") }, stepRemove},
+		"binding deleted":            {func(w *world) { w.binding.DeletionTimestamp = now }, stepRemove},
+		"the server's class changed": {func(w *world) { w.Class = "other" }, stepHandBack},
+		"deleted before our time":    {func(w *world) { w.service.DeletionTimestamp, w.binding = now, nil }, stepSweep},
+		"retyped before its binding": {func(w *world) { clusterIP(w); w.binding, w.claimed = nil, true }, stepSweep},
+		"retyped, and another's":     {func(w *world) { clusterIP(w); w.binding = nil }, stepNothing},
+		"a user's binding":           {func(w *world) { w.service, w.binding.Spec.Service = nil, nil }, stepNothing},
+	} {
+		w := &world{Config: Config{Class: class}, service: healthyService(), binding: bindingFor(t, healthyService())}
+		test.edit(w)
+		if got := w.decide(w.service, w.binding, w.claimed); got != test.want {
+			t.Errorf("%s: got step %d, want %d", name, got, test.want)
+		}
+	}
+}
