@@ -19,7 +19,7 @@ type grpcCheck struct {
 	service string
 }
 
-func (c grpcCheck) exchange(ctx context.Context, conn net.Conn) error {
+func (c grpcCheck) exchange(ctx context.Context, conn *net.TCPConn) error {
 	client, err := grpc.NewClient("passthrough:///"+c.address.String(),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return conn, nil }),

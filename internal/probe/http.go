@@ -69,7 +69,8 @@ func newHTTPCheck(action *v1alpha1.HTTPGetAction, address netip.AddrPort, target
 	return check, nil
 }
 
-func (c *httpCheck) exchange(ctx context.Context, conn net.Conn) error {
+func (c *httpCheck) exchange(ctx context.Context, tcp *net.TCPConn) error {
+	var conn net.Conn = tcp
 	if c.tls != nil {
 		secure := tls.Client(conn, c.tls)
 		if err := secure.HandshakeContext(ctx); err != nil {

@@ -46,6 +46,13 @@ type Target struct {
 
 	// Preamble is sent first on each connection, as a PROXY protocol header must be.
 	Preamble []byte
+
+	// Period, if set, replaces the probe's, which cannot be less than a second.
+	Period time.Duration
+
+	// Exchange, if set, extends a TCP check: it runs on each connection, which is
+	// closed at the timeout. Its errors are reported as they are.
+	Exchange func(context.Context, *net.TCPConn) error
 }
 
 // Prober checks one target. It holds no connection between checks, and is safe for concurrent use.
@@ -53,7 +60,7 @@ type Prober struct {
 	address  netip.AddrPort
 	preamble []byte
 	// exchange speaks the probe's protocol. Its errors are fit to report.
-	exchange func(context.Context, net.Conn) error
+	exchange func(context.Context, *net.TCPConn) error
 
 	period, timeout                    time.Duration
 	failureThreshold, successThreshold int32
@@ -75,8 +82,8 @@ func New(spec *v1alpha1.Probe, target Target) (*Prober, error) {
 	p := &Prober{
 		address:          netip.AddrPortFrom(target.Address, port),
 		preamble:         target.Preamble,
-		exchange:         func(context.Context, net.Conn) error { return nil },
-		period:           time.Duration(orDefault(spec.PeriodSeconds, DefaultPeriodSeconds)) * time.Second,
+		exchange:         target.Exchange,
+		period:           cmp.Or(target.Period, time.Duration(orDefault(spec.PeriodSeconds, DefaultPeriodSeconds))*time.Second),
 		timeout:          time.Duration(orDefault(spec.TimeoutSeconds, DefaultTimeoutSeconds)) * time.Second,
 		failureThreshold: orDefault(spec.FailureThreshold, DefaultFailureThreshold),
 		successThreshold: orDefault(spec.SuccessThreshold, DefaultSuccessThreshold),
@@ -171,8 +178,10 @@ func (p *Prober) attempt(ctx context.Context) (v1alpha1.ProbeResult, error) {
 			return v1alpha1.ProbeFailure, describe(err, "cannot send")
 		}
 	}
-	if err := p.exchange(ctx, conn); err != nil {
-		return v1alpha1.ProbeFailure, err
+	if p.exchange != nil {
+		if err := p.exchange(ctx, conn); err != nil {
+			return v1alpha1.ProbeFailure, err
+		}
 	}
 	return v1alpha1.ProbeSuccess, nil
 }
