@@ -1,20 +1,16 @@
 package agent
 
 import (
-	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/intstr"
-	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
@@ -146,38 +142,4 @@ func (c *check) prober(address netip.Addr, ports []v1alpha1.PeerPort) (*probe.Pr
 		target.Exchange = (&freezeDetector{}).exchange
 	}
 	return probe.New(&c.spec, target)
-}
-
-// freezeDetector tells a running service from a frozen one, for which the kernel
-// goes on accepting connections. It ends its half of the connection without sending
-// a byte. A running service then closes the other half, unless it has already sent
-// a greeting; a frozen one does neither.
-//
-// A few services never react. So silence counts only against one that has reacted before.
-type freezeDetector struct {
-	reacts, warned atomic.Bool
-}
-
-func (d *freezeDetector) exchange(ctx context.Context, conn net.Conn) error {
-	tcp, ok := conn.(*net.TCPConn)
-	if !ok {
-		return fmt.Errorf("cannot half-close a %T", conn)
-	}
-	if deadline, ok := ctx.Deadline(); ok && !d.reacts.Load() {
-		if err := tcp.SetReadDeadline(time.Now().Add(time.Until(deadline) / 2)); err != nil {
-			return err
-		}
-	}
-	// This fails only if the service has reset the connection, which the read shows too.
-	_ = tcp.CloseWrite()
-	_, err := tcp.Read(make([]byte, 512))
-	switch {
-	case errors.Is(err, net.ErrClosed): // by the probe, at its timeout
-		return errors.New("the service accepts connections but does not serve them")
-	case !errors.Is(err, os.ErrDeadlineExceeded):
-		d.reacts.Store(true)
-	case !d.warned.Swap(true):
-		klog.FromContext(ctx).Info("The service has not reacted to a closed connection; until it does, only an http or grpc probe can tell that it is frozen")
-	}
-	return nil
 }

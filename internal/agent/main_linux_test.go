@@ -1,0 +1,142 @@
+package agent
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"io"
+	"net/http"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+)
+
+const asAgent = "PEER_AGENT_UNDER_TEST"
+
+// The test binary doubles as the agent, since signals and process groups need a real process.
+func TestMain(m *testing.M) {
+	if os.Getenv(asAgent) != "" {
+		os.Exit(Main(os.Args[1:], os.Stdout, os.Stderr))
+	}
+	os.Exit(m.Run())
+}
+
+// running is an agent whose server is out of order.
+type running struct {
+	*testing.T
+	cmd    *exec.Cmd
+	output *bufio.Reader
+	log    bytes.Buffer
+}
+
+func startAgent(t *testing.T, args ...string) *running {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	t.Cleanup(cancel)
+	kubeconfig := writeFile(t, "", kubeconfigText(answer(t, http.StatusServiceUnavailable).URL, "a"))
+	r := &running{T: t, cmd: exec.CommandContext(ctx, os.Args[0], append([]string{"--kubeconfig", kubeconfig, "--name=a", "--probe=none"}, args...)...)}
+	// The race detector otherwise waits a second at each exit.
+	r.cmd.Env = append(os.Environ(), asAgent+"=1", "GORACE=atexit_sleep_ms=0")
+	r.cmd.Stderr = &r.log
+	output, err := r.cmd.StdoutPipe()
+	if err == nil {
+		err = r.cmd.Start()
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	r.output = bufio.NewReader(output)
+	return r
+}
+
+func (r *running) expectLine(want string) {
+	r.Helper()
+	if line, err := r.output.ReadString('\n'); line != want+"\n" {
+		r.Fatalf("the command wrote %q, %v; want %q", line, err, want)
+	}
+}
+
+func (r *running) signal(signal syscall.Signal) {
+	r.Helper()
+	if err := r.cmd.Process.Signal(signal); err != nil {
+		r.Fatal(err)
+	}
+}
+
+// expectEnd reads the output to its end, which comes only when no process has it open.
+func (r *running) expectEnd(status int, output string) {
+	r.Helper()
+	rest, _ := io.ReadAll(r.output)
+	_ = r.cmd.Wait()
+	if got := r.cmd.ProcessState.ExitCode(); got != status || string(rest) != output {
+		r.Errorf("got status %d after %q, want %d after %q; the log:\n%s", got, rest, status, output, &r.log)
+	}
+}
+
+// survivor is a child that gives itself away if it is left running.
+const survivor = "(sleep 20; echo survived) & "
+
+func TestAgentExitsWithTheCommandsStatus(t *testing.T) {
+	t.Parallel()
+	startAgent(t, "--", "sh", "-c", survivor+"exit 7").expectEnd(7, "")
+	startAgent(t, "--", "sh", "-c", "kill -KILL $$").expectEnd(137, "")
+	startAgent(t, "--", "./no-such-program").expectEnd(exitNotFound, "")
+	startAgent(t, "--", writeFile(t, "", "not a program")).expectEnd(exitCannotRun, "")
+}
+
+func TestSignalsReachTheCommandWhileTheServerIsAway(t *testing.T) {
+	t.Parallel()
+	r := startAgent(t, "--", "sh", "-c", `trap "echo reloaded" HUP; trap "exit 3" TERM; echo started; for i in $(seq 1000); do sleep 0.05; done`)
+	r.expectLine("started")
+	r.signal(syscall.SIGHUP)
+	r.expectLine("reloaded")
+	r.signal(syscall.SIGTERM)
+	r.expectEnd(3, "")
+}
+
+func TestChildOfAWrapperScriptStopsInItsOwnTime(t *testing.T) {
+	t.Parallel()
+	r := startAgent(t, "--", "sh", "-c", `(trap "sleep 0.2; echo finished; exit" TERM; echo started; for i in $(seq 1000); do sleep 0.05; done) & wait`)
+	r.expectLine("started")
+	r.signal(syscall.SIGTERM)
+	r.expectEnd(143, "finished\n")
+}
+
+func TestCommandThatIgnoresSIGTERMIsKilled(t *testing.T) {
+	t.Parallel()
+	r := startAgent(t, "--stop-timeout=50ms", "--", "sh", "-c", `trap "" TERM; echo started; `+survivor+"wait")
+	r.expectLine("started")
+	r.signal(syscall.SIGTERM)
+	r.expectEnd(137, "")
+}
+
+func TestNothingOutlivesAKilledAgent(t *testing.T) {
+	t.Parallel()
+	r := startAgent(t, "--", "sh", "-c", `trap "echo supervised" USR1; `+survivor+"echo started; wait; wait")
+	r.expectLine("started")
+	// Signals are passed on only once the guard knows the group.
+	r.signal(syscall.SIGUSR1)
+	r.expectLine("supervised")
+	r.signal(syscall.SIGKILL)
+	r.expectEnd(-1, "")
+}
+
+func TestUsageErrorsStartNoCommand(t *testing.T) {
+	t.Parallel()
+	for args, want := range map[string]string{
+		"--version 16.4":     "--peer-version",
+		"--version=16.4":     "--peer-version",
+		"postgres":           "a command goes after --",
+		"--no-such-flag":     "see --help",
+		"--weight=-1 -- env": "--weight",
+	} {
+		r := startAgent(t, strings.Fields(args)...)
+		r.expectEnd(exitUsage, "")
+		if !strings.Contains(r.log.String(), want) {
+			t.Errorf("%s: got %q, want %q", args, &r.log, want)
+		}
+	}
+}
