@@ -21,6 +21,7 @@ import (
 const (
 	pollInterval     = 200 * time.Millisecond
 	progressInterval = 5 * time.Second
+	pollTimeout      = 5 * time.Second
 )
 
 type drainOptions struct {
@@ -176,7 +177,9 @@ func (s *session) waitDrained(ctx context.Context, name string) error {
 	start := time.Now()
 	shown, shownAt := "", start
 	err := wait.PollUntilContextCancel(ctx, pollInterval, true, func(ctx context.Context) (bool, error) {
-		peer, err := s.client.PeerEndpoints(s.namespace).Get(ctx, name, metav1.GetOptions{})
+		poll, cancel := context.WithTimeout(ctx, pollTimeout)
+		defer cancel()
+		peer, err := s.client.PeerEndpoints(s.namespace).Get(poll, name, metav1.GetOptions{})
 		progress := "waiting for its connections to end"
 		switch {
 		case ctx.Err() != nil:

@@ -1,0 +1,125 @@
+package plugin
+
+import (
+	"errors"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	clienttesting "k8s.io/client-go/testing"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+func TestLastReadyBackendNeedsForce(t *testing.T) {
+	type world struct {
+		binding     *v1alpha1.LBBinding
+		peer, other *v1alpha1.PeerEndpoint
+	}
+	for name, test := range map[string]struct {
+		change  func(*world)
+		refused bool
+	}{
+		"another is ready":         {func(*world) {}, false},
+		"the other is not ready":   {func(w *world) { w.other = dbPeer("b", v1alpha1.ReasonLeaseExpired) }, true},
+		"the other has no weight":  {func(w *world) { w.other.Spec.Weight = new(int32(0)) }, true},
+		"the other is not chosen":  {func(w *world) { w.other.Labels = nil }, true},
+		"the other is a stranger":  {func(w *world) { w.other.Namespace = "test" }, true},
+		"the other is skipped":     {func(w *world) { w.binding.Status.Skipped = []v1alpha1.SkippedBackend{{Name: "b"}} }, true},
+		"neither is ready":         {func(w *world) { w.peer, w.other = dbPeer("a", "NotReady"), dbPeer("b", "NotReady") }, false},
+		"the binding is for nodes": {func(w *world) { w.binding.Spec.PeerSelector, w.other.Labels = nil, nil }, false},
+		"a refused edit moved the selector": {func(w *world) {
+			w.binding.Status.AppliedSpec = w.binding.Spec.DeepCopy()
+			w.binding.Spec.PeerSelector, w.other.Labels = &metav1.LabelSelector{}, nil
+		}, true},
+		"it is lost, and kept": {func(w *world) {
+			w.binding.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionDegraded, Status: "True", Reason: v1alpha1.ReasonLivenessLost}}
+			w.peer, w.other = dbPeer("a", v1alpha1.ReasonLeaseExpired), dbPeer("b", v1alpha1.ReasonReleased)
+		}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := world{dbBinding(), dbPeer("a", v1alpha1.ReasonReady), dbPeer("b", v1alpha1.ReasonReady)}
+			test.change(&w)
+			f := newFixture(w.binding, w.peer, w.other)
+			err := f.drain(t.Context(), "a", drainOptions{})
+			if test.refused {
+				expectError(t, err, "a is the last ready backend of lbbinding/db; use --force")
+			}
+			if f.isDraining(t, "a") == test.refused {
+				t.Errorf("spec.drain is %v, with error %v", test.refused, err)
+			}
+			if err := f.drain(t.Context(), "a", drainOptions{force: true}); err != nil || !f.isDraining(t, "a") {
+				t.Errorf("--force did not drain: %v", err)
+			}
+		})
+	}
+}
+
+func TestDrainStepsBackIfTheOthersLeftMeanwhile(t *testing.T) {
+	f := newFixture(dbBinding(), dbPeer("a", v1alpha1.ReasonReady), dbPeer("b", v1alpha1.ReasonReady))
+	f.server.PrependReactor("patch", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
+		for _, name := range []string{"a", "b"} {
+			peer := dbPeer(name, v1alpha1.ReasonDraining)
+			peer.Spec.Drain = true
+			if err := f.server.Tracker().Update(action.GetResource(), peer, "prod"); err != nil {
+				t.Error(err)
+			}
+		}
+		return false, nil, nil
+	})
+	expectError(t, f.drain(t.Context(), "a", drainOptions{}), "the drain of a was undone")
+	if f.isDraining(t, "a") {
+		t.Error("a is still draining")
+	}
+}
+
+func TestDrainDoesNotGuessWhenBindingsCannotBeRead(t *testing.T) {
+	f := newFixture(dbPeer("a", v1alpha1.ReasonReady))
+	f.server.PrependReactor("list", "lbbindings", func(clienttesting.Action) (bool, runtime.Object, error) { return true, nil, errors.New("down") })
+	expectError(t, f.drain(t.Context(), "a", drainOptions{}), "--force skips this check")
+	if f.isDraining(t, "a") {
+		t.Error("a is draining")
+	}
+}
+
+func TestWaitShowsProgressAndOutlastsTheServer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, start := newFixture(dbPeer("a", v1alpha1.ReasonReady)), time.Now()
+		f.server.PrependReactor("get", "*", func(clienttesting.Action) (bool, runtime.Object, error) {
+			drained := metav1.Condition{Type: v1alpha1.ConditionDrained, Status: metav1.ConditionFalse, Message: "Waiting for db."}
+			switch elapsed := time.Since(start); {
+			case elapsed >= 8*time.Second:
+				drained.Status = metav1.ConditionTrue
+			case elapsed >= 6*time.Second:
+				return true, nil, errors.New("connection refused")
+			}
+			peer := dbPeer("a", v1alpha1.ReasonDraining)
+			peer.Spec.Drain, peer.Status.Conditions = true, []metav1.Condition{drained}
+			return true, peer, nil
+		})
+		if err := f.drain(t.Context(), "a", drainOptions{wait: true}); err != nil {
+			t.Fatal(err)
+		}
+		want := "peerendpoint/a draining\npeerendpoint/a drained\n" + "  0s: Waiting for db.\n  5s: Waiting for db.\n  6s: retrying: connection refused\n"
+		if diff := cmp.Diff(want, f.stdout.String()+f.stderr.String()); diff != "" {
+			t.Error(diff)
+		}
+	})
+}
+
+func TestWaitEndsAtTheTimeoutOrAnUndrain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(dbPeer("a", v1alpha1.ReasonReady))
+		expectError(t, f.drain(t.Context(), "a", drainOptions{wait: true, timeout: time.Minute}), "timed out after 1m0s; the drain goes on")
+		if !f.isDraining(t, "a") {
+			t.Error("the timeout lifted the drain")
+		}
+		if err := f.undrain(t.Context(), "a"); err != nil {
+			t.Fatal(err)
+		}
+		expectError(t, f.waitDrained(t.Context(), "a"), "someone else has lifted the drain")
+	})
+}

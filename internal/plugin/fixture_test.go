@@ -1,0 +1,66 @@
+package plugin
+
+import (
+	"bytes"
+	"strings"
+	"testing"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/fake"
+)
+
+// fixture is a session over canned objects, for states and faults that a real
+// server does not hold still in. test/e2e/agent runs the plug-in against one.
+type fixture struct {
+	*session
+	server         *fake.Clientset
+	stdout, stderr bytes.Buffer
+}
+
+func newFixture(objects ...runtime.Object) *fixture {
+	f := &fixture{server: fake.NewSimpleClientset(objects...)}
+	f.session = &session{client: f.server.PeeringV1alpha1(), namespace: "prod", out: &f.stdout, errOut: &f.stderr}
+	return f
+}
+
+func dbBinding() *v1alpha1.LBBinding {
+	return &v1alpha1.LBBinding{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "prod", Name: "db"},
+		Spec: v1alpha1.LBBindingSpec{
+			Provider:     "proxy",
+			PeerSelector: &metav1.LabelSelector{MatchLabels: map[string]string{"app": "db"}},
+			Ports:        []v1alpha1.BindingPort{{Port: 5432}},
+		},
+	}
+}
+
+func dbPeer(name, reason string) *v1alpha1.PeerEndpoint {
+	ready := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason}
+	if reason == v1alpha1.ReasonReady {
+		ready.Status = metav1.ConditionTrue
+	}
+	return &v1alpha1.PeerEndpoint{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "prod", Name: name, Labels: map[string]string{"app": "db"}},
+		Spec:       v1alpha1.PeerEndpointSpec{Addresses: []string{"192.0.2.1"}},
+		Status:     v1alpha1.PeerEndpointStatus{Conditions: []metav1.Condition{ready}},
+	}
+}
+
+func (f *fixture) isDraining(t *testing.T, name string) bool {
+	t.Helper()
+	peer, err := f.client.PeerEndpoints("prod").Get(t.Context(), name, metav1.GetOptions{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return peer.Spec.Drain
+}
+
+func expectError(t *testing.T, err error, want string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), want) {
+		t.Errorf("got error %v, want %q", err, want)
+	}
+}
