@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
+	"slices"
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -27,18 +28,39 @@ func (h *Heartbeat) register(ctx context.Context) (types.UID, error) {
 	if h.config.Registration == LeaseOnly {
 		return "", nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, maxTimeout)
+	writing, cancel := context.WithTimeout(ctx, maxTimeout)
 	defer cancel()
 	write := h.apply
 	if h.config.Registration == Replace {
 		write = h.replace
 	}
-	peer, err := write(ctx)
+	peer, err := write(writing)
+	if apierrors.IsInternalError(err) || writing.Err() != nil && err != nil {
+		// Heartbeats bypass admission, so a dead webhook need not keep a restarted peer out.
+		if stored := h.alreadyStored(ctx); stored != nil {
+			klog.FromContext(ctx).Error(err, "Cannot write the object; holding its lease as it is, since its labels, addresses and ports are right")
+			return stored.UID, nil
+		}
+	}
 	if err != nil {
 		return "", err
 	}
 	klog.FromContext(ctx).Info("Registered", "addresses", peer.Spec.Addresses, "drain", peer.Spec.Drain)
 	return peer.UID, nil
+}
+
+// alreadyStored returns the stored object if it sends traffic where Config.Peer would.
+func (h *Heartbeat) alreadyStored(ctx context.Context) *v1alpha1.PeerEndpoint {
+	ctx, cancel := context.WithTimeout(ctx, maxRetry)
+	defer cancel()
+	want := h.desired()
+	v1alpha1.SetObjectDefaults_PeerEndpoint(want)
+	have, err := h.client.Get(ctx, want.Name, metav1.GetOptions{})
+	if err != nil || have.Spec.Lease == nil || !hasLabels(have, want.Labels) ||
+		!slices.Equal(have.Spec.Addresses, want.Spec.Addresses) || !slices.Equal(have.Spec.Ports, want.Spec.Ports) {
+		return nil
+	}
+	return have
 }
 
 // desired is Config.Peer without what a caller may have left in it from a read.
