@@ -98,7 +98,8 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 		return provider.Status{}, err
 	}
 
-	service, err := p.ensureService(ctx, named(have.services, want.Name), want)
+	before := named(have.services, want.Name)
+	service, err := p.ensureService(ctx, before, want)
 	if errors.Is(err, errNameTaken) {
 		// If ours was replaced, its endpoints would now feed somebody else's Service.
 		if err := p.remove(ctx, have, func(name string) bool { return name == want.Name }); err != nil {
@@ -109,6 +110,13 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	}
 	if err != nil {
 		return provider.Status{}, err
+	}
+
+	if before != nil && before.UID != service.UID {
+		// The host deleted the Endpoints along with the Service that was replaced.
+		if have, err = p.read(ctx, request.Ref); err != nil {
+			return provider.Status{}, err
+		}
 	}
 
 	status := p.status(service)
