@@ -41,8 +41,8 @@ type Store struct {
 }
 
 // NewStore returns a Store whose keys are under keyPrefix, which nothing else may use.
-func NewStore(client *clientv3.Client, keyPrefix string) *Store {
-	return &Store{
+func NewStore(client *clientv3.Client, keyPrefix string, register func(...metrics.Registerable)) *Store {
+	s := &Store{
 		client:   client,
 		prefix:   strings.TrimSuffix(keyPrefix, "/") + "/",
 		inFlight: make(chan struct{}, maxCallsInFlight),
@@ -52,11 +52,11 @@ func NewStore(client *clientv3.Client, keyPrefix string) *Store {
 			StabilityLevel: metrics.ALPHA,
 		}, []string{"result"}),
 	}
-}
-
-// RegisterMetrics makes the Store count its renewals. Call it before any other method.
-func (s *Store) RegisterMetrics(register func(metrics.Registerable) error) error {
-	return register(s.renewals)
+	register(s.renewals)
+	for _, result := range []string{"renewed", "ended", "error"} {
+		s.renewals.WithLabelValues(result)
+	}
+	return s
 }
 
 // Grant starts a tenure that lasts for ttl after each renewal.

@@ -47,7 +47,8 @@ func (strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
 	peer := obj.(*peering.PeerEndpoint)
 	peer.Generation = 1
 	peer.Status = peering.PeerEndpointStatus{}
-	deriveStatus(peer, nil, metav1.Now())
+	// With this very time, a peer that has never been Ready can be told from one that has.
+	deriveStatus(peer, nil, peer.CreationTimestamp)
 }
 
 func (strategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {

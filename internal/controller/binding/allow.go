@@ -1,0 +1,123 @@
+package binding
+
+import (
+	"maps"
+	"net/netip"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// Allow fences the users of a provider. A list that is left out allows
+// everything, and an empty one nothing.
+type Allow struct {
+	// Namespaces are those whose bindings may use the provider.
+	Namespaces []string `json:"namespaces,omitempty"`
+	// Ports are the numbers and ranges, such as 1024-9999, that a binding may listen on.
+	Ports []PortRange `json:"ports,omitempty"`
+	// Addresses are the networks that spec.addresses may be in.
+	Addresses []string `json:"addresses,omitempty"`
+	// Parameters are the keys that spec.parameters may have; * stands for any text.
+	Parameters []string `json:"parameters,omitempty"`
+	// NodeSelector set to false forbids spec.nodeSelector.
+	NodeSelector *bool `json:"nodeSelector,omitempty"`
+}
+
+// PortRange is a port, or two joined by a hyphen.
+type PortRange string
+
+// UnmarshalJSON also takes a bare number, which is how YAML reads a lone port.
+func (r *PortRange) UnmarshalJSON(data []byte) error {
+	*r = PortRange(strings.Trim(string(data), `"`))
+	return nil
+}
+
+func (r PortRange) bounds() (low, high int32, ok bool) {
+	first, last, isRange := strings.Cut(string(r), "-")
+	if !isRange {
+		last = first
+	}
+	from, fromErr := strconv.ParseUint(strings.TrimSpace(first), 10, 16)
+	to, toErr := strconv.ParseUint(strings.TrimSpace(last), 10, 16)
+	return int32(from), int32(to), fromErr == nil && toErr == nil && 0 < from && from <= to
+}
+
+// Validate returns all that is wrong with the fence.
+func (a *Allow) Validate(at *field.Path) field.ErrorList {
+	var errs field.ErrorList
+	for i, namespace := range a.Namespaces {
+		if len(validation.IsDNS1123Label(namespace)) > 0 {
+			errs = append(errs, field.Invalid(at.Child("namespaces").Index(i), namespace, "must be the name of a namespace"))
+		}
+	}
+	for i, ports := range a.Ports {
+		if _, _, ok := ports.bounds(); !ok {
+			errs = append(errs, field.Invalid(at.Child("ports").Index(i), string(ports), "must be a port from 1 to 65535, or a range such as 1024-9999"))
+		}
+	}
+	for i, network := range a.Addresses {
+		if _, err := ParsePrefix(network); err != nil {
+			errs = append(errs, field.Invalid(at.Child("addresses").Index(i), network, "must be a CIDR such as 192.0.2.0/24 or 192.0.2.1/32"))
+		}
+	}
+	for i, pattern := range a.Parameters {
+		if pattern == "" || strings.ContainsAny(pattern, `?[]\`) {
+			errs = append(errs, field.Invalid(at.Child("parameters").Index(i), pattern, "must be a key, in which * stands for any text"))
+		}
+	}
+	return errs
+}
+
+// Networks returns Addresses, parsed.
+func (a *Allow) Networks() []netip.Prefix {
+	var networks []netip.Prefix
+	for _, text := range a.Addresses {
+		if network, err := ParsePrefix(text); err == nil {
+			networks = append(networks, network)
+		}
+	}
+	return networks
+}
+
+func (a *Allow) check(namespace string, spec *v1alpha1.LBBindingSpec) error {
+	if a.Namespaces != nil && !slices.Contains(a.Namespaces, namespace) {
+		return provider.NotAllowed("spec.provider: %s may not be used from the namespace %s", spec.Provider, namespace)
+	}
+	if a.NodeSelector != nil && !*a.NodeSelector && spec.NodeSelector != nil {
+		return provider.NotAllowed("spec.nodeSelector: the provider %s allows only peerSelector", spec.Provider)
+	}
+	for _, port := range spec.Ports {
+		if a.Ports != nil && !slices.ContainsFunc(a.Ports, func(r PortRange) bool {
+			low, high, ok := r.bounds()
+			return ok && low <= port.Port && port.Port <= high
+		}) {
+			return provider.NotAllowed("spec.ports: %d is not among the ports that the provider %s allows, %v", port.Port, spec.Provider, a.Ports)
+		}
+	}
+	for _, address := range parseAddresses(spec.Addresses) {
+		if a.Addresses != nil && !slices.ContainsFunc(a.Networks(), func(network netip.Prefix) bool { return network.Contains(address) }) {
+			return provider.NotAllowed("spec.addresses: %s is not within the networks that the provider %s allows, %v", address, spec.Provider, a.Addresses)
+		}
+	}
+	if a.Parameters != nil {
+		for _, key := range slices.Sorted(maps.Keys(spec.Parameters)) {
+			if !slices.ContainsFunc(a.Parameters, func(pattern string) bool { return matchesKey(pattern, key) }) {
+				return provider.NotAllowed("spec.parameters: %s is not among the keys that the provider %s allows, %v", key, spec.Provider, a.Parameters)
+			}
+		}
+	}
+	return nil
+}
+
+// matchesKey hides the slash of a prefixed key from path.Match, whose * stops at one.
+func matchesKey(pattern, key string) bool {
+	matched, _ := path.Match(strings.ReplaceAll(pattern, "/", "|"), strings.ReplaceAll(key, "/", "|"))
+	return matched
+}

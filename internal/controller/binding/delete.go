@@ -1,0 +1,102 @@
+package binding
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"slices"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/retry"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// remove deals with the balancer of a binding that is being deleted, and then lets the binding go.
+func (c *Controller) remove(ctx context.Context, e *entry, binding *v1alpha1.LBBinding) {
+	w := &e.work
+	if !slices.Contains(binding.Finalizers, v1alpha1.FinalizerLoadBalancer) {
+		w.retry = backoff{}
+		return
+	}
+	if time.Now().Before(w.retry.until) {
+		return
+	}
+	c.mu.Lock()
+	applied := e.applied
+	c.mu.Unlock()
+
+	switch {
+	case w.deleted || binding.Spec.DeletionPolicy == v1alpha1.DeletionPolicyRetain:
+	case e.lane.provider == nil && applied != nil:
+		w.refusal = c.unknownProvider(binding)
+		w.refusal.Message = "the balancer cannot be removed, because this server has no provider named " + binding.Spec.Provider +
+			"; add it to --provider-config, or set spec.deletionPolicy to Retain to leave the balancer behind"
+		c.publish(e, binding)
+		return
+	case e.lane.provider != nil:
+		// A deletion that ends at once should not race with a report that it has begun.
+		announce := time.AfterFunc(time.Second, func() { c.publishOutcome(e, &outcome{generation: binding.Generation, deleting: true}) })
+		err := c.deleteBalancer(ctx, e, applied, &binding.Spec)
+		announce.Stop()
+		if err != nil {
+			if w.settle(ctx, err); ctx.Err() == nil && !errors.Is(err, errDeposed) {
+				c.publish(e, binding)
+			}
+			return
+		}
+	}
+	w.deleted, w.retry.until = true, time.Time{}
+	c.mu.Lock()
+	e.holds.clear()
+	c.mu.Unlock()
+	if err := c.dropFinalizer(ctx, binding); err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot remove the finalizer")
+		w.retry.until = time.Now().Add(time.Second)
+	}
+}
+
+// deleteBalancer uses both specs, since either may be the one that made the balancer,
+// and some clouds find a balancer by its parameters.
+func (c *Controller) deleteBalancer(ctx context.Context, e *entry, applied, wanted *v1alpha1.LBBindingSpec) error {
+	var specs []provider.Spec
+	if applied != nil {
+		specs = append(specs, providerSpec(applied))
+	}
+	if spec := providerSpec(wanted); applied == nil || !reflect.DeepEqual(spec, specs[0]) {
+		specs = append(specs, spec)
+	}
+	for i, spec := range specs {
+		_, err := invoke(ctx, e.lane, call{verb: "delete", balancer: e.ref.ID}, func(ctx context.Context) (struct{}, error) {
+			return struct{}{}, e.lane.provider.Delete(ctx, provider.Balancer{Ref: e.ref, Spec: spec})
+		})
+		// A spec that the provider refuses, and never took, has made nothing.
+		if _, refused := errors.AsType[*provider.RefusedError](err); err != nil && (!refused || applied != nil && i == 0) {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Controller) dropFinalizer(ctx context.Context, binding *v1alpha1.LBBinding) error {
+	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
+	defer cancel()
+	client := c.config.Client.PeeringV1alpha1().LBBindings(binding.Namespace)
+	err := retry.RetryOnConflict(retry.DefaultRetry, func() error {
+		current, err := client.Get(ctx, binding.Name, metav1.GetOptions{})
+		if err != nil || current.UID != binding.UID {
+			return err
+		}
+		current.Finalizers = slices.DeleteFunc(current.Finalizers, func(name string) bool { return name == v1alpha1.FinalizerLoadBalancer })
+		_, err = client.Update(ctx, current, metav1.UpdateOptions{})
+		return err
+	})
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
+}

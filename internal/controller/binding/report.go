@@ -1,0 +1,142 @@
+package binding
+
+import (
+	"context"
+	"reflect"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// countsDelay gathers a burst of membership changes into one write for each
+// binding, and keeps those writes from competing with the calls to providers.
+const countsDelay = 500 * time.Millisecond
+
+// publish hands the state of a binding's work to the reporters.
+func (c *Controller) publish(e *entry, binding *v1alpha1.LBBinding) {
+	w := &e.work
+	c.mu.Lock()
+	applied := e.applied
+	c.mu.Unlock()
+	c.publishOutcome(e, &outcome{
+		generation: binding.Generation, deleting: deleting(binding), refusal: w.refusal, failure: w.failure,
+		held: w.held, applied: applied, id: e.ref.ID,
+		current: applied == &binding.Spec || equality.Semantic.DeepEqual(applied, &binding.Spec),
+	})
+}
+
+func (c *Controller) publishOutcome(e *entry, o *outcome) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e.binding == nil {
+		return
+	}
+	was := e.outcome
+	e.outcome = o
+	c.config.Metrics.moveBinding(was, o)
+	if o.refusal != nil && o.refusal.Reason == v1alpha1.ReasonConflict {
+		c.conflicted.add(e.lane, e)
+	} else {
+		c.conflicted.remove(e.lane, e)
+	}
+	switch {
+	case !onlyCountsDiffer(was, o):
+		c.reports.Add(e.key)
+	case !e.reportDue:
+		e.reportDue = true
+		c.reports.AddAfter(e.key, countsDelay)
+	}
+}
+
+func onlyCountsDiffer(a, b *outcome) bool {
+	calm := func(o *outcome) bool { return o != nil && o.held != nil && o.refusal == nil && o.failure == nil }
+	return calm(a) && calm(b) && a.generation == b.generation && a.held.kept == b.held.kept && a.held.adopted == b.held.adopted &&
+		anyReady(a.held.backends) == anyReady(b.held.backends) && reflect.DeepEqual(a.held.status, b.held.status)
+}
+
+// report writes a binding's status if it has changed.
+func (c *Controller) report(ctx context.Context, key cache.ObjectName) {
+	var binding *v1alpha1.LBBinding
+	var o *outcome
+	c.mu.Lock()
+	if e := c.entries[key]; e != nil {
+		binding, o, e.reportDue = e.binding, e.outcome, false
+	}
+	c.mu.Unlock()
+	if o == nil {
+		c.reports.Forget(key)
+		return
+	}
+	updated := *binding
+	updated.Status = o.status(&binding.Status, metav1.Now())
+	if equality.Semantic.DeepEqual(&updated.Status, &binding.Status) {
+		c.reports.Forget(key)
+		return
+	}
+	// The server keeps the stored ones when a write has none.
+	updated.ManagedFields = nil
+
+	writeCtx, cancel := context.WithTimeout(ctx, writeTimeout)
+	defer cancel()
+	_, err := c.config.Client.PeeringV1alpha1().LBBindings(key.Namespace).UpdateStatus(writeCtx, &updated, metav1.UpdateOptions{})
+	switch {
+	case err == nil:
+		c.reports.Forget(key)
+		c.recordTransitions(binding, &updated.Status)
+	case apierrors.IsNotFound(err) || ctx.Err() != nil:
+		c.reports.Forget(key)
+	default:
+		if !apierrors.IsConflict(err) {
+			klog.FromContext(ctx).Error(err, "Cannot write status", "binding", key)
+		}
+		c.reports.AddRateLimited(key)
+	}
+}
+
+// recordTransitions skips a Service's binding, whose events go on the Service.
+func (c *Controller) recordTransitions(binding *v1alpha1.LBBinding, status *v1alpha1.LBBindingStatus) {
+	if c.config.Host == nil || binding.Spec.Service != nil {
+		return
+	}
+	for _, event := range transitions(&binding.Status, status) {
+		c.config.Host.Events.Event(binding, event.kind, event.reason, event.message)
+	}
+}
+
+type event struct{ kind, reason, message string }
+
+// transitions follows Ready, whose reason tells of Accepted and Programmed too, and Degraded.
+func transitions(before, after *v1alpha1.LBBindingStatus) []event {
+	find := func(status *v1alpha1.LBBindingStatus, kind string) metav1.Condition {
+		if condition := meta.FindStatusCondition(status.Conditions, kind); condition != nil {
+			return *condition
+		}
+		return metav1.Condition{}
+	}
+	var events []event
+	switch was, is := find(before, v1alpha1.ConditionReady), find(after, v1alpha1.ConditionReady); is.Reason {
+	case was.Reason:
+	case v1alpha1.ReasonReady:
+		events = append(events, event{corev1.EventTypeNormal, is.Reason, "The balancer is programmed and has a ready backend."})
+	case v1alpha1.ReasonPending, v1alpha1.ReasonDeleting:
+		events = append(events, event{corev1.EventTypeNormal, is.Reason, is.Message})
+	default:
+		events = append(events, event{corev1.EventTypeWarning, is.Reason, is.Message})
+	}
+	switch was, is := find(before, v1alpha1.ConditionDegraded), find(after, v1alpha1.ConditionDegraded); is.Reason {
+	case was.Reason:
+	case "":
+		events = append(events, event{corev1.EventTypeNormal, "Recovered", "The balancer is no longer degraded."})
+	default:
+		events = append(events, event{corev1.EventTypeWarning, is.Reason, is.Message})
+	}
+	return events
+}

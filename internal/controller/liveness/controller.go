@@ -1,0 +1,197 @@
+// Package liveness turns lapsed leases and probe results into peers' status, and
+// deletes the peers whose lease policy asks for it.
+package liveness
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/workqueue"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/lease"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
+	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
+)
+
+const (
+	workers     = 16
+	syncTimeout = 15 * time.Second
+	byUID       = "liveness/uid"
+)
+
+// Config is what a Controller needs.
+type Config struct {
+	// Client must be the loopback client.
+	Client  clientset.Interface
+	Peers   peeringinformers.PeerEndpointInformer
+	Leases  *lease.Store
+	Metrics *Metrics
+
+	// Spared tells whether an expired peer must not be deleted yet.
+	Spared func(*v1alpha1.PeerEndpoint) bool
+	// ProbeCertificate, if set, supplies the client certificate of HTTPS probes.
+	ProbeCertificate func(*tls.CertificateRequestInfo) (*tls.Certificate, error)
+}
+
+// Controller serves one term of leadership.
+type Controller struct {
+	config  Config
+	queue   workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	synced  cache.InformerSynced
+	outages *outages
+	// running waits for the workers and the probes.
+	running sync.WaitGroup
+
+	mu sync.Mutex
+	// alive mirrors the lease store. It only saves asking: no peer expires on its word.
+	alive  sets.Set[types.UID]
+	probes map[cache.ObjectName]*runningProbe
+}
+
+// New registers with the informer, which the caller then starts.
+func New(config Config) (*Controller, error) {
+	c := &Controller{
+		config: config,
+		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
+			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](20*time.Millisecond, 2*time.Second),
+			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "liveness"}),
+		outages: &outages{},
+		alive:   sets.New[types.UID](),
+		probes:  map[cache.ObjectName]*runningProbe{},
+	}
+	informer := config.Peers.Informer()
+	if err := informer.AddIndexers(cache.Indexers{byUID: func(object any) ([]string, error) {
+		return []string{string(object.(*v1alpha1.PeerEndpoint).UID)}, nil
+	}}); err != nil {
+		return nil, err
+	}
+	registration, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    func(peer any) { c.changed(nil, peer) },
+		UpdateFunc: c.changed,
+		DeleteFunc: func(peer any) {
+			if tombstone, ok := peer.(cache.DeletedFinalStateUnknown); ok {
+				peer = tombstone.Obj
+			}
+			c.changed(peer, nil)
+		},
+	})
+	if err != nil {
+		return nil, err
+	}
+	c.synced = registration.HasSynced
+	return c, nil
+}
+
+func (c *Controller) changed(before, after any) {
+	note := func(object any, count float64) {
+		if peer, ok := object.(*v1alpha1.PeerEndpoint); ok {
+			c.config.Metrics.countPeer(peer, count)
+			c.queue.Add(cache.MetaObjectToName(peer))
+		}
+	}
+	note(before, -1)
+	note(after, 1)
+}
+
+// Run works until ctx ends, and returns once its workers and probes have stopped.
+func (c *Controller) Run(ctx context.Context) error {
+	defer c.running.Wait()
+	context.AfterFunc(ctx, c.queue.ShutDown)
+	c.running.Go(func() { c.outages.watch(ctx, c.config.Leases.Ping) })
+	c.running.Go(func() { wait.UntilWithContext(ctx, c.followLeases, 250*time.Millisecond) })
+	if cache.WaitForCacheSync(ctx.Done(), c.synced) {
+		for range workers {
+			c.running.Go(func() {
+				for c.next(ctx) {
+				}
+			})
+		}
+	}
+	<-ctx.Done()
+	return nil
+}
+
+func (c *Controller) followLeases(ctx context.Context) {
+	err := c.config.Leases.Watch(ctx,
+		func(peers []types.UID) {
+			alive := sets.New(peers...)
+			c.mu.Lock()
+			lapsed := c.alive.Difference(alive)
+			c.alive = alive
+			c.mu.Unlock()
+			for peer := range lapsed {
+				c.enqueueUID(peer)
+			}
+		},
+		func(peer types.UID, alive bool) {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			if alive {
+				c.alive.Insert(peer)
+			} else {
+				c.alive.Delete(peer)
+				c.enqueueUID(peer)
+			}
+		})
+	klog.FromContext(ctx).V(2).Info("Listing the leases again", "reason", err)
+}
+
+func (c *Controller) enqueueUID(uid types.UID) {
+	peers, _ := c.config.Peers.Informer().GetIndexer().ByIndex(byUID, string(uid))
+	for _, peer := range peers {
+		c.queue.Add(cache.MetaObjectToName(peer.(*v1alpha1.PeerEndpoint)))
+	}
+}
+
+func (c *Controller) next(ctx context.Context) bool {
+	key, done := c.queue.Get()
+	if done || ctx.Err() != nil {
+		return false
+	}
+	defer c.queue.Done(key)
+	err := c.sync(ctx, key)
+	if err == nil || apierrors.IsNotFound(err) {
+		c.queue.Forget(key)
+		return true
+	}
+	if !apierrors.IsConflict(err) && !errors.Is(err, context.Canceled) {
+		klog.FromContext(ctx).Error(err, "Cannot update a peer's liveness", "peer", key)
+	}
+	c.queue.AddRateLimited(key)
+	return true
+}
+
+func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
+	peer, err := c.config.Peers.Lister().PeerEndpoints(key.Namespace).Get(key.Name)
+	if err != nil {
+		c.stopProbe(key)
+		return err
+	}
+	verdict := c.probeVerdict(ctx, key, peer)
+	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
+	defer cancel()
+
+	switch record := peer.Status.Lease; {
+	case verdict != nil && (peer.Status.Probe == nil || peer.Status.Probe.Result != verdict.Result):
+		// The write brings the peer back here for the rest.
+		peer = peer.DeepCopy()
+		peer.Status.Probe = verdict
+		return c.writeStatus(ctx, peer)
+	case record == nil || peer.Spec.Lease == nil:
+		return nil
+	case record.EndTime == nil:
+		return c.expire(ctx, key, peer)
+	default:
+		return c.reap(ctx, key, peer)
+	}
+}

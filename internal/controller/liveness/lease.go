@@ -1,0 +1,80 @@
+package liveness
+
+import (
+	"context"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// sparedPoll is how often the reaper asks again after a peer that a binding keeps.
+const sparedPoll = 2 * time.Second
+
+// expire ends the record of a peer whose lease has lapsed.
+func (c *Controller) expire(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) error {
+	c.mu.Lock()
+	alive := c.alive.Has(peer.UID)
+	c.mu.Unlock()
+	if alive {
+		return nil
+	}
+	duration := time.Duration(peer.Spec.Lease.DurationSeconds) * time.Second
+	if grace := c.outages.grace(duration, time.Now()); grace > 0 {
+		c.queue.AddAfter(key, grace)
+		return nil
+	}
+	alive, err := c.config.Leases.Alive(ctx, peer.UID)
+	if err != nil {
+		return err
+	}
+	// Asked again, in case the answer was what an outage held up.
+	if alive || c.outages.grace(duration, time.Now()) > 0 {
+		// The mirror is behind, and might miss both ends of this tenure.
+		c.queue.AddAfter(key, time.Second)
+		return nil
+	}
+
+	// A heartbeat since the peer was read has changed its resourceVersion, and fails this write.
+	peer = peer.DeepCopy()
+	peer.Status.Lease.EndTime = ptr.To(metav1.NowMicro())
+	if err := c.writeStatus(ctx, peer); err != nil {
+		return err
+	}
+	c.config.Metrics.expiries.Inc()
+	klog.FromContext(ctx).V(1).Info("A lease expired", "peer", key, "holder", peer.Status.Lease.Holder)
+	return nil
+}
+
+// reap deletes a peer whose lease ended as long ago as its policy allows.
+func (c *Controller) reap(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) error {
+	record, after := peer.Status.Lease, peer.Spec.Lease.DeleteAfterExpirySeconds
+	released := record.State == v1alpha1.LeaseStateReleased
+	if released {
+		after = peer.Spec.Lease.DeleteAfterReleaseSeconds
+	}
+	if after == nil || peer.Spec.Drain || peer.DeletionTimestamp != nil {
+		return nil
+	}
+	if left := time.Until(record.EndTime.Add(time.Duration(*after) * time.Second)); left > 0 {
+		c.queue.AddAfter(key, left)
+		return nil
+	}
+	if !released && c.config.Spared(peer) {
+		c.queue.AddAfter(key, sparedPoll)
+		return nil
+	}
+	// The preconditions keep a peer that has just come back.
+	return c.config.Client.PeeringV1alpha1().PeerEndpoints(key.Namespace).Delete(ctx, key.Name, metav1.DeleteOptions{
+		Preconditions: &metav1.Preconditions{UID: &peer.UID, ResourceVersion: &peer.ResourceVersion},
+	})
+}
+
+func (c *Controller) writeStatus(ctx context.Context, peer *v1alpha1.PeerEndpoint) error {
+	_, err := c.config.Client.PeeringV1alpha1().PeerEndpoints(peer.Namespace).UpdateStatus(ctx, peer, metav1.UpdateOptions{})
+	return err
+}
