@@ -1,0 +1,195 @@
+// Package peerproxy makes replicas of mixed versions answer as one API server. It
+// suits any server built on k8s.io/apiserver, and covers the groups under /apis.
+//
+// Each replica publishes what it serves in the spec.apis of a PeerEndpoint, as
+// package heartbeat does. A request for a resource that only other replicas serve
+// goes to a live one, as the same user. If none is live the answer is 503, and never
+// the 404 from which a controller would conclude that the object is gone. Discovery
+// and OpenAPI v3 show what all the replicas serve.
+//
+// A server calls ApplyTo on its configuration, puts WrapHandler innermost in its
+// handler chain, and keeps Run running. examples/mixed-version is a whole one.
+package peerproxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
+)
+
+// lookupTimeout bounds what a request may wait for before it is routed. The host
+// cluster gives up on discovery after five seconds.
+const lookupTimeout = 2 * time.Second
+
+// Config describes one replica to New.
+type Config struct {
+	// Client lists and watches PeerEndpoints: the PeeringV1alpha1() of a clientset.
+	Client peeringclient.PeerEndpointsGetter
+	// Self is the PeerEndpoint that this replica registers. Its spec.apis must list
+	// all that it serves under /apis. The other replicas are the peers in its namespace
+	// that have all of its labels, so only replicas should be able to write such peers.
+	// They are dialled at their first address and their first port.
+	Self *v1alpha1.PeerEndpoint
+
+	// CAFile holds the authorities that sign the replicas' certificates.
+	CAFile string
+	// CertFile and KeyFile hold this replica's client certificate, which it shows at
+	// both ends of a connection to another. Whoever has one from CAFile with the same
+	// common name is a replica, and may act as any user. All three files are read
+	// again when they change.
+	CertFile, KeyFile string
+}
+
+// Proxy routes requests between the replicas of one API server.
+type Proxy struct {
+	peers    peeringclient.PeerEndpointInterface
+	self     string
+	selector labels.Selector
+	local    served
+
+	trust   *trust
+	catalog catalog
+	metrics proxyMetrics
+
+	// routes is nil until synced is closed.
+	routes atomic.Pointer[routes]
+	synced chan struct{}
+}
+
+// New checks config and reads its files. It contacts nobody.
+func New(config Config) (*Proxy, error) {
+	switch self := config.Self; {
+	case config.Client == nil:
+		return nil, errors.New("peerproxy: Client is required")
+	case self == nil || self.Namespace == "" || self.Name == "":
+		return nil, errors.New("peerproxy: Self needs a namespace and a name")
+	case len(self.Labels) == 0:
+		return nil, errors.New("peerproxy: Self needs the labels that tell replicas from other peers")
+	case len(self.Spec.APIs) == 0 || len(self.Spec.Ports) == 0:
+		return nil, errors.New("peerproxy: Self needs spec.apis and a port")
+	case config.CAFile == "" || config.CertFile == "" || config.KeyFile == "":
+		return nil, errors.New("peerproxy: CAFile, CertFile and KeyFile are all required")
+	}
+	selector, err := labels.ValidatedSelectorFromSet(config.Self.Labels)
+	if err != nil {
+		return nil, fmt.Errorf("peerproxy: the labels of Self: %w", err)
+	}
+	trust, err := newTrust(config.CAFile, config.CertFile, config.KeyFile)
+	if err != nil {
+		return nil, fmt.Errorf("peerproxy: %w", err)
+	}
+	return &Proxy{
+		peers:    config.Client.PeerEndpoints(config.Self.Namespace),
+		self:     config.Self.Name,
+		selector: selector,
+		local:    servedBy(config.Self),
+		trust:    trust,
+		metrics:  newMetrics(),
+		synced:   make(chan struct{}),
+	}, nil
+}
+
+// Run follows the other replicas until ctx ends. Call it once. While the
+// PeerEndpoints cannot be read, routing goes by what was last known.
+func (p *Proxy) Run(ctx context.Context) {
+	changed := make(chan struct{}, 1)
+	notify := func() {
+		select {
+		case changed <- struct{}{}:
+		default:
+		}
+	}
+	store, informer := cache.NewInformerWithOptions(cache.InformerOptions{
+		ObjectType:    &v1alpha1.PeerEndpoint{},
+		ListerWatcher: p.listWatch(),
+		Handler: cache.ResourceEventHandlerFuncs{
+			AddFunc:    func(any) { notify() },
+			UpdateFunc: func(_, _ any) { notify() },
+			DeleteFunc: func(any) { notify() },
+		},
+	})
+	go informer.RunWithContext(ctx)
+	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
+		return
+	}
+	for {
+		var peers []*v1alpha1.PeerEndpoint
+		for _, item := range store.List() {
+			peers = append(peers, item.(*v1alpha1.PeerEndpoint))
+		}
+		routes := newRoutes(p.self, p.local, peers)
+		if p.routes.Swap(routes) == nil {
+			close(p.synced)
+		}
+		p.catalog.prune(routes)
+		// Now, and not at the first discovery request: by then the replica may be down.
+		go p.keepDescribing(ctx, routes)
+		select {
+		case <-ctx.Done():
+			return
+		case <-changed:
+		}
+	}
+}
+
+// HasSynced tells whether Run has read all the replicas once. Until then, each
+// request that this replica cannot serve has to list them.
+func (p *Proxy) HasSynced() bool { return p.routes.Load() != nil }
+
+// WaitForSync returns nil once HasSynced is true, or an error if ctx ends first.
+func (p *Proxy) WaitForSync(ctx context.Context) error {
+	select {
+	case <-p.synced:
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("peerproxy: waiting for the list of replicas: %w", context.Cause(ctx))
+	}
+}
+
+// routesFor returns the cached routes if they are enough, and otherwise reads the
+// replicas afresh: a cache that lags behind a new replica must not cause a 404.
+func (p *Proxy) routesFor(ctx context.Context, enough func(*routes) bool) (*routes, error) {
+	if cached := p.routes.Load(); cached != nil && enough(cached) {
+		return cached, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	list, err := p.peers.List(ctx, metav1.ListOptions{LabelSelector: p.selector.String()})
+	if err != nil {
+		return nil, fmt.Errorf("cannot tell what the other replicas serve: %w", err)
+	}
+	var peers []*v1alpha1.PeerEndpoint
+	for i := range list.Items {
+		peers = append(peers, &list.Items[i])
+	}
+	return newRoutes(p.self, p.local, peers), nil
+}
+
+func (p *Proxy) listWatch() cache.ListerWatcher {
+	return listThenWatch{&cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			options.LabelSelector = p.selector.String()
+			return p.peers.List(ctx, options)
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			options.LabelSelector = p.selector.String()
+			return p.peers.Watch(ctx, options)
+		},
+	}}
+}
+
+// listThenWatch turns streamed lists off: there are few replicas, and a fake client never completes one.
+type listThenWatch struct{ *cache.ListWatch }
+
+func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
