@@ -25,7 +25,7 @@ type timing struct {
 // A frozen member is found within the period plus the timeout, and a dead one
 // within two periods. One long wait does that with fewer false alarms than
 // several short ones.
-var defaultTiming = timing{checkPeriod: 500 * time.Millisecond, checkTimeout: 2 * time.Second, retryRefused: 5 * time.Second}
+var defaultTiming = timing{checkPeriod: 500 * time.Millisecond, checkTimeout: 1500 * time.Millisecond, retryRefused: 5 * time.Second}
 
 const messageInterval = 30 * time.Second
 

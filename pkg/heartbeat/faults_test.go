@@ -1,0 +1,215 @@
+package heartbeat
+
+import (
+	"context"
+	"errors"
+	"math/rand"
+	"slices"
+	"sync"
+	"testing"
+	"testing/quick"
+	"testing/synctest"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
+)
+
+const testDuration = 6 * time.Second
+
+// faulty stands in for a server so that faults can be timed on a fake clock.
+type faulty struct {
+	peeringclient.PeerEndpointInterface
+
+	mu sync.Mutex
+	// The fault of each kind of request, or nil.
+	patch, lease func(context.Context) error
+	stored       *v1alpha1.PeerEndpoint
+	beats        []v1alpha1.PeerLeaseSpec
+	times        []time.Time
+}
+
+func hang(ctx context.Context) error {
+	<-ctx.Done()
+	return ctx.Err()
+}
+
+func refuse(context.Context) error { return errors.New("connection refused") }
+
+func (f *faulty) PeerEndpoints(string) peeringclient.PeerEndpointInterface { return f }
+
+func (f *faulty) Get(context.Context, string, metav1.GetOptions) (*v1alpha1.PeerEndpoint, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.stored.DeepCopy(), nil
+}
+
+func (f *faulty) Patch(ctx context.Context, name string, _ types.PatchType, _ []byte, _ metav1.PatchOptions, _ ...string) (*v1alpha1.PeerEndpoint, error) {
+	if f.patch != nil {
+		return nil, f.patch(ctx)
+	}
+	return f.Get(ctx, name, metav1.GetOptions{})
+}
+
+func (f *faulty) CreateLease(ctx context.Context, _ string, beat *v1alpha1.PeerLease, _ metav1.CreateOptions) (*v1alpha1.PeerLease, error) {
+	f.mu.Lock()
+	f.beats, f.times = append(f.beats, beat.Spec), append(f.times, time.Now())
+	fault := f.lease
+	f.mu.Unlock()
+	if fault != nil {
+		return nil, fault(ctx)
+	}
+	return &v1alpha1.PeerLease{Status: v1alpha1.PeerLeaseStatus{DurationSeconds: int32(testDuration / time.Second)}}, nil
+}
+
+// during lets time pass under a fault, and returns the heartbeats sent meanwhile.
+func (f *faulty) during(d time.Duration, fault func(context.Context) error) ([]v1alpha1.PeerLeaseSpec, []time.Time) {
+	f.mu.Lock()
+	f.lease, f.beats, f.times = fault, nil, nil
+	f.mu.Unlock()
+	time.Sleep(d)
+	synctest.Wait()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return slices.Clone(f.beats), slices.Clone(f.times)
+}
+
+func testPeer() *v1alpha1.PeerEndpoint {
+	return &v1alpha1.PeerEndpoint{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "a"},
+		Spec:       v1alpha1.PeerEndpointSpec{Addresses: []string{"192.0.2.1"}, Lease: &v1alpha1.LeasePolicy{}},
+	}
+}
+
+// start runs a Heartbeat. stop returns what Run did.
+func start(t *testing.T, config Config) (beat *Heartbeat, stop func() error) {
+	t.Helper()
+	config.Peer = testPeer()
+	beat, err := New(config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	ctx, cancel := context.WithCancel(klog.NewContext(t.Context(), klog.Logger{}))
+	done := make(chan error, 1)
+	go func() { done <- beat.Run(ctx) }()
+	synctest.Wait()
+	stop = sync.OnceValue(func() error { cancel(); return <-done })
+	t.Cleanup(func() { _ = stop() })
+	return beat, stop
+}
+
+func TestRenewsAtAThirdOfTheServersDuration(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server := &faulty{stored: testPeer()}
+		beat, _ := start(t, Config{Client: server})
+		if beats, _ := server.during(10*testDuration, nil); len(beats) != 30 || len(slices.Compact(beats)) != 1 || beats[0].TakeOver {
+			t.Errorf("ten durations had the heartbeats %+v", beats)
+		}
+		beat.SetReady(false)
+		synctest.Wait()
+		if last := server.beats[len(server.beats)-1]; last.State != v1alpha1.LeaseStateNotReady || last.Sequence != 2 {
+			t.Errorf("straight after SetReady, the last heartbeat is %+v", last)
+		}
+	})
+}
+
+func TestIsHeardWithinTheLeaseAfterAnyOutage(t *testing.T) {
+	for name, fault := range map[string]func(context.Context) error{"refusing": refuse, "frozen": hang} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				server := &faulty{stored: testPeer()}
+				start(t, Config{Client: server})
+				beats, times := server.during(time.Hour, fault)
+				if times[1].Sub(times[0]) >= testDuration*2/3 || len(beats) > 3700 {
+					t.Errorf("%d attempts in an hour, the first two %v apart", len(beats), times[1].Sub(times[0]))
+				}
+				if slices.ContainsFunc(beats, func(beat v1alpha1.PeerLeaseSpec) bool { return beat.TakeOver }) {
+					t.Error("a retry would displace a successor")
+				}
+				if beats, _ := server.during(testDuration, nil); len(beats) == 0 {
+					t.Error("no heartbeat within one duration of the server's return")
+				}
+			})
+		})
+	}
+}
+
+func TestStoppingIsBoundedWhileTheServerIsFrozen(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server := &faulty{stored: testPeer(), lease: hang}
+		beat, stop := start(t, Config{Client: server, ReleaseTimeout: time.Second})
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		if err := beat.Drain(ctx); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("Drain returned %v", err)
+		}
+		began := time.Now()
+		if err := stop(); err == nil || time.Since(began) != time.Second {
+			t.Errorf("Run returned %v after %v", err, time.Since(began))
+		}
+		if last := server.beats[len(server.beats)-1]; last.State != v1alpha1.LeaseStateReleased || last.TakeOver {
+			t.Errorf("the last heartbeat is %+v", last)
+		}
+	})
+}
+
+func TestPeerThatNeverBecameReadySendsNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server := &faulty{patch: func(context.Context) error { t.Error("it registered"); return nil }}
+		beat, stop := start(t, Config{Client: server, WaitReady: func(context.Context) bool { return false }})
+		time.Sleep(time.Minute)
+		if err := errors.Join(beat.Drain(t.Context()), stop()); err != nil || len(server.beats) > 0 {
+			t.Errorf("got error %v and the heartbeats %+v", err, server.beats)
+		}
+	})
+}
+
+func TestDeadWebhookKeepsOutOnlyAPeerThatHasMoved(t *testing.T) {
+	failed := func(context.Context) error { return apierrors.NewInternalError(errors.New("failed calling webhook")) }
+	for _, fault := range []func(context.Context) error{failed, hang} {
+		for address, want := range map[string]bool{"192.0.2.1": true, "192.0.2.2": false} {
+			synctest.Test(t, func(t *testing.T) {
+				server := &faulty{stored: testPeer(), patch: fault}
+				server.stored.Spec.Addresses[0] = address
+				start(t, Config{Client: server})
+				if beats, _ := server.during(time.Minute, nil); (len(beats) > 0) != want {
+					t.Errorf("stored at %s, it sent %d heartbeats", address, len(beats))
+				}
+			})
+		}
+	}
+}
+
+func TestRetriesStayWithinAThirdOfTheLease(t *testing.T) {
+	property := func(failures uint32, seconds uint16) bool {
+		duration := time.Duration(seconds%3599+2) * time.Second
+		delay := retryDelay(int(failures>>(failures%32)), duration)
+		return delay > 0 && delay <= duration/3
+	}
+	if err := quick.Check(property, &quick.Config{MaxCount: 2000, Rand: rand.New(rand.NewSource(1))}); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestBadConfigIsRefused(t *testing.T) {
+	for name, change := range map[string]func(*Config){
+		"no client":            func(c *Config) { c.Client = nil },
+		"no peer":              func(c *Config) { c.Peer = nil },
+		"no namespace":         func(c *Config) { c.Peer.Namespace = "" },
+		"no address":           func(c *Config) { c.Peer.Spec.Addresses = nil },
+		"drain":                func(c *Config) { c.Peer.Spec.Drain = true },
+		"unknown registration": func(c *Config) { c.Registration = LeaseOnly + 1 },
+		"negative timeout":     func(c *Config) { c.ReleaseTimeout = -1 },
+	} {
+		config := Config{Client: &faulty{}, Peer: testPeer()}
+		change(&config)
+		if _, err := New(config); err == nil {
+			t.Errorf("%s: accepted", name)
+		}
+	}
+}
