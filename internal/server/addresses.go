@@ -53,7 +53,7 @@ func (o *Options) servingHosts() []string {
 	}
 	hostname, _ := os.Hostname()
 	for _, host := range append([]string{hostname, o.Generic.ExternalHost}, o.TLSSANs...) {
-		if validateHost(host) == nil {
+		if ValidateHost(host) == nil {
 			hosts = append(hosts, host)
 		}
 	}

@@ -17,7 +17,8 @@ const replicaServerName = "replica.peer-apiserver.io"
 
 const adminKubeconfigLifetime = 365 * 24 * time.Hour
 
-func adminKubeconfigPath(dataDir string) string { return filepath.Join(dataDir, "admin.kubeconfig") }
+// AdminKubeconfigPath is where a standalone server leaves credentials for its owner.
+func AdminKubeconfigPath(dataDir string) string { return filepath.Join(dataDir, "admin.kubeconfig") }
 
 func (s *Server) runFile(name string) string { return filepath.Join(s.options.DataDir, "run", name) }
 
@@ -73,5 +74,5 @@ func (s *Server) writeAdminKubeconfig() error {
 	if err != nil {
 		return err
 	}
-	return atomicfile.Write(adminKubeconfigPath(s.options.DataDir), kubeconfig, 0o600)
+	return atomicfile.Write(AdminKubeconfigPath(s.options.DataDir), kubeconfig, 0o600)
 }

@@ -12,10 +12,13 @@ import (
 	logsapi "k8s.io/component-base/logs/api/v1"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+	"github.com/peer-apiserver/peer-apiserver/internal/discovery/etcd"
+	"github.com/peer-apiserver/peer-apiserver/internal/discovery/kubeapiserver"
 )
 
 const (
-	defaultDataDir    = "/var/lib/peer-apiserver"
+	// DefaultDataDir is the default of --data-dir.
+	DefaultDataDir    = "/var/lib/peer-apiserver"
 	defaultSecurePort = 8443
 	defaultEtcdPrefix = "/peer-apiserver"
 
@@ -33,7 +36,15 @@ type Options struct {
 	ProbeKeyFile     string
 
 	ProviderConfig string
+	CloudProvider  string
+	CloudConfig    string
 	ResyncPeriod   time.Duration
+
+	LoadBalancerClass       string
+	HandleUnclassedServices bool
+
+	DiscoverKubeAPIServers *kubeapiserver.Options
+	DiscoverEtcd           *etcd.Options
 
 	PeerAdvertiseIP   net.IP
 	PeerAdvertisePort int
@@ -49,19 +60,21 @@ type Options struct {
 	Logs    *logsapi.LoggingConfiguration
 
 	// ExtraProviders are added to the configured ones. Tests inject faults with them.
-	ExtraProviders map[string]binding.Provider
+	ExtraProviders map[string]*binding.Provider
 }
 
 // NewOptions returns the defaults.
 func NewOptions() *Options {
 	o := &Options{
-		DataDir:             defaultDataDir,
-		ResyncPeriod:        5 * time.Minute,
-		CertificateLifetime: 90 * 24 * time.Hour,
-		Generic:             genericoptions.NewServerRunOptions(),
-		API:                 genericoptions.NewRecommendedOptions(defaultEtcdPrefix, nil),
-		Enabled:             genericoptions.NewAPIEnablementOptions(),
-		Logs:                logsapi.NewLoggingConfiguration(),
+		DataDir:                DefaultDataDir,
+		ResyncPeriod:           5 * time.Minute,
+		CertificateLifetime:    90 * 24 * time.Hour,
+		DiscoverKubeAPIServers: kubeapiserver.NewOptions(),
+		DiscoverEtcd:           etcd.NewOptions(),
+		Generic:                genericoptions.NewServerRunOptions(),
+		API:                    genericoptions.NewRecommendedOptions(defaultEtcdPrefix, nil),
+		Enabled:                genericoptions.NewAPIEnablementOptions(),
+		Logs:                   logsapi.NewLoggingConfiguration(),
 	}
 	// Without it a shutdown waits a minute for watches that never end.
 	o.Generic.ShutdownWatchTerminationGracePeriod = 2 * time.Second
@@ -93,9 +106,19 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 	fs = sets.FlagSet("balancers")
 	fs.StringVar(&o.ProviderConfig, "provider-config", o.ProviderConfig,
 		"File with a ProviderConfiguration. Unset gives the proxy provider when standalone, and the service provider otherwise.")
+	fs.StringVar(&o.CloudProvider, "cloud-provider", o.CloudProvider,
+		"A cloud that is linked in, such as aws. It becomes a provider of that name, and the default unless --provider-config names one.")
+	fs.StringVar(&o.CloudConfig, "cloud-config", o.CloudConfig, "The cloud's own configuration file, as a cloud controller manager takes it.")
 	fs.StringVar(&o.ClusterName, "cluster-name", o.ClusterName,
 		"Name from which balancers' identities derive; it cannot change while bindings exist. Unset means the UID of the host's kube-system namespace, or when standalone a random name kept in the data directory.")
 	fs.DurationVar(&o.ResyncPeriod, "resync-period", o.ResyncPeriod, "How often every balancer is checked for drift.")
+	fs.StringVar(&o.LoadBalancerClass, "load-balancer-class", o.LoadBalancerClass,
+		"Give each Service of type LoadBalancer with this class a balancer over the Nodes, from the default provider.")
+	fs.BoolVar(&o.HandleUnclassedServices, "handle-unclassed-services", o.HandleUnclassedServices,
+		"Do the same for such Services with no class. Turn the cloud controller manager's service controller off first.")
+
+	o.DiscoverKubeAPIServers.AddFlags(sets.FlagSet("discovery"))
+	o.DiscoverEtcd.AddFlags(sets.FlagSet("discovery"))
 
 	fs = sets.FlagSet("replicas")
 	fs.IPVar(&o.PeerAdvertiseIP, "peer-advertise-ip", o.PeerAdvertiseIP,

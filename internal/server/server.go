@@ -94,7 +94,7 @@ func (s *Server) build(ctx context.Context) (err error) {
 	if s.options.InjectCABundle {
 		s.tasks = append(s.tasks, s.keepCABundle)
 	}
-	return errors.Join(s.addRegistration(), s.addControlLoops(ctx))
+	return errors.Join(s.writeAccess(), s.addRegistration(), s.addControlLoops(ctx))
 }
 
 // Run serves until ctx ends, shuts down gracefully, and releases what New claimed.

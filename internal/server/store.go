@@ -75,7 +75,7 @@ func (s *Server) connectStore(egress *egressselector.EgressSelector) error {
 	if err != nil {
 		return err
 	}
-	s.store.leases = lease.NewStore(heartbeats, s.store.key("leases"))
+	s.store.leases = lease.NewStore(heartbeats, s.store.key("leases"), registerMetrics)
 	s.store.control, err = s.dialEtcd(config)
 	return err
 }

@@ -12,6 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
 	cliflag "k8s.io/component-base/cli/flag"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
 )
 
 // Validate returns all that is wrong with the flags, so that one run shows it.
@@ -35,7 +37,7 @@ func (o *Options) Validate(flags cliflag.NamedFlagSets) error {
 		fail("--peer-advertise-ip is %v, and must be an address that other replicas can dial", o.PeerAdvertiseIP)
 	}
 	for _, san := range o.TLSSANs {
-		if err := validateHost(san); err != nil {
+		if err := ValidateHost(san); err != nil {
 			fail("--tls-san: %w", err)
 		}
 	}
@@ -56,6 +58,8 @@ func (o *Options) Validate(flags cliflag.NamedFlagSets) error {
 		together(fileFlag{"probe-client-cert-file", o.ProbeCertFile}, fileFlag{"probe-client-key-file", o.ProbeKeyFile}),
 		o.validateRuntimeConfig(),
 	)
+
+	errs = append(errs, o.DiscoverEtcd.Validate()...)
 
 	api := *o.API
 	if o.embeddedEtcd() {
@@ -88,6 +92,12 @@ func (o *Options) validateMode(hostFlags *pflag.FlagSet) (errs []error) {
 	if o.CASecret != "" {
 		needsHost("ca-secret")
 	}
+	if o.LoadBalancerClass != "" {
+		needsHost("load-balancer-class")
+	}
+	if o.HandleUnclassedServices {
+		needsHost("handle-unclassed-services")
+	}
 	if o.InjectCABundle {
 		needsHost("inject-ca-bundle")
 	}
@@ -112,7 +122,8 @@ func together(flags ...fileFlag) error {
 	return fmt.Errorf("%s must be given with %s", strings.Join(missing, " and "), strings.Join(given, " and "))
 }
 
-func validateHost(host string) error {
+// ValidateHost checks a name for a certificate.
+func ValidateHost(host string) error {
 	if net.ParseIP(host) == nil && len(validation.IsDNS1123Subdomain(strings.ToLower(strings.TrimPrefix(host, "*.")))) > 0 {
 		return fmt.Errorf("%q is neither an IP address nor a DNS name", host)
 	}
@@ -123,16 +134,12 @@ func parsePrefixes(cidrs []string) ([]netip.Prefix, error) {
 	var prefixes []netip.Prefix
 	var errs []error
 	for _, cidr := range cidrs {
-		prefix, err := netip.ParsePrefix(strings.TrimSpace(cidr))
+		prefix, err := binding.ParsePrefix(strings.TrimSpace(cidr))
 		if err != nil {
 			errs = append(errs, fmt.Errorf("--allowed-peer-cidrs: %q is not a network such as 192.0.2.0/24", cidr))
 			continue
 		}
-		// Peers' addresses are compared unmapped.
-		if prefix.Addr().Is4In6() && prefix.Bits() >= 96 {
-			prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
-		}
-		prefixes = append(prefixes, prefix.Masked())
+		prefixes = append(prefixes, prefix)
 	}
 	return prefixes, errors.Join(errs...)
 }

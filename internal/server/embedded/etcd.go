@@ -43,7 +43,9 @@ const (
 	maxSocketPath = 100
 )
 
-func etcdDir(dataDir string) string    { return filepath.Join(dataDir, "etcd") }
+// Dir is where etcd keeps its files.
+func Dir(dataDir string) string { return filepath.Join(dataDir, "etcd") }
+
 func socketLink(dataDir string) string { return filepath.Join(dataDir, "run", "etcd.sock") }
 
 // Etcd is a running embedded etcd.
@@ -62,7 +64,7 @@ func Start(ctx context.Context, dataDir string) (*Etcd, error) {
 	}
 	config := embed.NewConfig()
 	config.Name = memberName
-	config.Dir = etcdDir(dataDir)
+	config.Dir = Dir(dataDir)
 	config.LogLevel = "error"
 	config.ListenClientUrls = []url.URL{{Scheme: "unix", Path: e.socket}}
 	config.AdvertiseClientUrls = config.ListenClientUrls

@@ -101,18 +101,19 @@ func peerAddresses(values, old []string, allowed []netip.Prefix, path *field.Pat
 
 // outside says why the operator's allow-list refuses addr, if it does.
 func outside(addr netip.Addr, allowed []netip.Prefix) string {
-	if len(allowed) == 0 {
-		if addr.IsLoopback() {
-			return "must not be a loopback address, unless the server's --allowed-peer-cidrs lists it"
-		}
+	if len(allowed) == 0 && !addr.IsLoopback() {
 		return ""
 	}
 	names := make([]string, len(allowed))
 	for i, prefix := range allowed {
-		if prefix.Contains(addr) {
+		// A network such as 0.0.0.0/0 holds loopback, but does not list it.
+		if prefix.Contains(addr) && (!addr.IsLoopback() || prefix.Addr().IsLoopback()) {
 			return ""
 		}
 		names[i] = prefix.String()
+	}
+	if addr.IsLoopback() {
+		return "must not be a loopback address, unless the server's --allowed-peer-cidrs lists it"
 	}
 	return "must be within the server's --allowed-peer-cidrs: " + strings.Join(names, ", ")
 }

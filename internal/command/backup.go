@@ -1,0 +1,79 @@
+package command
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/backup"
+	"github.com/peer-apiserver/peer-apiserver/internal/server"
+)
+
+func addDataDir(flags *pflag.FlagSet, dataDir *string) {
+	flags.StringVar(dataDir, "data-dir", server.DefaultDataDir, "The server's data directory.")
+}
+
+func newBackup() *cobra.Command {
+	var dataDir string
+	command := &cobra.Command{
+		Use:   "backup FILE",
+		Short: "Save the embedded etcd and the certificate authorities",
+		Long: `Save the embedded etcd and the certificate authorities to FILE, or with - to standard output.
+The server may be running or not. The file holds private keys: guard it like the data directory.`,
+		Args: cobra.ExactArgs(1),
+		RunE: func(command *cobra.Command, args []string) error {
+			if args[0] == "-" {
+				return backup.Write(command.Context(), dataDir, command.OutOrStdout())
+			}
+			// A backup that fails must not replace one that is good.
+			file, err := os.CreateTemp(filepath.Dir(args[0]), ".backup-*")
+			if err != nil {
+				return fmt.Errorf("cannot write %s: %w", args[0], err)
+			}
+			defer os.Remove(file.Name())
+			if err := errors.Join(backup.Write(command.Context(), dataDir, file), file.Sync(), file.Close()); err != nil {
+				return err
+			}
+			return os.Rename(file.Name(), args[0])
+		},
+	}
+	addDataDir(command.Flags(), &dataDir)
+	return command
+}
+
+func newRestore() *cobra.Command {
+	var dataDir string
+	command := &cobra.Command{
+		Use:   "restore FILE",
+		Short: "Fill a data directory from a backup",
+		Long: `Fill a data directory from FILE, or with - from standard input. The server must be stopped.
+What the directory held is moved into a folder inside it, and not deleted.`,
+		Args: cobra.ExactArgs(1),
+		RunE: func(command *cobra.Command, args []string) error {
+			archive := command.InOrStdin()
+			if args[0] != "-" {
+				file, err := os.Open(args[0])
+				if err != nil {
+					return err
+				}
+				defer file.Close()
+				archive = file
+			}
+			aside, err := backup.Restore(archive, dataDir)
+			if err != nil {
+				return err
+			}
+			command.Printf("Restored %s.\n", dataDir)
+			if aside != "" {
+				command.Printf("What it held before is in %s.\n", aside)
+			}
+			return nil
+		},
+	}
+	addDataDir(command.Flags(), &dataDir)
+	return command
+}

@@ -1,0 +1,196 @@
+package command
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net/netip"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// issuer has the flags that the issue commands share.
+type issuer struct {
+	dataDir, output, server string
+	lifetime                time.Duration
+}
+
+func newIssue() *cobra.Command {
+	i := &issuer{}
+	command := &cobra.Command{
+		Use:   "issue",
+		Short: "Issue credentials for an admin, a peer or a balancer host",
+		Long:  "Issue credentials from the certificate authorities in a data directory. The server may be running or not.",
+		Args:  cobra.NoArgs,
+		RunE:  func(command *cobra.Command, _ []string) error { return command.Help() },
+	}
+	addDataDir(command.PersistentFlags(), &i.dataDir)
+	command.PersistentFlags().DurationVar(&i.lifetime, "lifetime", 365*24*time.Hour, "How long the certificate is good for. It cannot be revoked sooner.")
+	command.AddCommand(i.admin(), i.peer(), i.balancer())
+	return command
+}
+
+func (i *issuer) addKubeconfigFlags(command *cobra.Command) {
+	command.Flags().StringVarP(&i.output, "output", "o", "", "File to write the kubeconfig to. Unset means standard output.")
+	command.Flags().StringVar(&i.server, "server", "", "URL at which the holder reaches the server. Unset means the address that it last listened on.")
+}
+
+func (i *issuer) admin() *cobra.Command {
+	command := &cobra.Command{
+		Use:   "admin NAME",
+		Short: "Write a kubeconfig that may do anything on a standalone server",
+		Args:  cobra.ExactArgs(1),
+		RunE: func(command *cobra.Command, args []string) error {
+			if access, err := server.ReadAccess(i.dataDir); err == nil && !access.Standalone {
+				return errors.New("this server extends a host cluster, whose RBAC decides who is an admin: use the host's credentials")
+			}
+			return i.writeKubeconfig(command.OutOrStdout(), pki.Admin, pki.Subject{Name: args[0], Client: true}, "")
+		},
+	}
+	i.addKubeconfigFlags(command)
+	return command
+}
+
+func (i *issuer) peer() *cobra.Command {
+	var namespace, labelText string
+	var addresses []string
+	command := &cobra.Command{
+		Use:     "peer NAME",
+		Short:   "Write a kubeconfig that may read, register and renew one PeerEndpoint",
+		Example: "  peer-apiserver issue peer db-1 --labels app=db --address 192.0.2.11 --output db-1.kubeconfig",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(command *cobra.Command, args []string) error {
+			peer, err := parsePeer(namespace, args[0], labelText, addresses)
+			if err != nil {
+				return err
+			}
+			return i.writeKubeconfig(command.OutOrStdout(), pki.PeerRole, peer.Subject(), namespace)
+		},
+	}
+	i.addKubeconfigFlags(command)
+	command.Flags().StringVarP(&namespace, "namespace", "n", metav1.NamespaceDefault, "Namespace of the PeerEndpoint.")
+	command.Flags().StringVar(&labelText, "labels", "", "The labels that the peer has, as KEY=VALUE,KEY=VALUE. It cannot choose others.")
+	command.Flags().StringSliceVar(&addresses, "address", nil, "The only IPs that the peer may register. Unset allows any.")
+	return command
+}
+
+func parsePeer(namespace, name, labelText string, addresses []string) (pki.Peer, error) {
+	peer := pki.Peer{Namespace: namespace, Name: name}
+	var errs []error
+	if problems := validation.IsDNS1123Subdomain(name); len(problems) > 0 {
+		errs = append(errs, fmt.Errorf("the name %q: %s", name, strings.Join(problems, "; ")))
+	}
+	if problems := validation.IsDNS1123Label(namespace); len(problems) > 0 {
+		errs = append(errs, fmt.Errorf("--namespace %q: %s", namespace, strings.Join(problems, "; ")))
+	}
+	var err error
+	if peer.Labels, err = labels.ConvertSelectorToLabelsMap(labelText); err != nil {
+		errs = append(errs, fmt.Errorf("--labels must be KEY=VALUE,KEY=VALUE: %w", err))
+	} else if peer.Labels.Has(v1alpha1.LabelRole) {
+		errs = append(errs, fmt.Errorf("--labels: only the server may set %s", v1alpha1.LabelRole))
+	}
+	for _, text := range addresses {
+		address, err := netip.ParseAddr(text)
+		if err != nil || address.Zone() != "" {
+			errs = append(errs, fmt.Errorf("--address: %q is not an IP address", text))
+		}
+		peer.Addresses = append(peer.Addresses, address.Unmap())
+	}
+	return peer, errors.Join(errs...)
+}
+
+func (i *issuer) balancer() *cobra.Command {
+	var hosts []string
+	command := &cobra.Command{
+		Use:     "balancer NAME",
+		Short:   "Write tls.crt, tls.key and ca.crt for peer-balancer",
+		Example: "  peer-apiserver issue balancer lb1 --address 192.0.2.21 --output lb1/",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(_ *cobra.Command, args []string) error {
+			if len(hosts) == 0 {
+				hosts = args
+			}
+			for _, host := range hosts {
+				if err := server.ValidateHost(host); err != nil {
+					return fmt.Errorf("--address: %w", err)
+				}
+			}
+			pair, err := i.issue(pki.Balancer, pki.Subject{Name: args[0], Hosts: hosts})
+			if err != nil {
+				return err
+			}
+			replicas, err := pki.CertificatesIn(pki.CertPath(pki.Dir(i.dataDir), pki.Replica))
+			if err != nil {
+				return err
+			}
+			if err := os.MkdirAll(i.output, 0o700); err != nil {
+				return err
+			}
+			return errors.Join(
+				atomicfile.Write(filepath.Join(i.output, "tls.key"), pair.Key, 0o600),
+				atomicfile.Write(filepath.Join(i.output, "tls.crt"), pair.Cert, 0o644),
+				atomicfile.Write(filepath.Join(i.output, "ca.crt"), replicas, 0o644))
+		},
+	}
+	command.Flags().StringSliceVar(&hosts, "address", nil, "IPs and DNS names under which the server reaches the host. Unset means NAME.")
+	command.Flags().StringVarP(&i.output, "output", "o", "", "Directory to write the files to.")
+	_ = command.MarkFlagRequired("output")
+	return command
+}
+
+func (i *issuer) issue(role pki.Role, subject pki.Subject) (pki.KeyPair, error) {
+	if i.lifetime <= 0 {
+		return pki.KeyPair{}, fmt.Errorf("--lifetime is %v, and must be positive", i.lifetime)
+	}
+	authority, err := pki.Load(pki.Dir(i.dataDir), role)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("%s has no certificate authorities: give the --data-dir of a server that has been started", i.dataDir)
+	}
+	if err != nil {
+		return pki.KeyPair{}, err
+	}
+	return authority.Issue(subject, i.lifetime)
+}
+
+func (i *issuer) writeKubeconfig(stdout io.Writer, role pki.Role, subject pki.Subject, namespace string) error {
+	pair, err := i.issue(role, subject)
+	if err != nil {
+		return err
+	}
+	access, err := server.ReadAccess(i.dataDir)
+	if errors.Is(err, fs.ErrNotExist) {
+		// These are the authorities alone, copied from a server or its Secret.
+		access.CA, err = pki.CertificatesIn(pki.CertPath(pki.Dir(i.dataDir), pki.Serving))
+	}
+	if err != nil {
+		return err
+	}
+	address := cmp.Or(i.server, access.URL)
+	if parsed, err := url.Parse(address); err != nil || parsed.Scheme != "https" || parsed.Hostname() == "" {
+		return fmt.Errorf("--server is %q, and must be a URL such as https://192.0.2.1:8443", address)
+	}
+	kubeconfig, err := pki.Kubeconfig(address, access.CA, pair, namespace)
+	if err != nil {
+		return err
+	}
+	if i.output == "" || i.output == "-" {
+		_, err = stdout.Write(kubeconfig)
+		return err
+	}
+	return atomicfile.Write(i.output, kubeconfig, 0o600)
+}

@@ -1,0 +1,125 @@
+// Package command is the command line of peer-apiserver.
+package command
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	cliflag "k8s.io/component-base/cli/flag"
+	logsapi "k8s.io/component-base/logs/api/v1"
+	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
+	"k8s.io/component-base/term"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/version"
+)
+
+// New returns the root command, which runs the server until its context ends.
+func New() *cobra.Command {
+	options := server.NewOptions()
+	flags := options.Flags()
+	var flagErrs []error
+	root := &cobra.Command{
+		Use:   "peer-apiserver",
+		Short: "Keep load balancers in step with live peers",
+		Long: `peer-apiserver serves the PeerEndpoint and LBBinding APIs, and keeps load balancers
+in step with the peers that are alive. It extends a Kubernetes cluster through an
+APIService, or with --standalone needs none.`,
+		Example:       "  peer-apiserver --standalone --data-dir ./data",
+		Version:       version.String(),
+		SilenceUsage:  true,
+		SilenceErrors: true,
+		// Parsed below, so that one bad flag does not hide the next.
+		DisableFlagParsing: true,
+		RunE: func(command *cobra.Command, _ []string) error {
+			if help, _ := command.Flags().GetBool("help"); help {
+				return command.Help()
+			}
+			if show, _ := command.Flags().GetBool("version"); show {
+				_, err := fmt.Fprintln(command.OutOrStdout(), command.Name(), command.Version)
+				return err
+			}
+			flagErrs = append(flagErrs,
+				options.Generic.ComponentGlobalsRegistry.Set(),
+				logsapi.ValidateAndApply(options.Logs, utilfeature.DefaultFeatureGate),
+				options.Validate(flags))
+			if err := errors.Join(flagErrs...); err != nil {
+				return err
+			}
+			return serve(command.Context(), options, command.OutOrStdout())
+		},
+	}
+	root.Args = func(command *cobra.Command, args []string) error {
+		flagErrs = parseAll(command.Flags(), args)
+		return nil
+	}
+	root.CompletionOptions.HiddenDefaultCmd = true
+	flags.FlagSet("other").Bool("version", false, "Print the version and exit.")
+	flags.FlagSet("other").BoolP("help", "h", false, "Print this help and exit.")
+	for _, set := range flags.FlagSets {
+		root.Flags().AddFlagSet(set)
+	}
+	root.AddCommand(newIssue(), newBackup(), newRestore())
+	setHelp(root, flags)
+	return root
+}
+
+// setHelp shows the server's many flags in sections, and leaves the subcommands their own help.
+func setHelp(root *cobra.Command, flags cliflag.NamedFlagSets) {
+	usual := root.HelpFunc()
+	root.SetHelpFunc(func(command *cobra.Command, args []string) {
+		if command != root {
+			usual(command, args)
+			return
+		}
+		var text strings.Builder
+		fmt.Fprintf(&text, "%s\n\nUsage:\n  %s\n\nExample:\n%s\n\nCommands:\n", root.Long, root.UseLine(), root.Example)
+		for _, sub := range root.Commands() {
+			if sub.IsAvailableCommand() {
+				fmt.Fprintf(&text, "  %-9s %s\n", sub.Name(), sub.Short)
+			}
+		}
+		columns, _, _ := term.TerminalSize(root.OutOrStdout())
+		cliflag.PrintSections(&text, flags, columns)
+		_, _ = io.WriteString(root.OutOrStdout(), text.String())
+	})
+}
+
+func serve(ctx context.Context, options *server.Options, out io.Writer) error {
+	klog.FromContext(ctx).Info("Starting", "version", version.String())
+	s, err := server.New(ctx, options)
+	if err != nil {
+		return err
+	}
+	if options.Standalone {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		go func() {
+			if s.WaitReady(ctx) == nil {
+				greet(out, server.AdminKubeconfigPath(options.DataDir))
+			}
+		}()
+	}
+	return s.Run(ctx)
+}
+
+func greet(out io.Writer, kubeconfig string) {
+	if absolute, err := filepath.Abs(kubeconfig); err == nil {
+		kubeconfig = absolute
+	}
+	_, _ = fmt.Fprintf(out, `
+peer-apiserver is ready. In another terminal:
+
+  export KUBECONFIG='%s'
+  kubectl get peering --all-namespaces
+  kubectl explain lbbinding.spec
+
+`, strings.ReplaceAll(kubeconfig, "'", `'\''`))
+}

@@ -1,0 +1,76 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/service"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/providers"
+)
+
+// providerConfiguration joins --provider-config, or the mode's default, with --cloud-provider.
+func (o *Options) providerConfiguration() (*providers.Configuration, error) {
+	config := &providers.Configuration{}
+	switch {
+	case o.ProviderConfig != "":
+		var err error
+		if config, err = providers.Load(o.ProviderConfig); err != nil {
+			return nil, fmt.Errorf("--provider-config %s: %w", o.ProviderConfig, err)
+		}
+	case o.Standalone:
+		config.Providers = []providers.Entry{{Name: "proxy", Proxy: &proxy.Config{BindAddress: o.bindAddress().String()}}}
+	default:
+		config.Providers = []providers.Entry{{Name: "service", Service: &service.Config{}}}
+	}
+
+	if o.CloudProvider != "" {
+		entry := providers.Entry{Name: o.CloudProvider, Cloud: &cloud.Config{Name: o.CloudProvider, ConfigFile: o.CloudConfig}}
+		if errs := entry.Cloud.Validate(nil); len(errs) > 0 {
+			return nil, fmt.Errorf("--cloud-provider %s: %s", o.CloudProvider, errs[0].Detail)
+		}
+		config.Providers = append(config.Providers, entry)
+		config.Default = cmp.Or(config.Default, entry.Name)
+	} else if o.CloudConfig != "" {
+		return nil, errors.New("--cloud-provider must be given with --cloud-config")
+	}
+
+	var errs []error
+	for _, err := range config.Validate(!o.Standalone) {
+		errs = append(errs, fmt.Errorf("--provider-config %s: %w", o.ProviderConfig, err))
+	}
+	if o.handlesServices() && config.Default == "" && len(config.Providers) > 1 {
+		errs = append(errs, fmt.Errorf("--provider-config %s must name a default, which is the provider for Services", o.ProviderConfig))
+	}
+	return config, errors.Join(errs...)
+}
+
+func (o *Options) handlesServices() bool {
+	return o.LoadBalancerClass != "" || o.HandleUnclassedServices
+}
+
+func (s *Server) openProviders(context.Context) error {
+	if !s.servesBindings() {
+		s.providers = &providers.Set{}
+		return nil
+	}
+	config, err := s.options.providerConfiguration()
+	if err != nil {
+		return err
+	}
+	env := providers.Environment{ClusterName: s.clusterName, BalancerCAFile: s.caFile(pki.Balancer), ReplicaCredentialFile: s.replicaCredential()}
+	if s.host != nil {
+		env.Host = s.host.config
+	}
+	if s.providers, err = providers.Open(config, env); err != nil {
+		return err
+	}
+	s.onClose(s.providers.Close)
+	maps.Copy(s.providers.ByName, s.options.ExtraProviders)
+	return nil
+}
