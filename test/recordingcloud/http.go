@@ -82,8 +82,10 @@ func (r remote) do(ctx context.Context, call Call) (reply, error) {
 	switch err := r.post(ctx, "/call", call, &out); {
 	case err != nil:
 		return reply{}, err
-	case out.Elsewhere:
+	case out.Error == cloudprovider.ImplementedElsewhere.Error():
 		return reply{}, cloudprovider.ImplementedElsewhere
+	case out.Elsewhere:
+		return reply{}, fmt.Errorf("wrapped: %w", cloudprovider.ImplementedElsewhere)
 	case out.RetryAfter > 0:
 		return reply{}, api.NewRetryError(out.Error, out.RetryAfter)
 	case out.Error != "":

@@ -67,6 +67,11 @@ func (p *Provider) ensure(ctx context.Context, cloud *connection, balancer provi
 		// Clouds are never asked this by Kubernetes, and the binding's deletion is on its way.
 		return &provider.RetryError{After: time.Second, Message: "the Service no longer wants a load balancer"}
 	}
+	if origin := balancer.Spec.Service; origin != nil && held.awaited != origin.SpecHash && !isOrigin(service, origin) {
+		// A newer spec is most likely on its way. If not, it was refused, and this one stands.
+		held.awaited = origin.SpecHash
+		return &provider.RetryError{After: time.Second, Message: "the Service has changed again"}
+	}
 	held.fillStatus(service)
 	// A call that fails may have done any part of its work.
 	held.spec = nil
@@ -87,7 +92,7 @@ func (p *Provider) ensure(ctx context.Context, cloud *connection, balancer provi
 	case status == nil:
 		return errors.New("ensure load balancer: the cloud returned neither a status nor an error")
 	}
-	*held = record{spec: &balancer.Spec, ports: ports, nodes: set, name: name, status: status.DeepCopy()}
+	*held = record{spec: &balancer.Spec, ports: ports, nodes: set, name: name, status: status.DeepCopy(), awaited: held.awaited}
 	return nil
 }
 

@@ -21,6 +21,8 @@ type record struct {
 	unsure bool
 	name   string
 	status *corev1.LoadBalancerStatus
+	// awaited is the hash of the last outdated Service whose successor was waited for.
+	awaited string
 }
 
 func (r *record) holds(spec provider.Spec, ports []int32) bool {

@@ -96,6 +96,10 @@ func TestAServiceThatMovedOnIsRebuiltFromItsBinding(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t, Config{})
 			f.standFor(webService(), objects...)
+			_, err := f.provider.Ensure(t.Context(), f.request)
+			if _, ok := errors.AsType[*provider.RetryError](err); !ok {
+				t.Errorf("got %v, want one wait for the newer spec", err)
+			}
 			f.ensure()
 			got := f.balancer().Service
 			if port := got.Spec.Ports[0]; got.Name != "web" || got.UID != "real" || port.Port != 80 || port.NodePort != 30080 {
