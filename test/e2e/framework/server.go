@@ -3,9 +3,11 @@
 package framework
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -29,13 +31,17 @@ type ServerOptions struct {
 	Join *Server
 	// Address defaults to that of Host, or else to loopback.
 	Address string
-	Host    *Host
+	// Port defaults to a free one.
+	Port int
+	Host *Host
 	// ProviderConfig is the content of the --provider-config file, less its apiVersion and kind.
 	ProviderConfig string
 	// Flags, as --name=value, are added to the usual ones or replace them.
 	Flags []string
 	// Env is added to the environment, as NAME=value.
 	Env []string
+	// DataDir defaults to a new directory.
+	DataDir string
 	// Path defaults to bin/peer-apiserver.
 	Path string
 }
@@ -59,7 +65,7 @@ type Server struct {
 // one that joins no other is registered with its host.
 func StartServer(t testing.TB, options ServerOptions) *Server {
 	t.Helper()
-	s := &Server{DataDir: TempDir(t), Address: addressOf(options.Address, options.Host), Port: FreePort(), host: options.Kube, etcd: options.Etcd}
+	s := &Server{DataDir: cmp.Or(options.DataDir, TempDir(t)), Address: addressOf(options.Address, options.Host), Port: cmp.Or(options.Port, FreePort()), host: options.Kube, etcd: options.Etcd}
 	if other := options.Join; other != nil {
 		if other.etcd == nil {
 			t.Fatal("replicas need a shared etcd: set Etcd on the first")
@@ -171,6 +177,26 @@ func (s *Server) Register(t testing.TB) {
 	s.host.RegisterAPIService(t, APIService{
 		GroupVersion: v1alpha1.SchemeGroupVersion, Address: s.Address, Port: s.Port, CAFile: s.PKI("serving-ca.crt"),
 	})
+}
+
+// Leads tells whether the replica runs the control loops, which alone count peers.
+func (s *Server) Leads(t testing.TB) bool {
+	t.Helper()
+	return s.Metric(t, "peer_apiserver_peers") > 0
+}
+
+// Leader waits until exactly one of the replicas leads, and returns it.
+func Leader(t testing.TB, replicas ...*Server) (leader *Server) {
+	t.Helper()
+	Eventually(t, "one leader", func() error {
+		leaders := slices.DeleteFunc(slices.Clone(replicas), func(s *Server) bool { return !s.Leads(t) })
+		if len(leaders) != 1 {
+			return fmt.Errorf("%d replicas lead", len(leaders))
+		}
+		leader = leaders[0]
+		return nil
+	})
+	return leader
 }
 
 // Metric sums the series of one of the server's metrics that have all the given
