@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	cliflag "k8s.io/component-base/cli/flag"
 	logsapi "k8s.io/component-base/logs/api/v1"
@@ -20,6 +21,10 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 )
+
+func init() {
+	utilruntime.Must(logsapi.AddFeatureGates(utilfeature.DefaultMutableFeatureGate))
+}
 
 // New returns the root command, which runs the server until its context ends.
 func New() *cobra.Command {

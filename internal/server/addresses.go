@@ -27,6 +27,10 @@ func (o *Options) bindAddress() net.IP {
 // completeAddresses fills in the addresses that fall back on one another.
 func (o *Options) completeAddresses(ctx context.Context) {
 	o.API.SecureServing.BindAddress = o.bindAddress()
+	// The library would pass over loopback for an address at which the server does not listen.
+	if o.Generic.AdvertiseAddress == nil && !o.bindAddress().IsUnspecified() {
+		o.Generic.AdvertiseAddress = o.bindAddress()
+	}
 	if err := o.Generic.DefaultAdvertiseAddress(o.API.SecureServing.SecureServingOptions); err != nil {
 		klog.FromContext(ctx).Info("This machine has no default route, so the server advertises loopback; set --advertise-address to change that")
 		o.Generic.AdvertiseAddress = ipv4Loopback

@@ -12,7 +12,9 @@ import (
 	"time"
 
 	"github.com/gofrs/flock"
+	"go.etcd.io/etcd/client/pkg/v3/logutil"
 	"go.etcd.io/etcd/server/v3/embed"
+	"go.uber.org/zap"
 )
 
 // ErrLocked means that another process is using the data directory.
@@ -50,22 +52,29 @@ func socketLink(dataDir string) string { return filepath.Join(dataDir, "run", "e
 
 // Etcd is a running embedded etcd.
 type Etcd struct {
-	etcd   *embed.Etcd
-	socket string
+	etcd     *embed.Etcd
+	socket   string
+	logLevel zap.AtomicLevel
 	// scratch holds the socket if the data directory's path is too long for one.
 	scratch string
 }
 
 // Start runs etcd in a data directory that the caller has locked.
 func Start(ctx context.Context, dataDir string) (*Etcd, error) {
-	e := &Etcd{}
+	e := &Etcd{logLevel: zap.NewAtomicLevelAt(zap.ErrorLevel)}
 	if err := e.placeSocket(dataDir); err != nil {
 		return nil, fmt.Errorf("embedded etcd: %w", err)
 	}
 	config := embed.NewConfig()
 	config.Name = memberName
 	config.Dir = Dir(dataDir)
-	config.LogLevel = "error"
+	logConfig := logutil.DefaultZapLoggerConfig
+	logConfig.Level, logConfig.DisableStacktrace = e.logLevel, true
+	logger, err := logConfig.Build()
+	if err != nil {
+		return nil, err
+	}
+	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(logger.Named("etcd"))
 	config.ListenClientUrls = []url.URL{{Scheme: "unix", Path: e.socket}}
 	config.AdvertiseClientUrls = config.ListenClientUrls
 	// The default is an unauthenticated TCP port.
@@ -75,7 +84,6 @@ func Start(ctx context.Context, dataDir string) (*Etcd, error) {
 	// A lone member has no one to wait for, and these keep its start short.
 	config.TickMs, config.ElectionMs = 50, 250
 
-	var err error
 	if e.etcd, err = embed.StartEtcd(config); err != nil {
 		e.Close()
 		return nil, fmt.Errorf("embedded etcd in %s: %w", config.Dir, err)
@@ -125,6 +133,8 @@ func (e *Etcd) Stopped() <-chan struct{} { return e.etcd.Server.StopNotify() }
 // Close stops etcd.
 func (e *Etcd) Close() {
 	if e.etcd != nil {
+		// etcd logs the closing of its own listeners as errors.
+		e.logLevel.SetLevel(zap.PanicLevel)
 		e.etcd.Close()
 	}
 	if e.scratch != "" {
