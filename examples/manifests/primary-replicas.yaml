@@ -1,0 +1,62 @@
+# A database outside the cluster, as two names inside it: db-primary for writes and
+# db-replicas for reads. A failover is a change of labels:
+#
+#   kubectl label peerendpoint db-1 role=replica --overwrite
+#   kubectl label peerendpoint db-2 role=primary --overwrite
+apiVersion: peering.peer-apiserver.io/v1alpha1
+kind: PeerEndpoint
+metadata:
+  name: db-1
+  labels: {app: db, role: primary}
+spec:
+  addresses: [192.0.2.11]
+  hostname: db-1
+  ports: [{name: pg, port: 5432}]
+  probe: {periodSeconds: 1}
+---
+apiVersion: peering.peer-apiserver.io/v1alpha1
+kind: PeerEndpoint
+metadata:
+  name: db-2
+  labels: {app: db, role: replica}
+spec:
+  addresses: [192.0.2.12]
+  hostname: db-2
+  ports: [{name: pg, port: 5432}]
+  probe: {periodSeconds: 1}
+---
+apiVersion: peering.peer-apiserver.io/v1alpha1
+kind: PeerEndpoint
+metadata:
+  name: db-3
+  labels: {app: db, role: replica}
+spec:
+  addresses: [192.0.2.13]
+  hostname: db-3
+  ports: [{name: pg, port: 5432}]
+  probe: {periodSeconds: 1}
+---
+apiVersion: peering.peer-apiserver.io/v1alpha1
+kind: LBBinding
+metadata:
+  name: db-primary
+spec:
+  provider: service
+  peerSelector:
+    matchLabels: {app: db, role: primary}
+  ports: [{name: pg, port: 5432}]
+  # A primary that has been lost may have been replaced, and must get no writes.
+  onLivenessLoss: RemoveBackends
+---
+apiVersion: peering.peer-apiserver.io/v1alpha1
+kind: LBBinding
+metadata:
+  name: db-replicas
+spec:
+  provider: service
+  peerSelector:
+    matchLabels: {app: db, role: replica}
+  ports: [{name: pg, port: 5432}]
+  parameters:
+    # With a cluster IP, kube-proxy spreads the connections.
+    clusterIP: Auto
