@@ -87,6 +87,9 @@ func (c *healthCheck) addRequest(get *v1alpha1.HTTPGetAction) error {
 		if !httpguts.ValidHeaderFieldName(header.Name) || len(header.Name) > maxHeaderNameBytes || !printable(header.Value) {
 			return refuseHTTP("httpHeaders", "%q must be a header's name, and its value printable ASCII", header.Name)
 		}
+		if strings.TrimSpace(header.Value) == "" {
+			return refuseHTTP("httpHeaders", "HAProxy does not send a header with no value, such as %s", header.Name)
+		}
 		switch strings.ToLower(header.Name) {
 		case "content-length", "transfer-encoding":
 			return refuseHTTP("httpHeaders", "HAProxy does not send %s in a check", header.Name)
@@ -96,8 +99,8 @@ func (c *healthCheck) addRequest(get *v1alpha1.HTTPGetAction) error {
 			}
 			hasHost = true
 		}
-		// A value is a format, in which % starts an expression. An empty word would end the line.
-		value := cmp.Or(escapeWord(strings.ReplaceAll(header.Value, "%", "%%")), "%[str()]")
+		// A value is a format, in which % starts an expression.
+		value := escapeWord(strings.ReplaceAll(header.Value, "%", "%%"))
 		send += " hdr " + escapeWord(header.Name) + " " + value
 		size += len(header.Name) + len(header.Value)
 	}

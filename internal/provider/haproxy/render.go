@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"k8s.io/utils/ptr"
 )
 
 // defaultConnectSeconds bounds each attempt to reach a backend when no health check gives a timeout.
@@ -117,12 +119,17 @@ func (b *balancer) serverWords(s *server) string {
 	words := fmt.Sprintf("%s id %d weight %d%s", s.Target, s.Number, s.effectiveWeight(), b.serverOptions())
 	if s.CheckPort != s.Target.Port() {
 		words += fmt.Sprintf(" port %d", s.CheckPort)
+	} else if b.Spec.HealthCheck != nil && b.sendsProxyHeader() {
+		// Implied in the file, but not for a server added at run time.
+		words += " check-send-proxy"
 	}
 	return words
 }
 
+func (b *balancer) sendsProxyHeader() bool { return ptr.Deref(b.Spec.ProxyProtocol, false) }
+
 func (b *balancer) serverOptions() string {
-	if b.Spec.ProxyProtocol != nil && *b.Spec.ProxyProtocol {
+	if b.sendsProxyHeader() {
 		return " send-proxy-v2" + b.check.options
 	}
 	return b.check.options

@@ -78,6 +78,12 @@ func serverCommands(b *balancer, live []liveServer) []string {
 		case !checking && l.checking:
 			give = append(give, "disable health "+key.String())
 		}
+		if l.down && !l.held && l.weight == 0 && weight > 0 {
+			// It is back from a restart, and the next backend may leave before a period has
+			// passed. Out of maintenance a server is up until one check fails.
+			give = append(give, fmt.Sprintf("set server %s state maint", key))
+			l.held = true
+		}
 		if setWeight := fmt.Sprintf("set server %s weight %d", key, weight); weight > l.weight {
 			give = append(give, setWeight)
 		} else if weight < l.weight {

@@ -1,0 +1,196 @@
+//go:build e2e
+
+package haproxy
+
+import (
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/pires/go-proxyproto"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+// awaitChecks waits until HAProxy has checked each backend, with these results.
+func (h instance) awaitChecks(t testing.TB, want ...string) {
+	t.Helper()
+	const columnStatus, columnCheck = 17, 36
+	framework.Within(t, 30*time.Second, "the checks' results", func() error {
+		var got []string
+		for line := range strings.Lines(h.command(t, "show stat -1 4 -1")) {
+			if f := strings.Split(line, ","); len(f) > columnCheck && line[0] != '#' {
+				name, _, _ := strings.Cut(f[1], ":")
+				got = append(got, fmt.Sprint(name, " ", f[columnStatus], " ", strings.TrimPrefix(f[columnCheck], "* ")))
+			}
+		}
+		if slices.Sort(got); !slices.Equal(got, want) {
+			return fmt.Errorf("got %q, want %q", got, want)
+		}
+		return nil
+	})
+}
+
+// serveBackend returns a backend whose listener is handed to serve.
+func serveBackend(t testing.TB, name, address string, serve func(net.Listener) error) provider.Backend {
+	t.Helper()
+	port := framework.FreePort()
+	listener, err := net.Listen("tcp", framework.HostPort(address, port))
+	framework.Must(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+	go func() { _ = serve(listener) }()
+	return backendAt(name, address, port)
+}
+
+func httpServer(handler http.HandlerFunc) *http.Server {
+	return &http.Server{Handler: handler, ReadHeaderTimeout: framework.Timeout, ErrorLog: log.New(io.Discard, "", 0)}
+}
+
+// checked returns a balancer that runs with no backends yet, so that they are added at run time.
+func checked(t testing.TB, probe v1alpha1.Probe) (*local, provider.Request, string) {
+	t.Helper()
+	l := startLocal(t)
+	request, address := newRequest()
+	probe.TimeoutSeconds, probe.FailureThreshold, probe.PeriodSeconds = 10, 1, max(probe.PeriodSeconds, 1)
+	request.Spec.HealthCheck = &probe
+	l.ensure(t, request)
+	return l, request, address
+}
+
+func TestHAProxyCheckSendsUsersTextAsText(t *testing.T) {
+	t.Parallel()
+	const path, value = `/ready?a=%20&b="'${HOME}\`, `a b # "c" 'd' $HOME \n %[src] ; <<`
+	l, request, _ := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{
+		Path: path, HTTPHeaders: []v1alpha1.HTTPHeader{{Name: "X-Text", Value: value}},
+	}})
+	server := httpServer(func(w http.ResponseWriter, r *http.Request) {
+		own := fmt.Sprint(r.Context().Value(http.LocalAddrContextKey))
+		if r.RequestURI != path || r.Header.Get("X-Text") != value || r.Host != own {
+			t.Errorf("the check of %s asked %s for %q with %q", own, r.Host, r.RequestURI, r.Header)
+		}
+		w.WriteHeader(http.StatusFound)
+	})
+	l.ensure(t, request, serveBackend(t, "four", "127.0.0.1", server.Serve), serveBackend(t, "six", "::1", server.Serve))
+	l.awaitChecks(t, "four UP L7OK", "six UP L7OK")
+}
+
+func TestHAProxyCheckVerifiesCertificates(t *testing.T) {
+	t.Parallel()
+	ca := framework.NewCA(t, "trusted")
+	bundle, err := os.ReadFile(ca.File)
+	framework.Must(t, err)
+	l, request, _ := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{Scheme: v1alpha1.URISchemeHTTPS, CABundle: bundle, ServerName: "db.test"}})
+	backend := func(name string, pair framework.KeyPair) provider.Backend {
+		return serveBackend(t, name, framework.Loopback, func(listener net.Listener) error {
+			return httpServer(func(http.ResponseWriter, *http.Request) {}).ServeTLS(listener, pair.CertFile, pair.KeyFile)
+		})
+	}
+	before := l.reloads(t)
+	l.ensure(t, request,
+		backend("good", ca.Issue(t, "db", nil, "db.test")),
+		backend("misnamed", ca.Issue(t, "db", nil, "other.test")),
+		backend("untrusted", framework.NewCA(t, "other").Issue(t, "db", nil, "db.test")))
+	want := []string{"good UP L7OK", "misnamed DOWN L6RSP", "untrusted DOWN L6RSP"}
+	l.awaitChecks(t, want...)
+	if l.reloads(t) != before {
+		t.Error("adding checked backends took a reload")
+	}
+	l.reload(t)
+	l.awaitChecks(t, want...)
+}
+
+func TestHAProxyCheckSpeaksGRPC(t *testing.T) {
+	t.Parallel()
+	l, request, _ := checked(t, v1alpha1.Probe{GRPC: &v1alpha1.GRPCAction{Service: "db"}})
+	backend := func(name, service string, status grpc_health_v1.HealthCheckResponse_ServingStatus) provider.Backend {
+		server, checks := grpc.NewServer(), health.NewServer()
+		checks.SetServingStatus(service, status)
+		grpc_health_v1.RegisterHealthServer(server, checks)
+		t.Cleanup(server.Stop)
+		return serveBackend(t, name, framework.Loopback, server.Serve)
+	}
+	// HAProxy learns of a bad answer only by waiting in vain for the good one.
+	request.Spec.HealthCheck = &v1alpha1.Probe{GRPC: request.Spec.HealthCheck.GRPC, PeriodSeconds: 1, TimeoutSeconds: 1, FailureThreshold: 1}
+	l.ensure(t, request,
+		backend("serving", "db", grpc_health_v1.HealthCheckResponse_SERVING),
+		backend("sick", "db", grpc_health_v1.HealthCheckResponse_NOT_SERVING),
+		backend("unknown", "other", grpc_health_v1.HealthCheckResponse_SERVING))
+	l.awaitChecks(t, "serving UP L7OK", "sick DOWN L7TOUT", "unknown DOWN L7TOUT")
+}
+
+func TestHAProxyCheckSendsTheProxyHeader(t *testing.T) {
+	t.Parallel()
+	l, request, _ := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{}})
+	request.Spec.ProxyProtocol = new(true)
+	l.ensure(t, request)
+	l.ensure(t, request, serveBackend(t, "a", framework.Loopback, func(listener net.Listener) error {
+		return httpServer(func(http.ResponseWriter, *http.Request) {}).Serve(&proxyproto.Listener{
+			Listener:   listener,
+			ConnPolicy: func(proxyproto.ConnPolicyOptions) (proxyproto.Policy, error) { return proxyproto.REQUIRE, nil },
+		})
+	}))
+	l.awaitChecks(t, "a UP L7OK")
+	l.reload(t)
+	l.awaitChecks(t, "a UP L7OK")
+}
+
+// sickly returns a backend that answers with its name, but fails checks of /ready while sick is true.
+func sickly(t testing.TB, name string, sick *atomic.Bool) provider.Backend {
+	return serveBackend(t, name, framework.Loopback, httpServer(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/ready" && sick.Load() {
+			w.WriteHeader(http.StatusServiceUnavailable)
+		}
+		_, _ = io.WriteString(w, name)
+	}).Serve)
+}
+
+func TestHAProxyCheckOutlastsReloadsAndTheProvider(t *testing.T) {
+	t.Parallel()
+	var aSick, bSick atomic.Bool
+	l, request, address := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{Path: "/ready"}})
+	a, b, c := sickly(t, "a", &aSick), sickly(t, "b", &bSick), startBackend(t, "c")
+	l.ensure(t, request, a)
+	old := openSession(t, address)
+	l.ensure(t, request, a, b, c)
+	l.reload(t)
+
+	aSick.Store(true)
+	old.awaitCut(t)
+	l.reload(t)
+	framework.Must(t, reaches(address, "b", "c"))
+
+	framework.Must(t, l.Close())
+	bSick.Store(true)
+	awaitReaches(t, address, "c")
+}
+
+// In a rolling restart the next backend leaves as soon as this one is Ready.
+func TestHAProxyUsesARestartedBackendWithoutWaitingForItsCheck(t *testing.T) {
+	t.Parallel()
+	var sick atomic.Bool
+	sick.Store(true)
+	l, request, address := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{Path: "/ready"}, PeriodSeconds: 3600})
+	a := sickly(t, "a", &sick)
+	restarting := a
+	restarting.State = provider.BackendNotReady
+	l.ensure(t, request, restarting)
+	l.reload(t)
+	l.awaitChecks(t, "a DOWN L7STS")
+
+	sick.Store(false)
+	l.ensure(t, request, a)
+	framework.Must(t, reaches(address, "a"))
+}

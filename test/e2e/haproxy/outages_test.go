@@ -1,0 +1,180 @@
+//go:build e2e
+
+package haproxy
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+// powerOff ends a host's peer-balancer and its HAProxy at once.
+func (e *edge) powerOff(t testing.TB, port int) {
+	t.Helper()
+	e.Kill(t)
+	e.kill()
+	framework.Eventually(t, "HAProxy to end", func() error {
+		if framework.Dial(e.at(port)) == nil {
+			return errors.New("it still listens")
+		}
+		return nil
+	})
+}
+
+func TestBalancerOutlivesTheServerAndItself(t *testing.T) {
+	t.Parallel()
+	e := planEdge(t, nil)
+	s := startWithEdges(t, e)
+	s.addPeer(t, "a", framework.Loopback)
+	port := s.addBinding(t, "web")
+	address := e.at(port)
+	held := openSession(t, address)
+	workers := e.workers(t)
+	load := framework.StartHTTPLoad(t, 100, "http://"+address)
+
+	for _, process := range []*framework.Process{s.Process, e.Process} {
+		process.Kill(t)
+		framework.Consistently(t, 500*time.Millisecond, "traffic", func() error { return reaches(address, "a") })
+	}
+	e.Start(t)
+	s.Start(t)
+	s.WaitReady(t)
+	s.addPeer(t, "b", framework.Loopback)
+	awaitReaches(t, address, "a", "b")
+	s.awaitCondition(t, "web", v1alpha1.ConditionDegraded, metav1.ConditionFalse)
+	if got := e.workers(t); !slices.Equal(got, workers) {
+		t.Errorf("HAProxy's workers are %v, and were %v: it was not adopted as it ran", got, workers)
+	}
+	held.expect(t, "a")
+	load.StopClean(t)
+
+	// A reboot of the balancer host, with no server in reach.
+	s.removePeer(t, "a")
+	awaitReaches(t, address, "b")
+	s.Kill(t)
+	if code := e.Stop(t); code != 0 {
+		t.Errorf("peer-balancer exited with status %d on SIGTERM", code)
+	}
+	framework.Must(t, reaches(address, "b"))
+	e.Start(t)
+	e.powerOff(t, port)
+	e.Start(t)
+	awaitReaches(t, address, "b")
+}
+
+func TestBalancerHostsConvergeAfterAPartition(t *testing.T) {
+	t.Parallel()
+	backendAddress, cutHost := framework.NewAddress(t), framework.NewHost(t)
+	// The one to be cut off comes first, where it could hold the other up.
+	cut, well := planEdge(t, cutHost), planEdge(t, framework.NewHost(t))
+	s := startWithEdges(t, cut, well)
+	s.addPeer(t, "a", backendAddress)
+	web, doomed := s.addBinding(t, "web"), s.addBinding(t, "doomed")
+	awaitEqual := func(servers int) {
+		t.Helper()
+		framework.Within(t, 30*time.Second, "the hosts to be equal", func() error {
+			if a, b := cut.servers(t), well.servers(t); !slices.Equal(a, b) || len(a) != servers {
+				return fmt.Errorf("one has %q and the other %q, want %d servers", a, b, servers)
+			}
+			return nil
+		})
+		s.awaitCondition(t, "web", v1alpha1.ConditionDegraded, metav1.ConditionFalse)
+	}
+	awaitEqual(2)
+	load := framework.StartHTTPLoad(t, 50, "http://"+well.at(web))
+
+	cutHost.Cut(t)
+	s.addPeer(t, "b", backendAddress)
+	awaitReaches(t, well.at(web), "a", "b")
+	s.removePeer(t, "a")
+	awaitReaches(t, well.at(web), "b")
+	degraded := s.awaitCondition(t, "web", v1alpha1.ConditionDegraded, metav1.ConditionTrue)
+	if !strings.Contains(degraded.Message, cut.url()) || strings.Contains(degraded.Message, well.url()) {
+		t.Errorf("Degraded says %q, and should name only %s", degraded.Message, cut.url())
+	}
+	late := s.addBinding(t, "late")
+	framework.Must(t, s.bindings.Delete(t.Context(), "doomed", metav1.DeleteOptions{}))
+	framework.Eventually(t, "the deletion on the host in reach", func() error {
+		if framework.Dial(well.at(doomed)) == nil {
+			return errors.New("it still listens")
+		}
+		return nil
+	})
+	if _, err := s.bindings.Get(t.Context(), "doomed", metav1.GetOptions{}); err != nil {
+		t.Errorf("the binding went while a host still had its balancer: %v", err)
+	}
+
+	cutHost.Heal(t)
+	healed := time.Now()
+	awaitEqual(2)
+	t.Logf("equal %v after the healing", time.Since(healed))
+	awaitReaches(t, cut.at(late), "b")
+	framework.Eventually(t, "the deletion to finish", func() error {
+		if _, err := s.bindings.Get(t.Context(), "doomed", metav1.GetOptions{}); !apierrors.IsNotFound(err) {
+			return fmt.Errorf("getting the binding: %v", fmt.Sprint(err))
+		}
+		return nil
+	})
+
+	// The host is rebuilt, and comes back with nothing.
+	cut.powerOff(t, web)
+	framework.Must(t, os.RemoveAll(cut.stateDir))
+	cut.Start(t)
+	awaitEqual(2)
+	awaitReaches(t, cut.at(web), "b")
+	load.StopClean(t)
+}
+
+func TestBalancerRefusesADeposedLeader(t *testing.T) {
+	t.Parallel()
+	e := planEdge(t, nil)
+	s := startWithEdges(t, e)
+	s.addPeer(t, "a", framework.Loopback)
+	address := e.at(s.addBinding(t, "web"))
+
+	// A replica with the right certificate, and the term of the leader before the restart.
+	deposed, err := remote.New(remote.Config{URLs: []string{e.url()}, CAFile: s.PKI("balancer-ca.crt"), CertFile: filepath.Join(s.DataDir, "run", "replica.pem")})
+	framework.Must(t, err)
+	content, err := os.ReadFile(filepath.Join(e.stateDir, "term"))
+	framework.Must(t, err)
+	term, err := strconv.ParseInt(strings.TrimSpace(string(content)), 10, 64)
+	framework.Must(t, err)
+	ctx := provider.WithTerm(t.Context(), term)
+	refs, err := deposed.List(ctx)
+	if err != nil || len(refs) != 1 {
+		t.Fatalf("List = %v, %v", refs, err)
+	}
+
+	s.Restart(t)
+	s.WaitReady(t)
+	s.addPeer(t, "b", framework.Loopback)
+	awaitReaches(t, address, "a", "b")
+	// The host must remember by itself.
+	s.Kill(t)
+	e.Restart(t)
+	e.awaitListening(t)
+
+	emptied, _ := newRequest()
+	emptied.Ref = refs[0]
+	_, ensureErr := deposed.Ensure(ctx, emptied)
+	for _, err := range []error{ensureErr, deposed.Delete(ctx, emptied.Balancer)} {
+		if err == nil || !strings.Contains(err.Error(), fmt.Sprintf("term %d is over", term)) {
+			t.Errorf("the deposed leader's call gave error %v", err)
+		}
+	}
+	framework.Must(t, reaches(address, "a", "b"))
+}

@@ -1,0 +1,207 @@
+//go:build e2e
+
+package haproxy
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/haproxy"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+func TestHAProxyIsRestartedIfItDies(t *testing.T) {
+	t.Parallel()
+	for name, kill := range map[string]func(*testing.T, instance) error{
+		"worker": func(t *testing.T, h instance) error { return syscall.Kill(h.workers(t)[0], syscall.SIGKILL) },
+		"master": func(_ *testing.T, h instance) error { return syscall.Kill(h.master(), syscall.SIGKILL) },
+		"both":   func(_ *testing.T, h instance) error { return syscall.Kill(-h.master(), syscall.SIGKILL) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			l := startLocal(t)
+			request, address := newRequest()
+			l.ensure(t, request, startBackend(t, "a"))
+			l.ensure(t, request, startBackend(t, "b"))
+			worker := l.workers(t)[0]
+			framework.Must(t, kill(t, l.instance))
+			framework.Eventually(t, "a new worker", func() error {
+				if workers := l.workers(t); len(workers) == 0 || workers[0] == worker {
+					return fmt.Errorf("the workers are %v", workers)
+				}
+				return nil
+			})
+			awaitReaches(t, address, "b")
+		})
+	}
+}
+
+func TestHAProxyStartsWithoutABalancerWhosePortWasTaken(t *testing.T) {
+	t.Parallel()
+	l, a := startLocal(t), startBackend(t, "a")
+	lucky, luckyAddress := newRequest()
+	unlucky, unluckyAddress := newRequest()
+	l.ensure(t, lucky, a)
+	l.ensure(t, unlucky, a)
+	framework.Must(t, l.Close())
+	l.kill()
+	framework.Eventually(t, "HAProxy to end", func() error {
+		if framework.Dial(unluckyAddress) == nil {
+			return errors.New("it still listens")
+		}
+		return nil
+	})
+	squatter := occupy(t, int(unlucky.Spec.Listeners[0].Port))
+
+	l.open(t)
+	changed := make(chan provider.Ref, 8)
+	go l.Watch(t.Context(), func(ref provider.Ref) { changed <- ref })
+	expectDegraded := func(want bool) {
+		t.Helper()
+		framework.Eventually(t, "Watch to report", func() error {
+			if len(changed) == 0 {
+				return errors.New("it has not")
+			}
+			return nil
+		})
+		ref := <-changed
+		if status, err := l.Get(t.Context(), provider.Balancer{Ref: ref}); ref != unlucky.Ref || err != nil || strings.Contains(status.Degraded, unluckyAddress) != want {
+			t.Fatalf("Watch reported %v, of which Get says %+v, %v", ref, status, err)
+		}
+	}
+	awaitReaches(t, luckyAddress, "a")
+	expectDegraded(true)
+
+	framework.Must(t, squatter.Close())
+	awaitReaches(t, unluckyAddress, "a")
+	expectDegraded(false)
+}
+
+func TestHAProxyDirectoryHasOneOwner(t *testing.T) {
+	t.Parallel()
+	l := startLocal(t)
+	if _, err := haproxy.New(l.config(t)); err == nil || !strings.Contains(err.Error(), "in use") {
+		t.Errorf("a second provider got error %v", err)
+	}
+	framework.Must(t, l.Close())
+	framework.Must(t, os.Remove(l.path("state.json")))
+	if _, err := haproxy.New(l.config(t)); err == nil || !strings.Contains(err.Error(), "state.json is missing") {
+		t.Errorf("adopting a running HAProxy with no state gave error %v", err)
+	}
+}
+
+func TestHAProxyChangesWeightsAndRangesWithNoReload(t *testing.T) {
+	t.Parallel()
+	l, a, b := startLocal(t), startBackend(t, "a"), startBackend(t, "b")
+	request, address := newRequest()
+	l.ensure(t, request, a, b)
+	before := l.reloads(t)
+
+	a.Weight, b.State = 7, provider.BackendDraining
+	l.ensure(t, request, a, b)
+	framework.Must(t, reaches(address, "a"))
+	request.Spec.SourceRanges = []netip.Prefix{netip.MustParsePrefix("127.0.1.0/24"), netip.MustParsePrefix("::/0")}
+	l.ensure(t, request, a, b)
+	if got := l.reloads(t); got != before {
+		t.Errorf("it reloaded %d times", got-before)
+	}
+
+	servers := l.servers(t)
+	for _, when := range []string{"before", "after"} {
+		if reaches(address, "a") == nil {
+			t.Errorf("%s a reload, a client outside the ranges got through", when)
+		}
+		if got := l.servers(t); !slices.Equal(got, servers) || len(got) != 1 || !strings.HasSuffix(got[0], " 7") {
+			t.Errorf("%s a reload the servers are %q, want only a with weight 7", when, got)
+		}
+		l.reload(t)
+	}
+}
+
+func TestHAProxyDriftIsRepaired(t *testing.T) {
+	t.Parallel()
+	l, a, b := startLocal(t), startBackend(t, "a"), startBackend(t, "b")
+	request, address := newRequest()
+	l.ensure(t, request, a, b)
+	want := l.servers(t)
+	first, _, _ := strings.Cut(want[0], " ")
+	second, _, _ := strings.Cut(want[1], " ")
+	proxy, _, _ := strings.Cut(first, "/")
+
+	l.command(t, "set server "+first+" state maint")
+	l.command(t, "set server "+second+" weight 9")
+	l.command(t, "set server "+second+" addr 127.0.0.9 port 9")
+	l.command(t, fmt.Sprintf("add server %s/stray %s", proxy, loopback(framework.FreePort())))
+	request.Resync = true
+	l.ensure(t, request, a, b)
+	if got := l.servers(t); !slices.Equal(got, want) {
+		t.Errorf("the servers are %q, want %q", got, want)
+	}
+	framework.Must(t, reaches(address, "a", "b"))
+}
+
+func TestHAProxyDrainReachesOldWorkers(t *testing.T) {
+	t.Parallel()
+	l, a, b := startLocal(t), startBackend(t, "a"), startBackend(t, "b")
+	request, address := newRequest()
+	request.Spec.DrainTimeoutSeconds = new(int32(3600))
+	l.ensure(t, request, a)
+	leaving := openSession(t, address)
+	l.ensure(t, request, b)
+	staying := openSession(t, address)
+	l.reload(t)
+	expectConnected := func(want ...string) {
+		t.Helper()
+		framework.Eventually(t, "the count of connections", func() error {
+			if got, err := l.Connected(t.Context(), request.Ref); err != nil || !slices.Equal(got, want) {
+				return fmt.Errorf("got %q, %w; want %q", got, err, want)
+			}
+			return nil
+		})
+	}
+
+	// A new owner of the directory carries the drain on.
+	framework.Must(t, l.Close())
+	l.open(t)
+	expectConnected("a", "b")
+	leaving.expect(t, "a")
+
+	request.Spec.DrainTimeoutSeconds = new(int32(1))
+	l.ensure(t, request, b)
+	leaving.awaitCut(t)
+	expectConnected("b")
+	staying.expect(t, "b")
+
+	framework.Must(t, l.Delete(t.Context(), request.Balancer))
+	staying.awaitCut(t)
+}
+
+func TestHAProxyOldWorkersAreBounded(t *testing.T) {
+	t.Parallel()
+	const bound = 32
+	l, a := startLocal(t), startBackend(t, "a")
+	request, address := newRequest()
+	l.ensure(t, request, a)
+	var sessions []*session
+	for range bound + 1 {
+		sessions = append(sessions, openSession(t, address))
+		l.reload(t)
+	}
+	sessions[0].awaitCut(t)
+	for _, s := range sessions[1:] {
+		s.expect(t, "a")
+	}
+	framework.Eventually(t, "the oldest worker to end", func() error {
+		if old := len(l.workers(t)) - 1; old != bound {
+			return fmt.Errorf("there are %d old workers", old)
+		}
+		return nil
+	})
+}
