@@ -48,6 +48,7 @@ type Options struct {
 
 	PeerAdvertiseIP   net.IP
 	PeerAdvertisePort int
+	PeerProxy         PeerProxyOptions
 
 	TLSSANs             []string
 	CertificateLifetime time.Duration
@@ -125,6 +126,7 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 		"Address at which other replicas reach this one. Unset means --advertise-address.")
 	fs.IntVar(&o.PeerAdvertisePort, "peer-advertise-port", o.PeerAdvertisePort,
 		"Port at which other replicas reach this one. Unset means --secure-port.")
+	o.PeerProxy.addFlags(fs)
 	o.Enabled.AddFlags(fs)
 
 	fs = sets.FlagSet("certificates")

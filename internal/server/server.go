@@ -50,6 +50,7 @@ func New(ctx context.Context, o *Options) (*Server, error) {
 		s.openCertificates,
 		s.openStore,
 		s.configure,
+		s.configurePeerProxy,
 		s.resolveClusterName,
 		s.openProviders,
 		s.build,

@@ -56,6 +56,7 @@ func (o *Options) Validate(flags cliflag.NamedFlagSets) error {
 	errs = append(errs, cidrErr, providerErr,
 		together(fileFlag{"tls-cert-file", serving.CertKey.CertFile}, fileFlag{"tls-private-key-file", serving.CertKey.KeyFile}),
 		together(fileFlag{"probe-client-cert-file", o.ProbeCertFile}, fileFlag{"probe-client-key-file", o.ProbeKeyFile}),
+		o.PeerProxy.validate(),
 		o.validateRuntimeConfig(),
 	)
 
