@@ -92,7 +92,8 @@ func run(ctx context.Context, o options) error {
 	config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
 		return genericapiserver.DefaultBuildHandlerChain(proxy.WrapHandler(api), config)
 	}
-	if err := errors.Join(proxy.ApplyTo(config), proxy.RegisterMetrics(legacyregistry.Register)); err != nil {
+	proxy.RegisterMetrics(legacyregistry.MustRegister)
+	if err := proxy.ApplyTo(config); err != nil {
 		return err
 	}
 

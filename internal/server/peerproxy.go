@@ -8,7 +8,6 @@ import (
 	"github.com/spf13/pflag"
 	genericapiserver "k8s.io/apiserver/pkg/server"
 	"k8s.io/apiserver/pkg/server/healthz"
-	"k8s.io/component-base/metrics/legacyregistry"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/pkg/peerproxy"
@@ -60,5 +59,6 @@ func (s *Server) configurePeerProxy(context.Context) error {
 		return nil
 	}))
 	s.tasks = append(s.tasks, proxy.Run)
-	return errors.Join(proxy.RegisterMetrics(legacyregistry.Register), proxy.ApplyTo(&s.config.Config))
+	proxy.RegisterMetrics(registerMetrics)
+	return proxy.ApplyTo(&s.config.Config)
 }

@@ -114,7 +114,7 @@ func (c *cluster) serve(name string, resources ...string) *testServer {
 	var err error
 	s.Proxy, err = New(s.config)
 	must(c.T, err)
-	must(c.T, s.RegisterMetrics(metrics.NewKubeRegistry().Register))
+	s.RegisterMetrics(metrics.NewKubeRegistry().MustRegister)
 
 	serving := issue(c.T, c.authorities[pki.Serving], pki.Subject{Name: name, Hosts: []string{"127.0.0.1"}})
 	config := genericapiserver.NewConfig(codecs)

@@ -1,10 +1,6 @@
 package peerproxy
 
-import (
-	"errors"
-
-	"k8s.io/component-base/metrics"
-)
+import "k8s.io/component-base/metrics"
 
 // The values of the label "reason".
 const (
@@ -33,7 +29,11 @@ func newMetrics() proxyMetrics {
 }
 
 // RegisterMetrics makes the Proxy count rerouted requests and errors. Call it
-// before the server runs, usually with legacyregistry.Register.
-func (p *Proxy) RegisterMetrics(register func(metrics.Registerable) error) error {
-	return errors.Join(register(p.metrics.requests), register(p.metrics.errors))
+// before the server runs, usually with legacyregistry.MustRegister.
+func (p *Proxy) RegisterMetrics(register func(...metrics.Registerable)) {
+	register(p.metrics.requests, p.metrics.errors)
+	// A counter that first appears at 1 has no rate, so its first error would go unseen.
+	for _, reason := range []string{reasonLookup, reasonNoReplica, reasonDial, reasonRefused, reasonInterrupted} {
+		p.metrics.errors.WithLabelValues(reason)
+	}
 }

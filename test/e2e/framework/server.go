@@ -179,10 +179,10 @@ func (s *Server) Register(t testing.TB) {
 	})
 }
 
-// Leads tells whether the replica runs the control loops, which alone count peers.
+// Leads tells whether the replica runs the control loops.
 func (s *Server) Leads(t testing.TB) bool {
 	t.Helper()
-	return s.Metric(t, "peer_apiserver_peers") > 0
+	return s.Metric(t, "peer_apiserver_leader") == 1
 }
 
 // Leader waits until exactly one of the replicas leads, and returns it.
