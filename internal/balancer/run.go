@@ -26,8 +26,7 @@ import (
 
 const (
 	// retryPeriod paces what may fail only because the host is still booting.
-	retryPeriod     = time.Second
-	shutdownTimeout = 5 * time.Second
+	retryPeriod = time.Second
 	// connectionLifetime is how long a connection goes on under certificates that may have been replaced.
 	connectionLifetime = time.Minute
 )
@@ -129,18 +128,10 @@ func serve(ctx context.Context, listener net.Listener, credentials *protocol.Cre
 		IdleTimeout:       connectionLifetime,
 		ErrorLog:          klog.NewStandardLogger("INFO"),
 	}
-	failed := make(chan error, 1)
-	go func() { failed <- server.ServeTLS(listener, "", "") }()
-	select {
-	case err := <-failed:
-		return errors.Join(err, server.Close())
-	case <-ctx.Done():
+	// No call needs to finish: the server repeats them all for the next epoch.
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.ServeTLS(listener, "", ""); !errors.Is(err, http.ErrServerClosed) {
+		return err
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownTimeout)
-	defer cancel()
-	if server.Shutdown(ctx) != nil {
-		_ = server.Close()
-	}
-	<-failed
 	return nil
 }

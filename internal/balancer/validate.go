@@ -20,7 +20,10 @@ import (
 // What arrives is held to the API's own rules, by turning it back into API objects.
 
 // anyAddress leaves it to the server to say which networks peers may be in.
-var anyAddress = []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")}
+var anyAddress = []netip.Prefix{
+	netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("127.0.0.0/8"),
+	netip.MustParsePrefix("::/0"), netip.MustParsePrefix("::1/128"),
+}
 
 // validateID makes an ID safe as a file's name.
 func validateID(id string) error {

@@ -14,7 +14,7 @@ func (k serverKey) String() string { return k.proxy + "/" + k.name }
 
 // processes is the reply to "show proc".
 type processes struct {
-	reloads, failures int
+	reloads int
 	// worker is the ID of the current worker, or 0.
 	worker int
 	// old holds the workers that only finish their connections, the oldest first.
@@ -38,9 +38,7 @@ func parseProcesses(reply string) (processes, error) {
 		switch {
 		case pidErr != nil || reloadsErr != nil:
 		case fields[1] == "master":
-			procs.reloads = reloads
-			_, err := fmt.Sscanf(strings.Join(fields[3:], " "), "[failed: %d]", &procs.failures)
-			hasMaster = err == nil
+			procs.reloads, hasMaster = reloads, true
 		case section == "# workers":
 			procs.worker = pid
 		case section == "# old workers":

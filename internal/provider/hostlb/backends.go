@@ -34,7 +34,7 @@ func (h Host) Routes(spec *provider.Spec, backend *provider.Backend) ([]Route, *
 		route := Route{Target: netip.AddrPortFrom(backend.Addresses[0].Unmap(), port), CheckPort: port}
 		for _, address := range own {
 			// One connection would go round until the descriptors ran out.
-			if port == listener.Port && (address == route.Target.Addr() || address.IsUnspecified() && route.Target.Addr().IsLoopback()) {
+			if h.catches(netip.AddrPortFrom(address, listener.Port), route.Target) {
 				return skip(v1alpha1.ReasonUnusableAddress, "%s is the balancer's own listener", route.Target)
 			}
 		}

@@ -22,6 +22,7 @@ const DefaultBindAddress = "127.0.0.1"
 type Host struct {
 	bind    netip.Addr
 	allowed []netip.Prefix
+	local   func() []netip.Addr
 }
 
 // NewHost returns a Host whose balancers listen on bindAddress, unless they ask for addresses within allowed.
@@ -33,7 +34,7 @@ func NewHost(bindAddress string, allowed []netip.Prefix) (Host, error) {
 	if err != nil || bind.Zone() != "" || bind.IsMulticast() {
 		return Host{}, fmt.Errorf("bind address %q is not a unicast IP address without a zone", bindAddress)
 	}
-	return Host{bind: bind.Unmap(), allowed: allowed}, nil
+	return Host{bind: bind.Unmap(), allowed: allowed, local: localAddresses()}, nil
 }
 
 // ValidateBindAddress checks the bindAddress of a provider's configuration.

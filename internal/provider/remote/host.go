@@ -22,6 +22,8 @@ var (
 // host is one URL. Each balancer has a lane to it, so a slow host falls behind by itself.
 type host struct {
 	*client
+	// period is the time between pings, and the first pause after a failure.
+	period time.Duration
 	// lagging is set from when a caller stops waiting for the host until it next answers.
 	lagging atomic.Bool
 
@@ -66,7 +68,7 @@ type change struct {
 }
 
 func newHost(c *client) *host {
-	h := &host{client: c, lanes: map[string]*lane{}}
+	h := &host{client: c, period: pingPeriod, lanes: map[string]*lane{}}
 	h.contact, h.endContact = context.WithCancelCause(context.Background())
 	return h
 }
@@ -132,7 +134,7 @@ func (h *host) record(l *lane, r result) {
 	} else {
 		// Clients may still reach a host that we cannot.
 		r.status.Ingress = l.result.status.Ingress
-		l.retryAt = time.Now().Add(pingPeriod << min(l.failures, maxRetryDoublings))
+		l.retryAt = time.Now().Add(h.period << min(l.failures, maxRetryDoublings))
 		l.failures++
 	}
 	l.result = r

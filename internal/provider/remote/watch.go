@@ -60,7 +60,7 @@ func (h *host) watch(ctx context.Context, changed func(provider.Ref)) {
 		for _, ref := range h.due(moved, down) {
 			changed(ref)
 		}
-	}, pingPeriod)
+	}, h.period)
 }
 
 func (h *host) ping(ctx context.Context) (protocol.PingReply, error) {

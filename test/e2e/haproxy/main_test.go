@@ -6,6 +6,7 @@ package haproxy
 import (
 	"bufio"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -23,7 +24,11 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-func TestMain(m *testing.M) { framework.Main(m) }
+func TestMain(m *testing.M) {
+	// The tests mostly wait, so more of them can run than there are cores.
+	_ = flag.Set("test.parallel", "4")
+	framework.Main(m)
+}
 
 // instance looks at an HAProxy from outside, through the state directory that it names.
 type instance string

@@ -1,0 +1,110 @@
+package balancer
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider/conformance"
+)
+
+func TestRemoteProxyConformance(t *testing.T) {
+	t.Parallel()
+	conformance.Run(t, conformance.Config{New: func(t *testing.T) provider.Provider { return startSite(t) }, Traffic: true})
+}
+
+func TestAllBadFlagsAreReportedAtOnce(t *testing.T) {
+	var stderr bytes.Buffer
+	status := Main(t.Context(), []string{"--provider=nginx", "--listen=7443", "--allowed-addresses=lan", "--state-dir="}, io.Discard, &stderr)
+	for _, flag := range []string{"--provider", "--listen", "--allowed-addresses", "--state-dir", "--bind-address"} {
+		if status != exitUsage || !strings.Contains(stderr.String(), flag) {
+			t.Errorf("status %d, and no word of %s in:\n%s", status, flag, &stderr)
+		}
+	}
+}
+
+func TestASecondProcessIsRefused(t *testing.T) {
+	s := startSite(t)
+	var stderr bytes.Buffer
+	if status := Main(t.Context(), s.args(), io.Discard, &stderr); status != exitFailure || !strings.Contains(stderr.String(), "another peer-balancer") {
+		t.Errorf("status %d: %s", status, &stderr)
+	}
+}
+
+func TestOnlyAReplicaMayCall(t *testing.T) {
+	s := startSite(t)
+	for _, role := range []pki.Role{pki.Admin, pki.PeerRole, pki.Balancer} {
+		if _, err := s.client(t, role, pki.Balancer).Ensure(t.Context(), web(t, "id", webPort, "a")); err == nil {
+			t.Errorf("a certificate of role %s was let in", role)
+		}
+	}
+	if refs, err := s.List(t.Context()); len(refs) > 0 || err != nil {
+		t.Errorf("List = %v, %v", refs, err)
+	}
+}
+
+func TestReplacedCertificatesNeedNoRestart(t *testing.T) {
+	s := startSite(t)
+	s.write(t, "tls.key", []byte("half written"))
+	_, err := s.client(t, pki.Replica, pki.Balancer).List(t.Context())
+	must(t, err)
+
+	s.issue(t, s.authorities[pki.Serving])
+	s.write(t, "ca.crt", s.authorities[pki.Admin].Cert)
+	_, err = s.client(t, pki.Admin, pki.Serving).List(t.Context())
+	must(t, err)
+	if _, err := s.client(t, pki.Replica, pki.Serving).List(t.Context()); err == nil {
+		t.Error("the replaced authority is still trusted")
+	}
+}
+
+func TestStoredBalancersServeWithNoServer(t *testing.T) {
+	s := startSite(t)
+	gone := web(t, "gone", webPort+1, "a")
+	s.ensure(t, gone)
+	must(t, s.Delete(t.Context(), gone.Balancer))
+	s.ensure(t, web(t, "kept", webPort, "a"))
+	s.ensure(t, web(t, "kept", webPort, "b"))
+	adoption := web(t, "kept", webPort, "c")
+	adoption.PreserveBackends = true
+	s.ensure(t, adoption)
+	s.stop()
+	must(t, os.WriteFile(filepath.Join(s.stateDir, "proxy", "damaged.json"), []byte("{"), 0o600))
+
+	// Not even the server's port is to be had at first.
+	squatter, err := net.Listen("tcp", s.at(controlPort))
+	must(t, err)
+	s.launch(t)
+	s.awaitBackend(t, webPort, "b")
+	must(t, squatter.Close())
+	eventually(t, func() error {
+		if _, err := s.Get(t.Context(), gone.Balancer); !errors.Is(err, provider.ErrNotFound) {
+			return errors.Join(errors.New("Get of the deleted balancer"), err)
+		}
+		return nil
+	})
+}
+
+func TestAStoredBalancerWaitsForItsPort(t *testing.T) {
+	s := startSite(t)
+	s.ensure(t, web(t, "unlucky", webPort, "a"))
+	s.ensure(t, web(t, "lucky", webPort+1, "b"))
+	s.stop()
+	squatter, err := net.Listen("tcp", s.at(webPort))
+	must(t, err)
+
+	s.start(t)
+	s.awaitBackend(t, webPort+1, "b")
+	if refs, err := s.List(t.Context()); len(refs) != 2 {
+		t.Errorf("List = %v, %v", refs, err)
+	}
+	must(t, squatter.Close())
+	s.awaitBackend(t, webPort, "a")
+}

@@ -1,0 +1,151 @@
+package haproxy
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+func TestSettingsThatHAProxyCannotHonourAreNamed(t *testing.T) {
+	get := func(action v1alpha1.HTTPGetAction) func(*provider.Spec) {
+		return func(s *provider.Spec) { s.HealthCheck = &v1alpha1.Probe{HTTPGet: &action} }
+	}
+	for _, test := range []struct {
+		field  string
+		change func(*provider.Spec)
+	}{
+		{"spec.ports", func(s *provider.Spec) { s.Listeners = nil }},
+		{"spec.ports", func(s *provider.Spec) { s.Listeners = append(s.Listeners, s.Listeners[0]) }},
+		{"spec.algorithm", func(s *provider.Spec) { s.Algorithm = "Random" }},
+		{"spec.algorithm", func(s *provider.Spec) {
+			s.Algorithm, s.SessionAffinity = v1alpha1.AlgorithmLeastConnections, v1alpha1.SessionAffinityClientIP
+		}},
+		{"spec.sessionAffinity", func(s *provider.Spec) { s.SessionAffinity = "Cookie" }},
+		{"spec.sourceRanges", func(s *provider.Spec) { s.SourceRanges = make([]netip.Prefix, 1) }},
+		{"spec.idleTimeoutSeconds", func(s *provider.Spec) { s.IdleTimeoutSeconds = new(int32(maxSeconds + 1)) }},
+		{"spec.healthCheck", func(s *provider.Spec) { s.HealthCheck = &v1alpha1.Probe{PeriodSeconds: -1} }},
+		{"httpGet.path", get(v1alpha1.HTTPGetAction{Path: "/a b"})},
+		{"httpGet.httpHeaders", get(v1alpha1.HTTPGetAction{HTTPHeaders: []v1alpha1.HTTPHeader{{Name: "X-Empty"}}})},
+		{"httpGet.httpHeaders", get(v1alpha1.HTTPGetAction{HTTPHeaders: []v1alpha1.HTTPHeader{{Name: "Content-Length", Value: "1"}}})},
+		{"httpGet.serverName", get(v1alpha1.HTTPGetAction{Scheme: v1alpha1.URISchemeHTTPS, CABundle: []byte("x"), ServerName: "192.0.2.1"})},
+		{"httpGet.caBundle", get(v1alpha1.HTTPGetAction{Scheme: v1alpha1.URISchemeHTTPS, CABundle: []byte("x"), ServerName: "db"})},
+	} {
+		spec := healthy(nil).Spec
+		test.change(&spec)
+		if refused, ok := errors.AsType[*provider.RefusedError](checkSpec(testHost, spec)); !ok || !strings.Contains(refused.Message, test.field) {
+			t.Errorf("got %v, want a refusal that names %s", refused, test.field)
+		}
+	}
+}
+
+func TestADrainKeepsItsDeadline(t *testing.T) {
+	b := mustPlan(t, nil, healthy(nil), epoch)
+	start := epoch.Add(time.Hour)
+	for i, change := range []func(*provider.Request){
+		func(r *provider.Request) { r.Backends[0].State = provider.BackendDraining },
+		func(r *provider.Request) { r.Backends[0].State = provider.BackendNotReady },
+		func(r *provider.Request) { r.Backends = r.Backends[1:] },
+	} {
+		b = mustPlan(t, b, healthy(change), start.Add(time.Duration(i)*time.Second))
+		all, err := decodeState(encodeState(balancers{b.ID: b}))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if b = all[b.ID]; !b.deadline.Equal(start.Add(provider.DefaultDrainTimeout)) {
+			t.Errorf("after change %d and a restart the drain ends at %v", i, b.deadline)
+		}
+	}
+	if b = mustPlan(t, b, healthy(nil), start); !b.deadline.IsZero() {
+		t.Errorf("a backend that is Ready again would be cut at %v", b.deadline)
+	}
+}
+
+// Two hosts must hash a client to the same backend, whatever each has been through.
+func TestTheConfigurationDoesNotDependOnHistory(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	states := []provider.BackendState{provider.BackendReady, provider.BackendNotReady, provider.BackendDraining}
+	var b *balancer
+	for range 200 {
+		request := healthy(func(r *provider.Request) {
+			r.Backends = nil
+			for _, n := range random.Perm(10)[:random.IntN(10)] {
+				one := backend(fmt.Sprint("b", n), fmt.Sprint("192.0.2.", 1+random.IntN(3)))
+				one.State, one.Weight = states[random.IntN(3)], random.Int32N(3)
+				r.Backends = append(r.Backends, one)
+			}
+		})
+		b = mustPlan(t, b, request, epoch)
+		if diff := cmp.Diff(mustPlan(t, nil, request, epoch).sections, b.sections); diff != "" {
+			t.Fatalf("-new +old:\n%s", diff)
+		}
+	}
+}
+
+func TestCommandsGiveTrafficBeforeTheyTakeIt(t *testing.T) {
+	checked := func(r *provider.Request) { r.Spec.HealthCheck = &v1alpha1.Probe{} }
+	old := mustPlan(t, nil, healthy(checked), epoch)
+	var live []liveServer
+	for _, s := range old.Servers {
+		live = append(live, liveServer{key: old.key(&s), address: s.Target.Addr().String(), port: "5432", weight: 1, checking: true})
+	}
+	noise := regexp.MustCompile(`id:15432/|:[0-9a-f]{8}| id \d+.*`)
+	for name, test := range map[string]struct {
+		change func(*provider.Request)
+		want   []string
+	}{
+		"no change": {func(*provider.Request) {}, nil},
+		"replacement": {
+			func(r *provider.Request) { r.Backends[0] = backend("c", "192.0.2.3") },
+			[]string{"disable health a", "add server c 192.0.2.3:5432", "enable health c", "set server c state ready", "set server a weight 0"},
+		},
+		"weights": {
+			func(r *provider.Request) { r.Backends[0].Weight, r.Backends[1].Weight = 0, 2 },
+			[]string{"set server b weight 2", "set server a weight 0"},
+		},
+		"not ready stays checked": {
+			func(r *provider.Request) { r.Backends[0].State = provider.BackendNotReady },
+			[]string{"set server a weight 0"},
+		},
+	} {
+		request := healthy(checked)
+		test.change(request)
+		var got []string
+		for _, command := range serverCommands(mustPlan(t, old, request, epoch), live) {
+			got = append(got, noise.ReplaceAllString(command, ""))
+		}
+		if !slices.Equal(got, test.want) {
+			t.Errorf("%s: got %q, want %q", name, got, test.want)
+		}
+	}
+}
+
+func TestALoneChangeIsQuickAndABurstIsBounded(t *testing.T) {
+	var q reloadQueue
+	q.add(&change{}, epoch)
+	if got := q.deadline().Sub(epoch); got != quietStep {
+		t.Errorf("a lone change waits %v", got)
+	}
+	for i := range 1000 {
+		q.add(&change{}, epoch.Add(time.Duration(i)*10*time.Millisecond))
+	}
+	if got := q.deadline().Sub(epoch); got != maxWait {
+		t.Errorf("the first of an endless burst waits %v", got)
+	}
+	later := epoch.Add(time.Minute)
+	q.take(epoch)
+	q.add(&change{}, later)
+	if got := q.deadline().Sub(later); got != quietStep {
+		t.Errorf("a lone change after the burst waits %v", got)
+	}
+}

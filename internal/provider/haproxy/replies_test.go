@@ -1,0 +1,112 @@
+package haproxy
+
+import (
+	"bytes"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+)
+
+const (
+	processesReply = `#<PID>          <type>          <reloads>       <uptime>        <version>
+100             master          3 [failed: 1]   0d00h00m09s     2.6.12
+# workers
+104             worker          0               0d00h00m01s     2.6.12
+# old workers
+103             worker          1               0d00h00m02s     2.6.12
+101             worker          3               0d00h00m09s     2.6.12
+# programs`
+	serversReply = `1
+# be_id be_name srv_id srv_name srv_addr srv_op_state srv_admin_state srv_uweight srv_iweight
+2 id:80 7 a:01 192.0.2.1 0 0 3 1 5 8 2 0 6 0 0 0 - 8080 - 0 0 - - 0`
+	statReply = `# pxname,svname,qcur,qmax,scur,smax,
+id:80,a:01,0,0,2,2,
+id:80,b:02,0,0,0,9,`
+	sessionsReply = `0x7f01: proto=tcpv4 src=192.0.2.9:1 fe=id:80 be=id:80 srv=a:01 ts=00
+0x7f02: proto=sockpair ts=00 fe=GLOBAL be=<NONE> srv=<none> ts=00`
+)
+
+func TestRepliesAreRead(t *testing.T) {
+	a := serverKey{"id:80", "a:01"}
+	if got, err := parseProcesses(processesReply); err != nil || !reflect.DeepEqual(got, processes{reloads: 3, worker: 104, old: []int{101, 103}}) {
+		t.Errorf("processes: %+v, %v", got, err)
+	}
+	servers, err := parseServers(serversReply)
+	if err != nil || len(servers) != 1 {
+		t.Fatalf("servers: %+v, %v", servers, err)
+	}
+	if servers[0].fields = nil; !reflect.DeepEqual(servers[0], liveServer{key: a, address: "192.0.2.1", port: "8080", weight: 3, down: true, checking: true}) {
+		t.Errorf("server: %+v", servers[0])
+	}
+	if got, err := parseBusy(statReply); err != nil || !slices.Equal(got, []serverKey{a}) {
+		t.Errorf("busy: %v, %v", got, err)
+	}
+	if got := parseSessions(sessionsReply); !reflect.DeepEqual(got, map[serverKey][]string{a: {"0x7f01"}}) {
+		t.Errorf("sessions: %v", got)
+	}
+}
+
+func TestARefusalIsNotAnEmptyList(t *testing.T) {
+	for _, reply := range []string{"", "No such proxy.", "Permission denied"} {
+		_, processesErr := parseProcesses(reply)
+		_, serversErr := parseServers(reply)
+		_, busyErr := parseBusy(reply)
+		if processesErr == nil || serversErr == nil || busyErr == nil {
+			t.Errorf("%q gave errors %v, %v and %v", reply, processesErr, serversErr, busyErr)
+		}
+	}
+}
+
+func TestOldHAProxyIsRefused(t *testing.T) {
+	for banner, ok := range map[string]bool{
+		"HAProxy version 2.6.12-1+deb12u4 2023/10/17": true, "HAProxy version 3.2-dev1 x": true,
+		"HAProxy version 2.4.22 x": false, "HA-Proxy version 1.8.19 x": false, "": false,
+	} {
+		if err := checkVersion(banner); (err == nil) != ok {
+			t.Errorf("%q: %v", banner, err)
+		}
+	}
+}
+
+func TestASecondCommandIsNeverSent(t *testing.T) {
+	for _, command := range []string{"a;b", "a\nb", "a <<", `a\`} {
+		if _, err := socket(t.TempDir() + "/none").ask(command); err == nil || !strings.Contains(err.Error(), "not a single command") {
+			t.Errorf("%q: %v", command, err)
+		}
+	}
+}
+
+func FuzzReplies(f *testing.F) {
+	for _, reply := range []string{processesReply, serversReply, statReply, sessionsReply, "0x1 192.0.2.0/24"} {
+		f.Add(reply)
+	}
+	f.Fuzz(func(t *testing.T, reply string) {
+		_, _ = parseProcesses(reply)
+		_, _ = parseServers(reply)
+		_, _ = parseBusy(reply)
+		_ = parsePatterns(reply)
+		// A handle goes back to HAProxy in a command.
+		for _, handles := range parseSessions(reply) {
+			if all := strings.Join(handles, ""); all != escape(all, "_", "?%x") {
+				t.Errorf("handles %q", handles)
+			}
+		}
+	})
+}
+
+func FuzzState(f *testing.F) {
+	f.Add(encodeState(nil))
+	f.Add(append([]byte("\ufeff"), encodeState(balancers{"id": mustPlan(f, nil, healthy(nil), epoch)})...))
+	f.Add([]byte(`{"version":2}`))
+	f.Fuzz(func(t *testing.T, content []byte) {
+		all, err := decodeState(content)
+		if err != nil {
+			return
+		}
+		again, err := decodeState(encodeState(all))
+		if err != nil || !bytes.Equal(again.render(), all.render()) {
+			t.Errorf("saving and loading changes the configuration: %v", err)
+		}
+	})
+}

@@ -1,0 +1,226 @@
+package remote
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"fmt"
+	"io"
+	"log"
+	"net/http"
+	"net/http/httptest"
+	"path/filepath"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// fakeHost is a plug-in that injects faults. Package balancer tests this provider with the real one.
+type fakeHost struct {
+	*httptest.Server
+
+	mu        sync.Mutex
+	epoch     string
+	balancers map[string]protocol.Ensure
+	ensures   int
+	connected []string
+	// fault, if set, may answer a call instead, or hold it up.
+	fault func(path string, call protocol.Ensure) *protocol.Error
+}
+
+func (h *fakeHost) with(change func()) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	change()
+}
+
+func (h *fakeHost) setFault(fault func(string, protocol.Ensure) *protocol.Error) {
+	h.with(func() { h.fault = fault })
+}
+
+// fail has every call of these paths, or of all if none is given, answered with an error.
+func (h *fakeHost) fail(code protocol.Code, paths ...string) {
+	h.setFault(func(path string, _ protocol.Ensure) *protocol.Error {
+		if len(paths) > 0 && !slices.Contains(paths, path) {
+			return nil
+		}
+		return &protocol.Error{Code: code, Message: "injected"}
+	})
+}
+
+// hang holds up every call of a path until the returned function is called.
+func (h *fakeHost) hang(t *testing.T, hung string) func() {
+	ctx, release := context.WithCancel(t.Context())
+	h.setFault(func(path string, _ protocol.Ensure) *protocol.Error {
+		if path == hung {
+			<-ctx.Done()
+		}
+		return nil
+	})
+	return release
+}
+
+func (h *fakeHost) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	var call protocol.Ensure
+	_ = json.NewDecoder(r.Body).Decode(&call)
+	h.mu.Lock()
+	fault := h.fault
+	h.mu.Unlock()
+	var failure *protocol.Error
+	if fault != nil {
+		failure = fault(r.URL.Path, call)
+	}
+
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if _, ok := h.balancers[call.ID]; failure == nil && !ok && r.URL.Path == protocol.PathGet {
+		failure = &protocol.Error{Code: protocol.CodeNotFound}
+	}
+	reply := json.NewEncoder(w)
+	switch {
+	case failure != nil:
+		w.WriteHeader(failure.HTTPStatus())
+		_ = reply.Encode(failure)
+	case r.URL.Path == protocol.PathPing:
+		_ = reply.Encode(protocol.PingReply{Epoch: h.epoch})
+	case r.URL.Path == protocol.PathConnected:
+		_ = reply.Encode(protocol.ConnectedReply{Backends: h.connected})
+	case r.URL.Path == protocol.PathList:
+		var list protocol.ListReply
+		for _, b := range h.balancers {
+			list.Balancers = append(list.Balancers, b.Ref)
+		}
+		_ = reply.Encode(list)
+	case r.URL.Path == protocol.PathDelete:
+		delete(h.balancers, call.ID)
+		_ = reply.Encode(struct{}{})
+	case r.URL.Path == protocol.PathEnsure:
+		h.balancers[call.ID] = call
+		h.ensures++
+		fallthrough
+	default:
+		_ = reply.Encode(provider.Status{Ingress: []v1alpha1.Ingress{{IP: "192.0.2.100"}, {Hostname: h.URL}}})
+	}
+}
+
+// holds describes the host's balancer as "port backend".
+func (h *fakeHost) holds() (held string) {
+	h.with(func() {
+		if b, ok := h.balancers[ref.ID]; ok {
+			held = fmt.Sprint(b.Spec.Listeners[0].Port, " ", b.Backends[0].Name)
+		}
+	})
+	return held
+}
+
+var ref = provider.Ref{ID: "id", Namespace: "default", Name: "web"}
+
+func request(port uint16, backend string) provider.Request {
+	return provider.Request{Balancer: provider.Balancer{
+		Ref: ref, Spec: provider.Spec{Listeners: []provider.Listener{{Port: port}}}, Backends: []provider.Backend{{Name: backend}},
+	}}
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func eventually(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	if wait.PollUntilContextTimeout(t.Context(), 5*time.Millisecond, 30*time.Second, true, func(context.Context) (bool, error) { return done(), nil }) != nil {
+		t.Fatalf("gave up waiting for %s", what)
+	}
+}
+
+// fixture is a provider with two hosts.
+type fixture struct {
+	*Provider
+	a, b        *fakeHost
+	config      Config
+	authorities pki.Set
+}
+
+func newFixture(t *testing.T) *fixture {
+	t.Helper()
+	t.Parallel()
+	dir := t.TempDir()
+	authorities, err := pki.Open(dir, time.Now())
+	must(t, err)
+	f := &fixture{authorities: authorities, config: Config{CAFile: pki.CertPath(dir, pki.Balancer), CertFile: filepath.Join(dir, "replica.pem")}}
+	f.issue(t, pki.Replica)
+	f.a, f.b = f.startHost(t), f.startHost(t)
+	f.config.URLs = []string{f.a.URL, f.b.URL + "/"}
+	f.Provider, err = New(f.config)
+	must(t, err)
+	for _, h := range f.hosts {
+		h.period = 20 * time.Millisecond
+	}
+	return f
+}
+
+// issue gives the provider a certificate, with a byte order mark as some editors leave.
+func (f *fixture) issue(t *testing.T, role pki.Role) {
+	pair, err := f.authorities[role].Issue(pki.Subject{Name: "server", Client: true}, time.Hour)
+	must(t, err)
+	must(t, atomicfile.Write(f.config.CertFile, slices.Concat([]byte("\ufeff"), pair.Cert, pair.Key), 0o600))
+}
+
+func (f *fixture) startHost(t *testing.T) *fakeHost {
+	pair, err := f.authorities[pki.Balancer].Issue(pki.Subject{Name: "lb", Hosts: []string{"127.0.0.1"}}, time.Hour)
+	must(t, err)
+	certificate, err := tls.X509KeyPair(pair.Cert, pair.Key)
+	must(t, err)
+	h := &fakeHost{balancers: map[string]protocol.Ensure{}}
+	// It speaks only HTTP/1.1, as a simple plug-in would.
+	h.Server = httptest.NewUnstartedServer(h)
+	h.Config.ErrorLog = log.New(io.Discard, "", 0)
+	h.TLS = &tls.Config{Certificates: []tls.Certificate{certificate}, ClientCAs: f.authorities[pki.Replica].Pool(), ClientAuth: tls.RequireAndVerifyClientCert}
+	h.StartTLS()
+	t.Cleanup(h.Close)
+	return h
+}
+
+// follow does the binding controller's part, and returns a function that gives the latest status.
+func (f *fixture) follow(t *testing.T, request provider.Request) func() provider.Status {
+	var mu sync.Mutex
+	var latest provider.Status
+	due := make(chan struct{}, 1)
+	due <- struct{}{}
+	var running sync.WaitGroup
+	t.Cleanup(running.Wait)
+	running.Go(func() {
+		defer close(due)
+		f.Watch(t.Context(), func(provider.Ref) {
+			select {
+			case due <- struct{}{}:
+			default:
+			}
+		})
+	})
+	running.Go(func() {
+		for range due {
+			if status, err := f.Ensure(t.Context(), request); err == nil {
+				mu.Lock()
+				latest = status
+				mu.Unlock()
+			}
+		}
+	})
+	return func() provider.Status {
+		mu.Lock()
+		defer mu.Unlock()
+		return latest
+	}
+}

@@ -1,0 +1,228 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+func (f *fixture) ensure(t *testing.T, port uint16, backend string) provider.Status {
+	t.Helper()
+	status, err := f.Ensure(t.Context(), request(port, backend))
+	must(t, err)
+	return status
+}
+
+func (h *fakeHost) await(t *testing.T, want string) {
+	t.Helper()
+	eventually(t, fmt.Sprintf("%s to hold %q", h.URL, want), func() bool { return h.holds() == want })
+}
+
+func TestCallsCarryTheTermAndARisingSequence(t *testing.T) {
+	f := newFixture(t)
+	var last protocol.Stamp
+	for _, backend := range []string{"x", "y"} {
+		_, err := f.Ensure(provider.WithTerm(t.Context(), 7), request(80, backend))
+		must(t, err)
+		f.b.await(t, "80 "+backend)
+		f.b.with(func() {
+			got := f.b.balancers[ref.ID].Stamp
+			if got.Term != 7 || got.Sequence <= last.Sequence {
+				t.Errorf("got %+v after %+v", got, last)
+			}
+			last = got
+		})
+	}
+}
+
+func TestAHungHostHoldsNothingUpAndThenGetsOnlyTheLatest(t *testing.T) {
+	f := newFixture(t)
+	release := f.a.hang(t, protocol.PathEnsure)
+	for i := range 50 {
+		f.ensure(t, 80, fmt.Sprint(i))
+		if got := f.b.holds(); got != fmt.Sprint("80 ", i) {
+			t.Fatalf("after change %d the other host holds %q", i, got)
+		}
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	if names, err := f.Connected(ctx, ref); err == nil {
+		t.Errorf("Connected = %q while a host has not heard of the drain", names)
+	}
+	release()
+	f.a.await(t, "80 49")
+	f.a.with(func() {
+		if f.a.ensures != 2 {
+			t.Errorf("it was sent %d changes, want the one that hung and the last", f.a.ensures)
+		}
+	})
+}
+
+func TestAHostThatIsLostIsNamedAndThenRepaired(t *testing.T) {
+	f := newFixture(t)
+	status := f.follow(t, request(80, "x"))
+	eventually(t, "the shared address and each host's own", func() bool { return len(status().Ingress) == 3 })
+
+	f.a.fail(protocol.CodeFailed)
+	eventually(t, "Degraded", func() bool { return status().Degraded == "host "+f.a.URL+": injected" })
+	if got := status().Ingress; len(got) != 3 {
+		t.Errorf("the ingress shrank to %v", got)
+	}
+	f.a.with(func() { clear(f.a.balancers) })
+	f.a.setFault(nil)
+	eventually(t, "the end of Degraded", func() bool { return status().Degraded == "" })
+	f.a.await(t, "80 x")
+}
+
+func TestAHostThatRestartsBetweenPingsIsRepaired(t *testing.T) {
+	f := newFixture(t)
+	f.follow(t, request(80, "x"))
+	for _, epoch := range []string{"second", "third"} {
+		f.a.await(t, "80 x")
+		f.a.with(func() { f.a.epoch, f.a.balancers = epoch, map[string]protocol.Ensure{} })
+	}
+	f.a.await(t, "80 x")
+}
+
+func TestALateFailureIsReportedAndRetried(t *testing.T) {
+	f := newFixture(t)
+	f.a.setFault(func(path string, _ protocol.Ensure) *protocol.Error {
+		if path != protocol.PathEnsure {
+			return nil
+		}
+		time.Sleep(2 * grace)
+		return &protocol.Error{Code: protocol.CodeFailed, Message: "disk\x1b[2J\nfull"}
+	})
+	status := f.follow(t, request(80, "x"))
+	eventually(t, "Degraded", func() bool { return status().Degraded == "host "+f.a.URL+": disk [2J full" })
+	f.a.setFault(nil)
+	eventually(t, "the end of Degraded", func() bool { return status().Degraded == "" })
+	f.a.await(t, "80 x")
+}
+
+func TestAHostThatAloneRefusesASpecStillFollowsTheBackends(t *testing.T) {
+	f := newFixture(t)
+	f.ensure(t, 80, "x")
+	f.a.await(t, "80 x")
+	f.b.await(t, "80 x")
+	refuse := func(_ string, call protocol.Ensure) *protocol.Error {
+		if call.Spec.Listeners[0].Port == 80 {
+			return nil
+		}
+		return &protocol.Error{Code: protocol.CodeConflict, Message: "port taken", HeldSpec: new(request(80, "").Spec)}
+	}
+	f.a.setFault(refuse)
+	f.b.setFault(refuse)
+	_, err := f.Ensure(t.Context(), request(81, "y"))
+	if refused, ok := errors.AsType[*provider.RefusedError](err); !ok || refused.Reason != v1alpha1.ReasonConflict || !strings.Contains(refused.Message, f.b.URL+": port taken") {
+		t.Fatalf("refused by all, Ensure = %v", err)
+	}
+	eventually(t, "the lanes to be idle", func() (idle bool) {
+		f.hosts[0].mu.Lock()
+		defer f.hosts[0].mu.Unlock()
+		return !f.hosts[0].lanes[ref.ID].running
+	})
+	if got := f.a.holds(); got != "80 x" {
+		t.Errorf("refused by all, the balancer became %q", got)
+	}
+
+	f.b.setFault(nil)
+	if got := f.ensure(t, 81, "z").Degraded; got != "host "+f.a.URL+": port taken" {
+		t.Errorf("Degraded = %q", got)
+	}
+	f.a.await(t, "80 z")
+	f.b.await(t, "81 z")
+}
+
+func TestWhenNoHostSucceedsTheMostHopefulAnswerCounts(t *testing.T) {
+	f := newFixture(t)
+	f.a.Close()
+	for code, want := range map[protocol.Code]string{
+		protocol.CodeRetry: "*provider.RetryError", protocol.CodeNotAllowed: "*provider.RefusedError", protocol.CodeStale: "remote.failures", "Novel": "remote.failures",
+	} {
+		f.b.fail(code)
+		if _, err := f.Ensure(t.Context(), request(80, "x")); fmt.Sprintf("%T", err) != want || !strings.Contains(err.Error(), f.a.URL) {
+			t.Errorf("%s: got %T %v, want a %s that names each host", code, err, err, want)
+		}
+	}
+}
+
+func TestDeleteIsPendingUntilEveryHostConfirms(t *testing.T) {
+	f := newFixture(t)
+	f.ensure(t, 80, "x")
+	f.a.await(t, "80 x")
+	f.a.fail(protocol.CodeFailed)
+	unwanted := request(80, "x").Balancer
+	if retry, ok := errors.AsType[*provider.RetryError](f.Delete(t.Context(), unwanted)); !ok || !strings.Contains(retry.Message, f.a.URL) {
+		t.Fatalf("Delete = %v", retry)
+	}
+	f.b.await(t, "")
+
+	// Always slower than the grace, and yet it must get through.
+	f.a.setFault(func(string, protocol.Ensure) *protocol.Error {
+		time.Sleep(2 * grace)
+		return nil
+	})
+	eventually(t, "Delete to succeed", func() bool { return f.Delete(t.Context(), unwanted) == nil })
+	if got := f.a.holds(); got != "" {
+		t.Errorf("the host still holds %q", got)
+	}
+}
+
+func TestQuestionsCoverAllHosts(t *testing.T) {
+	f := newFixture(t)
+	f.a.fail(protocol.CodeUnimplemented, protocol.PathList)
+	f.a.with(func() { f.a.connected = []string{"y", "x"} })
+	f.b.with(func() {
+		f.b.connected, f.b.balancers[ref.ID] = []string{"z", "x"}, protocol.Ensure{Request: request(80, "x")}
+	})
+	if got, err := f.Connected(t.Context(), ref); !slices.Equal(got, []string{"x", "y", "z"}) {
+		t.Errorf("Connected = %q, %v", got, err)
+	}
+	eventually(t, "List and Get to find what one host has", func() bool {
+		refs, _ := f.List(t.Context())
+		_, err := f.Get(t.Context(), provider.Balancer{Ref: ref})
+		return slices.Equal(refs, []provider.Ref{ref}) && err == nil
+	})
+
+	f.b.Close()
+	if got, err := f.Connected(t.Context(), ref); err == nil {
+		t.Errorf("with a host out of reach, Connected = %q", got)
+	}
+	f.a.Close()
+	_, listErr := f.List(t.Context())
+	if _, err := f.Get(t.Context(), provider.Balancer{Ref: ref}); err == nil || errors.Is(err, provider.ErrNotFound) || listErr == nil {
+		t.Errorf("with no host in reach, Get gives %v and List %v", err, listErr)
+	}
+}
+
+func TestARenewedCertificateNeedsNoRestart(t *testing.T) {
+	f := newFixture(t)
+	f.issue(t, pki.Admin)
+	if _, err := f.List(t.Context()); err == nil {
+		t.Fatal("a certificate of another role was good enough")
+	}
+	f.issue(t, pki.Replica)
+	f.ensure(t, 80, "x")
+}
+
+func TestAHostMustProveWhoItIs(t *testing.T) {
+	f := newFixture(t)
+	f.authorities[pki.Balancer] = f.authorities[pki.PeerRole]
+	impostor := f.startHost(t)
+	f.config.URLs = []string{impostor.URL}
+	p, err := New(f.config)
+	must(t, err)
+	if _, err := p.Ensure(t.Context(), request(80, "x")); err == nil || !strings.Contains(err.Error(), "unknown authority") || impostor.holds() != "" {
+		t.Errorf("Ensure = %v", err)
+	}
+}
