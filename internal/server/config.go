@@ -72,6 +72,7 @@ func (s *Server) configure(context.Context) error {
 	loopback := rest.CopyConfig(config.LoopbackClientConfig)
 	loopback.ContentType = runtime.ContentTypeProtobuf
 	loopback.QPS = -1
+	loopback.Wrap(s.options.WrapLoopback)
 	loopback.UserAgent = "peer-apiserver/" + version.String()
 	loopback.WarningHandler = rest.NoWarnings{}
 	if s.loopback, err = clientset.NewForConfig(loopback); err != nil {

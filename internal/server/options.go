@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/runtime"
 	genericoptions "k8s.io/apiserver/pkg/server/options"
+	"k8s.io/client-go/transport"
 	cliflag "k8s.io/component-base/cli/flag"
 	logsapi "k8s.io/component-base/logs/api/v1"
 
@@ -60,8 +61,10 @@ type Options struct {
 	Enabled *genericoptions.APIEnablementOptions
 	Logs    *logsapi.LoggingConfiguration
 
-	// ExtraProviders are added to the configured ones. Tests inject faults with them.
+	// These two have no flags: tests inject faults with them. ExtraProviders join
+	// the configured ones, and WrapLoopback sees the control loops' requests.
 	ExtraProviders map[string]*binding.Provider
+	WrapLoopback   transport.WrapperFunc
 }
 
 // NewOptions returns the defaults.

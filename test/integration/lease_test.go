@@ -1,0 +1,215 @@
+package integration
+
+import (
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+func TestSilentPeerLeavesAndReturnsWhenItRenews(t *testing.T) {
+	t.Parallel()
+	s := shared.in(t)
+	s.addPeer("a", leased(2))
+	s.addPeer("b", leased(3600))
+	must(t, s.peerIs("a", "Ready", "False/Pending")())
+	s.addBinding("web")
+	must(t, s.beat("b", v1alpha1.PeerLeaseSpec{Holder: "b"}))
+	stop := s.renew("a")
+	must(t, s.peerIs("a", "Ready", "True/Ready")())
+	eventually(t, s.sendsTo("web", "a,b"))
+	consistently(t, 3*time.Second, s.sendsTo("web", "a,b"))
+
+	stop()
+	eventually(t, s.sendsTo("web", "b"))
+	must(t, s.peerIs("a", "Ready", "False/LeaseExpired")())
+	s.renew("a")
+	eventually(t, s.sendsTo("web", "a,b"))
+}
+
+func TestRenewalsWriteNothing(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, nil).in(t)
+	s.addPeer("a", leased(60))
+	beat := v1alpha1.PeerLeaseSpec{Holder: "one", Sequence: 1}
+	must(t, s.beat("a", beat))
+	s.addBinding("web")
+	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
+	self := &space{T: t, server: s.server, name: "peer-system"}
+	eventually(t, func() error {
+		list, err := self.peers().List(t.Context(), metav1.ListOptions{})
+		if err != nil || len(list.Items) != 1 {
+			return fmt.Errorf("replicas: %v, %w", list, err)
+		}
+		return hasCondition(list.Items[0].Status.Conditions, "Ready", "True/Ready")
+	})
+
+	etcd := s.server.etcd(t)
+	revision := func() int64 {
+		response, err := etcd.Get(t.Context(), "/")
+		must(t, err)
+		return response.Header.Revision
+	}
+	before, calls := revision(), len(s.server.cloud.callsFor(s.key("web")))
+	var clients sync.WaitGroup
+	for range 4 {
+		clients.Go(func() {
+			for range 250 {
+				if err := s.beat("a", beat); err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	clients.Wait()
+	if after := revision(); after != before {
+		t.Errorf("1,000 renewals made %d etcd revisions", after-before)
+	}
+	if after := s.server.cloud.callsFor(s.key("web")); len(after) != calls {
+		t.Errorf("1,000 renewals made the provider calls %v", after[calls:])
+	}
+}
+
+func TestOnlyTheCurrentHolderIsHeard(t *testing.T) {
+	t.Parallel()
+	s := shared.in(t)
+	s.addPeer("a", leased(600))
+	type beat = v1alpha1.PeerLeaseSpec
+	const released, notReady = v1alpha1.LeaseStateReleased, v1alpha1.LeaseStateNotReady
+	for _, step := range []struct {
+		what    string
+		beat    beat
+		refusal metav1.CauseType
+		ready   string
+	}{
+		{"anyone takes a free lease", beat{Holder: "old", Sequence: 1}, "", "True/Ready"},
+		{"a stranger", beat{Holder: "new"}, v1alpha1.CauseLeaseHeld, "True/Ready"},
+		{"a takeover", beat{Holder: "new", TakeOver: true, Sequence: 1}, "", "True/Ready"},
+		{"the old holder renews", beat{Holder: "old", Sequence: 1}, v1alpha1.CauseLeaseHeld, "True/Ready"},
+		{"the old holder releases", beat{Holder: "old", State: released, Sequence: 2}, v1alpha1.CauseLeaseHeld, "True/Ready"},
+		{"a change of state", beat{Holder: "new", State: notReady, Sequence: 2}, "", "False/NotReady"},
+		{"a late heartbeat", beat{Holder: "new", Sequence: 1}, v1alpha1.CauseStaleSequence, "False/NotReady"},
+		{"a release", beat{Holder: "new", State: released, Sequence: 3}, "", "False/Released"},
+		{"a repeated release", beat{Holder: "new", State: released, Sequence: 3}, "", "False/Released"},
+		{"a late first heartbeat", beat{Holder: "new", TakeOver: true, Sequence: 1}, v1alpha1.CauseStaleSequence, "False/Released"},
+		{"a late heartbeat with no sequence", beat{Holder: "new"}, v1alpha1.CauseLeaseHeld, "False/Released"},
+		{"a restart", beat{Holder: "newer", TakeOver: true, Sequence: 1}, "", "True/Ready"},
+	} {
+		err := s.beat("a", step.beat)
+		if step.refusal == "" && err != nil || step.refusal != "" && (!apierrors.IsConflict(err) || !apierrors.HasStatusCause(err, step.refusal)) {
+			t.Fatalf("%s: got %v, want the refusal %q", step.what, err, step.refusal)
+		}
+		if err := s.peerIs("a", "Ready", step.ready)(); err != nil {
+			t.Fatalf("%s: %v", step.what, err)
+		}
+	}
+	lease, err := s.peers().GetLease(t.Context(), "a", metav1.GetOptions{})
+	must(t, err)
+	if lease.Spec.Holder != "newer" || lease.Status.RemainingSeconds < 500 || lease.Status.RemainingSeconds > 600 {
+		t.Errorf("the lease reads %+v", lease)
+	}
+}
+
+func TestHeartbeatsThatCannotCountAreExplained(t *testing.T) {
+	t.Parallel()
+	s := shared.in(t)
+	s.addPeer("static")
+	s.addPeer("a", leased(600))
+	wantError(t, s.beat("absent", v1alpha1.PeerLeaseSpec{Holder: "x"}), apierrors.IsNotFound)
+	wantError(t, s.beat("static", v1alpha1.PeerLeaseSpec{Holder: "x"}), apierrors.IsBadRequest, "spec.lease")
+	wantError(t, s.beat("a", v1alpha1.PeerLeaseSpec{}), apierrors.IsInvalid, "spec.holder")
+	wantError(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "x", State: "Fine"}), apierrors.IsInvalid, "spec.state", "Draining")
+
+	_, err := s.peers().CreateLease(t.Context(), "a", &v1alpha1.PeerLease{Spec: v1alpha1.PeerLeaseSpec{Holder: "x"}}, metav1.CreateOptions{DryRun: []string{"All"}})
+	must(t, err)
+	must(t, s.peerIs("a", "Ready", "False/Pending")())
+}
+
+func TestReaperFollowsThePolicyAndSparesDrainedPeers(t *testing.T) {
+	t.Parallel()
+	s := shared.in(t)
+	policy := func(expiry, release *int32) func(*v1alpha1.PeerEndpointSpec) {
+		return func(spec *v1alpha1.PeerEndpointSpec) {
+			spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: 2, DeleteAfterExpirySeconds: expiry, DeleteAfterReleaseSeconds: release}
+		}
+	}
+	now := ptr.To[int32](0)
+	s.addPeer("expires", policy(ptr.To[int32](1), nil))
+	s.addPeer("releases", policy(nil, now))
+	s.addPeer("kept", policy(nil, now))
+	s.addPeer("drained", policy(now, now), func(spec *v1alpha1.PeerEndpointSpec) { spec.Drain = true })
+	for _, name := range []string{"drained", "kept", "releases", "expires"} {
+		must(t, s.beat(name, v1alpha1.PeerLeaseSpec{Holder: "x"}))
+	}
+	must(t, s.beat("releases", v1alpha1.PeerLeaseSpec{Holder: "x", State: v1alpha1.LeaseStateReleased}))
+	eventually(t, s.peerGone("releases"))
+	eventually(t, s.peerGone("expires"))
+	must(t, s.peerIs("kept", "Ready", "False/LeaseExpired")())
+	must(t, s.peerIs("drained", "Ready", "False/Draining")())
+
+	s.patchPeer("drained", `{"spec":{"drain":false}}`)
+	eventually(t, s.peerGone("drained"))
+}
+
+func TestLosingEveryLeaseKeepsTheBackends(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, nil).in(t)
+	reaped := func(spec *v1alpha1.PeerEndpointSpec) {
+		spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: 3, DeleteAfterExpirySeconds: ptr.To[int32](0)}
+	}
+	s.addBinding("web")
+	s.addBinding("strict", func(spec *v1alpha1.LBBindingSpec) { spec.OnLivenessLoss = v1alpha1.LivenessLossRemoveBackends })
+	var stops []func()
+	for _, name := range []string{"a", "b", "c"} {
+		s.addPeer(name, reaped)
+		stops = append(stops, s.renew(name))
+	}
+	eventually(t, s.sendsTo("web", "a,b,c"))
+	for _, stop := range stops {
+		stop()
+	}
+	eventually(t, s.bindingIs("web", "Degraded", "True/LivenessLost", "3 of them"))
+	eventually(t, s.sendsTo("strict", ""))
+	must(t, s.sendsTo("web", "a,b,c")())
+
+	// A new leader goes on keeping them, and spares them from the reaper too.
+	s.server.restart(t)
+	consistently(t, 5*time.Second, s.sendsTo("web", "a,b,c"))
+	must(t, s.peerIs("c", "Ready", "False/LeaseExpired")())
+
+	s.renew("a")
+	eventually(t, s.sendsTo("strict", "a"))
+	must(t, s.sendsTo("web", "a,b,c")())
+	eventually(t, s.sendsTo("web", "a"))
+	eventually(t, s.bindingIs("web", "Degraded", ""))
+	eventually(t, s.peerGone("b"))
+}
+
+func TestLastReleaseEmptiesTheBalancerButKeepsItsAddress(t *testing.T) {
+	t.Parallel()
+	s := shared.in(t)
+	s.addBinding("web")
+	s.addPeer("dead", leased(2))
+	s.addPeer("last", leased(600))
+	for _, name := range []string{"last", "dead"} {
+		must(t, s.beat(name, v1alpha1.PeerLeaseSpec{Holder: "x"}))
+	}
+	eventually(t, s.peerIs("dead", "Ready", "False/LeaseExpired"))
+	eventually(t, s.sendsTo("web", "last"))
+
+	must(t, s.beat("last", v1alpha1.PeerLeaseSpec{Holder: "x", State: v1alpha1.LeaseStateReleased}))
+	eventually(t, s.bindingIs("web", "Ready", "False/NoReadyBackends"))
+	must(t, s.sendsTo("web", "")())
+	must(t, s.bindingIs("web", "Programmed", "True/Programmed")())
+	must(t, s.bindingIs("web", "Degraded", "")())
+	if ingress := s.binding("web").Status.Ingress; len(ingress) != 1 {
+		t.Errorf("the ingress is %v", ingress)
+	}
+}

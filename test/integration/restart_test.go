@@ -1,0 +1,163 @@
+package integration
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+type roundTripper func(*http.Request) (*http.Response, error)
+
+func (f roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
+
+func TestRestartWithASlowPeerListShowsTheProviderNoPartialSet(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, nil).in(t)
+	var names []string
+	for i := range 20 {
+		names = append(names, s.addPeer(fmt.Sprintf("p%02d", i)).Name)
+	}
+	all := strings.Join(names, ",")
+	s.addBinding("web")
+	eventually(t, s.sendsTo("web", all))
+	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
+	before := len(s.server.cloud.callsFor(s.key("web")))
+
+	asked := make(chan struct{}, 8)
+	s.server.tweak = func(o *server.Options) {
+		o.WrapLoopback = func(next http.RoundTripper) http.RoundTripper {
+			return roundTripper(func(req *http.Request) (*http.Response, error) {
+				if strings.HasSuffix(req.URL.Path, "/v1alpha1/peerendpoints") && len(asked) < cap(asked) {
+					asked <- struct{}{}
+					time.Sleep(1500 * time.Millisecond)
+				}
+				return next.RoundTrip(req)
+			})
+		}
+	}
+	s.server.restart(t)
+	eventually(t, s.called("web", before+1))
+	if len(asked) == 0 {
+		t.Fatal("the list of peers was not delayed")
+	}
+	if diff := cmp.Diff([]string{"ensure " + all}, s.server.cloud.callsFor(s.key("web"))[before:]); diff != "" {
+		t.Errorf("calls after the restart:\n%s", diff)
+	}
+}
+
+// dieAfter lets a call do its work, and never lets the server hear of it.
+func dieAfter(verb string, reached chan<- struct{}) fault {
+	return fault{after: true, do: func(ctx context.Context, called string) error {
+		if called != verb {
+			return nil
+		}
+		select {
+		case reached <- struct{}{}:
+		default:
+		}
+		<-ctx.Done()
+		return ctx.Err()
+	}}
+}
+
+func TestDeathAroundProviderCallsLeaksAndDuplicatesNothing(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, nil).in(t)
+	cloud := s.server.cloud
+	s.addPeer("a")
+	s.addBinding("deleting")
+	eventually(t, s.bindingIs("deleting", "Ready", "True/Ready"))
+
+	reached := map[string]chan struct{}{}
+	for name, verb := range map[string]string{"creating": "ensure", "abandoned": "ensure", "deleting": "delete"} {
+		reached[name] = make(chan struct{}, 1)
+		cloud.inject(s.key(name), dieAfter(verb, reached[name]))
+	}
+	s.addBinding("creating")
+	s.addBinding("abandoned")
+	s.deleteBinding("deleting")
+	for _, channel := range reached {
+		<-channel
+	}
+	s.deleteBinding("abandoned")
+	if applied := s.binding("abandoned").Status.AppliedSpec; applied != nil {
+		t.Fatal("the server heard of the call")
+	}
+	must(t, s.server.stop())
+	for name := range reached {
+		cloud.inject(s.key(name), fault{})
+	}
+	must(t, s.server.start())
+
+	eventually(t, s.bindingIs("creating", "Ready", "True/Ready"))
+	eventually(t, s.bindingGone("abandoned"))
+	eventually(t, s.bindingGone("deleting"))
+	s.addPeer("b")
+	eventually(t, s.sendsTo("creating", "a,b"))
+	for _, name := range []string{"abandoned", "deleting"} {
+		if left := cloud.find(s.key(name)); len(left) > 0 {
+			t.Errorf("%s leaked %v", name, left)
+		}
+		_, after, deleted := strings.Cut(strings.Join(cloud.callsFor(s.key(name)), ";"), "delete")
+		if !deleted || strings.Contains(after, "ensure") {
+			t.Errorf("%s had the calls %v", name, cloud.callsFor(s.key(name)))
+		}
+	}
+}
+
+func TestOurOwnOutageExpiresNobody(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, nil).in(t)
+	s.addPeer("a", leased(5))
+	must(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
+	// A pause longer than its duration makes etcd drop a lease.
+	leases, err := s.server.etcd(t).Leases(t.Context())
+	must(t, err)
+	for _, lease := range leases.Leases {
+		_, _ = s.server.etcd(t).Revoke(t.Context(), lease.ID)
+	}
+	s.server.restart(t)
+	consistently(t, 2*time.Second, s.peerIs("a", "Ready", "True/Ready"))
+	eventually(t, s.peerIs("a", "Ready", "False/LeaseExpired"))
+}
+
+func TestWipedStorageEmptiesNoBalancer(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, nil).in(t)
+	s.addPeer("a")
+	s.addBinding("web")
+	eventually(t, s.sendsTo("web", "a"))
+	must(t, s.server.stop())
+	must(t, os.RemoveAll(embedded.Dir(s.server.dir)))
+	must(t, s.server.start())
+
+	s.addBinding("web")
+	eventually(t, s.bindingIs("web", "Degraded", "True/Adopted"))
+	must(t, s.sendsTo("web", "a")())
+}
+
+func TestDataDirectoryAndClusterNameAreGuarded(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, nil).in(t)
+	second := &testServer{dir: s.server.dir}
+	wantError(t, second.start(), func(err error) bool { return errors.Is(err, embedded.ErrLocked) }, s.server.dir)
+
+	s.addBinding("web")
+	must(t, s.server.stop())
+	name, err := os.ReadFile(filepath.Join(s.server.dir, "pki", "cluster-name"))
+	must(t, err)
+	second.tweak = func(o *server.Options) { o.ClusterName = "other" }
+	wantError(t, second.start(), nil, "1 LBBindings", "--cluster-name="+strings.TrimSpace(string(name)))
+}
