@@ -1,0 +1,47 @@
+package binding
+
+import (
+	"strings"
+	"testing"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+func TestAllowNamesWhatItForbids(t *testing.T) {
+	spec := &v1alpha1.LBBindingSpec{
+		NodeSelector: &metav1.LabelSelector{},
+		Ports:        []v1alpha1.BindingPort{{Port: 443}, {Port: 9999}},
+		Addresses:    []string{"::ffff:192.0.2.1"},
+		Parameters:   map[string]string{"service.beta.kubernetes.io/type": "x"},
+	}
+	for _, test := range []struct {
+		allow Allow
+		want  string
+	}{
+		{Allow{}, ""},
+		{Allow{
+			Namespaces: []string{"a", "ns"}, Ports: []PortRange{"443", "1024-9999"}, Addresses: []string{"192.0.2.0/24"},
+			Parameters: []string{"service.beta.*"}, NodeSelector: new(true),
+		}, ""},
+		{Allow{Namespaces: []string{}}, "namespace ns"},
+		{Allow{Ports: []PortRange{"443", "1024-9998"}}, "spec.ports: 9999"},
+		{Allow{Addresses: []string{"198.51.100.0/24"}}, "spec.addresses: 192.0.2.1"},
+		{Allow{Parameters: []string{"service.beta"}}, "spec.parameters: service.beta.kubernetes.io/type"},
+		{Allow{Parameters: []string{}}, "spec.parameters"},
+		{Allow{NodeSelector: new(false)}, "spec.nodeSelector"},
+	} {
+		err := test.allow.check("ns", spec)
+		if test.want == "" && err != nil || test.want != "" && (err == nil || !strings.Contains(err.Error(), test.want)) {
+			t.Errorf("%+v: got %v, want %q", test.allow, err, test.want)
+		}
+	}
+}
+
+// A change here would orphan every balancer that exists.
+func TestIdentityIsStable(t *testing.T) {
+	if got := refOf("cluster", "default", "db").ID; got != "40e6a38f-a7f2-5edb-9a31-ce80e9a7ba15" {
+		t.Errorf("the ID is %s", got)
+	}
+}

@@ -1,0 +1,191 @@
+package binding
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+func at(seconds int) time.Time { return time.Unix(1e9+int64(seconds), 0) }
+
+// peerIn returns a peer with a lease of 10 s, created at 0, which has had the reason since then.
+func peerIn(name, reason string, since int) *v1alpha1.PeerEndpoint {
+	ready := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason, LastTransitionTime: metav1.NewTime(at(since))}
+	record := &v1alpha1.LeaseRecord{State: v1alpha1.LeaseStateReady}
+	switch reason {
+	case v1alpha1.ReasonReady:
+		ready.Status = metav1.ConditionTrue
+	case v1alpha1.ReasonLeaseExpired:
+		record.EndTime = new(metav1.NewMicroTime(at(since)))
+	case "NotReadyThenExpired":
+		ready.Reason, record.State, record.EndTime = v1alpha1.ReasonLeaseExpired, v1alpha1.LeaseStateNotReady, new(metav1.NewMicroTime(at(since)))
+	case v1alpha1.ReasonPending:
+		record = nil
+	}
+	return &v1alpha1.PeerEndpoint{
+		ObjectMeta: metav1.ObjectMeta{Name: name, CreationTimestamp: metav1.NewTime(at(0))},
+		Spec:       v1alpha1.PeerEndpointSpec{Addresses: []string{"192.0.2.1"}, Lease: &v1alpha1.LeasePolicy{DurationSeconds: 10}},
+		Status:     v1alpha1.PeerEndpointStatus{Lease: record, Conditions: []metav1.Condition{ready}},
+	}
+}
+
+func snapshotOf(peers map[string]*v1alpha1.PeerEndpoint) *snapshot {
+	var members []*member
+	for _, peer := range peers {
+		members = append(members, peerMember(peer))
+	}
+	return newSnapshot(members)
+}
+
+func ready(p plan) (names string) {
+	for _, backend := range p.backends {
+		if backend.State == provider.BackendReady {
+			names += backend.Name
+		}
+	}
+	return names
+}
+
+// Each step is "time peer reason want", from a, b and c all Ready. A reason of - lets only time pass.
+func TestPlanKeepsTheLastRunOfLosses(t *testing.T) {
+	for name, steps := range map[string][]string{
+		"one loss among the living": {"100 a LeaseExpired bc"},
+		"all lost together":         {"100 a LeaseExpired bc", "102 b LeaseExpired c", "104 c LeaseExpired abc", "9999 - - abc"},
+		"a chain of short gaps":     {"100 a LeaseExpired bc", "110 b LeaseExpired c", "120 c LeaseExpired abc"},
+		"an earlier death":          {"100 a LeaseExpired bc", "111 b LeaseExpired c", "112 c LeaseExpired bc"},
+		"held for one duration after the first returns": {
+			"100 a LeaseExpired bc", "100 b LeaseExpired c", "101 c LeaseExpired abc", "200 b Ready abc", "205 c Ready abc", "209 - - abc", "210 - - bc"},
+		"the earlier dead are not held once the run is back": {
+			"10 a LeaseExpired bc", "100 b LeaseExpired c", "101 c LeaseExpired bc", "200 b Ready bc", "201 c Ready bc"},
+		"lost again during the hold": {
+			"100 a LeaseExpired bc", "100 b LeaseExpired c", "101 c LeaseExpired abc", "200 b Ready abc", "205 b LeaseExpired abc", "999 - - abc"},
+		"those who left on purpose":     {"100 a Released bc", "100 b Draining c", "101 c LeaseExpired c"},
+		"the last leaves on purpose":    {"100 a LeaseExpired bc", "100 b LeaseExpired c", "101 c Released "},
+		"one still says no":             {"100 a NotReady bc", "101 b LeaseExpired c", "102 c LeaseExpired ", "103 a NotReadyThenExpired bc"},
+		"one has never started":         {"100 a Pending bc", "101 b LeaseExpired c", "102 c LeaseExpired bc"},
+		"an operator drains a kept one": {"100 a LeaseExpired bc", "100 b LeaseExpired c", "101 c LeaseExpired abc", "150 a Draining bc"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			peers := map[string]*v1alpha1.PeerEndpoint{}
+			for _, name := range []string{"a", "b", "c"} {
+				peers[name] = peerIn(name, v1alpha1.ReasonReady, 1)
+			}
+			var past history
+			for _, step := range steps {
+				var now int
+				fields := strings.Split(step, " ")
+				if _, err := fmt.Sscan(fields[0], &now); err != nil {
+					t.Fatal(err)
+				}
+				if fields[1] != "-" {
+					peers[fields[1]] = peerIn(fields[1], fields[2], now)
+				}
+				p := makePlan(snapshotOf(peers), true, past, at(now))
+				if past = p.history; ready(p) != fields[3] {
+					t.Fatalf("after %q the ready backends are %q", step, ready(p))
+				}
+			}
+		})
+	}
+}
+
+func TestAPeerThatNeverPassedItsProbeIsNotKept(t *testing.T) {
+	for since, want := range map[int]string{0: "", 5: "a"} {
+		peer := peerIn("a", v1alpha1.ReasonUnreachable, since)
+		peer.Spec.Lease, peer.Status.Lease = nil, nil
+		peer.Spec.Probe, peer.Status.Probe = &v1alpha1.Probe{}, &v1alpha1.ProbeStatus{Result: v1alpha1.ProbeUnreachable}
+		if got := ready(makePlan(newSnapshot([]*member{peerMember(peer)}), true, history{}, at(9))); got != want {
+			t.Errorf("not Ready since %d: the ready backends are %q, want %q", since, got, want)
+		}
+	}
+}
+
+func TestANewLeaderRecallsWhatWasKept(t *testing.T) {
+	s := snapshotOf(map[string]*v1alpha1.PeerEndpoint{"a": peerIn("a", v1alpha1.ReasonLeaseExpired, 100)})
+	for name, test := range map[string]struct {
+		hadReady bool
+		keeping  time.Time
+		want     string
+	}{
+		"it was being kept":              {true, at(101), "a"},
+		"the loss was never acted on":    {true, time.Time{}, "a"},
+		"the balancer was already empty": {false, time.Time{}, ""},
+		"others were kept, and are gone": {true, at(500), ""},
+	} {
+		if got := ready(makePlan(s, true, recallHistory(s, test.hadReady, test.keeping), at(1000))); got != test.want {
+			t.Errorf("%s: the ready backends are %q, want %q", name, got, test.want)
+		}
+	}
+}
+
+func TestPlansOfRandomHistoriesKeepOnlyTheLost(t *testing.T) {
+	reasons := []string{v1alpha1.ReasonReady, v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonLeaseExpired,
+		v1alpha1.ReasonReleased, v1alpha1.ReasonDraining, v1alpha1.ReasonNotReady, "NotReadyThenExpired"}
+	keeps := 0
+	for seed := range uint64(200) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		peers, states := map[string]*v1alpha1.PeerEndpoint{}, map[string]string{}
+		var past history
+		for now := 1; now < 300; now += 1 + random.IntN(12) {
+			name := string(rune('a' + random.IntN(4)))
+			states[name] = reasons[random.IntN(len(reasons))]
+			peers[name] = peerIn(name, states[name], now)
+			s := snapshotOf(peers)
+			p := makePlan(s, true, past, at(now))
+			past, keeps = p.history, keeps+p.kept
+			for name, state := range states {
+				gets := strings.Contains(ready(p), name)
+				if state == v1alpha1.ReasonReady && !gets || gets && state != v1alpha1.ReasonReady && state != v1alpha1.ReasonLeaseExpired {
+					t.Fatalf("seed %d: %s is %s, and the ready backends are %q", seed, name, state, ready(p))
+				}
+			}
+			if again := makePlan(s, true, past, at(now)); ready(again) != ready(p) {
+				t.Fatalf("seed %d: planning again turned %q into %q", seed, ready(p), ready(again))
+			}
+			if later := makePlan(s, true, past, at(now+10)); s.heard && later.kept > 0 {
+				t.Fatalf("seed %d: peers are kept a whole duration after one was heard", seed)
+			}
+			if strict := makePlan(s, false, past, at(now)); strict.kept > 0 {
+				t.Fatalf("seed %d: RemoveBackends kept %d", seed, strict.kept)
+			}
+		}
+	}
+	if keeps == 0 {
+		t.Error("no history kept a peer")
+	}
+}
+
+func TestNodesAreExcludedAsUpstreamDoes(t *testing.T) {
+	exclude := func(value string) func(*corev1.Node) {
+		return func(n *corev1.Node) { n.Labels = map[string]string{corev1.LabelNodeExcludeBalancers: value} }
+	}
+	for name, test := range map[string]struct {
+		change   func(*corev1.Node)
+		excluded bool
+	}{
+		"not ready":      {func(n *corev1.Node) { n.Status.Conditions = []corev1.NodeCondition{{Type: "Ready", Status: "False"}} }, false},
+		"cordoned":       {func(n *corev1.Node) { n.Spec.Unschedulable = true }, false},
+		"labelled":       {exclude(""), true},
+		"labelled true":  {exclude("true"), true},
+		"labelled false": {exclude("false"), false},
+		"scaling down":   {func(n *corev1.Node) { n.Spec.Taints = []corev1.Taint{{Key: scaleDownTaint}} }, true},
+		"being deleted":  {func(n *corev1.Node) { n.DeletionTimestamp = new(metav1.Now()) }, true},
+	} {
+		node := &corev1.Node{Status: corev1.NodeStatus{Addresses: []corev1.NodeAddress{
+			{Type: corev1.NodeExternalIP, Address: "203.0.113.1"}, {Type: corev1.NodeHostName, Address: "n1"},
+			{Type: corev1.NodeExternalIP, Address: "2001:db8::1"}, {Type: corev1.NodeInternalIP, Address: "192.0.2.1"},
+		}}}
+		test.change(node)
+		if m := nodeMember(node); m.excluded != test.excluded || fmt.Sprint(m.backend.Addresses) != "[192.0.2.1 2001:db8::1]" {
+			t.Errorf("%s: excluded is %v, and the addresses are %v", name, m.excluded, m.backend.Addresses)
+		}
+	}
+}

@@ -1,0 +1,107 @@
+package binding
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+func healthy() *outcome {
+	return &outcome{generation: 2, current: true, id: "id", held: &held{backends: []provider.Backend{{Name: "a", State: provider.BackendReady, Weight: 1}}}}
+}
+
+func TestConditionsFollowFromTheOutcome(t *testing.T) {
+	pending := fmt.Errorf("wrapped: %w", &provider.RetryError{Message: "soon"})
+	for want, change := range map[string]func(*outcome){
+		"Accepted Programmed Ready":                               func(o *outcome) { o.failure = pending },
+		"Accepted Programmed !Ready:NoReadyBackends":              func(o *outcome) { o.held.backends[0].Weight = 0 },
+		"Accepted !Programmed:Pending !Ready:Pending":             func(o *outcome) { o.failure, o.current = pending, false },
+		"Accepted !Programmed:ProviderError !Ready:ProviderError": func(o *outcome) { o.failure = errors.New("no") },
+		"Accepted !Programmed:Deleting !Ready:Deleting":           func(o *outcome) { o.deleting = true },
+		"Degraded:LivenessLost Accepted Programmed Ready":         func(o *outcome) { o.held.kept, o.held.status.Degraded = 1, "lb2" },
+		"Degraded:ProviderDegraded Accepted Programmed Ready":     func(o *outcome) { o.held.status.Degraded = "lb2" },
+		"!Accepted:Conflict Stalled:Conflict !Programmed:Conflict !Ready:Conflict": func(o *outcome) {
+			o.refusal = asRefusal(provider.Conflict("taken"))
+		},
+	} {
+		o := healthy()
+		change(o)
+		status := o.status(&v1alpha1.LBBindingStatus{}, metav1.NewTime(at(0)))
+		var got []string
+		for _, condition := range status.Conditions {
+			text := strings.TrimSuffix(condition.Type+":"+condition.Reason, ":"+condition.Type)
+			if condition.Status != metav1.ConditionTrue {
+				text = "!" + text
+			}
+			got = append(got, text)
+		}
+		if strings.Join(got, " ") != want {
+			t.Errorf("got %v, want %s", got, want)
+		}
+		if diff := cmp.Diff(status, o.status(&status, metav1.NewTime(at(9)))); diff != "" {
+			t.Errorf("%s: reporting it again changed the status:\n%s", want, diff)
+		}
+	}
+}
+
+func TestWhateverAProviderSaysFitsInStatus(t *testing.T) {
+	o, long := healthy(), strings.Repeat("é\xff", 40000)
+	o.failure, o.refusal = errors.New(long), &provider.RefusedError{Reason: "not a reason", Message: long}
+	o.held.status = provider.Status{Name: long, Degraded: long, Ingress: make([]v1alpha1.Ingress, 100)}
+	for i := range 100 {
+		o.held.status.Skipped = append(o.held.status.Skipped, v1alpha1.SkippedBackend{Name: fmt.Sprint("p", i/2), Message: long})
+	}
+	status := o.status(&v1alpha1.LBBindingStatus{}, metav1.Now())
+	var internal peering.LBBindingStatus
+	if err := v1alpha1.Convert_v1alpha1_LBBindingStatus_To_peering_LBBindingStatus(&status, &internal, nil); err != nil {
+		t.Fatal(err)
+	}
+	if errs := validation.ValidateLBBindingStatus(&internal); len(errs) > 0 {
+		t.Error(errs)
+	}
+}
+
+func TestEventsMarkTransitionsOnly(t *testing.T) {
+	var status v1alpha1.LBBindingStatus
+	for _, step := range []struct {
+		change func(*outcome)
+		want   string
+	}{
+		{func(*outcome) {}, "Normal/Ready "},
+		{func(o *outcome) { o.held.backends = append(o.held.backends, o.held.backends...) }, ""},
+		{func(o *outcome) { o.failure = errors.New("one") }, "Warning/ProviderError "},
+		{func(o *outcome) { o.failure = errors.New("two") }, ""},
+		{func(o *outcome) { o.held.kept = 1 }, "Normal/Ready Warning/LivenessLost "},
+		{func(*outcome) {}, "Normal/Recovered "},
+	} {
+		o, got := healthy(), ""
+		step.change(o)
+		next := o.status(&status, metav1.Now())
+		for _, event := range transitions(&status, &next) {
+			got += event.kind + "/" + event.reason + " "
+		}
+		if status = next; got != step.want {
+			t.Errorf("got the events %q, want %q", got, step.want)
+		}
+	}
+}
+
+func TestBackoffRunsFromUnderASecondToFiveMinutes(t *testing.T) {
+	var b backoff
+	for i := range 100 {
+		b.fail(errors.New("no"), at(0))
+		if delay := b.until.Sub(at(0)); delay <= 0 || delay > 300*time.Second || i == 0 && delay >= time.Second || i > 10 && delay < 200*time.Second {
+			t.Fatalf("failure %d is followed by %v", i+1, delay)
+		}
+	}
+}

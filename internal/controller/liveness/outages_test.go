@@ -1,0 +1,39 @@
+package liveness
+
+import (
+	"testing"
+	"time"
+)
+
+func TestGraceFollowsOutagesThatCouldCostALease(t *testing.T) {
+	at := func(seconds float64) time.Time {
+		return time.Unix(1e9, 0).Add(time.Duration(seconds * float64(time.Second)))
+	}
+	// Pulses come from 0 until now, but for the gaps.
+	for name, test := range map[string]struct {
+		gaps                [][2]float64
+		duration, now, want float64
+	}{
+		"just started":                     {nil, 15, 5, 10},
+		"long since started":               {nil, 15, 100, 0},
+		"after an outage":                  {[][2]float64{{50, 100}}, 15, 105, 10},
+		"during an outage":                 {[][2]float64{{50, 100}}, 15, 99, 1},
+		"a hiccup, for a long lease":       {[][2]float64{{98, 100}}, 15, 101, 0},
+		"a hiccup, for a short one":        {[][2]float64{{98, 100}}, 2, 101, 1},
+		"a hiccup does not hide an outage": {[][2]float64{{50, 100}, {101, 103}}, 15, 105, 10},
+	} {
+		var o outages
+	pulses:
+		for now := 0.0; now <= test.now; now += 0.25 {
+			for _, gap := range test.gaps {
+				if gap[0] < now && now < gap[1] {
+					continue pulses
+				}
+			}
+			o.pulse(at(now))
+		}
+		if got := o.grace(time.Duration(test.duration)*time.Second, at(test.now)).Seconds(); got != test.want {
+			t.Errorf("%s: the grace is %v s, want %v s", name, got, test.want)
+		}
+	}
+}

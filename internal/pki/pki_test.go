@@ -1,0 +1,118 @@
+package pki
+
+import (
+	"bytes"
+	"crypto/x509"
+	"net/netip"
+	"net/url"
+	"os"
+	"path/filepath"
+	"reflect"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	certutil "k8s.io/client-go/util/cert"
+)
+
+func open(t *testing.T, dir string, now time.Time) Set {
+	t.Helper()
+	set, err := Open(dir, now)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return set
+}
+
+func issue(t *testing.T, authority *Authority, subject Subject) *x509.Certificate {
+	t.Helper()
+	pair, err := authority.Issue(subject, time.Hour)
+	if err != nil {
+		t.Fatal(err)
+	}
+	certs, err := certutil.ParseCertsPEM(pair.Cert)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return certs[0]
+}
+
+func trusts(authority *Authority, cert *x509.Certificate) bool {
+	_, err := cert.Verify(x509.VerifyOptions{Roots: authority.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}})
+	return err == nil
+}
+
+func TestEachRoleTrustsOnlyItsOwnCertificates(t *testing.T) {
+	dir := t.TempDir()
+	first, reopened := open(t, dir, time.Now()), open(t, dir, time.Now())
+	for issuer := range first {
+		cert := issue(t, first[issuer], Subject{Name: "admin", Client: true})
+		for verifier := range reopened {
+			if got := trusts(reopened[verifier], cert); got != (issuer == verifier) {
+				t.Errorf("%s trusts a certificate from %s: %v", verifier, issuer, got)
+			}
+		}
+	}
+}
+
+func TestAnAgeingAuthorityIsRenewedAndStillTrustsWhatItIssued(t *testing.T) {
+	dir := t.TempDir()
+	old := open(t, dir, time.Now().AddDate(-7, 0, 0))[PeerRole]
+	renewed := open(t, dir, time.Now())[PeerRole]
+	if !renewed.cert.NotAfter.After(old.cert.NotAfter) {
+		t.Error("it was not renewed")
+	}
+	subject := Subject{Name: "a", Client: true}
+	if !trusts(renewed, issue(t, old, subject)) || !trusts(old, issue(t, renewed, subject)) {
+		t.Error("the old and the new do not trust each other's certificates")
+	}
+}
+
+func TestAnAuthorityWithNoKeyIsNeverReplaced(t *testing.T) {
+	dir := t.TempDir()
+	before := open(t, dir, time.Now())[Admin].Cert
+	if err := os.Remove(filepath.Join(dir, Admin.keyFile())); err != nil {
+		t.Fatal(err)
+	}
+	_, err := Open(dir, time.Now())
+	if after, _ := os.ReadFile(CertPath(dir, Admin)); err == nil || !bytes.Equal(before, after) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestWhatASecretHasWins(t *testing.T) {
+	first, second, secret := open(t, t.TempDir(), time.Now()), open(t, t.TempDir(), time.Now()), &corev1.Secret{}
+	if _, changed, err := first.mergeInto(secret, time.Now()); err != nil || !changed {
+		t.Fatalf("an empty Secret: changed is %v, %v", changed, err)
+	}
+	agreed, changed, err := second.mergeInto(secret, time.Now())
+	if err != nil || changed || !bytes.Equal(agreed[Serving].Cert, first[Serving].Cert) {
+		t.Errorf("a full Secret: changed is %v, %v", changed, err)
+	}
+}
+
+func TestAPeersRightsSurviveItsCertificate(t *testing.T) {
+	want := Peer{
+		Namespace: "db", Name: "db-1.example", Labels: labels.Set{"example.com/app": "db", "empty": ""},
+		Addresses: []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")},
+	}
+	got, err := PeerOf(issue(t, open(t, t.TempDir(), time.Now())[PeerRole], want.Subject()))
+	if err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
+func FuzzPeerOfReadsWhatSubjectWrites(f *testing.F) {
+	f.Add("namespace=a&name=b&labels=k%3Dv&address=::ffff:192.0.2.1")
+	f.Add("namespace=a%26name%3Dc&name=b")
+	f.Fuzz(func(t *testing.T, query string) {
+		peer, err := PeerOf(&x509.Certificate{URIs: []*url.URL{{Scheme: peerScheme, RawQuery: query}}})
+		if err != nil {
+			return
+		}
+		if again, err := PeerOf(peer.Subject().template()); err != nil || !reflect.DeepEqual(again, peer) {
+			t.Errorf("%+v became %+v, %v", peer, again, err)
+		}
+	})
+}
