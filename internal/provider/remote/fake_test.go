@@ -165,7 +165,17 @@ func newFixture(t *testing.T) *fixture {
 	f.Provider, err = New(f.config)
 	must(t, err)
 	for _, h := range f.hosts {
-		h.period = 20 * time.Millisecond
+		// No host is late unless a test says so.
+		h.period, h.grace = 20*time.Millisecond, callTimeout
+	}
+	return f
+}
+
+const shortGrace = 50 * time.Millisecond
+
+func (f *fixture) impatient() *fixture {
+	for _, h := range f.hosts {
+		h.grace = shortGrace
 	}
 	return f
 }

@@ -9,14 +9,15 @@ import (
 	"strings"
 	"time"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// grace is how long a caller waits for the other hosts once one has succeeded, so
+// defaultGrace is how long a caller waits for the other hosts once one has succeeded, so
 // that in health it learns of them all. A host that misses it is not waited for
 // again until it has answered something.
-const grace = 250 * time.Millisecond
+const defaultGrace = 250 * time.Millisecond
 
 var errNoAnswerYet = errors.New("no answer yet")
 
@@ -33,7 +34,8 @@ func newPending[T any](h *host) *pending[T] {
 }
 
 func (p *pending[T]) finish(value T, err error) {
-	if p.value, p.err = value, err; err == nil {
+	p.value, p.err = value, err
+	if _, answered := errors.AsType[*protocol.Error](err); answered || err == nil {
 		p.host.lagging.Store(false)
 	}
 	close(p.done)
@@ -85,7 +87,7 @@ func gather[T any](ctx context.Context, calls []*pending[T]) ([]T, failures) {
 		}
 	}
 
-	patience, stop := context.WithTimeout(ctx, grace)
+	patience, stop := context.WithTimeout(ctx, calls[0].host.grace)
 	defer stop()
 	var values []T
 	var failed failures

@@ -24,6 +24,7 @@ type host struct {
 	*client
 	// period is the time between pings, and the first pause after a failure.
 	period time.Duration
+	grace  time.Duration
 	// lagging is set from when a caller stops waiting for the host until it next answers.
 	lagging atomic.Bool
 
@@ -31,7 +32,9 @@ type host struct {
 	// contact ends, with the reason, when the host is given up on. Calls then fail at once.
 	contact    context.Context
 	endContact context.CancelCauseFunc
-	lanes      map[string]*lane
+	// returned is when the host last came back or restarted, or zero.
+	returned time.Time
+	lanes    map[string]*lane
 }
 
 // lane carries one balancer's changes, one at a time. Each is the whole state, so
@@ -68,7 +71,7 @@ type change struct {
 }
 
 func newHost(c *client) *host {
-	h := &host{client: c, period: pingPeriod, lanes: map[string]*lane{}}
+	h := &host{client: c, period: pingPeriod, grace: defaultGrace, lanes: map[string]*lane{}}
 	h.contact, h.endContact = context.WithCancelCause(context.Background())
 	return h
 }

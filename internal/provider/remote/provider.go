@@ -59,9 +59,13 @@ func (p *Provider) stamp(ctx context.Context) protocol.Stamp {
 	return protocol.Stamp{Term: provider.TermFrom(ctx), Sequence: p.sequence.Add(1)}
 }
 
-// Ensure succeeds if any host takes the request. Those that fail are named in Degraded.
+// Ensure succeeds if the arbiter does not refuse and any host takes the request.
+// Those that fail are named in Degraded.
 func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
 	if err := ctx.Err(); err != nil {
+		return provider.Status{}, err
+	}
+	if err := p.arbitrate(ctx, request); err != nil {
 		return provider.Status{}, err
 	}
 	message := protocol.Ensure{Stamp: p.stamp(ctx), Request: request}
@@ -146,14 +150,7 @@ func (p *Provider) Delete(ctx context.Context, unwanted provider.Balancer) error
 func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.Status, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	wanted.Backends = nil
-	answers, failed := gather(ctx, ask(ctx, p.hosts, func(ctx context.Context, h *host) (*provider.Status, error) {
-		status, err := postForStatus(ctx, h.client, protocol.PathGet, wanted)
-		if errors.Is(err, provider.ErrNotFound) {
-			return nil, nil
-		}
-		return &status, err
-	}))
+	answers, failed := gather(ctx, p.lookUp(ctx, wanted))
 	if len(answers) == 0 {
 		return provider.Status{}, failed
 	}
@@ -166,6 +163,18 @@ func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.
 		}
 	}
 	return status, err
+}
+
+// lookUp asks each host for a balancer. One that has none answers nil.
+func (p *Provider) lookUp(ctx context.Context, wanted provider.Balancer) []*pending[*provider.Status] {
+	wanted.Backends = nil
+	return ask(ctx, p.hosts, func(ctx context.Context, h *host) (*provider.Status, error) {
+		status, err := postForStatus(ctx, h.client, protocol.PathGet, wanted)
+		if errors.Is(err, provider.ErrNotFound) {
+			return nil, nil
+		}
+		return &status, err
+	})
 }
 
 // List returns the balancers of the hosts within reach, each once.

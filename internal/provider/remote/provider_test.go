@@ -45,7 +45,10 @@ func TestCallsCarryTheTermAndARisingSequence(t *testing.T) {
 }
 
 func TestAHungHostHoldsNothingUpAndThenGetsOnlyTheLatest(t *testing.T) {
-	f := newFixture(t)
+	f := newFixture(t).impatient()
+	f.ensure(t, 80, "first")
+	f.a.await(t, "80 first")
+	f.a.with(func() { f.a.ensures = 0 })
 	release := f.a.hang(t, protocol.PathEnsure)
 	for i := range 50 {
 		f.ensure(t, 80, fmt.Sprint(i))
@@ -94,12 +97,12 @@ func TestAHostThatRestartsBetweenPingsIsRepaired(t *testing.T) {
 }
 
 func TestALateFailureIsReportedAndRetried(t *testing.T) {
-	f := newFixture(t)
+	f := newFixture(t).impatient()
 	f.a.setFault(func(path string, _ protocol.Ensure) *protocol.Error {
 		if path != protocol.PathEnsure {
 			return nil
 		}
-		time.Sleep(2 * grace)
+		time.Sleep(2 * shortGrace)
 		return &protocol.Error{Code: protocol.CodeFailed, Message: "disk\x1b[2J\nfull"}
 	})
 	status := f.follow(t, request(80, "x"))
@@ -114,8 +117,8 @@ func TestAHostThatAloneRefusesASpecStillFollowsTheBackends(t *testing.T) {
 	f.ensure(t, 80, "x")
 	f.a.await(t, "80 x")
 	f.b.await(t, "80 x")
-	refuse := func(_ string, call protocol.Ensure) *protocol.Error {
-		if call.Spec.Listeners[0].Port == 80 {
+	refuse := func(path string, call protocol.Ensure) *protocol.Error {
+		if path != protocol.PathEnsure || call.Spec.Listeners[0].Port == 80 {
 			return nil
 		}
 		return &protocol.Error{Code: protocol.CodeConflict, Message: "port taken", HeldSpec: new(request(80, "").Spec)}
@@ -143,6 +146,58 @@ func TestAHostThatAloneRefusesASpecStillFollowsTheBackends(t *testing.T) {
 	f.b.await(t, "81 z")
 }
 
+func TestAHostThatReturnsEmptyDoesNotGiveAPortToANewcomer(t *testing.T) {
+	f := newFixture(t)
+	f.follow(t, request(80, "incumbent"))
+	f.a.await(t, "80 incumbent")
+	f.b.await(t, "80 incumbent")
+	eventually(t, "the first host's restart to be seen", func() bool {
+		f.a.with(func() { f.a.epoch += "again" })
+		return !f.hosts[0].returnedAt().IsZero()
+	})
+
+	// Only the second host knows that the port is taken.
+	newcomer := request(80, "newcomer")
+	newcomer.ID = "newcomer"
+	f.b.setFault(func(path string, call protocol.Ensure) *protocol.Error {
+		if path == protocol.PathEnsure && call.ID == newcomer.ID {
+			return &protocol.Error{Code: protocol.CodeConflict, Message: "port taken"}
+		}
+		return nil
+	})
+	for _, previous := range []*provider.Spec{nil, new(request(81, "").Spec)} {
+		newcomer.Previous = previous
+		if _, err := f.Ensure(t.Context(), newcomer); err == nil || err.Error() != "host "+f.b.URL+": port taken" {
+			t.Errorf("Ensure = %v", err)
+		}
+	}
+	f.a.with(func() {
+		if _, ok := f.a.balancers[newcomer.ID]; ok {
+			t.Error("the first host gave the port away")
+		}
+	})
+}
+
+func TestASilentHostDoesNotHoldUpANewBalancer(t *testing.T) {
+	f := newFixture(t).impatient()
+	f.a.setFault(func(string, protocol.Ensure) *protocol.Error {
+		<-t.Context().Done()
+		return nil
+	})
+	ctx, cancel := context.WithTimeout(t.Context(), callTimeout/2)
+	defer cancel()
+	_, err := f.Ensure(ctx, request(80, "x"))
+	must(t, err)
+}
+
+func TestANewLeaderGivesNoHostAVetoOverARunningBalancer(t *testing.T) {
+	f := newFixture(t)
+	f.b.with(func() { f.b.balancers[ref.ID] = protocol.Ensure{Request: request(80, "x")} })
+	f.a.fail(protocol.CodeConflict, protocol.PathEnsure)
+	f.ensure(t, 80, "y")
+	f.b.await(t, "80 y")
+}
+
 func TestWhenNoHostSucceedsTheMostHopefulAnswerCounts(t *testing.T) {
 	f := newFixture(t)
 	f.a.Close()
@@ -157,7 +212,7 @@ func TestWhenNoHostSucceedsTheMostHopefulAnswerCounts(t *testing.T) {
 }
 
 func TestDeleteIsPendingUntilEveryHostConfirms(t *testing.T) {
-	f := newFixture(t)
+	f := newFixture(t).impatient()
 	f.ensure(t, 80, "x")
 	f.a.await(t, "80 x")
 	f.a.fail(protocol.CodeFailed)
@@ -169,7 +224,7 @@ func TestDeleteIsPendingUntilEveryHostConfirms(t *testing.T) {
 
 	// Always slower than the grace, and yet it must get through.
 	f.a.setFault(func(string, protocol.Ensure) *protocol.Error {
-		time.Sleep(2 * grace)
+		time.Sleep(2 * shortGrace)
 		return nil
 	})
 	eventually(t, "Delete to succeed", func() bool { return f.Delete(t.Context(), unwanted) == nil })

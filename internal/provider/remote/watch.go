@@ -41,8 +41,8 @@ func (h *host) watch(ctx context.Context, changed func(provider.Ref)) {
 	defer h.reset()
 	logger := klog.FromContext(ctx).WithValues("host", h.url)
 	var (
-		epoch string
-		down  bool
+		epoch       string
+		down, known bool
 	)
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		reply, err := h.ping(ctx)
@@ -50,8 +50,8 @@ func (h *host) watch(ctx context.Context, changed func(provider.Ref)) {
 			return
 		}
 		moved := down != (err != nil) || reply.Epoch != epoch
-		epoch, down = reply.Epoch, err != nil
-		h.setContact(err)
+		h.setContact(err, moved && known)
+		epoch, down, known = reply.Epoch, err != nil, true
 		if moved && down {
 			logger.Error(err, "Lost a balancer host")
 		} else if moved {
@@ -76,9 +76,12 @@ func (h *host) ping(ctx context.Context) (protocol.PingReply, error) {
 }
 
 // setContact gives the host up for a reason, or takes it back if that is nil.
-func (h *host) setContact(reason error) {
+func (h *host) setContact(reason error, interrupted bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if interrupted {
+		h.returned = time.Now()
+	}
 	if h.contact.Err() != nil {
 		h.contact, h.endContact = context.WithCancelCause(context.Background())
 		h.lagging.Store(false)
