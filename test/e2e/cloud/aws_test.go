@@ -31,6 +31,8 @@ func TestCloudAWSFollowsPeersAndLeavesNothing(t *testing.T) {
 	binding := newBinding("db")
 	binding.Spec.Parameters = map[string]string{typeKey: "nlb"}
 	binding.Spec.DrainTimeoutSeconds = new(int32(1))
+	// Only one peer will have a lease, and by default the loss of all such is taken for our own fault.
+	binding.Spec.OnLivenessLoss = v1alpha1.LivenessLossRemoveBackends
 	s.createBinding(t, binding)
 	ingress := s.awaitBinding(t, "db", "Ready=True/Ready").Status.Ingress
 	framework.Must(t, same([]v1alpha1.Ingress{{Hostname: aws.call(t, elbv2, "DescribeLoadBalancers", "DNSName")[0]}}, ingress))
@@ -48,8 +50,6 @@ func TestCloudAWSFollowsPeersAndLeavesNothing(t *testing.T) {
 		return "", s.heartbeat(t, "db-4", v1alpha1.LeaseStateReady)
 	})
 	aws.awaitTargets(t, instances[1], instances[2], instances[3], instances[4])
-	// Were it the only monitored peer, its loss would read as our own fault.
-	s.patchBinding(t, "db", `{"spec": {"onLivenessLoss": "RemoveBackends"}}`)
 	heartbeats.Stop()
 	s.awaitPeer(t, "db-4", "Ready=False/LeaseExpired")
 	aws.awaitTargets(t, instances[1], instances[2], instances[3])

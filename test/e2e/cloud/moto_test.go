@@ -34,7 +34,7 @@ var (
 	elbv2 = awsAPI{"elasticloadbalancing", "2015-12-01"}
 )
 
-// moto is an emulated AWS account with one subnet.
+// moto is an emulated AWS account with one public subnet.
 type moto struct {
 	url, vpc, subnet, group string
 }
@@ -64,6 +64,9 @@ func startMoto(t *testing.T) *moto {
 	m.vpc = m.call(t, ec2, "CreateVpc&CidrBlock=192.0.2.0/24", "vpcId")[0]
 	m.subnet = m.call(t, ec2, "CreateSubnet&CidrBlock=192.0.2.0/24&VpcId="+m.vpc+"&AvailabilityZone="+awsZone, "subnetId")[0]
 	m.group = m.call(t, ec2, "CreateSecurityGroup&GroupName=db&GroupDescription=db&VpcId="+m.vpc, "groupId")[0]
+	gateway := m.call(t, ec2, "CreateInternetGateway", "internetGatewayId")[0]
+	routes := m.call(t, ec2, "DescribeRouteTables&Filter.1.Name=vpc-id&Filter.1.Value.1="+m.vpc, "routeTableId")[0]
+	m.call(t, ec2, "CreateRoute&DestinationCidrBlock=0.0.0.0/0&RouteTableId="+routes+"&GatewayId="+gateway, "")
 	m.tag(t, m.subnet)
 	m.tag(t, m.group)
 	return m
