@@ -5,7 +5,9 @@ export GOFLAGS := $(shell go env GOFLAGS) -trimpath
 # TAGS=providerless leaves AWS out of the server, which builds much sooner.
 TAGS ?=
 RUN ?= .
-# `make run` passes ARGS to the server.
+ROWS ?= .
+ROUNDS ?= 3
+# `make run` passes ARGS to the server, and `make bench` to the benchmark.
 ARGS ?=
 
 .DEFAULT_GOAL := help
@@ -35,6 +37,11 @@ test: ## Run the unit and integration tests with the race detector.
 .PHONY: e2e
 e2e: build ## Test against real programs. RUN=pattern picks tests.
 	go test -tags e2e -v -count 1 -p 1 -timeout 25m -run '$(RUN)' ./test/e2e/...
+
+.PHONY: bench
+bench: TAGS = providerless
+bench: build ## Measure against upstream and HAProxy. ROWS=pattern picks rows, ROUNDS=n repeats.
+	go test -C test/benchmark -tags e2e,benchmark -timeout 0 -rows '$(ROWS)' -rounds $(ROUNDS) $(ARGS)
 
 .PHONY: generate
 generate: ## Regenerate the code that follows from the API types.

@@ -1,0 +1,95 @@
+//go:build e2e && benchmark
+
+package benchmark_test
+
+import (
+	"fmt"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	apiwatch "k8s.io/apimachinery/pkg/watch"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+	"github.com/peer-apiserver/peer-apiserver/test/recordingcloud"
+)
+
+// controller is a running program that makes balancers, and the way to ask it for one.
+type controller struct {
+	*framework.Process
+	create     func(name string) error
+	watch      func() (apiwatch.Interface, error)
+	hasAddress func(runtime.Object) bool
+
+	// The rest is nil for the peer, which does not report on Nodes.
+	server        *framework.Server
+	checkReported func(nodes int) error
+}
+
+func cloudFlags(configFile string) []string {
+	return []string{"--cloud-provider=" + recordingcloud.Name, "--cloud-config=" + configFile}
+}
+
+// bindings reaches the server as users do, through the host's APIService.
+func bindings(t *testing.T, _ scenario, kube *framework.KubeAPIServer, cloudConfig string) controller {
+	server := framework.StartServer(t, framework.ServerOptions{Kube: kube, Path: framework.Build(t, "./examples/custom-cloud"), Flags: cloudFlags(cloudConfig)})
+	client := peeringClient(kube.Config).PeeringV1alpha1().LBBindings(namespace)
+	return controller{
+		Process: server.Process,
+		server:  server,
+		create: func(name string) error {
+			_, err := client.Create(t.Context(), &v1alpha1.LBBinding{
+				ObjectMeta: metav1.ObjectMeta{Name: name},
+				Spec: v1alpha1.LBBindingSpec{
+					NodeSelector: &metav1.LabelSelector{},
+					Ports:        []v1alpha1.BindingPort{{Port: 80, TargetPort: new(intstr.FromInt32(30080))}},
+				},
+			}, metav1.CreateOptions{})
+			return err
+		},
+		watch: func() (apiwatch.Interface, error) { return client.Watch(t.Context(), metav1.ListOptions{}) },
+		hasAddress: func(object runtime.Object) bool {
+			binding, ok := object.(*v1alpha1.LBBinding)
+			return ok && len(binding.Status.Ingress) > 0
+		},
+		checkReported: func(nodes int) error {
+			list, err := client.List(t.Context(), metav1.ListOptions{})
+			if err != nil {
+				return err
+			}
+			for _, binding := range list.Items {
+				if ready := int(binding.Status.Backends.Ready); ready != nodes {
+					return fmt.Errorf("the processes seemed idle while %s still reported %d of %d Nodes", binding.Name, ready, nodes)
+				}
+			}
+			return nil
+		},
+	}
+}
+
+func serviceController(t *testing.T, s scenario, kube *framework.KubeAPIServer, cloudConfig string) controller {
+	command := framework.Command{Path: framework.Build(t, "./test/benchmark/ccm"), Args: append(cloudFlags(cloudConfig),
+		"--kubeconfig="+kube.Kubeconfig, "--controllers=service-lb-controller", "--leader-elect=false", "--secure-port=0")}
+	if s.tuned {
+		command.SetFlags("--concurrent-service-syncs=32", "--kube-api-qps=-1")
+	}
+	client := kubeClient(kube.Config).CoreV1().Services(namespace)
+	return controller{
+		Process: framework.Start(t, command),
+		create: func(name string) error {
+			_, err := client.Create(t.Context(), &corev1.Service{
+				ObjectMeta: metav1.ObjectMeta{Name: name},
+				Spec:       corev1.ServiceSpec{Type: corev1.ServiceTypeLoadBalancer, Ports: []corev1.ServicePort{{Port: 80}}},
+			}, metav1.CreateOptions{})
+			return err
+		},
+		watch: func() (apiwatch.Interface, error) { return client.Watch(t.Context(), metav1.ListOptions{}) },
+		hasAddress: func(object runtime.Object) bool {
+			service, ok := object.(*corev1.Service)
+			return ok && len(service.Status.LoadBalancer.Ingress) > 0
+		},
+	}
+}

@@ -1,0 +1,122 @@
+//go:build e2e && benchmark
+
+package benchmark_test
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"testing"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+const (
+	streams = 4
+	mebi    = 1 << 20
+
+	// A client's byte asks the backend for that byte back and a close, or for a mebibyte.
+	ping, download = 'p', 'd'
+)
+
+func startProxy(t *testing.T, backendPort int) (string, *framework.Server) {
+	server := framework.StartServer(t, framework.ServerOptions{})
+	_, err := server.Peering.PeerEndpoints(namespace).Create(t.Context(), localPeer("backend", backendPort), metav1.CreateOptions{})
+	framework.Must(t, err)
+	return listen(t, server), server
+}
+
+// startHAProxy runs HAProxy at its best: no log, no checks, and splicing.
+func startHAProxy(t *testing.T, backendPort int) (string, *framework.Server) {
+	address := framework.HostPort(framework.Loopback, framework.FreePort())
+	config := framework.WriteFile(t, "haproxy.cfg", fmt.Sprintf(`global
+  maxconn 4000
+  tune.pipesize %d
+listen lb
+  mode tcp
+  option splice-auto
+  timeout connect 5s
+  timeout client 1m
+  timeout server 1m
+  bind %s
+  server backend %s
+`, mebi, address, framework.HostPort(framework.Loopback, backendPort)))
+	framework.Start(t, framework.Command{Path: framework.Tool(t, "haproxy", ""), Args: []string{"-db", "-f", config}})
+	return address, nil
+}
+
+func dataPlane(start func(*testing.T, int) (string, *framework.Server)) func(*testing.T) figures {
+	return func(t *testing.T) figures {
+		address, server := start(t, startSource(t))
+		dial := func() (net.Conn, error) {
+			conn, err := net.DialTimeout("tcp", address, 10*time.Second)
+			if err != nil {
+				return nil, err
+			}
+			return conn, conn.SetDeadline(time.Now().Add(time.Minute))
+		}
+		connect := func() error {
+			conn, err := dial()
+			if err != nil {
+				return err
+			}
+			// Reading to the end makes the other side close first, so the clients keep no ports in TIME_WAIT.
+			_, writeErr := conn.Write([]byte{ping})
+			answer, readErr := io.ReadAll(conn)
+			if err := errors.Join(writeErr, readErr, conn.Close()); err != nil || len(answer) != 1 {
+				return fmt.Errorf("got %q (error: %w)", answer, err)
+			}
+			return nil
+		}
+		framework.Eventually(t, "traffic to flow", connect)
+
+		var downloads []func() error
+		for range streams {
+			conn, err := dial()
+			framework.Must(t, err)
+			t.Cleanup(func() { _ = conn.Close() })
+			buffer := make([]byte, mebi)
+			downloads = append(downloads, func() error {
+				_, writeErr := conn.Write([]byte{download})
+				_, readErr := io.ReadFull(conn, buffer)
+				return errors.Join(writeErr, readErr)
+			})
+		}
+		measured := figures{"proxy-throughput": perSecond(t, downloads)}
+		defer profile(t, server, "proxy-connections", 4)()
+		measured["proxy-connections"] = perSecond(t, slices.Repeat([]func() error{connect}, clients))
+		return measured
+	}
+}
+
+func startSource(t *testing.T) (port int) {
+	port = framework.FreePort()
+	listener, err := net.Listen("tcp", framework.HostPort(framework.Loopback, port))
+	framework.Must(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+	payload := make([]byte, mebi)
+	serve := func(conn net.Conn) {
+		defer func() { _ = conn.Close() }()
+		for request := make([]byte, 1); ; {
+			if _, err := conn.Read(request); err != nil {
+				return
+			}
+			if request[0] == ping {
+				_, _ = conn.Write(request)
+				return
+			}
+			_, _ = conn.Write(payload)
+		}
+	}
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			go serve(conn)
+		}
+	}()
+	return port
+}

@@ -1,0 +1,97 @@
+//go:build e2e && benchmark
+
+// Package benchmark_test measures this project beside its peers. Run it with `make bench`.
+package benchmark_test
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+var (
+	rows     = flag.String("rows", ".", "run the experiments that have a row whose name matches this regular expression")
+	rounds   = flag.Int("rounds", 3, "how often to run each side of an experiment")
+	profiles = flag.String("profiles", "", "directory to which the server's CPU profiles are written")
+)
+
+const namespace = "default"
+
+func TestMain(m *testing.M) {
+	klog.SetLogger(logr.Discard())
+	framework.Main(m)
+}
+
+// figures are what one run of one side measured, by the names that rows use.
+type figures map[string]float64
+
+// experiment is work that each side does in turn, on programs started afresh.
+type experiment struct {
+	name string
+	// peer is nil if the goals are absolute.
+	ours, peer func(*testing.T) figures
+	// once is set if a single round takes minutes.
+	once bool
+	rows []row
+}
+
+func TestBenchmark(t *testing.T) {
+	wanted, err := regexp.Compile(*rows)
+	if err != nil || *rounds < 1 {
+		t.Fatalf("-rows must be a regular expression and -rounds at least 1 (error: %v)", err)
+	}
+	var results []result
+	var names []string
+	for _, e := range experiments {
+		for _, row := range e.rows {
+			names = append(names, row.name)
+		}
+		if slices.ContainsFunc(e.rows, func(r row) bool { return wanted.MatchString(r.name) }) {
+			results = append(results, e.run(t)...)
+		}
+	}
+	if len(results) == 0 {
+		t.Fatalf("-rows=%s matches none of %v", *rows, names)
+	}
+	printTable(os.Stdout, results)
+}
+
+func (e experiment) run(t *testing.T) []result {
+	var ours, peer []figures
+	type side struct {
+		name    string
+		measure func(*testing.T) figures
+		into    *[]figures
+	}
+	sides := []side{{"ours", e.ours, &ours}}
+	if e.peer != nil {
+		sides = append(sides, side{"peer", e.peer, &peer})
+	}
+	passed := true
+	for round := 1; passed && round <= *rounds && (round == 1 || !e.once); round++ {
+		for _, side := range sides {
+			start := time.Now()
+			passed = passed && t.Run(e.name+"/"+side.name, func(t *testing.T) {
+				measured := side.measure(t)
+				*side.into = append(*side.into, measured)
+				fmt.Printf("%s, round %d, %s (%.0f s): %v\n", e.name, round, side.name, time.Since(start).Seconds(), measured)
+			})
+		}
+		// Neither side always gets the warmer machine.
+		slices.Reverse(sides)
+	}
+	var results []result
+	for _, row := range e.rows {
+		results = append(results, result{row: row, ours: ours, peer: peer, failed: !passed})
+	}
+	return results
+}

@@ -1,0 +1,156 @@
+//go:build e2e && benchmark
+
+package benchmark_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+const (
+	clients = 32
+	warmUp  = time.Second
+	window  = 3 * time.Second
+)
+
+func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
+
+// ownConnection returns a configuration whose clients speak protobuf over a
+// connection that no other shares.
+func ownConnection(config *rest.Config) *rest.Config {
+	config = rest.CopyConfig(config)
+	config.ContentType = runtime.ContentTypeProtobuf
+	config.Dial = new(net.Dialer).DialContext
+	return config
+}
+
+func kubeClient(config *rest.Config) kubernetes.Interface {
+	return kubernetes.NewForConfigOrDie(ownConnection(config))
+}
+
+func peeringClient(config *rest.Config) clientset.Interface {
+	return clientset.NewForConfigOrDie(ownConnection(config))
+}
+
+// forEach does n jobs, as many at a time as there are clients.
+func forEach(t *testing.T, n int, job func(i int) error) {
+	t.Helper()
+	var next atomic.Int64
+	errs := make([]error, clients)
+	var group sync.WaitGroup
+	for worker := range errs {
+		group.Go(func() {
+			for i := int(next.Add(1)) - 1; i < n && errs[worker] == nil; i = int(next.Add(1)) - 1 {
+				errs[worker] = job(i)
+			}
+		})
+	}
+	group.Wait()
+	framework.Must(t, errors.Join(errs...))
+}
+
+// perSecond has each worker repeat its operation, and returns their joint rate once warm.
+func perSecond(t *testing.T, workers []func() error) float64 {
+	t.Helper()
+	var done atomic.Int64
+	from := time.Now().Add(warmUp)
+	until := from.Add(window)
+	errs := make([]error, len(workers))
+	var group sync.WaitGroup
+	for i, operation := range workers {
+		group.Go(func() {
+			for now := time.Now(); errs[i] == nil && now.Before(until); {
+				errs[i] = operation()
+				if now = time.Now(); now.After(from) && now.Before(until) {
+					done.Add(1)
+				}
+			}
+		})
+	}
+	group.Wait()
+	framework.Must(t, errors.Join(errs...))
+	return float64(done.Load()) / window.Seconds()
+}
+
+// processes are the programs that are charged for some work. The load generator is not among them.
+type processes []*framework.Process
+
+// cpu returns the user and system time used so far.
+func (all processes) cpu(t *testing.T) (total time.Duration) {
+	t.Helper()
+	const tick = 10 * time.Millisecond
+	for _, p := range all {
+		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p.PID()))
+		framework.Must(t, err)
+		_, afterName, _ := strings.Cut(string(stat), ") ")
+		for _, field := range strings.Fields(afterName)[11:13] {
+			ticks, err := strconv.Atoi(field)
+			framework.Must(t, err)
+			total += time.Duration(ticks) * tick
+		}
+	}
+	return total
+}
+
+// awaitIdle returns once the processes have used under a tenth of a core for
+// longer than either side puts any work off.
+func (all processes) awaitIdle(t *testing.T) {
+	t.Helper()
+	const step, steps = 250 * time.Millisecond, 6
+	var used []time.Duration
+	for deadline := time.Now().Add(5 * time.Minute); time.Now().Before(deadline); time.Sleep(step) {
+		used = append(used, all.cpu(t))
+		if last := len(used) - 1; last >= steps && used[last]-used[last-steps] < step*steps/10 {
+			return
+		}
+	}
+	t.Fatal("the processes never went idle")
+}
+
+// peakMiB returns the most memory that a process has had resident.
+func peakMiB(t *testing.T, p *framework.Process) float64 {
+	t.Helper()
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
+	framework.Must(t, err)
+	_, after, _ := strings.Cut(string(status), "VmHWM:")
+	var kib float64
+	_, err = fmt.Sscan(after, &kib)
+	framework.Must(t, err)
+	return kib / 1024
+}
+
+// profile records the server's next seconds of CPU time under -profiles. The wait
+// that it returns must be called before the next one begins.
+func profile(t *testing.T, server *framework.Server, name string, seconds int) (wait func()) {
+	var group sync.WaitGroup
+	if *profiles != "" && server != nil {
+		group.Go(func() { saveProfile(t, server, name+".prof", "profile?seconds="+strconv.Itoa(seconds)) })
+	}
+	return group.Wait
+}
+
+func saveProfile(t *testing.T, server *framework.Server, file, path string) {
+	ctx, cancel := context.WithTimeout(t.Context(), framework.Timeout)
+	defer cancel()
+	data, err := server.Direct.Kube.Discovery().RESTClient().Get().RequestURI("/debug/pprof/" + path).DoRaw(ctx)
+	if err := errors.Join(err, os.WriteFile(filepath.Join(*profiles, file), data, 0o644)); err != nil {
+		t.Errorf("saving %s: %v", file, err)
+	}
+}

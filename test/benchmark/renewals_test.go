@@ -1,0 +1,107 @@
+//go:build e2e && benchmark
+
+package benchmark_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"testing"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+const watchers = 20
+
+func ourRenewals(t *testing.T) figures {
+	kube, etcd := framework.StartKubeAPIServer(t, framework.KubeOptions{}), framework.StartEtcd(t)
+	server := framework.StartServer(t, framework.ServerOptions{Kube: kube, Etcd: etcd})
+	renewers := func(config *rest.Config) (all []func() error) {
+		for i := range clients {
+			peers := peeringClient(config).PeeringV1alpha1().PeerEndpoints(namespace)
+			beat := &v1alpha1.PeerLease{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("peer-", i)}, Spec: v1alpha1.PeerLeaseSpec{Holder: "holder"}}
+			all = append(all, func() error {
+				_, err := peers.CreateLease(t.Context(), beat.Name, beat, metav1.CreateOptions{})
+				return err
+			})
+		}
+		return all
+	}
+	direct := renewers(server.Direct.Config)
+	forEach(t, clients, func(i int) error {
+		peer := &v1alpha1.PeerEndpoint{
+			ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("peer-", i)},
+			Spec:       v1alpha1.PeerEndpointSpec{Addresses: []string{framework.Loopback}, Lease: &v1alpha1.LeasePolicy{DurationSeconds: 15}},
+		}
+		if _, err := server.Direct.Peering.PeerEndpoints(namespace).Create(t.Context(), peer, metav1.CreateOptions{}); err != nil {
+			return err
+		}
+		return direct[i]()
+	})
+	processes{kube.Process, server.Process}.awaitIdle(t)
+
+	wait := profile(t, server, "renew-direct", 4)
+	measured := directRenewals(t, etcd, direct)
+	wait()
+	watch(t, kube.Config, "/apis/"+v1alpha1.SchemeGroupVersion.String()+"/namespaces/"+namespace+"/peerendpoints")
+	defer profile(t, server, "renew-aggregated", 4)()
+	measured["renew-aggregated"] = perSecond(t, renewers(kube.Config))
+	return measured
+}
+
+func leaseUpdates(t *testing.T) figures {
+	kube := framework.StartKubeAPIServer(t, framework.KubeOptions{})
+	var renewers []func() error
+	for i := range clients {
+		leases := kubeClient(kube.Config).CoordinationV1().Leases(namespace)
+		lease, err := leases.Create(t.Context(), &coordinationv1.Lease{
+			ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("peer-", i)},
+			Spec:       coordinationv1.LeaseSpec{HolderIdentity: new("holder"), LeaseDurationSeconds: new(int32(15))},
+		}, metav1.CreateOptions{})
+		framework.Must(t, err)
+		renewers = append(renewers, func() (err error) {
+			lease.Spec.RenewTime = new(metav1.NowMicro())
+			lease, err = leases.Update(t.Context(), lease, metav1.UpdateOptions{})
+			return err
+		})
+	}
+	processes{kube.Process}.awaitIdle(t)
+
+	measured := directRenewals(t, kube.Etcd, renewers)
+	watch(t, kube.Config, "/apis/coordination.k8s.io/v1/namespaces/"+namespace+"/leases")
+	measured["renew-aggregated"] = perSecond(t, renewers)
+	return measured
+}
+
+func directRenewals(t *testing.T, etcd *framework.Etcd, renewers []func() error) figures {
+	client := etcd.Client(t)
+	revision := func() int64 {
+		response, err := client.Get(t.Context(), "any")
+		framework.Must(t, err)
+		return response.Header.Revision
+	}
+	before := revision()
+	rate := perSecond(t, renewers)
+	return figures{"renew-direct": rate, "renew-revisions": float64(revision() - before)}
+}
+
+// watch opens the watches. They do not decode: real watchers do that on other machines.
+func watch(t *testing.T, config *rest.Config, path string) {
+	ctx, cancel := context.WithCancel(t.Context())
+	t.Cleanup(cancel)
+	for range watchers {
+		stream, err := kubeClient(config).CoreV1().RESTClient().Get().AbsPath(path).Param("watch", "true").Stream(ctx)
+		framework.Must(t, err)
+		go func() {
+			_, err := io.Copy(io.Discard, stream)
+			if ctx.Err() == nil {
+				t.Errorf("a watch ended early (error: %v)", err)
+			}
+		}()
+	}
+}

@@ -1,0 +1,107 @@
+//go:build e2e && benchmark
+
+package benchmark_test
+
+import (
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"text/tabwriter"
+)
+
+// row is one figure and its goal.
+type row struct {
+	name, unit string
+	goal       goal
+}
+
+// goal judges the two sides' medians.
+type goal struct {
+	text string
+	// inverse says that the ratio is the peer's figure over ours.
+	inverse bool
+	met     func(ours, peer float64) bool
+}
+
+func atLeast(times float64) goal {
+	return goal{text: fmt.Sprintf("at least %g times", times), met: func(ours, peer float64) bool { return ours >= times*peer }}
+}
+
+func atMost(times float64) goal {
+	return goal{text: fmt.Sprintf("at most %g times", times), met: func(ours, peer float64) bool { return ours <= times*peer }}
+}
+
+func faster(times float64) goal {
+	return goal{text: fmt.Sprintf("%g times faster", times), inverse: true, met: func(ours, peer float64) bool { return ours*times <= peer }}
+}
+
+func under(limit float64) goal {
+	return goal{text: fmt.Sprintf("under %g", limit), met: func(ours, _ float64) bool { return ours < limit }}
+}
+
+var none = goal{text: "none", met: func(ours, _ float64) bool { return ours == 0 }}
+
+type result struct {
+	row
+	ours, peer []figures
+	// failed says that a side did not finish its work.
+	failed bool
+}
+
+// medianOf gives NaN, which meets no goal, for a figure that was not measured.
+func medianOf(runs []figures, name string) float64 {
+	var values []float64
+	for _, run := range runs {
+		if value, ok := run[name]; ok {
+			values = append(values, value)
+		}
+	}
+	return quantile(values, 0.5)
+}
+
+func quantile(values []float64, q float64) float64 {
+	if len(values) == 0 {
+		return math.NaN()
+	}
+	sorted := slices.Sorted(slices.Values(values))
+	below, fraction := math.Modf(q * float64(len(sorted)-1))
+	return sorted[int(below)]*(1-fraction) + sorted[min(int(below)+1, len(sorted)-1)]*fraction
+}
+
+func printTable(out io.Writer, results []result) {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	_, _ = fmt.Fprintln(table, "\nROW\tUNIT\tOURS\tPEER\tRATIO\tGOAL\tRESULT")
+	for _, r := range results {
+		ours, peer := medianOf(r.ours, r.name), medianOf(r.peer, r.name)
+		ratio, verdict := ours/peer, "missed"
+		if r.goal.inverse {
+			ratio = peer / ours
+		}
+		if !r.failed && r.goal.met(ours, peer) {
+			verdict = "met"
+		}
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", r.name, r.unit, number(ours), number(peer), number(ratio), r.goal.text, verdict)
+	}
+	_ = table.Flush()
+}
+
+func number(value float64) string {
+	switch {
+	case math.IsNaN(value) || math.IsInf(value, 0):
+		return "-"
+	case value >= 100:
+		return fmt.Sprintf("%.0f", value)
+	default:
+		return fmt.Sprintf("%.3g", value)
+	}
+}
+
+func (f figures) String() string {
+	var parts []string
+	for name, value := range f {
+		parts = append(parts, name+"="+number(value))
+	}
+	slices.Sort(parts)
+	return fmt.Sprint(parts)
+}
