@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -177,4 +178,35 @@ func TestBalancerRefusesADeposedLeader(t *testing.T) {
 		}
 	}
 	framework.Must(t, reaches(address, "a", "b"))
+}
+
+func TestBalancerWithNoBindingIsReportedAndKept(t *testing.T) {
+	t.Parallel()
+	e := planEdge(t, nil)
+	s := startWithEdges(t, e)
+	s.addPeer(t, "a", framework.Loopback)
+	port := s.addBinding(t, "web")
+	s.Kubectl(t, "patch", "lbbinding", "web", "--type=merge", `--patch={"spec":{"deletionPolicy":"Retain"}}`)
+	s.Kubectl(t, "delete", "lbbinding", "web")
+	s.SetFlags("--resync-period=1s")
+	s.Restart(t)
+	s.WaitReady(t)
+	awaitOrphans := func(want float64) {
+		t.Helper()
+		framework.Eventually(t, "the count of balancers with no binding", func() error {
+			if got := s.Metric(t, "peer_apiserver_orphaned_balancers", `provider="edge"`); got != want {
+				return fmt.Errorf("it is %v, want %v", got, want)
+			}
+			return nil
+		})
+	}
+	awaitOrphans(1)
+	if !regexp.MustCompile(`has no binding.*default/web`).MatchString(s.Log()) {
+		t.Error("the log does not name the balancer")
+	}
+	framework.Must(t, reaches(e.at(port), "a"))
+
+	framework.Must(t, s.createBinding(t, "web", port))
+	awaitOrphans(0)
+	s.awaitCondition(t, "web", v1alpha1.ConditionReady, metav1.ConditionTrue)
 }

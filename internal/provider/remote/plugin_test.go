@@ -1,0 +1,32 @@
+//go:build plugin
+
+package remote
+
+import (
+	"flag"
+	"testing"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider/conformance"
+)
+
+var (
+	pluginURL     = flag.String("url", "", "the plug-in's URL")
+	pluginCA      = flag.String("ca", "", "the authority of the plug-in's certificate")
+	pluginCert    = flag.String("cert", "", "a client certificate and its key, in one file")
+	pluginTraffic = flag.Bool("traffic", false, "the plug-in carries TCP on this machine's loopback")
+)
+
+// TestPlugin runs the conformance suite against anyone's plug-in; see docs/remote-protocol.md.
+func TestPlugin(t *testing.T) {
+	open := func(t *testing.T) provider.Provider {
+		p, err := New(Config{URLs: []string{*pluginURL}, CAFile: *pluginCA, CertFile: *pluginCert})
+		must(t, err)
+		return p
+	}
+	conformance.Run(t, conformance.Config{
+		New:     open,
+		Restart: func(t *testing.T, _ provider.Provider) provider.Provider { return open(t) },
+		Traffic: *pluginTraffic,
+	})
+}
