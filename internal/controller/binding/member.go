@@ -76,9 +76,12 @@ func peerMember(peer *v1alpha1.PeerEndpoint) *member {
 	spec := &peer.Spec
 	m := &member{labels: peer.Labels, backend: provider.Backend{
 		Name: peer.Name, State: provider.BackendNotReady, Weight: ptr.Deref(spec.Weight, 1),
-		Addresses: parseAddresses(spec.Addresses), Ports: spec.Ports,
+		Addresses: parseAddresses(spec.Addresses), Ports: slices.Clone(spec.Ports),
 		Hostname: spec.Hostname, Zone: spec.Zone, NodeName: spec.NodeName, ProviderID: spec.ProviderID,
 	}}
+	for i, port := range spec.Ports {
+		m.backend.Ports[i].Protocol = cmp.Or(port.Protocol, v1alpha1.ProtocolTCP)
+	}
 	if instance := peer.Status.Instance; instance != nil {
 		m.backend.Zone = cmp.Or(spec.Zone, instance.Zone)
 	}

@@ -1,6 +1,7 @@
 package binding
 
 import (
+	"cmp"
 	"net/netip"
 	"strings"
 
@@ -32,8 +33,9 @@ func providerSpec(in *v1alpha1.LBBindingSpec) provider.Spec {
 		Service:             in.Service,
 	}
 	for _, port := range in.Ports {
-		spec.Listeners = append(spec.Listeners,
-			provider.Listener{Name: port.Name, Port: uint16(port.Port), Protocol: port.Protocol, TargetPort: port.TargetPort})
+		spec.Listeners = append(spec.Listeners, provider.Listener{
+			Name: port.Name, Port: uint16(port.Port), Protocol: cmp.Or(port.Protocol, v1alpha1.ProtocolTCP), TargetPort: port.TargetPort,
+		})
 	}
 	for _, text := range in.SourceRanges {
 		// A range that did not parse stays in as one that admits nobody, since an empty list admits all.

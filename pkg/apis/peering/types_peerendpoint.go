@@ -31,6 +31,15 @@ type PeerEndpointSpec struct {
 // Protocol is a transport protocol.
 type Protocol string
 
+// OrTCP resolves an unset protocol. It is not defaulted: ports are atomic lists, in
+// which a value that the user did not type is drift to kubectl apply and GitOps tools.
+func (p Protocol) OrTCP() Protocol {
+	if p == "" {
+		return ProtocolTCP
+	}
+	return p
+}
+
 // The transport protocols that a port can have.
 const (
 	ProtocolTCP  Protocol = "TCP"

@@ -172,8 +172,7 @@ func schema_pkg_apis_peering_v1alpha1_BindingPort(ref common.ReferenceCallback) 
 					},
 					"protocol": {
 						SchemaProps: spec.SchemaProps{
-							Description: "protocol is the transport that is balanced. Defaults to TCP.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried only by providers that say so.",
-							Default:     "TCP",
+							Description: "protocol is the transport that is balanced. Unset means TCP.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried only by providers that say so.",
 							Type:        []string{"string"},
 							Format:      "",
 							Enum:        []interface{}{"SCTP", "TCP", "UDP"},
@@ -1398,8 +1397,7 @@ func schema_pkg_apis_peering_v1alpha1_PeerPort(ref common.ReferenceCallback) com
 					},
 					"protocol": {
 						SchemaProps: spec.SchemaProps{
-							Description: "protocol must match that of the binding's port. Defaults to TCP.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried only by providers that say so.",
-							Default:     "TCP",
+							Description: "protocol must match that of the binding's port. Unset means TCP.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried only by providers that say so.",
 							Type:        []string{"string"},
 							Format:      "",
 							Enum:        []interface{}{"SCTP", "TCP", "UDP"},

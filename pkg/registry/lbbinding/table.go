@@ -43,9 +43,9 @@ var columns = table.Convertor[*peering.LBBinding]{
 
 func formatPort(port peering.BindingPort) string {
 	if port.TargetPort == nil {
-		return fmt.Sprintf("%d/%s", port.Port, port.Protocol)
+		return fmt.Sprintf("%d/%s", port.Port, port.Protocol.OrTCP())
 	}
-	return fmt.Sprintf("%d:%s/%s", port.Port, port.TargetPort, port.Protocol)
+	return fmt.Sprintf("%d:%s/%s", port.Port, port.TargetPort, port.Protocol.OrTCP())
 }
 
 func formatSelector(binding *peering.LBBinding) string {

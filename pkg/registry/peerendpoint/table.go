@@ -55,7 +55,7 @@ var columns = table.Convertor[*peering.PeerEndpoint]{
 
 func formatPort(port peering.PeerPort) string {
 	if port.Name == "" {
-		return fmt.Sprintf("%d/%s", port.Port, port.Protocol)
+		return fmt.Sprintf("%d/%s", port.Port, port.Protocol.OrTCP())
 	}
-	return fmt.Sprintf("%s=%d/%s", port.Name, port.Port, port.Protocol)
+	return fmt.Sprintf("%s=%d/%s", port.Name, port.Port, port.Protocol.OrTCP())
 }

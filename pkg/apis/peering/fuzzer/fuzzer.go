@@ -22,7 +22,6 @@ func Funcs(serializer.CodecFactory) []any {
 			c.FillNoCustom(policy)
 			policy.DurationSeconds = cmp.Or(policy.DurationSeconds, 1)
 		},
-		func(protocol *peering.Protocol, c randfill.Continue) { *protocol = peering.Protocol("p" + c.String(0)) },
 		func(state *peering.LeaseState, c randfill.Continue) { *state = peering.LeaseState("s" + c.String(0)) },
 		func(policy *peering.LivenessLossPolicy, c randfill.Continue) {
 			*policy = peering.LivenessLossPolicy("l" + c.String(0))

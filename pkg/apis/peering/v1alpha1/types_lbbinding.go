@@ -138,8 +138,7 @@ type BindingPort struct {
 	// +optional
 	TargetPort *intstr.IntOrString `json:"targetPort,omitempty" protobuf:"bytes,3,opt,name=targetPort"`
 
-	// protocol is the transport that is balanced. Defaults to TCP.
-	// +default="TCP"
+	// protocol is the transport that is balanced. Unset means TCP.
 	// +optional
 	Protocol Protocol `json:"protocol,omitempty" protobuf:"bytes,4,opt,name=protocol,casttype=Protocol"`
 }

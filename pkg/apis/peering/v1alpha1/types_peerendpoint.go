@@ -123,8 +123,7 @@ type PeerPort struct {
 	// +required
 	Port int32 `json:"port" protobuf:"varint,2,opt,name=port"`
 
-	// protocol must match that of the binding's port. Defaults to TCP.
-	// +default="TCP"
+	// protocol must match that of the binding's port. Unset means TCP.
 	// +optional
 	Protocol Protocol `json:"protocol,omitempty" protobuf:"bytes,3,opt,name=protocol,casttype=Protocol"`
 }

@@ -22,12 +22,6 @@ func RegisterDefaults(scheme *runtime.Scheme) error {
 }
 
 func SetObjectDefaults_LBBinding(in *LBBinding) {
-	for i := range in.Spec.Ports {
-		a := &in.Spec.Ports[i]
-		if a.Protocol == "" {
-			a.Protocol = "TCP"
-		}
-	}
 	if in.Spec.OnLivenessLoss == "" {
 		in.Spec.OnLivenessLoss = "KeepBackends"
 	}
@@ -35,12 +29,6 @@ func SetObjectDefaults_LBBinding(in *LBBinding) {
 		in.Spec.DeletionPolicy = "Delete"
 	}
 	if in.Status.AppliedSpec != nil {
-		for i := range in.Status.AppliedSpec.Ports {
-			a := &in.Status.AppliedSpec.Ports[i]
-			if a.Protocol == "" {
-				a.Protocol = "TCP"
-			}
-		}
 		if in.Status.AppliedSpec.OnLivenessLoss == "" {
 			in.Status.AppliedSpec.OnLivenessLoss = "KeepBackends"
 		}
@@ -58,12 +46,6 @@ func SetObjectDefaults_LBBindingList(in *LBBindingList) {
 }
 
 func SetObjectDefaults_PeerEndpoint(in *PeerEndpoint) {
-	for i := range in.Spec.Ports {
-		a := &in.Spec.Ports[i]
-		if a.Protocol == "" {
-			a.Protocol = "TCP"
-		}
-	}
 	if in.Spec.Weight == nil {
 		var ptrVar1 int32 = 1
 		in.Spec.Weight = &ptrVar1

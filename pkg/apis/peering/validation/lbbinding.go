@@ -102,9 +102,9 @@ func bindingPorts(ports []peering.BindingPort, path *field.Path) field.ErrorList
 			name(port.Name, path.Child("name")),
 			portNumber(port.Port, path.Child("port")),
 			portReference(port.TargetPort, path.Child("targetPort")),
-			protocol(port.Protocol, path.Child("protocol")),
+			protocol(port.Protocol.OrTCP(), path.Child("protocol")),
 		)
-		listener := fmt.Sprintf("%d/%.8s", port.Port, port.Protocol)
+		listener := fmt.Sprintf("%d/%.8s", port.Port, port.Protocol.OrTCP())
 		if listeners.Has(listener) {
 			errs = append(errs, field.Duplicate(path.Child("port"), listener))
 		}

@@ -58,7 +58,7 @@ func peerPorts(ports []peering.PeerPort, path *field.Path) field.ErrorList {
 		return slices.Concat(
 			name(port.Name, path.Child("name")),
 			portNumber(port.Port, path.Child("port")),
-			protocol(port.Protocol, path.Child("protocol")),
+			protocol(port.Protocol.OrTCP(), path.Child("protocol")),
 		)
 	})
 }

@@ -88,7 +88,7 @@ func probeTarget(p *peering.Probe, ports []peering.PeerPort, probePath *field.Pa
 			return field.ErrorList{field.Invalid(path, port.StrVal, "must be a number, or the name of one of spec.ports")}
 		}
 	}
-	if ports[target].Protocol != peering.ProtocolTCP {
+	if ports[target].Protocol.OrTCP() != peering.ProtocolTCP {
 		return field.ErrorList{field.Invalid(path, field.OmitValueType{}, fmt.Sprintf("must be a TCP port, which spec.ports[%d] is not", target))}
 	}
 	return nil

@@ -21,7 +21,7 @@ type BindingPortApplyConfiguration struct {
 	// peer's ports, or a number. Unset means the peer's port with this port's name,
 	// or else its only port, or else the same number as port.
 	TargetPort *intstr.IntOrString `json:"targetPort,omitempty"`
-	// protocol is the transport that is balanced. Defaults to TCP.
+	// protocol is the transport that is balanced. Unset means TCP.
 	Protocol *peeringv1alpha1.Protocol `json:"protocol,omitempty"`
 }
 

@@ -16,7 +16,7 @@ type PeerPortApplyConfiguration struct {
 	Name *string `json:"name,omitempty"`
 	// port is the port number, from 1 to 65535.
 	Port *int32 `json:"port,omitempty"`
-	// protocol must match that of the binding's port. Defaults to TCP.
+	// protocol must match that of the binding's port. Unset means TCP.
 	Protocol *peeringv1alpha1.Protocol `json:"protocol,omitempty"`
 }
 
