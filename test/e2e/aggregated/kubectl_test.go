@@ -1,0 +1,115 @@
+//go:build e2e
+
+package aggregated
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+func TestMain(m *testing.M) { framework.Main(m) }
+
+func TestStandaloneKubectl(t *testing.T) {
+	t.Parallel()
+	server := framework.StartServer(t, framework.ServerOptions{})
+	for _, namespace := range []string{"default", "team-a"} {
+		t.Run(namespace, func(t *testing.T) { tourKubectl(t, framework.NewClient(t, server.Config), namespace) })
+	}
+	t.Run("foreground delete", func(t *testing.T) {
+		// With no collector to finish it, this would hang.
+		server.Apply(t, peerManifest(framework.StartBackend(t, "web-1", framework.Loopback)))
+		server.Kubectl(t, "delete", "pep", "web-1", "--cascade=foreground", "--timeout=30s")
+	})
+	t.Run("typed client", func(t *testing.T) { testTypedClient(t, server.Client, "team-a") })
+	t.Run("openapi v2", func(t *testing.T) { testOpenAPIV2(t, server.Client) })
+}
+
+func peerManifest(backend *framework.Backend) string {
+	return fmt.Sprintf(`---
+apiVersion: peering.peer-apiserver.io/v1alpha1
+kind: PeerEndpoint
+metadata: {name: %s, labels: {app: web}}
+spec: {addresses: [%s], ports: [{name: http, port: %d}], version: "1.2", zone: west}
+`, backend.Name, backend.Address, backend.Port)
+}
+
+func bindingManifest(name string, port int) string {
+	return fmt.Sprintf(`---
+apiVersion: peering.peer-apiserver.io/v1alpha1
+kind: LBBinding
+metadata: {name: %s}
+spec: {provider: proxy, peerSelector: {matchLabels: {app: web}}, ports: [{port: %d, targetPort: http}]}
+`, name, port)
+}
+
+// tourKubectl does with kubectl what a new user would, on a cold cache.
+func tourKubectl(t *testing.T, client *framework.Client, namespace string) {
+	in := "--namespace=" + namespace
+	kubectl := func(args ...string) string {
+		t.Helper()
+		return client.Kubectl(t, append(args, in)...)
+	}
+	backend, port := framework.StartBackend(t, "web-1", framework.Loopback), framework.FreePort()
+	manifest := peerManifest(backend) + bindingManifest("web", port)
+
+	if out := kubectl("get", "peerendpoints"); out != "" {
+		t.Errorf("there are peers already:\n%s", out)
+	}
+	watcher := framework.Start(t, client.KubectlCommand(t, "get", "pep", in, "--watch", "--output-watch-events"))
+	awaitWatched := func(pattern string) {
+		t.Helper()
+		watcher.Await(t, "the watch to show "+pattern, func() error { return match(watcher.Log(), pattern) })
+	}
+
+	wantMatch(t, client.Apply(t, manifest, in), `web-1 created\n.*web created`)
+	wantMatch(t, client.Apply(t, manifest, in), `web-1 unchanged\n.*web unchanged`)
+	awaitWatched(`ADDED +web-1`)
+	kubectl("wait", "--for=condition=Ready", "lbbinding/web", "peerendpoint/web-1")
+	answer, err := framework.Get(nil, "http://"+framework.HostPort(framework.Loopback, port))
+	if answer != backend.Name {
+		t.Errorf("the balancer answered %q, %v", answer, err)
+	}
+
+	wantMatch(t, kubectl("get", "peering"), `(?s)NAME +PROVIDER +ADDRESS +BACKENDS +READY +AGE\n\S+/web +proxy +127.0.0.1 +1/1 +True`)
+	wantMatch(t, kubectl("get", "pep"), fmt.Sprintf(`NAME +ADDRESS\S* +PORTS +READY +REASON +VERSION +AGE\nweb-1 +127.0.0.1 +\S*%d\S* +True +Ready +1.2 `, backend.Port))
+	wantMatch(t, kubectl("get", "pep", "-o", "wide"), `west`)
+	wantMatch(t, kubectl("describe", "lbb", "web"), `Type: +Programmed`)
+	wantMatch(t, kubectl("explain", "peerendpoints.spec.lease"), `(?s)durationSeconds\s+<integer>.*heartbeat`)
+
+	wantMatch(t, client.Apply(t, manifest, in, "--server-side"), `serverside-applied`)
+	if diff, err := client.TryKubectl(t, manifest, "diff", "--server-side", in, "-f", "-"); err != nil {
+		t.Errorf("what was applied has drifted: %v\n%s", err, diff)
+	}
+	kubectl("patch", "pep", "web-1", "-p", `{"spec": {"drain": true}}`)
+	kubectl("wait", "--for=condition=Drained", "pep/web-1")
+	awaitWatched(`MODIFIED +web-1 .*Draining`)
+
+	_, err = client.TryKubectl(t, strings.Replace(peerManifest(backend), "zone:", "zoen:", 1), "apply", in, "-f", "-")
+	wantMatch(t, fmt.Sprint(err), `unknown field "spec.zoen"`)
+	_, err = client.TryKubectl(t, "", "get", "pep", "absent", in)
+	wantMatch(t, fmt.Sprint(err), `peerendpoints.peering.peer-apiserver.io "absent" not found`)
+
+	kubectl("delete", "peering", "--all")
+	awaitWatched(`DELETED +web-1`)
+	if framework.Dial(framework.HostPort(framework.Loopback, port)) == nil {
+		t.Error("the balancer outlived its binding")
+	}
+}
+
+func match(text, pattern string) error {
+	if !regexp.MustCompile(pattern).MatchString(text) {
+		return fmt.Errorf("want %s in:\n%s", pattern, text)
+	}
+	return nil
+}
+
+func wantMatch(t *testing.T, text, pattern string) {
+	t.Helper()
+	if err := match(text, pattern); err != nil {
+		t.Error(err)
+	}
+}
