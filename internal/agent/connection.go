@@ -16,7 +16,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
-	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
 )
 
 // connection is an http.RoundTripper over one or more servers. After a failure it
@@ -104,13 +103,6 @@ func (c *connection) load(loader clientcmd.ClientConfig) error {
 
 func sameCredentials(a, b *rest.Config) bool {
 	return a.Host == b.Host && a.BearerToken == b.BearerToken && reflect.DeepEqual(a.TLSClientConfig, b.TLSClientConfig)
-}
-
-func (c *connection) client() (*peeringclient.PeeringV1alpha1Client, error) {
-	_, server, _ := c.current()
-	// The heartbeat paces itself.
-	config := &rest.Config{Host: server.Scheme + "://" + server.Host, QPS: -1}
-	return peeringclient.NewForConfigAndClient(config, &http.Client{Transport: c})
 }
 
 func (c *connection) current() (http.RoundTripper, *url.URL, int) {

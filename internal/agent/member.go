@@ -14,14 +14,13 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
 )
 
 // member is the service's membership: it turns what is known of the service into heartbeats.
 type member struct {
 	config *config
-	client peeringclient.PeerEndpointsGetter
+	client heartbeat.Client
 
 	mu        sync.Mutex
 	heartbeat *heartbeat.Heartbeat // nil until the peer's address is known
@@ -32,7 +31,7 @@ type member struct {
 }
 
 func newMember(config *config) (*member, error) {
-	client, err := config.connection.client()
+	client, err := newPeerClient(config.connection, config.peer.Namespace)
 	if err != nil {
 		return nil, err
 	}
@@ -138,7 +137,7 @@ func (m *member) findPeer(ctx context.Context) (*v1alpha1.PeerEndpoint, *probe.P
 	peer := m.config.peer.DeepCopy()
 	switch {
 	case m.config.leaseOnly:
-		declared, err := m.client.PeerEndpoints(peer.Namespace).Get(ctx, peer.Name, metav1.GetOptions{})
+		declared, err := m.client.Get(ctx, peer.Name, metav1.GetOptions{})
 		if err != nil {
 			return nil, nil, fmt.Errorf("reading the declared peer: %w", err)
 		}

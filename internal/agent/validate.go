@@ -30,8 +30,12 @@ var flagOfField = map[string]string{
 	"spec.lease.durationSeconds": "--lease-duration",
 }
 
-// anyAddress leaves the allow-list to the server, which alone knows it.
-var anyAddress = []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")}
+// anyAddress leaves the allow-list to the server, which alone knows it. Loopback
+// counts only where it is listed by itself.
+var anyAddress = []netip.Prefix{
+	netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0"),
+	netip.MustParsePrefix("127.0.0.0/8"), netip.MustParsePrefix("::1/128"),
+}
 
 // validatePeer applies the server's rules before the command starts. The server
 // may be away, and its refusal would only be logged and retried.

@@ -57,7 +57,7 @@ func replicaName(ip net.IP, port int) string {
 
 func (s *Server) addRegistration() error {
 	beat, err := heartbeat.New(heartbeat.Config{
-		Client:       s.loopback.PeeringV1alpha1(),
+		Client:       s.loopback.PeeringV1alpha1().PeerEndpoints(systemNamespace),
 		Peer:         s.self(),
 		Registration: heartbeat.Replace,
 	})

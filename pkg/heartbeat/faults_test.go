@@ -17,14 +17,13 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
 )
 
 const testDuration = 6 * time.Second
 
 // faulty stands in for a server so that faults can be timed on a fake clock.
 type faulty struct {
-	peeringclient.PeerEndpointInterface
+	Client
 
 	mu sync.Mutex
 	// The fault of each kind of request, or nil.
@@ -40,8 +39,6 @@ func hang(ctx context.Context) error {
 }
 
 func refuse(context.Context) error { return errors.New("connection refused") }
-
-func (f *faulty) PeerEndpoints(string) peeringclient.PeerEndpointInterface { return f }
 
 func (f *faulty) Get(context.Context, string, metav1.GetOptions) (*v1alpha1.PeerEndpoint, error) {
 	f.mu.Lock()

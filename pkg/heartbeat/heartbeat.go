@@ -39,8 +39,8 @@ const (
 
 // Config describes a peer to New.
 type Config struct {
-	// Client reaches the server: the PeeringV1alpha1() of a clientset.
-	Client peeringclient.PeerEndpointsGetter
+	// Client is for the namespace of Peer.
+	Client any
 	// Peer gives the namespace, name, labels, annotations and spec to register. An
 	// unset spec.lease stands for the server's default. LeaseOnly needs only the
 	// namespace and name.
@@ -58,7 +58,7 @@ type Config struct {
 // be called from any goroutine.
 type Heartbeat struct {
 	config Config
-	client peeringclient.PeerEndpointInterface
+	client Client
 	holder string
 
 	changed chan struct{} // wakes Run to report a new state
@@ -96,9 +96,12 @@ func New(config Config) (*Heartbeat, error) {
 	if config.Peer.Spec.Lease == nil {
 		config.Peer.Spec.Lease = &v1alpha1.LeasePolicy{}
 	}
+	if getter, ok := config.Client.(peeringclient.PeerEndpointsGetter); ok {
+		config.Client = getter.PeerEndpoints(config.Peer.Namespace)
+	}
 	return &Heartbeat{
 		config:   config,
-		client:   config.Client.PeerEndpoints(config.Peer.Namespace),
+		client:   config.Client.(Client),
 		holder:   rand.Text(),
 		changed:  make(chan struct{}, 1),
 		done:     make(chan struct{}),

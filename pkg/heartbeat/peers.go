@@ -15,47 +15,44 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
 )
 
 // Peers is a cache of the live peers of one namespace: those that are Ready.
 // While the server is away it keeps what it last knew. The objects that it returns
 // are shared, and must not be changed.
 type Peers struct {
-	namespace string
-	store     cache.Store
+	store cache.Indexer
 }
+
+const byName = "name"
 
 // WatchPeers follows the peers that match selector until ctx ends. It returns once
 // it has read them all, so a partial set is never seen.
-func WatchPeers(ctx context.Context, client peeringclient.PeerEndpointsGetter, namespace string, selector labels.Selector) (*Peers, error) {
-	if namespace == "" || selector == nil {
-		return nil, errors.New("heartbeat: WatchPeers needs a namespace and a selector, such as labels.Everything()")
+func WatchPeers(ctx context.Context, client Client, selector labels.Selector) (*Peers, error) {
+	if client == nil || selector == nil {
+		return nil, errors.New("heartbeat: WatchPeers needs a client and a selector, such as labels.Everything()")
 	}
-	peers := client.PeerEndpoints(namespace)
-	store, controller := cache.NewInformerWithOptions(cache.InformerOptions{
-		ObjectType: &v1alpha1.PeerEndpoint{},
-		Handler:    cache.ResourceEventHandlerFuncs{},
-		ListerWatcher: listThenWatch{&cache.ListWatch{
-			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-				options.LabelSelector = selector.String()
-				return peers.List(ctx, options)
-			},
-			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-				options.LabelSelector = selector.String()
-				return peers.Watch(ctx, options)
-			},
-		}},
+	informer := cache.NewSharedIndexInformer(listThenWatch{&cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			options.LabelSelector = selector.String()
+			return client.List(ctx, options)
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			options.LabelSelector = selector.String()
+			return client.Watch(ctx, options)
+		},
+	}}, &v1alpha1.PeerEndpoint{}, 0, cache.Indexers{
+		byName: func(item any) ([]string, error) { return []string{item.(*v1alpha1.PeerEndpoint).Name}, nil },
 	})
-	go controller.RunWithContext(ctx)
-	if !cache.WaitForCacheSync(ctx.Done(), controller.HasSynced) {
-		return nil, fmt.Errorf("listing the peers of namespace %s: %w", namespace, context.Cause(ctx))
+	go informer.RunWithContext(ctx)
+	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
+		return nil, fmt.Errorf("listing the peers: %w", context.Cause(ctx))
 	}
-	return &Peers{namespace: namespace, store: store}, nil
+	return &Peers{store: informer.GetIndexer()}, nil
 }
 
 // listThenWatch turns streamed lists off. The fake client never completes one, and
-// cannot be recognized through a PeerEndpointsGetter.
+// cannot be recognized through a Client.
 type listThenWatch struct{ *cache.ListWatch }
 
 func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
@@ -74,9 +71,11 @@ func (p *Peers) List() []*v1alpha1.PeerEndpoint {
 
 // Get returns the peer of that name, if it is live.
 func (p *Peers) Get(name string) (*v1alpha1.PeerEndpoint, bool) {
-	item, _, _ := p.store.GetByKey(cache.NewObjectName(p.namespace, name).String()) // a store in memory never fails
-	if peer, ok := item.(*v1alpha1.PeerEndpoint); ok && live(peer) {
-		return peer, true
+	items, _ := p.store.ByIndex(byName, name) // fails only for an unknown index
+	for _, item := range items {
+		if peer, ok := item.(*v1alpha1.PeerEndpoint); ok && live(peer) {
+			return peer, true
+		}
 	}
 	return nil, false
 }

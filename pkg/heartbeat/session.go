@@ -72,7 +72,7 @@ func (s *session) run(ctx context.Context) error {
 				logger.Error(err, "Heartbeat failed; retrying")
 				logged = time.Now()
 			}
-			sleep(ctx, retryDelay(s.failures, s.duration), s.changed)
+			sleep(ctx, retryDelay(s.failures, s.duration)-time.Since(start), s.changed)
 			s.failures++
 		}
 	}
@@ -155,9 +155,10 @@ func retryDelay(failures int, duration time.Duration) time.Duration {
 }
 
 // requestTimeout leaves time for a second attempt within the lease, and grows so
-// that a slow server is still heard.
+// that a slow server is still heard. It never takes a whole duration, which is all
+// that a server allows after its return.
 func requestTimeout(failures int, duration time.Duration) time.Duration {
-	return min(duration/3*time.Duration(1+min(failures, 2)), maxTimeout)
+	return min(duration/3*time.Duration(1+min(failures, 1)), maxTimeout)
 }
 
 // sleep waits for d to pass or wake to deliver, and returns false if ctx ends first.

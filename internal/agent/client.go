@@ -1,0 +1,46 @@
+package agent
+
+import (
+	"context"
+	"net/http"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/gentype"
+	"k8s.io/client-go/rest"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/scheme"
+	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
+)
+
+// peerClient takes the place of the generated client, which would double the agent's size.
+type peerClient struct {
+	*gentype.ClientWithList[*v1alpha1.PeerEndpoint, *v1alpha1.PeerEndpointList]
+}
+
+const resource = "peerendpoints"
+
+func newPeerClient(c *connection, namespace string) (heartbeat.Client, error) {
+	_, server, _ := c.current()
+	client, err := rest.RESTClientForConfigAndClient(&rest.Config{
+		Host:          server.Scheme + "://" + server.Host,
+		APIPath:       "/apis",
+		ContentConfig: rest.ContentConfig{GroupVersion: &v1alpha1.SchemeGroupVersion, NegotiatedSerializer: scheme.Codecs.WithoutConversion()},
+		QPS:           -1, // the heartbeat paces itself
+	}, &http.Client{Transport: c})
+	if err != nil {
+		return nil, err
+	}
+	return peerClient{gentype.NewClientWithList(resource, client, scheme.ParameterCodec, namespace,
+		func() *v1alpha1.PeerEndpoint { return &v1alpha1.PeerEndpoint{} },
+		func() *v1alpha1.PeerEndpointList { return &v1alpha1.PeerEndpointList{} },
+		gentype.PrefersProtobuf[*v1alpha1.PeerEndpoint](),
+	)}, nil
+}
+
+func (c peerClient) CreateLease(ctx context.Context, name string, lease *v1alpha1.PeerLease, options metav1.CreateOptions) (*v1alpha1.PeerLease, error) {
+	answer := &v1alpha1.PeerLease{}
+	err := c.GetClient().Post().UseProtobufAsDefault().Namespace(c.GetNamespace()).Resource(resource).Name(name).SubResource("lease").
+		VersionedParams(&options, scheme.ParameterCodec).Body(lease).Do(ctx).Into(answer)
+	return answer, err
+}
