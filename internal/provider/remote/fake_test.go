@@ -32,6 +32,7 @@ type fakeHost struct {
 	epoch     string
 	balancers map[string]protocol.Ensure
 	ensures   int
+	pings     int
 	connected []string
 	// fault, if set, may answer a call instead, or hold it up.
 	fault func(path string, call protocol.Ensure) *protocol.Error
@@ -91,6 +92,7 @@ func (h *fakeHost) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(failure.HTTPStatus())
 		_ = reply.Encode(failure)
 	case r.URL.Path == protocol.PathPing:
+		h.pings++
 		_ = reply.Encode(protocol.PingReply{Epoch: h.epoch})
 	case r.URL.Path == protocol.PathConnected:
 		_ = reply.Encode(protocol.ConnectedReply{Backends: h.connected})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -25,6 +26,14 @@ func (f *fixture) ensure(t *testing.T, port uint16, backend string) provider.Sta
 func (h *fakeHost) await(t *testing.T, want string) {
 	t.Helper()
 	eventually(t, fmt.Sprintf("%s to hold %q", h.URL, want), func() bool { return h.holds() == want })
+}
+
+func (h *fakeHost) awaitPings(t *testing.T, want int) {
+	t.Helper()
+	eventually(t, "pings", func() (enough bool) {
+		h.with(func() { enough = h.pings >= want })
+		return enough
+	})
 }
 
 func TestCallsCarryTheTermAndARisingSequence(t *testing.T) {
@@ -89,11 +98,20 @@ func TestAHostThatIsLostIsNamedAndThenRepaired(t *testing.T) {
 func TestAHostThatRestartsBetweenPingsIsRepaired(t *testing.T) {
 	f := newFixture(t)
 	f.follow(t, request(80, "x"))
-	for _, epoch := range []string{"second", "third"} {
-		f.a.await(t, "80 x")
-		f.a.with(func() { f.a.epoch, f.a.balancers = epoch, map[string]protocol.Ensure{} })
-	}
 	f.a.await(t, "80 x")
+	f.a.awaitPings(t, 2)
+	f.a.with(func() { f.a.epoch, f.a.balancers = "second", map[string]protocol.Ensure{} })
+	f.a.await(t, "80 x")
+}
+
+func TestHealthyHostsCauseNoFurtherCalls(t *testing.T) {
+	f := newFixture(t)
+	f.a.with(func() { f.a.epoch = "first" })
+	f.ensure(t, 80, "x")
+	var watching sync.WaitGroup
+	t.Cleanup(watching.Wait)
+	watching.Go(func() { f.Watch(t.Context(), func(ref provider.Ref) { t.Errorf("Watch asked for %v", ref) }) })
+	f.a.awaitPings(t, 3)
 }
 
 func TestALateFailureIsReportedAndRetried(t *testing.T) {

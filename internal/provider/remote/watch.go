@@ -49,8 +49,9 @@ func (h *host) watch(ctx context.Context, changed func(provider.Ref)) {
 		if ctx.Err() != nil {
 			return
 		}
-		moved := down != (err != nil) || reply.Epoch != epoch
-		h.setContact(err, moved && known)
+		// The first epoch is no news: a new leader ensures every balancer anyway.
+		moved := down != (err != nil) || known && reply.Epoch != epoch
+		h.setContact(err, moved)
 		epoch, down, known = reply.Epoch, err != nil, true
 		if moved && down {
 			logger.Error(err, "Lost a balancer host")

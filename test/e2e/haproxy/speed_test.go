@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -50,11 +51,14 @@ func BenchmarkProxyAgainstHAProxy(b *testing.B) {
 				}
 			})
 			var addresses []string
+			var edges []*edge
 			for _, kind := range []string{"proxy", "haproxy"} {
 				request, address := newRequest()
 				request.Backends, addresses = append(request.Backends, backend), append(addresses, address)
-				_, err := startRemoteEdge(b, kind).Ensure(b.Context(), request)
+				r := startRemoteEdge(b, kind)
+				_, err := r.Ensure(b.Context(), request)
 				framework.Must(b, err)
+				edges = append(edges, r.edge)
 			}
 			// Or else connections in TIME_WAIT use up the ports.
 			framework.Must(b, os.WriteFile("/proc/sys/net/ipv4/tcp_max_tw_buckets", []byte("1000"), 0o600))
@@ -72,12 +76,31 @@ func BenchmarkProxyAgainstHAProxy(b *testing.B) {
 			b.ReportMetric(median(ours), "proxy-"+work.unit)
 			b.ReportMetric(median(theirs), "haproxy-"+work.unit)
 			b.ReportMetric(median(ratios), "ratio")
+			// On a machine that is busy with other work, this is the steadier figure.
+			b.ReportMetric(sum(ours)/cpuTicks(b, edges[0].PID())/(sum(theirs)/cpuTicks(b, edges[1].workers(b)[0])), "ratio-per-CPU")
 			b.Logf("goal %v: %s", speedGoal, map[bool]string{true: "met", false: "missed"}[median(ratios) >= speedGoal])
 		})
 	}
 }
 
 func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
+
+func sum(values []float64) (total float64) {
+	for _, value := range values {
+		total += value
+	}
+	return total
+}
+
+// cpuTicks returns the user and system time that a process has used.
+func cpuTicks(b *testing.B, pid int) float64 {
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	framework.Must(b, err)
+	var user, system float64
+	_, err = fmt.Sscan(strings.Join(strings.Fields(string(stat))[13:], " "), &user, &system)
+	framework.Must(b, err)
+	return user + system
+}
 
 // measure returns the work that some clients do in a second.
 func measure(b *testing.B, clients int, client func(until time.Time) (float64, error)) float64 {
