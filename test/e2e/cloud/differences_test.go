@@ -18,7 +18,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/recordingcloud"
 )
 
-// testDifferences asserts both sides of each row of the table in docs/services.md.
+// testDifferences asserts both sides of each row of the table in docs/loadbalancer-services.md.
 func testDifferences(t *testing.T, p *pair) {
 	p.both(t, func(t *testing.T, c cluster) {
 		c.createNode(t, newNode(1))
