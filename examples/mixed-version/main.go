@@ -78,7 +78,7 @@ func run(ctx context.Context, o options) error {
 	for _, version := range o.versions {
 		self.Spec.APIs = append(self.Spec.APIs, v1alpha1.PeerAPI{Group: group, Version: version, Resources: []string{resource}})
 	}
-	beat, err := heartbeat.New(heartbeat.Config{Client: client.PeeringV1alpha1(), Peer: self, Registration: heartbeat.Replace})
+	beat, err := heartbeat.New(heartbeat.Config{Client: client.PeeringV1alpha1().PeerEndpoints(o.namespace), Peer: self, Registration: heartbeat.Replace})
 	if err != nil {
 		return err
 	}
