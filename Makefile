@@ -10,6 +10,11 @@ ROUNDS ?= 3
 # `make run` passes ARGS to the server, and `make bench` to the benchmark.
 ARGS ?=
 
+VERSION ?= $(shell git describe --tags --match 'v*' --dirty 2>/dev/null || echo v0.0.0-devel)
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64
+IMAGE ?= localhost/peer-apiserver:latest
+IMAGE_PLATFORMS ?= linux/$(shell go env GOARCH)
+
 .DEFAULT_GOAL := help
 
 .PHONY: help
@@ -18,7 +23,7 @@ help: ## List the targets.
 
 .PHONY: build
 build: ## Build every binary into bin/.
-	go build -tags '$(TAGS)' -o bin/ ./cmd/...
+	go build -tags '$(TAGS)' -ldflags '-X $(shell go list -m)/internal/version.stamp=$(VERSION)' -o bin/ ./cmd/...
 
 .PHONY: run
 run: TAGS = providerless
@@ -30,13 +35,14 @@ demo: TAGS = providerless
 demo: build ## Take a self-checking tour: three servers, a balancer, one server lost.
 	go run ./hack/demo
 
+# vet runs once, within lint.
 .PHONY: test
 test: ## Run the unit and integration tests with the race detector.
-	CGO_ENABLED=1 go test -race -tags providerless ./...
+	CGO_ENABLED=1 go test -race -vet=off -tags providerless ./...
 
 .PHONY: e2e
 e2e: build ## Test against real programs. RUN=pattern picks tests.
-	go test -tags e2e -v -count 1 -p 1 -timeout 25m -run '$(RUN)' ./test/e2e/...
+	go test -tags e2e -vet=off -v -count 1 -p 2 -timeout 25m -run '$(RUN)' ./test/e2e/...
 
 .PHONY: bench
 bench: TAGS = providerless
@@ -44,17 +50,27 @@ bench: build ## Measure against upstream and HAProxy. ROWS=pattern picks rows, R
 	go test -C test/benchmark -tags e2e,benchmark -timeout 0 -rows '$(ROWS)' -rounds $(ROUNDS) $(ARGS)
 
 .PHONY: generate
-generate: ## Regenerate the code that follows from the API types.
+generate: ## Regenerate the code and the references that follow from the API types and the flags.
 	hack/update-codegen.sh
+	$(MAKE) build
+	hack/update-docs.sh
 
 .PHONY: lint
 lint: ## Run golangci-lint over all code, tests included.
 	"$$(hack/tool.sh golangci-lint)" run
 
 .PHONY: verify
-verify: lint ## Check lint, generated files and go.mod.
+verify: build lint ## Check lint, generated files and go.mod.
 	hack/verify-codegen.sh
 	go mod tidy -diff
+
+.PHONY: dist
+dist: ## Write archives for PLATFORMS, and their checksums, into dist/.
+	go run ./hack/release -version '$(VERSION)' -platforms '$(PLATFORMS)' dist
+
+.PHONY: image
+image: ## Save IMAGE into dist/, or with PUSH=1 push it. Needs no daemon.
+	go run ./hack/release -version '$(VERSION)' -platforms '$(IMAGE_PLATFORMS)' -image '$(IMAGE)' $(if $(PUSH),-push) image
 
 .PHONY: clean
 clean: ## Remove what was built.

@@ -26,8 +26,8 @@ import (
 
 // issuer has the flags that the issue commands share.
 type issuer struct {
-	dataDir, output, server string
-	lifetime                time.Duration
+	dataDir, output, server, serverCA string
+	lifetime                          time.Duration
 }
 
 func newIssue() *cobra.Command {
@@ -48,6 +48,8 @@ func newIssue() *cobra.Command {
 func (i *issuer) addKubeconfigFlags(command *cobra.Command) {
 	command.Flags().StringVarP(&i.output, "output", "o", "", "File to write the kubeconfig to. Unset means standard output.")
 	command.Flags().StringVar(&i.server, "server", "", "URL at which the holder reaches the server. Unset means the address that it last listened on.")
+	command.Flags().StringVar(&i.serverCA, "certificate-authority", "",
+		"File with the CA that verifies the server. Give it if the server has a --tls-cert-file, or the kubeconfig trusts only the certificates now in that file.")
 }
 
 func (i *issuer) admin() *cobra.Command {
@@ -179,6 +181,11 @@ func (i *issuer) writeKubeconfig(stdout io.Writer, role pki.Role, subject pki.Su
 	}
 	if err != nil {
 		return err
+	}
+	if i.serverCA != "" {
+		if access.CA, err = pki.CertificatesIn(i.serverCA); err != nil {
+			return fmt.Errorf("--certificate-authority: %w", err)
+		}
 	}
 	address := cmp.Or(i.server, access.URL)
 	if parsed, err := url.Parse(address); err != nil || parsed.Scheme != "https" || parsed.Hostname() == "" {

@@ -1,0 +1,52 @@
+# Without the Prometheus Operator, spec is an ordinary rule file.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: peer-apiserver
+  namespace: peer-system
+spec:
+  groups:
+  - name: peer-apiserver
+    rules:
+    - alert: PeerAPIServerNoLeader
+      expr: absent(peer_apiserver_leader == 1)
+      for: 2m
+      labels: {severity: critical}
+      annotations:
+        summary: No replica runs the control loops, so balancers do not follow their peers.
+    - alert: PeerAPIServerBindingsNotProgrammed
+      expr: sum by (state) (peer_apiserver_bindings{state=~"failing|stalled"}) > 0
+      for: 10m
+      labels: {severity: warning}
+      annotations:
+        summary: "{{ $value }} bindings are {{ $labels.state }}; their conditions say why."
+    - alert: PeerAPIServerBindingsDegraded
+      expr: sum(peer_apiserver_bindings{state="degraded"}) > 0
+      for: 5m
+      labels: {severity: warning}
+      annotations:
+        summary: "{{ $value }} bindings are degraded; their conditions say why."
+    - alert: PeerAPIServerPeersLost
+      expr: sum(peer_apiserver_peers{state=~"LeaseExpired|Unreachable|InstanceGone"}) / sum(peer_apiserver_peers) > 0.3
+      for: 5m
+      labels: {severity: warning}
+      annotations:
+        summary: "{{ $value | humanizePercentage }} of all peers are lost."
+    - alert: PeerAPIServerRenewalsFailing
+      expr: sum(rate(peer_apiserver_lease_renewals_total{result="error"}[5m])) / sum(rate(peer_apiserver_lease_renewals_total[5m])) > 0.05
+      for: 5m
+      labels: {severity: critical}
+      annotations:
+        summary: etcd is failing to renew leases.
+    - alert: PeerAPIServerSlowPropagation
+      expr: histogram_quantile(0.99, sum by (provider, le) (rate(peer_apiserver_propagation_duration_seconds_bucket[10m]))) > 30
+      for: 10m
+      labels: {severity: warning}
+      annotations:
+        summary: Changes take over 30 seconds to reach the balancers of {{ $labels.provider }}.
+    - alert: PeerAPIServerOrphanedBalancers
+      expr: sum by (provider) (peer_apiserver_orphaned_balancers) > 0
+      for: 1h
+      labels: {severity: info}
+      annotations:
+        summary: "{{ $labels.provider }} has {{ $value }} balancers with no binding; the leader's log names them."

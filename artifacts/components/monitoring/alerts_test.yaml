@@ -1,0 +1,80 @@
+# For "promtool test rules", beside a rules.yaml that holds the spec of alerts.yaml.
+rule_files: [rules.yaml]
+tests:
+- name: all is well
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_leader{pod="a"}', values: 1x30 0 0x60}
+  - {series: 'peer_apiserver_leader{pod="b"}', values: 0x30 0 1x60}
+  - {series: 'peer_apiserver_bindings{state="failing"}', values: 0x20 1x5 0x60}
+  - {series: 'peer_apiserver_bindings{state="degraded"}', values: 0x90}
+  - {series: 'peer_apiserver_bindings{state="programmed"}', values: 9x90}
+  - {series: 'peer_apiserver_peers{state="Ready"}', values: 9x90}
+  - {series: 'peer_apiserver_peers{state="Released"}', values: 9x90}
+  - {series: 'peer_apiserver_peers{state="LeaseExpired"}', values: 1x90}
+  - {series: 'peer_apiserver_lease_renewals_total{result="renewed"}', values: 0+600x90}
+  - {series: 'peer_apiserver_lease_renewals_total{result="error"}', values: 0+1x90}
+  - {series: 'peer_apiserver_propagation_duration_seconds_bucket{provider="aws",le="1"}', values: 0+10x90}
+  - {series: 'peer_apiserver_propagation_duration_seconds_bucket{provider="aws",le="+Inf"}', values: 0+10x90}
+  - {series: 'peer_apiserver_orphaned_balancers{provider="edge"}', values: 0x90}
+  promql_expr_test:
+  - expr: max_over_time(ALERTS{alertstate="firing"}[90m])
+    eval_time: 90m
+    exp_samples: []
+- name: nothing is scraped
+  alert_rule_test:
+  - alertname: PeerAPIServerNoLeader
+    eval_time: 3m
+    exp_alerts:
+    - exp_labels: {severity: critical}
+      exp_annotations: {summary: "No replica runs the control loops, so balancers do not follow their peers."}
+- name: all is wrong
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_leader{pod="a"}', values: 0x90}
+  - {series: 'peer_apiserver_bindings{state="stalled"}', values: 2x90}
+  - {series: 'peer_apiserver_bindings{state="degraded"}', values: 3x90}
+  - {series: 'peer_apiserver_peers{state="Ready"}', values: 1x90}
+  - {series: 'peer_apiserver_peers{state="Unreachable"}', values: 1x90}
+  - {series: 'peer_apiserver_lease_renewals_total{result="renewed"}', values: 0+600x90}
+  - {series: 'peer_apiserver_lease_renewals_total{result="error"}', values: 0+60x90}
+  - {series: 'peer_apiserver_propagation_duration_seconds_bucket{provider="aws",le="30"}', values: 0+1x90}
+  - {series: 'peer_apiserver_propagation_duration_seconds_bucket{provider="aws",le="60"}', values: 0+10x90}
+  - {series: 'peer_apiserver_propagation_duration_seconds_bucket{provider="aws",le="+Inf"}', values: 0+10x90}
+  - {series: 'peer_apiserver_orphaned_balancers{provider="edge"}', values: 4x90}
+  alert_rule_test:
+  - alertname: PeerAPIServerNoLeader
+    eval_time: 3m
+    exp_alerts:
+    - exp_labels: {severity: critical}
+      exp_annotations: {summary: "No replica runs the control loops, so balancers do not follow their peers."}
+  - alertname: PeerAPIServerBindingsNotProgrammed
+    eval_time: 11m
+    exp_alerts:
+    - exp_labels: {severity: warning, state: stalled}
+      exp_annotations: {summary: 2 bindings are stalled; their conditions say why.}
+  - alertname: PeerAPIServerBindingsDegraded
+    eval_time: 6m
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations: {summary: 3 bindings are degraded; their conditions say why.}
+  - alertname: PeerAPIServerPeersLost
+    eval_time: 6m
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations: {summary: 50% of all peers are lost.}
+  - alertname: PeerAPIServerRenewalsFailing
+    eval_time: 7m
+    exp_alerts:
+    - exp_labels: {severity: critical}
+      exp_annotations: {summary: etcd is failing to renew leases.}
+  - alertname: PeerAPIServerSlowPropagation
+    eval_time: 12m
+    exp_alerts:
+    - exp_labels: {severity: warning, provider: aws}
+      exp_annotations: {summary: Changes take over 30 seconds to reach the balancers of aws.}
+  - alertname: PeerAPIServerOrphanedBalancers
+    eval_time: 61m
+    exp_alerts:
+    - exp_labels: {severity: info, provider: edge}
+      exp_annotations: {summary: edge has 4 balancers with no binding; the leader's log names them.}

@@ -1,0 +1,51 @@
+# An account that may only read metrics, so that Prometheus need not show the server its own token.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: peer-apiserver-metrics
+  namespace: peer-system
+---
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: peer-apiserver-metrics
+  namespace: peer-system
+  annotations:
+    kubernetes.io/service-account.name: peer-apiserver-metrics
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: peer-apiserver:metrics
+rules:
+- nonResourceURLs: [/metrics]
+  verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: peer-apiserver:metrics
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "peer-apiserver:metrics"}
+subjects:
+- {kind: ServiceAccount, name: peer-apiserver-metrics, namespace: peer-system}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: peer-apiserver
+  namespace: peer-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: peer-apiserver
+  endpoints:
+  - port: https
+    scheme: https
+    authorization:
+      credentials: {name: peer-apiserver-metrics, key: token}
+    tlsConfig:
+      serverName: peer-apiserver.peer-system.svc
+      ca:
+        # With the cert-manager component: {name: peer-apiserver-tls, key: ca.crt}.
+        secret: {name: peer-apiserver-ca, key: serving-ca.crt}

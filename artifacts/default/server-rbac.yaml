@@ -1,0 +1,109 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: peer-apiserver
+  namespace: peer-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: peer-apiserver:server
+rules:
+# Delegated authentication and authorization.
+- apiGroups: [authentication.k8s.io]
+  resources: [tokenreviews]
+  verbs: [create]
+- apiGroups: [authorization.k8s.io]
+  resources: [subjectaccessreviews]
+  verbs: [create]
+# The host's admission, and its priority and fairness.
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get, list, watch]
+- apiGroups: [admissionregistration.k8s.io]
+  resources:
+  - mutatingadmissionpolicies
+  - mutatingadmissionpolicybindings
+  - mutatingwebhookconfigurations
+  - validatingadmissionpolicies
+  - validatingadmissionpolicybindings
+  - validatingwebhookconfigurations
+  verbs: [list, watch]
+- apiGroups: [flowcontrol.apiserver.k8s.io]
+  resources: [flowschemas, prioritylevelconfigurations]
+  verbs: [list, watch]
+# --inject-ca-bundle.
+- apiGroups: [apiregistration.k8s.io]
+  resources: [apiservices]
+  resourceNames: [v1alpha1.peering.peer-apiserver.io]
+  verbs: [get, patch]
+# Bindings: their nodeSelector and their Events.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [get, list, watch]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create, patch]
+# The service provider. Discovery also reads the slice default/kubernetes.
+- apiGroups: [""]
+  resources: [services, endpoints]
+  verbs: [get, list, watch, create, update, delete]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [get, list, watch, create, update, delete]
+# Discovery asks each kube-apiserver.
+- nonResourceURLs: [/readyz, /version]
+  verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: peer-apiserver:server
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "peer-apiserver:server"}
+subjects:
+- {kind: ServiceAccount, name: peer-apiserver, namespace: peer-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: peer-apiserver:server
+  namespace: kube-system
+rules:
+# The host's client and front-proxy CAs.
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [extension-apiserver-authentication]
+  verbs: [get, list, watch]
+# The identities of the kube-apiservers.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: peer-apiserver:server
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "peer-apiserver:server"}
+subjects:
+- {kind: ServiceAccount, name: peer-apiserver, namespace: peer-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: peer-apiserver:server
+  namespace: peer-system
+rules:
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [peer-apiserver-ca]
+  verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: peer-apiserver:server
+  namespace: peer-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "peer-apiserver:server"}
+subjects:
+- {kind: ServiceAccount, name: peer-apiserver, namespace: peer-system}
