@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -19,27 +18,29 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// startupTimeout bounds each wait for etcd or the host before the server listens.
-const startupTimeout = 30 * time.Second
-
 func (s *Server) resolveClusterName(ctx context.Context) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, startupTimeout)
-	defer cancel()
 	switch {
 	case s.options.ClusterName != "":
 		s.clusterName = s.options.ClusterName
 	case s.host != nil:
-		namespace, err := s.host.client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
-		if err != nil {
-			return fmt.Errorf("read the host's kube-system namespace for the default --cluster-name: %w", err)
+		if err := persist(ctx, s.nameAfterHost); err != nil {
+			return err
 		}
-		s.clusterName = string(namespace.UID)
 	default:
 		if s.clusterName, err = localClusterName(pki.Dir(s.options.DataDir)); err != nil {
 			return err
 		}
 	}
 	return s.store.claimClusterName(ctx, s.clusterName)
+}
+
+func (s *Server) nameAfterHost(ctx context.Context) error {
+	namespace, err := s.host.client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	if err != nil {
+		return fmt.Errorf("read the host's kube-system namespace for the default --cluster-name: %w", err)
+	}
+	s.clusterName = string(namespace.UID)
+	return nil
 }
 
 // localClusterName is kept beside the authorities and not in etcd, so that
@@ -62,12 +63,18 @@ func localClusterName(dir string) (string, error) {
 // balancers would all be made a second time, and the first ones leaked.
 func (s *store) claimClusterName(ctx context.Context, name string) error {
 	key := s.key("cluster-name")
-	response, err := s.control.Txn(ctx).Then(
-		clientv3.OpGet(key),
-		clientv3.OpGet(s.key(v1alpha1.GroupName, lbBindings)+"/", clientv3.WithPrefix(), clientv3.WithCountOnly()),
-	).Commit()
-	if err != nil {
-		return fmt.Errorf("cannot reach etcd at %s: %w", strings.Join(s.control.Endpoints(), ", "), err)
+	var response *clientv3.TxnResponse
+	if err := persist(ctx, func(ctx context.Context) (err error) {
+		response, err = s.control.Txn(ctx).Then(
+			clientv3.OpGet(key),
+			clientv3.OpGet(s.key(v1alpha1.GroupName, lbBindings)+"/", clientv3.WithPrefix(), clientv3.WithCountOnly()),
+		).Commit()
+		if err != nil {
+			err = fmt.Errorf("cannot reach etcd at %s: %w", strings.Join(s.control.Endpoints(), ", "), err)
+		}
+		return err
+	}); err != nil {
+		return err
 	}
 	stored, bindings := response.Responses[0].GetResponseRange().Kvs, response.Responses[1].GetResponseRange().Count
 	if len(stored) > 0 {
@@ -80,6 +87,8 @@ func (s *store) claimClusterName(ctx context.Context, name string) error {
 				name, bindings, previous, previous)
 		}
 	}
-	_, err = s.control.Put(ctx, key, name)
-	return err
+	return persist(ctx, func(ctx context.Context) error {
+		_, err := s.control.Put(ctx, key, name)
+		return err
+	})
 }

@@ -80,14 +80,12 @@ func (s *Server) connectHost(ctx context.Context) error {
 		return err
 	}
 	s.host = &host{config: config, client: client}
-	return s.disableUnservedPolicies(ctx)
+	return persist(ctx, s.disableUnservedPolicies)
 }
 
 // disableUnservedPolicies turns off the admission plugins whose API the host is
 // too old to have. They would wait for it for ever, and refuse every write.
 func (s *Server) disableUnservedPolicies(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, startupTimeout)
-	defer cancel()
 	var served metav1.APIResourceList
 	err := s.host.client.Discovery().RESTClient().Get().AbsPath("/apis/admissionregistration.k8s.io/v1").Do(ctx).Into(&served)
 	if err != nil && !apierrors.IsNotFound(err) {
