@@ -15,6 +15,7 @@ import (
 	"go.etcd.io/etcd/client/pkg/v3/logutil"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
+	"k8s.io/klog/v2"
 )
 
 // ErrLocked means that another process is using the data directory.
@@ -55,13 +56,16 @@ type Etcd struct {
 	etcd     *embed.Etcd
 	socket   string
 	logLevel zap.AtomicLevel
-	// scratch holds the socket if the data directory's path is too long for one.
-	scratch string
+	// scratch holds the socket if the data directory's path is too long for one, and link leads there.
+	scratch, link string
 }
 
 // Start runs etcd in a data directory that the caller has locked.
 func Start(ctx context.Context, dataDir string) (*Etcd, error) {
 	e := &Etcd{logLevel: zap.NewAtomicLevelAt(zap.ErrorLevel)}
+	if _, err := os.Lstat(socketLink(dataDir)); err == nil {
+		klog.FromContext(ctx).Info("The last run did not shut down cleanly; recovering its acknowledged writes from etcd's log", "dataDir", dataDir)
+	}
 	if err := e.placeSocket(dataDir); err != nil {
 		return nil, fmt.Errorf("embedded etcd: %w", err)
 	}
@@ -119,7 +123,7 @@ func (e *Etcd) placeSocket(dataDir string) error {
 	if e.scratch, err = os.MkdirTemp("", "peer-apiserver-"); err != nil {
 		return err
 	}
-	e.socket = filepath.Join(e.scratch, "etcd.sock")
+	e.socket, e.link = filepath.Join(e.scratch, "etcd.sock"), link
 	return os.Symlink(e.socket, link)
 }
 
@@ -138,6 +142,6 @@ func (e *Etcd) Close() {
 		e.etcd.Close()
 	}
 	if e.scratch != "" {
-		_ = os.RemoveAll(e.scratch)
+		_, _ = os.Remove(e.link), os.RemoveAll(e.scratch)
 	}
 }
