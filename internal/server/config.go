@@ -24,10 +24,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/openapi"
 )
 
-// maxRequestBytes is twice the largest valid object, and keeps a flood of
-// oversized requests from costing much memory.
-const maxRequestBytes = 2 << 20
-
 // configure applies the library's options. It opens the listener.
 func (s *Server) configure(context.Context) error {
 	config := genericapiserver.NewRecommendedConfig(codecs)
@@ -36,7 +32,7 @@ func (s *Server) configure(context.Context) error {
 		return err
 	}
 	config.EffectiveVersion = ownVersion{config.EffectiveVersion}
-	config.MaxRequestBodyBytes = maxRequestBytes
+	config.MaxRequestBodyBytes, config.JSONPatchMaxCopyBytes = maxRequestBytes, maxRequestBytes
 
 	namer := openapinamer.NewDefinitionNamer(scheme)
 	config.OpenAPIConfig = genericapiserver.DefaultOpenAPIConfig(openapi.GetOpenAPIDefinitions, namer)
@@ -66,7 +62,7 @@ func (s *Server) configure(context.Context) error {
 		return isHeartbeat(info) || otherLongRunning(req, info)
 	}
 	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
-		return genericapiserver.DefaultBuildHandlerChain(withHeartbeatLimits(handler), config)
+		return genericapiserver.DefaultBuildHandlerChain(withHeartbeatLimits(withBodyBudget(handler)), config)
 	}
 
 	loopback := rest.CopyConfig(config.LoopbackClientConfig)
