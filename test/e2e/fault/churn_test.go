@@ -1,0 +1,176 @@
+//go:build e2e
+
+package fault
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+const (
+	// patience is how long a client waits for one replica.
+	patience = time.Second
+	// maxChurned bounds the objects of each kind that exist at once.
+	maxChurned = 4
+	churnLabel = "churn"
+)
+
+// repeat calls step, with a replica picked at random, until ctx ends.
+func (c *cluster) repeat(ctx context.Context, random *rand.Rand, pause time.Duration, step func(context.Context, *framework.Client, int)) {
+	for n := 0; ctx.Err() == nil; n++ {
+		// Not ctx: a request that is cut short may take effect after the checks have begun.
+		request, cancel := context.WithTimeout(context.Background(), patience)
+		step(request, c.replicas[random.IntN(len(c.replicas))].Direct, n)
+		cancel()
+		time.Sleep(pause)
+	}
+}
+
+// promises are what the server has acknowledged of one kind. Names are used once,
+// so a write whose outcome is unknown cannot undo a later one.
+type promises struct {
+	// created has no object whose deletion has been tried.
+	created, deleted []string
+	// doomed are those, and objects that may have been created, until a delete is answered.
+	doomed []string
+}
+
+func (p *promises) step(random *rand.Rand, name string, create func() error, remove func(string) error) {
+	if len(p.created)+len(p.doomed) < maxChurned {
+		if create() == nil {
+			p.created = append(p.created, name)
+		} else {
+			p.doomed = append(p.doomed, name)
+		}
+		return
+	}
+	if len(p.doomed) == 0 {
+		i := random.IntN(len(p.created))
+		p.doomed = append(p.doomed, p.created[i])
+		p.created = slices.Delete(p.created, i, i+1)
+	}
+	err := remove(p.doomed[0])
+	if err == nil {
+		p.deleted = append(p.deleted, p.doomed[0])
+	}
+	if err == nil || apierrors.IsNotFound(err) {
+		p.doomed = p.doomed[1:]
+	}
+}
+
+func (p *promises) check(t *testing.T, kind string, stored []string) {
+	t.Helper()
+	for _, name := range p.created {
+		if !slices.Contains(stored, name) {
+			t.Errorf("the creation of the %s %s was acknowledged and lost", kind, name)
+		}
+	}
+	for _, name := range p.deleted {
+		if slices.Contains(stored, name) {
+			t.Errorf("the deletion of the %s %s was acknowledged and lost", kind, name)
+		}
+	}
+	if len(p.deleted) == 0 {
+		t.Errorf("no %s was churned", kind)
+	}
+}
+
+// churn makes and removes peers and bindings, and adds annotations to one peer.
+// Each field belongs to the one client that writes it.
+type churn struct {
+	*cluster
+	peerPromises, bindingPromises promises
+	annotations                   []string
+}
+
+func newChurn(t *testing.T, c *cluster) *churn {
+	ledger := c.backends[0].Peer("ledger")
+	ledger.Name = "ledger"
+	_, err := c.replicas[0].Direct.Peering.PeerEndpoints(namespace).Create(t.Context(), ledger, metav1.CreateOptions{})
+	framework.Must(t, err)
+	return &churn{cluster: c}
+}
+
+func (c *churn) annotate(ctx context.Context, random *rand.Rand) {
+	c.repeat(ctx, random, 100*time.Millisecond, func(ctx context.Context, client *framework.Client, n int) {
+		key := fmt.Sprint("w", n)
+		patch := fmt.Appendf(nil, `{"metadata": {"annotations": {%q: ""}}}`, key)
+		if _, err := client.Peering.PeerEndpoints(namespace).Patch(ctx, "ledger", types.MergePatchType, patch, metav1.PatchOptions{}); err == nil {
+			c.annotations = append(c.annotations, key)
+		}
+	})
+}
+
+func (c *churn) peers(ctx context.Context, random *rand.Rand) {
+	c.repeat(ctx, random, 200*time.Millisecond, func(ctx context.Context, client *framework.Client, n int) {
+		peers, peer := client.Peering.PeerEndpoints(namespace), c.backends[n%len(c.backends)].Peer(churnLabel)
+		// A port of its own tells it apart in HAProxy. No traffic is sent to it.
+		peer.Name, peer.Spec.Ports[0].Port = fmt.Sprint("churn-", n), int32(1+n%20000)
+		c.peerPromises.step(random, peer.Name, func() error {
+			_, err := peers.Create(ctx, peer, metav1.CreateOptions{})
+			return err
+		}, func(name string) error { return peers.Delete(ctx, name, metav1.DeleteOptions{}) })
+	})
+}
+
+func (c *churn) bindings(ctx context.Context, random *rand.Rand) {
+	c.repeat(ctx, random, 500*time.Millisecond, func(ctx context.Context, client *framework.Client, n int) {
+		bindings := client.Peering.LBBindings(namespace)
+		binding := framework.NewBinding(fmt.Sprint("churn-", n), []string{"web", churnLabel}[random.IntN(2)])
+		binding.Labels = map[string]string{"app": churnLabel}
+		c.bindingPromises.step(random, binding.Name, func() error {
+			_, err := bindings.Create(ctx, binding, metav1.CreateOptions{})
+			return err
+		}, func(name string) error { return bindings.Delete(ctx, name, metav1.DeleteOptions{}) })
+	})
+}
+
+// check wants every acknowledged write on every replica.
+func (c *churn) check(t *testing.T) {
+	for _, replica := range c.replicas {
+		var peers []v1alpha1.PeerEndpoint
+		var bindings []v1alpha1.LBBinding
+		framework.Eventually(t, "lists from "+replica.Name, func() (err error) {
+			peers, bindings, err = list(t.Context(), replica)
+			return err
+		})
+		var peerNames, bindingNames []string
+		var annotations map[string]string
+		for _, peer := range peers {
+			if peerNames = append(peerNames, peer.Name); peer.Name == "ledger" {
+				annotations = peer.Annotations
+			}
+		}
+		for _, binding := range bindings {
+			bindingNames = append(bindingNames, binding.Name)
+		}
+		c.peerPromises.check(t, "peer", peerNames)
+		c.bindingPromises.check(t, "binding", bindingNames)
+		for _, key := range c.annotations {
+			if _, ok := annotations[key]; !ok {
+				t.Errorf("the patch %s was acknowledged and lost", key)
+			}
+		}
+	}
+	if len(c.annotations) == 0 {
+		t.Error("no patch was acknowledged")
+	}
+	t.Logf("%d patches were kept; %d peers and %d bindings came and went", len(c.annotations), len(c.peerPromises.deleted), len(c.bindingPromises.deleted))
+}
+
+func (c *churn) cleanUp(t *testing.T) {
+	client, churned := c.replicas[0].Direct.Peering, metav1.ListOptions{LabelSelector: "app=" + churnLabel}
+	framework.Must(t, client.LBBindings(namespace).DeleteCollection(t.Context(), metav1.DeleteOptions{}, churned))
+	framework.Must(t, client.PeerEndpoints(namespace).DeleteCollection(t.Context(), metav1.DeleteOptions{}, churned))
+}

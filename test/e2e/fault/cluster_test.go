@@ -1,0 +1,124 @@
+//go:build e2e
+
+// Package fault tests that nothing is lost when parts of the system fail.
+package fault
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+func TestMain(m *testing.M) { framework.Main(m) }
+
+const (
+	namespace     = "default"
+	leaseDuration = 3 * time.Second
+)
+
+// machine is a process on a host of its own, which faults happen to.
+type machine struct {
+	*framework.Process
+	host *framework.Host
+	// ready waits until the process works again.
+	ready func(testing.TB)
+	// cuts counts each cut and each healing, so it is odd while the host is cut off.
+	cuts atomic.Int32
+}
+
+// cluster is three aggregated replicas on three etcd members, two HAProxy hosts, and
+// three agents behind the binding "web".
+type cluster struct {
+	kube      *framework.KubeAPIServer
+	etcd      *framework.Etcd
+	store     *clientv3.Client
+	replicas  []*framework.Server
+	balancers []*framework.Balancer
+	backends  []*framework.Backend
+	agents    []*framework.Process
+	web       *v1alpha1.LBBinding
+
+	machines map[part][]*machine
+}
+
+func startCluster(t *testing.T) *cluster {
+	c := &cluster{machines: map[part][]*machine{}}
+	add := func(part part, process *framework.Process, ready func(testing.TB)) {
+		c.machines[part] = append(c.machines[part], &machine{Process: process, host: process.Host, ready: ready})
+	}
+	c.kube = framework.StartKubeAPIServer(t, framework.KubeOptions{Address: framework.NewAddress(t)})
+	add(hostCluster, c.kube.Process, c.kube.WaitReady)
+
+	var members []framework.EtcdOptions
+	for range 3 {
+		members = append(members, framework.EtcdOptions{Host: framework.NewHost(t)})
+	}
+	c.etcd = framework.StartEtcd(t, members...)
+	c.store = c.etcd.Client(t)
+	for _, member := range c.etcd.Members {
+		add(etcdMember, member.Process, member.WaitReady)
+	}
+
+	for range 2 {
+		c.balancers = append(c.balancers, framework.NewBalancer(t, framework.NewHost(t)))
+	}
+	options := framework.ServerOptions{
+		Kube: c.kube, Etcd: c.etcd, ProviderConfig: framework.RemoteProvider(c.balancers...),
+		Flags: []string{"--etcd-compaction-interval=2s"},
+	}
+	for range 3 {
+		options.Host = framework.NewHost(t)
+		replica := framework.StartServer(t, options)
+		c.replicas = append(c.replicas, replica)
+		options.Join = c.replicas[0]
+		add(serverReplica, replica.Process, replica.WaitReady)
+	}
+	for _, balancer := range c.balancers {
+		balancer.Run(t, c.replicas[0], "--haproxy-binary="+framework.Tool(t, "haproxy", ""))
+		add(balancerHost, balancer.Process, func(testing.TB) {})
+	}
+
+	for i := range 3 {
+		backend := framework.StartBackend(t, fmt.Sprint("web-", i), framework.NewAddress(t))
+		c.backends = append(c.backends, backend)
+		c.agents = append(c.agents, backend.StartAgent(t, "web", slices.Concat(c.replicas[i:], c.replicas[:i]), fmt.Sprint("--lease-duration=", leaseDuration)))
+	}
+	var err error
+	c.web, err = c.replicas[0].Direct.Peering.LBBindings(namespace).Create(t.Context(), framework.NewBinding("web", "web"), metav1.CreateOptions{})
+	framework.Must(t, err)
+	c.awaitConvergence(t)
+	return c
+}
+
+// startTraffic sends requests through each balancer host. Only cutting that very
+// host off, which parts it from its clients too, excuses a failure.
+func (c *cluster) startTraffic(t *testing.T) []*framework.Load {
+	var loads []*framework.Load
+	for i, balancer := range c.balancers {
+		cuts := &c.machines[balancerHost][i].cuts
+		url := "http://" + framework.HostPort(balancer.Address, int(c.web.Spec.Ports[0].Port))
+		loads = append(loads, framework.StartLoad(t, 20, func(context.Context) (string, error) {
+			before := cuts.Load()
+			if before%2 == 1 {
+				return excused, nil
+			}
+			answer, err := framework.Get(nil, url)
+			if err != nil && cuts.Load() != before {
+				return excused, nil
+			}
+			return answer, err
+		}))
+	}
+	return loads
+}
+
+const excused = "cut off"
