@@ -49,6 +49,14 @@ bench: TAGS = providerless
 bench: build ## Measure against upstream and HAProxy. ROWS=pattern picks rows, ROUNDS=n repeats.
 	go test -C test/benchmark -tags e2e,benchmark -timeout 0 -rows '$(ROWS)' -rounds $(ROUNDS) $(ARGS)
 
+.PHONY: soak
+soak: SEEDS ?= 1 2 3 4 5 6 7 8 9 10
+soak: ROUNDS ?= 12
+soak: build ## Run the long fault schedule. SEEDS="1 2" and ROUNDS=n change it.
+	for seed in $(SEEDS); do \
+		go test -tags e2e -v -count 1 -timeout 0 -run TestFaultSchedule ./test/e2e/fault -seed $$seed -rounds $(ROUNDS) || exit; \
+	done
+
 .PHONY: generate
 generate: ## Regenerate the code and the references that follow from the API types and the flags.
 	hack/update-codegen.sh
