@@ -92,7 +92,7 @@ func TestFaultSchedule(t *testing.T) {
 	t.Parallel()
 	t.Cleanup(func() {
 		if t.Failed() {
-			t.Logf("seed %d; to run it again: make soak SEEDS=%[1]d ROUNDS=%d", *seed, *rounds)
+			t.Logf("seed %d; to run it again: make soak SEEDS=%[1]d FAULT_ROUNDS=%d", *seed, *rounds)
 		}
 	})
 	c := startCluster(t)
