@@ -98,6 +98,8 @@ func (o *outcome) notProgrammed() (reason, message string) {
 		return v1alpha1.ReasonProviderError, o.failure.Error()
 	case o.refusal != nil:
 		return o.refusal.Reason, o.refusal.Message
+	case o.deleting && pending:
+		return v1alpha1.ReasonDeleting, o.failure.Error()
 	case o.deleting:
 		return v1alpha1.ReasonDeleting, "Waiting for the provider to remove the balancer."
 	case o.held != nil && o.current:

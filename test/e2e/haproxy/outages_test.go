@@ -115,9 +115,12 @@ func TestBalancerHostsConvergeAfterAPartition(t *testing.T) {
 		}
 		return nil
 	})
-	if _, err := s.bindings.Get(t.Context(), "doomed", metav1.GetOptions{}); err != nil {
-		t.Errorf("the binding went while a host still had its balancer: %v", err)
-	}
+	framework.Eventually(t, "the binding to stay, and say why", func() error {
+		if got := s.awaitCondition(t, "doomed", v1alpha1.ConditionReady, metav1.ConditionFalse); !strings.Contains(got.Message, cut.url()) {
+			return fmt.Errorf("it has %+v", got)
+		}
+		return nil
+	})
 
 	cutHost.Heal(t)
 	healed := time.Now()
