@@ -3,6 +3,7 @@ package balancer
 import (
 	"bytes"
 	"context"
+	"flag"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -24,6 +25,12 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
+
+func TestMain(m *testing.M) {
+	// The tests mostly wait, so more of them can run than there are cores.
+	_ = flag.Set("test.parallel", "8")
+	m.Run()
+}
 
 func must(t testing.TB, err error) {
 	t.Helper()

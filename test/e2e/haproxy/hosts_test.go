@@ -60,7 +60,7 @@ type remoteEdge struct {
 	config remote.Config
 }
 
-func startRemoteEdge(t testing.TB, kind string) *remoteEdge {
+func startRemoteEdge(t testing.TB) *remoteEdge {
 	t.Helper()
 	hosts, servers := framework.NewCA(t, "hosts"), framework.NewCA(t, "servers")
 	host, server := hosts.Issue(t, "lb", nil, framework.Loopback), servers.Issue(t, "server", nil)
@@ -69,10 +69,7 @@ func startRemoteEdge(t testing.TB, kind string) *remoteEdge {
 		framework.Must(t, os.Symlink(file, filepath.Join(certDir, name)))
 	}
 	e := planEdge(t, nil)
-	e.SetFlags("--allowed-addresses=::1", "--provider="+kind)
-	if kind != "haproxy" {
-		e.RemoveFlag("--haproxy-binary")
-	}
+	e.SetFlags("--allowed-addresses=::1")
 	e.start(t, certDir)
 	r := &remoteEdge{edge: e, config: remote.Config{URLs: []string{e.url()}, CAFile: hosts.File, CertFile: server.CertFile, KeyFile: server.KeyFile}}
 	r.open(t)
@@ -91,7 +88,7 @@ func TestRemoteHAProxyConformance(t *testing.T) {
 	conformance.Run(t, conformance.Config{
 		New: func(t *testing.T) provider.Provider {
 			t.Parallel()
-			return startRemoteEdge(t, "haproxy")
+			return startRemoteEdge(t)
 		},
 		Restart: func(t *testing.T, old provider.Provider) provider.Provider {
 			r := old.(*remoteEdge)
