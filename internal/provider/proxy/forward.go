@@ -63,7 +63,8 @@ func (p *pool) forward(client *net.TCPConn, port uint16) error {
 
 func dial(ctx context.Context, spec *provider.Spec, target netip.AddrPort, client *net.TCPConn) (*net.TCPConn, error) {
 	dialer := net.Dialer{Timeout: dialTimeout, KeepAlive: -1}
-	backend, err := dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, target)
+	// Not DialTCP, which binds first: that is slow, and lets no two backends share a local port.
+	backend, err := dialer.DialContext(ctx, "tcp", target.String())
 	if err != nil {
 		return nil, err
 	}
@@ -73,5 +74,5 @@ func dial(ctx context.Context, spec *provider.Spec, target netip.AddrPort, clien
 			return nil, err
 		}
 	}
-	return backend, nil
+	return backend.(*net.TCPConn), nil
 }
