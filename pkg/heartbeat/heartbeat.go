@@ -14,7 +14,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
 )
 
 // ErrSuperseded means that another process has taken the lease over. Starting a
@@ -40,7 +39,7 @@ const (
 // Config describes a peer to New.
 type Config struct {
 	// Client is for the namespace of Peer.
-	Client any
+	Client Client
 	// Peer gives the namespace, name, labels, annotations and spec to register. An
 	// unset spec.lease stands for the server's default. LeaseOnly needs only the
 	// namespace and name.
@@ -96,12 +95,9 @@ func New(config Config) (*Heartbeat, error) {
 	if config.Peer.Spec.Lease == nil {
 		config.Peer.Spec.Lease = &v1alpha1.LeasePolicy{}
 	}
-	if getter, ok := config.Client.(peeringclient.PeerEndpointsGetter); ok {
-		config.Client = getter.PeerEndpoints(config.Peer.Namespace)
-	}
 	return &Heartbeat{
 		config:   config,
-		client:   config.Client.(Client),
+		client:   config.Client,
 		holder:   rand.Text(),
 		changed:  make(chan struct{}, 1),
 		done:     make(chan struct{}),

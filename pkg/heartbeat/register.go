@@ -1,6 +1,7 @@
 package heartbeat
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -53,14 +54,17 @@ func (h *Heartbeat) register(ctx context.Context) (types.UID, error) {
 func (h *Heartbeat) alreadyStored(ctx context.Context) *v1alpha1.PeerEndpoint {
 	ctx, cancel := context.WithTimeout(ctx, maxRetry)
 	defer cancel()
-	want := h.desired()
-	v1alpha1.SetObjectDefaults_PeerEndpoint(want)
+	want := h.config.Peer
 	have, err := h.client.Get(ctx, want.Name, metav1.GetOptions{})
 	if err != nil || have.Spec.Lease == nil || !hasLabels(have, want.Labels) ||
-		!slices.Equal(have.Spec.Addresses, want.Spec.Addresses) || !slices.Equal(have.Spec.Ports, want.Spec.Ports) {
+		!slices.Equal(have.Spec.Addresses, want.Spec.Addresses) || !slices.EqualFunc(have.Spec.Ports, want.Spec.Ports, samePort) {
 		return nil
 	}
 	return have
+}
+
+func samePort(a, b v1alpha1.PeerPort) bool {
+	return a.Name == b.Name && a.Port == b.Port && cmp.Or(a.Protocol, v1alpha1.ProtocolTCP) == cmp.Or(b.Protocol, v1alpha1.ProtocolTCP)
 }
 
 // desired is Config.Peer without what a caller may have left in it from a read.
