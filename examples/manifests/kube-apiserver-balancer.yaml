@@ -24,7 +24,7 @@ spec:
     periodSeconds: 1
     timeoutSeconds: 1
     failureThreshold: 2
-  # Time for a drained server to be stopped, which moves its clients without a failure.
-  drainTimeoutSeconds: 300
+  # Time for --goaway-chance to move a drained server's clients. Watches are then cut.
+  drainTimeoutSeconds: 60
   # Deleting this object by mistake must not take the control plane's address away.
   deletionPolicy: Retain

@@ -34,7 +34,7 @@ func (c *checker) Check(ctx context.Context) (string, error) {
 		if !ok {
 			return "", errors.New("it has no client URL")
 		}
-		connection, err := c.options.dial(t)
+		connection, err := c.options.dial(ctx, t)
 		if err != nil {
 			return "", err
 		}

@@ -144,9 +144,9 @@ func (s *source) askAll(ctx context.Context, known []discovery.Member) answer {
 func (s *source) ask(ctx context.Context, t target) answer {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	connection, err := s.options.dial(t)
+	connection, err := s.options.dial(ctx, t)
 	if err != nil {
-		return answer{err: err}
+		return answer{err: fmt.Errorf("%s: %w", t, err)}
 	}
 	defer func() { _ = connection.Close() }()
 	// Linearizable, or a member that is cut off would answer with the past.

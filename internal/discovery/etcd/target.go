@@ -8,10 +8,6 @@ import (
 	"strconv"
 	"strings"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
-
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery"
 )
 
@@ -68,22 +64,4 @@ func targetOf(member discovery.Member) (target, bool) {
 	t, err := parseURL(member.Annotations[annotationClientURL])
 	t.address, t.port = endpoint.Addr(), endpoint.Port()
 	return t, ok && err == nil
-}
-
-// dial uses plain gRPC. etcd's client would retry, and so hide what a check looks for.
-func (o *Options) dial(t target) (*grpc.ClientConn, error) {
-	transport := insecure.NewCredentials()
-	if t.secure {
-		config, err := o.tlsConfig(t.host)
-		if err != nil {
-			return nil, err
-		}
-		transport = credentials.NewTLS(config)
-	}
-	host := t.host
-	if t.address.IsValid() {
-		host = t.address.String()
-	}
-	return grpc.NewClient("passthrough:///"+net.JoinHostPort(host, strconv.Itoa(int(t.port))),
-		grpc.WithTransportCredentials(transport), grpc.WithNoProxy())
 }

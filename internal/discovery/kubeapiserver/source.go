@@ -66,8 +66,8 @@ func New(config Config) (*discovery.Loop, error) {
 type source struct {
 	config *rest.Config
 	host   kubernetes.Interface
-	// fallbacks counts the lists that went to a server directly, to take them in turn.
-	fallbacks int
+	// fallback selects the known server to ask first, and moves on when that fails.
+	fallback int
 
 	mu sync.Mutex
 	// certNames holds the DNS names in the verified certificate of each checked server.
@@ -85,28 +85,34 @@ func newSource(config *rest.Config) (*source, error) {
 	return &source{config: config, host: host, certNames: map[netip.AddrPort][]string{}}, nil
 }
 
-// List asks the host, and failing that one of the known servers: the host's
+// List asks the host, and failing that the known servers: the host's
 // address may be the server that died, or a balancer that waits for this list.
 func (s *source) List(ctx context.Context, known []discovery.Member) ([]discovery.Member, error) {
 	members, err := s.listFrom(ctx, s.host, known)
-	if err == nil || len(known) == 0 || apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
+	if err == nil || apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
 		return members, err
 	}
-	s.fallbacks++
-	endpoint, _ := known[s.fallbacks%len(known)].Endpoint(portName)
-	direct, directErr := connect(s.config, endpoint, func([]string) {})
-	if directErr != nil {
+	for range known {
+		if members, err := s.listDirectly(ctx, known[s.fallback%len(known)], known); err == nil {
+			return members, nil
+		}
+		s.fallback++
+	}
+	return nil, err
+}
+
+func (s *source) listDirectly(ctx context.Context, server discovery.Member, known []discovery.Member) ([]discovery.Member, error) {
+	endpoint, _ := server.Endpoint(portName)
+	direct, err := connect(s.config, endpoint, func([]string) {})
+	if err != nil {
 		return nil, err
 	}
 	defer direct.close()
-	client, directErr := kubernetes.NewForConfigAndClient(&rest.Config{Host: direct.url}, direct.client)
-	if directErr != nil {
+	client, err := kubernetes.NewForConfigAndClient(&rest.Config{Host: direct.url}, direct.client)
+	if err != nil {
 		return nil, err
 	}
-	if members, directErr = s.listFrom(ctx, client, known); directErr != nil {
-		return nil, err
-	}
-	return members, nil
+	return s.listFrom(ctx, client, known)
 }
 
 func (s *source) listFrom(ctx context.Context, client kubernetes.Interface, known []discovery.Member) ([]discovery.Member, error) {

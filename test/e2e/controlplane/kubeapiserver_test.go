@@ -4,12 +4,13 @@ package controlplane
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -26,6 +27,8 @@ const balancerURL = "https://127.0.0.1:6443"
 type controlPlane struct {
 	kubes  []*framework.KubeAPIServer
 	server *framework.Server
+	// latest has the address of the server that last answered over HTTP/2.
+	latest atomic.Pointer[string]
 }
 
 func TestControlPlaneKubeAPIServers(t *testing.T) {
@@ -36,9 +39,10 @@ func TestControlPlaneKubeAPIServers(t *testing.T) {
 		if i > 0 {
 			options.Join = c.kubes[0]
 		}
+		options.Flags = []string{"--goaway-chance=0.02"}
 		// The last has the gate off, so nothing ties its Lease to its address.
 		if i < 2 {
-			options.Flags = []string{"--feature-gates=UnknownVersionInteroperabilityProxy=true"}
+			options.Flags = append(options.Flags, "--feature-gates=UnknownVersionInteroperabilityProxy=true")
 		}
 		c.kubes = append(c.kubes, framework.StartKubeAPIServer(t, options))
 	}
@@ -49,12 +53,12 @@ func TestControlPlaneKubeAPIServers(t *testing.T) {
 
 	t.Run("AreListed", c.expectListed)
 	c.server.Direct.Kubectl(t, "apply", "-f", example(t, "kube-apiserver-balancer.yaml"))
-	c.expectBackends(t, "ready", 3)
-	// Not subtests: the processes that these start must last to the end.
-	c.upgradeInTurn(t)
-	c.expectListed(t)
-	c.freezeOne(t)
-	c.expectNotReadyInTime(t, c.kubes[2], "killed", c.kubes[2].Kill)
+	c.expectAllReady(t)
+	t.Run("RollingUpgradeFailsNoRequest", c.upgradeInTurn)
+	t.Run("VersionsFollow", c.expectListed)
+	t.Run("FrozenIsNotReadyInTime", c.freezeOne)
+	// This is the one that peer-apiserver itself talks to.
+	t.Run("KilledIsNotReadyInTime", func(t *testing.T) { c.expectNotReadyInTime(t, c.kubes[0], "killed", c.kubes[0].Kill) })
 }
 
 func peerName(kube *framework.KubeAPIServer) string {
@@ -76,9 +80,9 @@ func (c *controlPlane) expectListed(t *testing.T) {
 	}, want...)
 }
 
-func (c *controlPlane) expectBackends(t *testing.T, state string, count int) {
+func (c *controlPlane) expectAllReady(t *testing.T) {
 	t.Helper()
-	c.server.Direct.Kubectl(t, "wait", "-n", "kube-system", "lbbinding/kube-apiserver", fmt.Sprintf("--for=jsonpath={.status.backends.%s}=%d", state, count), "--timeout=100s")
+	c.server.Direct.Kubectl(t, "wait", "-n", "kube-system", "lbbinding/kube-apiserver", "--for=jsonpath={.status.backends.ready}=3", "--timeout=100s")
 }
 
 // startLoad sends 20 requests a second through the balancer: each on a new
@@ -103,26 +107,24 @@ func (c *controlPlane) startLoad(t *testing.T, persistent bool, timeout time.Dur
 		if _, err := io.Copy(io.Discard, response.Body); err != nil || response.StatusCode != http.StatusOK || persistent != (response.ProtoMajor == 2) {
 			return "", errors.Join(err, errors.New(response.Proto+" "+response.Status))
 		}
-		return addressIn(response.TLS), nil
+		address := response.TLS.PeerCertificates[0].IPAddresses[0].String()
+		if persistent {
+			c.latest.Store(&address)
+		}
+		return address, nil
 	})
-}
-
-// addressIn tells the servers apart by their certificates.
-func addressIn(state *tls.ConnectionState) string {
-	return state.PeerCertificates[0].IPAddresses[0].String()
 }
 
 // upgradeInTurn is the procedure in docs/control-plane.md.
 func (c *controlPlane) upgradeInTurn(t *testing.T) {
 	fresh, persistent := c.startLoad(t, false, 10*time.Second), c.startLoad(t, true, 10*time.Second)
 	for _, kube := range c.kubes {
-		c.server.Direct.Kubectl(t, "peering", "drain", "-n", "kube-system", peerName(kube), "--wait=false")
-		c.expectBackends(t, "draining", 1)
+		c.server.Direct.Kubectl(t, "peering", "drain", "-n", "kube-system", peerName(kube))
 		kube.Path = framework.Tool(t, "kube-apiserver", "1.34")
 		kube.Restart(t)
 		kube.WaitReady(t)
 		c.server.Direct.Kubectl(t, "peering", "undrain", "-n", "kube-system", peerName(kube))
-		c.expectBackends(t, "ready", 3)
+		c.expectAllReady(t)
 	}
 	for name, load := range map[string]*framework.Load{"new connections": fresh, "HTTP/2": persistent} {
 		result := load.StopClean(t)
@@ -135,37 +137,44 @@ func (c *controlPlane) upgradeInTurn(t *testing.T) {
 
 // freezeOne freezes the server that the persistent connection is on: the worst case.
 func (c *controlPlane) freezeOne(t *testing.T) {
-	// With the others drained for a moment, that is the server which peer-apiserver itself talks to.
-	others := []string{"patch", "-n", "kube-system", "peerendpoint", peerName(c.kubes[1]), peerName(c.kubes[2]), "--type=merge", "-p"}
-	c.server.Direct.Kubectl(t, append(others, `{"spec": {"drain": true}}`)...)
-	c.expectBackends(t, "draining", 2)
-	persistent := c.startLoad(t, true, 2*time.Second)
-	time.Sleep(time.Second)
-	c.server.Direct.Kubectl(t, append(others, `{"spec": {"drain": false}}`)...)
-	c.expectBackends(t, "ready", 3)
-	fresh := c.startLoad(t, false, 2*time.Second)
+	fresh, persistent := c.startLoad(t, false, 2*time.Second), c.startLoad(t, true, 2*time.Second)
+	c.latest.Store(nil)
+	framework.Eventually(t, "an answer over HTTP/2", func() error {
+		if c.latest.Load() == nil {
+			return errors.New("there is none")
+		}
+		return nil
+	})
+	address := *c.latest.Load()
+	victim := c.kubes[slices.IndexFunc(c.kubes, func(kube *framework.KubeAPIServer) bool { return kube.Address == address })]
 
-	c.expectNotReadyInTime(t, c.kubes[0], "frozen", c.kubes[0].Freeze)
-	time.Sleep(4 * time.Second)
+	c.expectNotReadyInTime(t, victim, "frozen", victim.Freeze)
+	framework.Within(t, 30*time.Second, "the healthCheck to move the connection", func() error {
+		if *c.latest.Load() == address {
+			return errors.New("it is still on the frozen server")
+		}
+		return nil
+	})
 	for name, load := range map[string]*framework.Load{"new connections": fresh, "HTTP/2": persistent} {
 		result := load.Stop()
 		t.Logf("one server frozen, %s: %d failed; answered by %v", name, len(result.Failures), result.Answers)
-		if result.Succeeded == result.Answers[c.kubes[0].Address] {
-			t.Errorf("%s never left the frozen server", name)
-		}
 	}
-	c.kubes[0].Resume(t)
+	victim.Resume(t)
 }
 
 func (c *controlPlane) expectNotReadyInTime(t *testing.T, kube *framework.KubeAPIServer, how string, fault func(testing.TB)) {
-	ready := func() bool {
-		peer, err := c.server.Direct.Peering.PeerEndpoints(metav1.NamespaceSystem).Get(t.Context(), peerName(kube), metav1.GetOptions{})
-		framework.Must(t, err)
-		return reason(peer) == v1alpha1.ReasonReady
+	isReady := func(want bool) func() error {
+		return func() error {
+			peer, err := c.server.Direct.Peering.PeerEndpoints(metav1.NamespaceSystem).Get(t.Context(), peerName(kube), metav1.GetOptions{})
+			if err == nil && (reason(peer) == v1alpha1.ReasonReady) != want {
+				err = errors.New("it is " + reason(peer))
+			}
+			return err
+		}
 	}
-	framework.Eventually(t, "a Ready server", func() error { return same([]string{fmt.Sprint(ready())}, "true") })
+	framework.Eventually(t, "a Ready server", isReady(true))
 	began := time.Now()
 	fault(t)
-	framework.Within(t, 3*time.Second-time.Since(began), "a "+how+" server to be not Ready", func() error { return same([]string{fmt.Sprint(ready())}, "false") })
+	framework.Within(t, 3*time.Second-time.Since(began), "a "+how+" server to be not Ready", isReady(false))
 	t.Logf("a %s server was not Ready after %v", how, time.Since(began).Round(10*time.Millisecond))
 }

@@ -43,7 +43,7 @@ func testRepair(t *testing.T, kube *framework.KubeAPIServer) {
 	for _, damage := range [][]string{
 		{"patch", "endpointslice", slicesOf(t, kube, "db", "db-primary")[0].Name, "-p", `{"endpoints": [{"addresses": ["192.0.2.99"], "conditions": {"ready": true}}]}`},
 		{"delete", "endpointslice", slice, "--wait=false"},
-		{"patch", "service", "db-primary", "-p", `{"spec": {"selector": {"app": "other"}}}`},
+		{"patch", "service", "db-primary", "-p", `{"spec": {"selector": {"app": "other"}, "ipFamilyPolicy": "SingleStack"}}`},
 		{"delete", "service", "db-primary", "--wait=false"},
 	} {
 		kube.Kubectl(t, append(damage, "-n", "db")...)
