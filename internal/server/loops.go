@@ -109,12 +109,11 @@ func (l *loops) addInstances() error {
 }
 
 func (l *loops) addServices() error {
-	if !l.options.handlesServices() || !l.servesBindings() {
+	if l.host == nil || !l.servesBindings() {
 		return nil
 	}
 	return l.add(service.New(service.Config{
-		Host: l.host.client, Services: l.hostInformers.Core().V1().Services(),
-		Client: l.loopback, Bindings: l.informers.Peering().V1alpha1().LBBindings(),
+		Host: l.host.client, Client: l.loopback, Bindings: l.informers.Peering().V1alpha1().LBBindings(),
 		Class: l.options.LoadBalancerClass, Unclassed: l.options.HandleUnclassedServices,
 	}))
 }

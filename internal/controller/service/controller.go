@@ -5,13 +5,12 @@ package service
 import (
 	"context"
 	"errors"
-	"strings"
 	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
@@ -20,7 +19,6 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
-	"k8s.io/cloud-provider/service/helpers"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -40,8 +38,7 @@ const (
 // Config is what a Controller needs.
 type Config struct {
 	// Host should have no client-side rate limit: the workers bound its load.
-	Host     kubernetes.Interface
-	Services coreinformers.ServiceInformer
+	Host kubernetes.Interface
 
 	// Client must be the loopback client, since only the server may set spec.service.
 	Client   clientset.Interface
@@ -60,6 +57,11 @@ type Controller struct {
 	queue  workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	events record.EventRecorder
 
+	// services runs once needed is closed. A server that handles no Service needs
+	// it only to hand back the bindings of a time when it did.
+	services cache.SharedIndexInformer
+	needed   chan struct{}
+
 	mu     sync.Mutex
 	claims map[cache.ObjectName]*claim
 }
@@ -75,15 +77,21 @@ type claim struct {
 	told      progress
 }
 
-// New registers with the informers, which the caller then starts.
+// New registers with the bindings' informer, which the caller then starts.
 func New(config Config) (*Controller, error) {
 	c := &Controller{
 		Config: config,
 		queue: workqueue.NewTypedRateLimitingQueue(
 			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](100*time.Millisecond, 5*time.Minute)),
-		claims: map[cache.ObjectName]*claim{},
+		services: coreinformers.NewServiceInformer(config.Host, metav1.NamespaceAll, 0, cache.Indexers{}),
+		needed:   make(chan struct{}),
+		claims:   map[cache.ObjectName]*claim{},
 	}
-	_, servicesErr := config.Services.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
+	need := sync.OnceFunc(func() { close(c.needed) })
+	if config.Class != "" || config.Unclassed {
+		need()
+	}
+	_, servicesErr := c.services.AddEventHandler(cache.ResourceEventHandlerFuncs{
 		AddFunc:    c.enqueueService,
 		DeleteFunc: c.enqueueService,
 		UpdateFunc: func(before, after any) {
@@ -93,7 +101,12 @@ func New(config Config) (*Controller, error) {
 		},
 	})
 	_, bindingsErr := config.Bindings.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc:    func(binding any) { c.enqueueBinding(binding, 0) },
+		AddFunc: func(binding any) {
+			if binding.(*v1alpha1.LBBinding).Spec.Service != nil {
+				need()
+			}
+			c.enqueueBinding(binding, 0)
+		},
 		DeleteFunc: func(binding any) { c.enqueueBinding(binding, 0) },
 		UpdateFunc: func(before, after any) {
 			var delay time.Duration
@@ -103,49 +116,25 @@ func New(config Config) (*Controller, error) {
 			c.enqueueBinding(after, delay)
 		},
 	})
-	return c, errors.Join(servicesErr, bindingsErr)
-}
-
-// onlyGainedFinalizer spots the echo of our own first write. It comes before the
-// cache has the new binding, so acting on it would create that a second time.
-func onlyGainedFinalizer(before, after *corev1.Service) bool {
-	return !helpers.HasLBFinalizer(before) && helpers.HasLBFinalizer(after) &&
-		before.UID == after.UID && after.DeletionTimestamp == nil &&
-		equality.Semantic.DeepEqual(before.Annotations, after.Annotations) &&
-		equality.Semantic.DeepEqual(&before.Spec, &after.Spec)
-}
-
-func onlyBackendsDiffer(before, after *v1alpha1.LBBinding) bool {
-	if after.Spec.Service == nil || before.UID != after.UID || before.Generation != after.Generation || after.DeletionTimestamp != nil {
-		return false
-	}
-	was, is := progressOf(before), progressOf(after)
-	was.backends = is.backends
-	return was == is && equality.Semantic.DeepEqual(before.Status.Ingress, after.Status.Ingress)
-}
-
-func (c *Controller) enqueueService(service any) {
-	if name, err := cache.DeletionHandlingObjectToName(service); err == nil {
-		c.queue.Add(name)
-	}
-}
-
-func (c *Controller) enqueueBinding(binding any, delay time.Duration) {
-	name, err := cache.DeletionHandlingObjectToName(binding)
-	if service, ok := strings.CutPrefix(name.Name, bindingPrefix); ok && err == nil {
-		c.queue.AddAfter(cache.NewObjectName(name.Namespace, service), delay)
-	}
+	return c, errors.Join(servicesErr, bindingsErr, c.services.SetTransform(dropManagedFields))
 }
 
 // Run works until ctx ends.
 func (c *Controller) Run(ctx context.Context) error {
+	defer c.queue.ShutDown()
+	select {
+	case <-c.needed:
+	case <-ctx.Done():
+		return nil
+	}
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx))
 	defer broadcaster.Shutdown()
 	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.Host.CoreV1().Events("")})
 	c.events = broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "peer-apiserver"})
 
 	var group sync.WaitGroup
-	if cache.WaitForCacheSync(ctx.Done(), c.Services.Informer().HasSynced, c.Bindings.Informer().HasSynced) {
+	group.Go(func() { c.services.RunWithContext(ctx) })
+	if cache.WaitForCacheSync(ctx.Done(), c.services.HasSynced, c.Bindings.Informer().HasSynced) {
 		for range workers {
 			group.Go(func() {
 				for c.next(ctx) {

@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	corelisters "k8s.io/client-go/listers/core/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/cloud-provider/service/helpers"
 
@@ -67,7 +68,7 @@ func (c *Config) handles(service *corev1.Service) bool {
 
 func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 	// A lister's only error is NotFound, which comes with nil.
-	service, _ := c.Services.Lister().Services(name.Namespace).Get(name.Name)
+	service, _ := corelisters.NewServiceLister(c.services.GetIndexer()).Services(name.Namespace).Get(name.Name)
 	binding, _ := c.Bindings.Lister().LBBindings(name.Namespace).Get(bindingPrefix + name.Name)
 	claimed := service != nil && c.claimed(service)
 

@@ -152,6 +152,7 @@ func TestCloudServesServicesAndNodes(t *testing.T) {
 		}
 
 		s.RemoveFlag("--handle-unclassed-services")
+		s.RemoveFlag("--load-balancer-class")
 		s.Restart(t)
 		s.awaitNoBinding(t, "service-old")
 		framework.Must(t, errors.Join(same(address, c.awaitAddress(t, "old")), same(0, c.cloud.count(recordingcloud.Delete, "old"))))

@@ -1,0 +1,50 @@
+package service
+
+import (
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/cloud-provider/service/helpers"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// dropManagedFields saves memory. The host keeps the stored ones when a write has none.
+func dropManagedFields(service any) (any, error) {
+	service.(*corev1.Service).ManagedFields = nil
+	return service, nil
+}
+
+// onlyGainedFinalizer spots the echo of our own first write. It comes before the
+// cache has the new binding, so acting on it would create that a second time.
+func onlyGainedFinalizer(before, after *corev1.Service) bool {
+	return !helpers.HasLBFinalizer(before) && helpers.HasLBFinalizer(after) &&
+		before.UID == after.UID && after.DeletionTimestamp == nil &&
+		equality.Semantic.DeepEqual(before.Annotations, after.Annotations) &&
+		equality.Semantic.DeepEqual(&before.Spec, &after.Spec)
+}
+
+func onlyBackendsDiffer(before, after *v1alpha1.LBBinding) bool {
+	if after.Spec.Service == nil || before.UID != after.UID || before.Generation != after.Generation || after.DeletionTimestamp != nil {
+		return false
+	}
+	was, is := progressOf(before), progressOf(after)
+	was.backends = is.backends
+	return was == is && equality.Semantic.DeepEqual(before.Status.Ingress, after.Status.Ingress)
+}
+
+func (c *Controller) enqueueService(service any) {
+	if name, err := cache.DeletionHandlingObjectToName(service); err == nil {
+		c.queue.Add(name)
+	}
+}
+
+func (c *Controller) enqueueBinding(binding any, delay time.Duration) {
+	name, err := cache.DeletionHandlingObjectToName(binding)
+	if service, ok := strings.CutPrefix(name.Name, bindingPrefix); ok && err == nil {
+		c.queue.AddAfter(cache.NewObjectName(name.Namespace, service), delay)
+	}
+}
