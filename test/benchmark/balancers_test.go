@@ -11,6 +11,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
 
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 	"github.com/peer-apiserver/peer-apiserver/test/recordingcloud"
@@ -62,7 +64,9 @@ func (s scenario) through(start func(*testing.T, scenario, *framework.KubeAPISer
 
 		name := fmt.Sprint("create-", s.size)
 		wait := profile(t, c.server, name, 1+s.size/250)
+		cpu := all.cpu(t)
 		measured[name] = milliseconds(s.create(t, c))
+		measured["create-cpu"] = (all.cpu(t) - cpu).Seconds()
 		converged()
 		wait()
 		all.awaitIdle(t)
@@ -78,7 +82,7 @@ func (s scenario) through(start func(*testing.T, scenario, *framework.KubeAPISer
 
 		all.awaitIdle(t)
 		defer profile(t, c.server, "burst", 5)()
-		cpu := all.cpu(t)
+		cpu = all.cpu(t)
 		join(s.burst)
 		converged()
 		all.awaitIdle(t)
@@ -93,7 +97,8 @@ func (s scenario) through(start func(*testing.T, scenario, *framework.KubeAPISer
 
 // create returns the time from the first request until a watcher has seen every address.
 func (s scenario) create(t *testing.T, c controller) time.Duration {
-	watcher, err := c.watch()
+	// A server ends a watch that falls behind.
+	watcher, err := watchtools.NewRetryWatcherWithContext(t.Context(), c.version, &cache.ListWatch{WatchFuncWithContext: c.watch})
 	framework.Must(t, err)
 	defer watcher.Stop()
 	finished := make(chan time.Time, 1)

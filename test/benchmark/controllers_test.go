@@ -10,7 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/intstr"
-	apiwatch "k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
@@ -21,7 +21,8 @@ import (
 type controller struct {
 	*framework.Process
 	create     func(name string) error
-	watch      func() (apiwatch.Interface, error)
+	version    string
+	watch      cache.WatchFuncWithContext
 	hasAddress func(runtime.Object) bool
 
 	// The rest is nil for the peer, which does not report on Nodes.
@@ -37,7 +38,10 @@ func cloudFlags(configFile string) []string {
 func bindings(t *testing.T, _ scenario, kube *framework.KubeAPIServer, cloudConfig string) controller {
 	server := framework.StartServer(t, framework.ServerOptions{Kube: kube, Path: framework.Build(t, "./examples/custom-cloud"), Flags: cloudFlags(cloudConfig)})
 	client := peeringClient(kube.Config).PeeringV1alpha1().LBBindings(namespace)
+	list, err := client.List(t.Context(), metav1.ListOptions{})
+	framework.Must(t, err)
 	return controller{
+		version: list.ResourceVersion,
 		Process: server.Process,
 		server:  server,
 		create: func(name string) error {
@@ -50,7 +54,7 @@ func bindings(t *testing.T, _ scenario, kube *framework.KubeAPIServer, cloudConf
 			}, metav1.CreateOptions{})
 			return err
 		},
-		watch: func() (apiwatch.Interface, error) { return client.Watch(t.Context(), metav1.ListOptions{}) },
+		watch: client.Watch,
 		hasAddress: func(object runtime.Object) bool {
 			binding, ok := object.(*v1alpha1.LBBinding)
 			return ok && len(binding.Status.Ingress) > 0
@@ -77,7 +81,10 @@ func serviceController(t *testing.T, s scenario, kube *framework.KubeAPIServer, 
 		command.SetFlags("--concurrent-service-syncs=32", "--kube-api-qps=-1")
 	}
 	client := kubeClient(kube.Config).CoreV1().Services(namespace)
+	list, err := client.List(t.Context(), metav1.ListOptions{})
+	framework.Must(t, err)
 	return controller{
+		version: list.ResourceVersion,
 		Process: framework.Start(t, command),
 		create: func(name string) error {
 			_, err := client.Create(t.Context(), &corev1.Service{
@@ -86,7 +93,7 @@ func serviceController(t *testing.T, s scenario, kube *framework.KubeAPIServer, 
 			}, metav1.CreateOptions{})
 			return err
 		},
-		watch: func() (apiwatch.Interface, error) { return client.Watch(t.Context(), metav1.ListOptions{}) },
+		watch: client.Watch,
 		hasAddress: func(object runtime.Object) bool {
 			service, ok := object.(*corev1.Service)
 			return ok && len(service.Status.LoadBalancer.Ingress) > 0

@@ -33,10 +33,11 @@ const (
 func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
 
 // ownConnection returns a configuration whose clients speak protobuf over a
-// connection that no other shares.
+// connection that no other shares, with no rate limit.
 func ownConnection(config *rest.Config) *rest.Config {
 	config = rest.CopyConfig(config)
 	config.ContentType = runtime.ContentTypeProtobuf
+	config.QPS = -1
 	config.Dial = new(net.Dialer).DialContext
 	return config
 }
