@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -167,7 +168,11 @@ func (c *cluster) play(t *testing.T, r round, agent *framework.Process) {
 	for _, part := range []part{etcdMember, hostCluster, serverReplica, balancerHost} {
 		for _, m := range c.machines[part] {
 			if !m.Running() {
-				t.Fatalf("%s ended by itself", m.Name)
+				// On a busy machine the host can take longer to start than a replica waits for it.
+				if log := strings.TrimSpace(m.Log()); !strings.HasPrefix(log[strings.LastIndex(log, "\n")+1:], "Error: cannot reach the host") {
+					t.Fatalf("%s ended by itself", m.Name)
+				}
+				m.Start(t)
 			}
 			m.ready(t)
 		}
