@@ -1,0 +1,231 @@
+//go:build e2e
+
+package install_test
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/sets"
+	certutil "k8s.io/client-go/util/cert"
+
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+// builtIn leaves out the kinds of cert-manager and the Prometheus Operator.
+func (m manifests) builtIn() manifests {
+	return slices.DeleteFunc(slices.Clone(m), func(object *unstructured.Unstructured) bool {
+		group := object.GroupVersionKind().Group
+		return group == "cert-manager.io" || group == "monitoring.coreos.com"
+	})
+}
+
+func TestInstallEveryOverlayIsAccepted(t *testing.T) {
+	t.Parallel()
+	kube, root := framework.StartKubeAPIServer(t, framework.KubeOptions{}), framework.Root(t)
+	kube.Apply(t, read(t, "artifacts/default/namespace.yaml"))
+	kube.ServiceAccount(t, system, "peer-apiserver")
+
+	dirs, err := filepath.Glob(filepath.Join(root, "artifacts", "overlays", "*"))
+	framework.Must(t, err)
+	own := filepath.Join(framework.TempDir(t), "own")
+	framework.Must(t, os.CopyFS(filepath.Join(own, "..", "artifacts"), os.DirFS(filepath.Join(root, "artifacts"))))
+	framework.Must(t, os.Mkdir(own, 0o700))
+	framework.Must(t, os.WriteFile(filepath.Join(own, "kustomization.yaml"), []byte(printed(t, "docs/install.md", "In a cluster", "yaml")), 0o600))
+
+	for _, dir := range append(dirs, filepath.Join(root, "artifacts", "default"), own) {
+		objects := kustomize(t, dir)
+		kube.Apply(t, objects.builtIn().text(t), "--server-side", "--force-conflicts", "--dry-run=server", "--warnings-as-errors")
+
+		// Pod Security is enforced only on pods.
+		spec := find[appsv1.Deployment](t, objects, "Deployment").Spec.Template.Spec
+		_, err := kube.Kube.CoreV1().Pods(system).Create(t.Context(), &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "server"}, Spec: spec},
+			metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+		framework.Must(t, err)
+		if image := spec.Containers[0].Image; dir == own && image != "registry.example.com/peer-apiserver:v1" {
+			t.Errorf("the manual's kustomization gives the image %s", image)
+		}
+		for _, arg := range spec.Containers[0].Args {
+			flag, _, _ := strings.Cut(arg, "=")
+			wantText(t, read(t, "docs/flags.md"), " "+flag+" ")
+		}
+	}
+}
+
+func TestInstallDefaultFromApplyToUninstall(t *testing.T) {
+	t.Parallel()
+	c, root := startCluster(t), framework.Root(t)
+	c.StartControllerManager(t, "namespace-controller", "garbage-collector-controller", "clusterrole-aggregation-controller", "persistentvolumeclaim-protection-controller")
+	admin := "KUBECONFIG=" + c.Kubeconfig
+	apply, rest, _ := strings.Cut(printed(t, "README.md", "Install", "sh"), "\n")
+	shell(t, root, apply, admin)
+	server := c.startPod(t, c.mountToken(t))
+	c.publish(t, pod.servingCA, server)
+	c.awaitOutput(t, "peer-apiserver", "get", "peerendpoints", "-n", system)
+	shell(t, root, rest, admin)
+	c.awaitOutput(t, c.Address+`.*True +Ready +v1\.`, "get", "peerendpoints", "-n", "kube-system")
+
+	// Applying again must undo nothing that the server has written.
+	shell(t, root, apply, admin)
+	if len(c.secret(t, "peer-apiserver-ca")) == 0 {
+		t.Error("applying again emptied the Secret")
+	}
+
+	t.Log("the examples")
+	for _, address := range []string{"192.0.2.11", "192.0.2.12", "192.0.2.13"} {
+		framework.AddAddress(t, address)
+		listen(t, framework.HostPort(address, 5432))
+	}
+	c.Kubectl(t, "apply", "--warnings-as-errors", "-f", filepath.Join(root, "examples", "manifests"))
+	c.Kubectl(t, "wait", "--for=condition=Ready", "lbbinding/db-primary", "lbbinding/db-replicas")
+	c.awaitOutput(t, `db-replicas.*192.0.2.12,192.0.2.13`, "get", "endpointslices")
+	c.awaitOutput(t, `Ready +lbbinding/db-primary`, "get", "events")
+	c.Apply(t, `{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"}, "status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.21"}]}}`)
+	c.Apply(t, `{"apiVersion": "peering.peer-apiserver.io/v1alpha1", "kind": "LBBinding", "metadata": {"name": "nodes"}, "spec": {"nodeSelector": {}, "ports": [{"port": 80}]}}`)
+	c.awaitOutput(t, `nodes.*192.0.2.21`, "get", "endpointslices")
+
+	t.Log("the roles")
+	c.checkRoles(t)
+	c.checkMonitoring(t, server)
+
+	t.Log("backup, wipe, restore")
+	list := []string{"get", "peerendpoints,lbbindings,services", "-o", "jsonpath={range .items[*]}{.metadata.name}={.metadata.uid} {end}"}
+	before := c.Kubectl(t, list...)
+	manual := strings.ReplaceAll(printed(t, "docs/operations.md", "Backup and restore", "sh"), "/var/lib/peer-apiserver", server.dataDir)
+	backup, restore, _ := strings.Cut(`PATH=`+root+`/bin:$PATH `+strings.Replace(manual, "\n", "\nPATH="+root+"/bin:$PATH ", 1), "\n")
+	work := framework.TempDir(t)
+	shell(t, work, backup)
+	server.Stop(t)
+	framework.Must(t, os.RemoveAll(server.dataDir))
+	shell(t, work, restore)
+	server.Start(t)
+	c.awaitOutput(t, "^"+before+"$", list...)
+	c.Kubectl(t, "label", "peerendpoint/db-3", "role=spare", "--overwrite")
+	c.awaitOutput(t, `db-replicas.* 192.0.2.12 `, "get", "endpointslices")
+	if after := c.Kubectl(t, list...); after != before {
+		t.Errorf("before the restore: %s\nafter: %s", before, after)
+	}
+	c.checkNothingForbidden(t)
+
+	t.Log("uninstall")
+	shell(t, root, printed(t, "docs/install.md", "Uninstall", "sh"), admin)
+	server.Kill(t)
+	if left := c.Kubectl(t, "get", "services,endpointslices", "-A", "-o", "name"); strings.Count(left, "\n") != strings.Count(left, "/kubernetes\n") {
+		t.Errorf("left behind:\n%s", left)
+	}
+	c.CreateNamespace(t, "afterwards")
+	c.Kubectl(t, "delete", "namespace", "afterwards", "--timeout=60s")
+}
+
+func (c cluster) checkRoles(t *testing.T) {
+	for user, role := range map[string]string{"editor": "edit", "operator": "peer-apiserver:operator", "agent": "peer-apiserver:agent"} {
+		c.Kubectl(t, "create", "rolebinding", user, "--clusterrole", role, "--user", user)
+	}
+	editor, operator, agent := c.User(t, "editor"), c.User(t, "operator"), c.User(t, "agent")
+	framework.Eventually(t, "edit to include reading", func() error {
+		_, err := editor.TryKubectl(t, "", "get", "peering")
+		return err
+	})
+	for _, user := range []*framework.Client{editor, agent} {
+		if _, err := user.TryKubectl(t, "", "delete", "lbbinding", "nodes"); err == nil || !strings.Contains(err.Error(), "Forbidden") {
+			t.Errorf("deleting a binding: %v", err)
+		}
+	}
+	if _, err := editor.TryKubectl(t, "", "label", "peerendpoint", "db-1", "a=b"); err == nil || !strings.Contains(err.Error(), "Forbidden") {
+		t.Errorf("the edit role writing a peer: %v", err)
+	}
+
+	backend := framework.StartBackend(t, "web-1", framework.NewAddress(t))
+	process := framework.Start(t, framework.Command{Path: framework.Binary(t, "peer-agent"), Args: []string{
+		"--kubeconfig=" + agent.Kubeconfig, "--name=web-1", "--labels=app=web", "--address=" + backend.Address, fmt.Sprint("--port=http=", backend.Port),
+	}})
+	c.Kubectl(t, "wait", "--for=condition=Ready", "lbbinding/web")
+	operator.Kubectl(t, "patch", "lbbinding", "web", "--type=merge", "--patch", `{"spec":{"drainTimeoutSeconds":0}}`)
+	operator.Kubectl(t, "peering", "status")
+	operator.Kubectl(t, "peering", "drain", "web-1", "--force")
+	process.Stop(t)
+}
+
+// startTLSEtcd makes the Secret that the ha component asks for.
+func (c cluster) startTLSEtcd(t *testing.T) {
+	ca := framework.NewCA(t, "etcd")
+	pair := ca.Issue(t, "etcd", nil, framework.Loopback)
+	etcd := framework.StartEtcd(t, framework.EtcdOptions{CA: ca})
+	c.Kubectl(t, "-n", system, "create", "secret", "generic", "peer-apiserver-etcd", "--from-literal=servers="+strings.Join(etcd.URLs(), ","),
+		"--from-file=ca.crt="+ca.File, "--from-file=tls.crt="+pair.CertFile, "--from-file=tls.key="+pair.KeyFile)
+}
+
+func TestInstallReplicasAgreeOnACAAndRotateUnderLoad(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t)
+	c.Kubectl(t, "apply", "-k", filepath.Join(framework.Root(t), "artifacts", "overlays", "ha"))
+	c.startTLSEtcd(t)
+	kubeconfig := "--kubeconfig=" + c.ServiceAccount(t, system, "peer-apiserver").Kubeconfig
+	var pods []pod
+	for range 3 {
+		pods = append(pods, c.startPod(t, nil, kubeconfig, "--certificate-lifetime=9s"))
+	}
+	c.publish(t, pod.servingCA, pods...)
+	c.awaitOutput(t, `(?s)(True +Ready.*){3}`, "get", "peerendpoints", "-n", system)
+
+	// One CA must verify every replica, on new connections, until each has outlived its first certificate.
+	roots, err := certutil.NewPoolFromBytes(c.secret(t, "peer-apiserver-ca")["serving-ca.crt"])
+	framework.Must(t, err)
+	throughHost := framework.StartLoad(t, 20, func(ctx context.Context) (string, error) {
+		_, err := c.Peering.PeerEndpoints(system).List(ctx, metav1.ListOptions{})
+		return "listed", err
+	})
+	serials := sets.New[string]()
+	framework.Eventually(t, "four renewals on each replica", func() error {
+		for _, p := range pods {
+			conn, err := tls.Dial("tcp", framework.HostPort(p.address, 8443), &tls.Config{RootCAs: roots, ServerName: "peer-apiserver.peer-system.svc"})
+			framework.Must(t, err)
+			serials.Insert(conn.ConnectionState().PeerCertificates[0].SerialNumber.String())
+			_ = conn.Close()
+		}
+		if len(serials) < 5*len(pods) {
+			return fmt.Errorf("%d certificates seen", len(serials))
+		}
+		return nil
+	})
+	throughHost.StopClean(t)
+
+	t.Log("the host's front-proxy CA changes")
+	ca := framework.NewCA(t, "front-proxy-2")
+	pair := ca.Issue(t, "front-proxy-client", nil)
+	c.SetFlags("--requestheader-client-ca-file="+ca.File, "--proxy-client-cert-file="+pair.CertFile, "--proxy-client-key-file="+pair.KeyFile)
+	c.Restart(t)
+	c.WaitReady(t)
+	c.awaitOutput(t, `(?s)(True +Ready.*){3}`, "get", "peerendpoints", "-n", system)
+	for _, p := range pods {
+		if !p.Running() {
+			t.Errorf("%s stopped", p.Name)
+		}
+	}
+}
+
+func TestInstallWithACertificateFromElsewhere(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t)
+	c.Apply(t, kustomize(t, filepath.Join(framework.Root(t), "artifacts", "overlays", "cert-manager")).builtIn().text(t))
+	// This is cert-manager's part.
+	ca := framework.NewCA(t, "cert-manager")
+	pair := ca.Issue(t, "server", nil, "peer-apiserver.peer-system.svc")
+	c.Kubectl(t, "-n", system, "create", "secret", "tls", "peer-apiserver-tls", "--cert", pair.CertFile, "--key", pair.KeyFile)
+	shell(t, "/", `kubectl patch apiservice v1alpha1.peering.peer-apiserver.io -p "{\"spec\":{\"caBundle\":\"$(base64 -w0 "$CA")\"}}"`,
+		"KUBECONFIG="+c.Kubeconfig, "CA="+ca.File)
+
+	server := c.startPod(t, nil, "--kubeconfig="+c.ServiceAccount(t, system, "peer-apiserver").Kubeconfig)
+	c.publish(t, func(pod) string { return ca.File }, server)
+	c.awaitOutput(t, "True +Ready", "get", "peerendpoints", "-n", system)
+}

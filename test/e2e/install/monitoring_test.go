@@ -1,0 +1,77 @@
+//go:build e2e
+
+package install_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"testing"
+
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+const monitoring = "artifacts/components/monitoring/"
+
+func TestInstallAlertsFireWhenTheyShould(t *testing.T) {
+	t.Parallel()
+	dir := framework.TempDir(t)
+	write := func(name string, data []byte) { framework.Must(t, os.WriteFile(filepath.Join(dir, name), data, 0o600)) }
+	rules, err := json.Marshal(parse(t, read(t, monitoring+"alerts.yaml"))[0].Object["spec"])
+	framework.Must(t, err)
+	write("rules.yaml", rules)
+	write("test.yaml", []byte(read(t, monitoring+"alerts_test.yaml")))
+	for _, alert := range regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(read(t, monitoring+"alerts.yaml"), -1) {
+		wantText(t, read(t, monitoring+"alerts_test.yaml"), "alertname: "+alert[1])
+	}
+
+	// As recording rules, the dashboard's queries get checked too.
+	queries := "groups:\n- name: dashboard\n  rules:\n"
+	for i, query := range dashboardQueries(t) {
+		queries += fmt.Sprintf("  - {record: query%d, expr: %q}\n", i, regexp.MustCompile(`\$__\w+`).ReplaceAllString(query, "5m"))
+	}
+	write("dashboard.yaml", []byte(queries))
+	shell(t, dir, `"$PROMTOOL" check rules rules.yaml dashboard.yaml && "$PROMTOOL" test rules test.yaml >&2`, "PROMTOOL="+framework.Tool(t, "promtool", ""))
+}
+
+func dashboardQueries(t *testing.T) (queries []string) {
+	var dashboard struct {
+		Panels []struct{ Targets []struct{ Expr string } }
+	}
+	framework.Must(t, json.Unmarshal([]byte(read(t, monitoring+"dashboard.json")), &dashboard))
+	for _, panel := range dashboard.Panels {
+		for _, target := range panel.Targets {
+			queries = append(queries, target.Expr)
+		}
+	}
+	return queries
+}
+
+// checkMonitoring scrapes as the ServiceMonitor does, and wants every metric that the alerts and the dashboard name.
+func (c cluster) checkMonitoring(t *testing.T, server pod) {
+	c.Apply(t, parse(t, read(t, monitoring+"scrape.yaml")).builtIn().text(t))
+	prometheus := server.direct(t, c.ServiceAccount(t, system, "peer-apiserver-metrics").Config, server.servingCA())
+	served, err := prometheus.Raw(t.Context(), "/metrics")
+	framework.Must(t, err)
+
+	// A metric is a word with an underscore that is neither a function nor one of Grafana's variables.
+	names := regexp.MustCompile(`[$]?\w+_\w+\(?`)
+	text := fmt.Sprint(regexp.MustCompile(`expr: .*`).FindAllString(read(t, monitoring+"alerts.yaml"), -1), dashboardQueries(t))
+	checked := 0
+	for _, name := range names.FindAllString(text, -1) {
+		if name[0] == '$' || name[len(name)-1] == '(' {
+			continue
+		}
+		if checked++; !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(served) {
+			t.Errorf("%s is not served", name)
+		}
+	}
+	if checked < 10 {
+		t.Errorf("only %d metrics were found to check", checked)
+	}
+	for _, name := range regexp.MustCompile(`(?m)^# TYPE (peer_apiserver_\w+)`).FindAllStringSubmatch(served, -1) {
+		wantText(t, read(t, "docs/operations.md"), "`"+name[1]+"`")
+	}
+}
