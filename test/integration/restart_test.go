@@ -161,3 +161,30 @@ func TestDataDirectoryAndClusterNameAreGuarded(t *testing.T) {
 	second.tweak = func(o *server.Options) { o.ClusterName = "other" }
 	wantError(t, second.start(), nil, "1 LBBindings", "--cluster-name="+strings.TrimSpace(string(name)))
 }
+
+func TestMovingToAnExternalEtcdKeepsEverything(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, nil).in(t)
+	s.addPeer("a", leased(600))
+	must(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
+	s.addBinding("web")
+	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
+	must(t, s.server.stop())
+
+	elsewhere := t.TempDir()
+	snapshot, err := os.Create(filepath.Join(elsewhere, "etcd.db"))
+	must(t, err)
+	must(t, errors.Join(embedded.Snapshot(t.Context(), s.server.dir, snapshot), snapshot.Close()))
+	must(t, embedded.Restore(snapshot.Name(), elsewhere))
+	external, err := embedded.Start(t.Context(), elsewhere)
+	must(t, err)
+	defer external.Close()
+	must(t, os.RemoveAll(embedded.Dir(s.server.dir)))
+	s.server.tweak = func(o *server.Options) { o.API.Etcd.StorageConfig.Transport.ServerList = []string{external.Endpoint()} }
+	must(t, s.server.start())
+	defer func() { must(t, s.server.stop()) }()
+
+	must(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
+	s.addPeer("b")
+	eventually(t, s.sendsTo("web", "a,b"))
+}

@@ -102,12 +102,12 @@ func TestInstallDefaultFromApplyToUninstall(t *testing.T) {
 	list := []string{"get", "peerendpoints,lbbindings,services", "-o", "jsonpath={range .items[*]}{.metadata.name}={.metadata.uid} {end}"}
 	before := c.Kubectl(t, list...)
 	manual := strings.ReplaceAll(printed(t, "docs/operations.md", "Backup and restore", "sh"), "/var/lib/peer-apiserver", server.dataDir)
-	backup, restore, _ := strings.Cut(`PATH=`+root+`/bin:$PATH `+strings.Replace(manual, "\n", "\nPATH="+root+"/bin:$PATH ", 1), "\n")
-	work := framework.TempDir(t)
-	shell(t, work, backup)
+	backup, restore, _ := strings.Cut(manual, "\n")
+	work, path := framework.TempDir(t), "PATH="+filepath.Join(root, "bin")
+	shell(t, work, backup, path)
 	server.Stop(t)
 	framework.Must(t, os.RemoveAll(server.dataDir))
-	shell(t, work, restore)
+	shell(t, work, restore, path)
 	server.Start(t)
 	c.awaitOutput(t, "^"+before+"$", list...)
 	c.Kubectl(t, "label", "peerendpoint/db-3", "role=spare", "--overwrite")
@@ -160,8 +160,12 @@ func (c cluster) checkRoles(t *testing.T) {
 func (c cluster) startTLSEtcd(t *testing.T) {
 	ca := framework.NewCA(t, "etcd")
 	pair := ca.Issue(t, "etcd", nil, framework.Loopback)
-	etcd := framework.StartEtcd(t, framework.EtcdOptions{CA: ca})
-	c.Kubectl(t, "-n", system, "create", "secret", "generic", "peer-apiserver-etcd", "--from-literal=servers="+strings.Join(etcd.URLs(), ","),
+	etcd, url := framework.StartEtcd(t).Members[0], "https://"+framework.HostPort(framework.Loopback, framework.FreePort())
+	etcd.SetFlags("--listen-client-urls="+etcd.ClientURL+","+url, "--client-cert-auth=true",
+		"--trusted-ca-file="+ca.File, "--cert-file="+pair.CertFile, "--key-file="+pair.KeyFile)
+	etcd.Restart(t)
+	etcd.WaitReady(t)
+	c.Kubectl(t, "-n", system, "create", "secret", "generic", "peer-apiserver-etcd", "--from-literal=servers="+url,
 		"--from-file=ca.crt="+ca.File, "--from-file=tls.crt="+pair.CertFile, "--from-file=tls.key="+pair.KeyFile)
 }
 
