@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Prints the path of a program that the tests or the checks need: the one on PATH
-# if it has the right version, or else one installed from conda-forge into .tools.
+# if it has the right version, or else one installed from conda-forge or Debian into .tools.
 #
 # Usage: hack/tool.sh NAME [VERSION], as in "hack/tool.sh kube-apiserver 1.30"
 set -euo pipefail
@@ -21,7 +21,7 @@ kubectl) : "${version:=1.34}" && packages=("kubernetes-client=$version") version
 golangci-lint) : "${version:=2.12}" && packages=("golangci-lint=$version") ;;
 protoc) packages=(libprotobuf) ;;
 coredns) packages=(coredns) ;;
-promtool) packages=(prometheus) ;;
+promtool) packages=(debian-prometheus) ;;
 moto_server) packages=(moto=5.1 flask flask-cors) ;;
 haproxy | ip | nft) packages=() ;;
 *) die "unknown program $name" ;;
@@ -44,8 +44,19 @@ if [[ $name != moto_server ]] && found=$(PATH=$PATH:/usr/sbin:/sbin command -v "
 fi
 
 ((${#packages[@]})) || die "$name is not on PATH; on Debian: apt-get install haproxy iproute2 nftables"
-command -v micromamba >/dev/null ||
-  die "$name $version is not on PATH; put it there, or install micromamba (https://mamba.readthedocs.io) to have it fetched"
+
+install() {
+  if [[ $name == promtool ]]; then
+    # conda-forge's prometheus has no promtool, and installing Debian's would start a server.
+    mkdir -p "$installed/bin"
+    (cd "$installed" && apt-get download -qq prometheus && dpkg --fsys-tarfile ./*.deb | tar -x -C bin --strip-components 3 ./usr/bin/promtool) ||
+      die "promtool is not on PATH, and Debian's prometheus package could not be fetched; put it there"
+    return
+  fi
+  command -v micromamba >/dev/null ||
+    die "$name $version is not on PATH; put it there, or install micromamba (https://mamba.readthedocs.io) to have it fetched"
+  micromamba create --yes --quiet --prefix "$installed" --override-channels --channel conda-forge "${packages[@]}"
+}
 
 mkdir -p "$tools"
 # Test packages run side by side and may ask for the same program.
@@ -54,7 +65,7 @@ if command -v flock >/dev/null; then flock 9; fi
 if [[ ! -e $installed/.complete ]]; then
   echo "Installing ${packages[*]} into $installed" >&2
   rm -rf "$installed"
-  micromamba create --yes --quiet --prefix "$installed" --override-channels --channel conda-forge "${packages[@]}" >&2
+  install >&2
   touch "$installed/.complete"
 fi
 echo "$installed/bin/$name"
