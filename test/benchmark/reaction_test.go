@@ -20,7 +20,7 @@ import (
 // runHeartbeat runs the library that peer-agent is built on, until ctx ends.
 func runHeartbeat(ctx context.Context, group *sync.WaitGroup, config *rest.Config, peer *v1alpha1.PeerEndpoint) (*heartbeat.Heartbeat, error) {
 	h, err := heartbeat.New(heartbeat.Config{
-		Client: peeringClient(config).PeeringV1alpha1(), Peer: peer,
+		Client: peeringClient(config).PeeringV1alpha1().PeerEndpoints(namespace), Peer: peer,
 		// The server is about to be killed, so there is no point in releasing.
 		ReleaseTimeout: time.Nanosecond,
 	})

@@ -59,6 +59,9 @@ type attempt struct {
 // apply plans for spec, and calls the provider unless it holds that plan already.
 func (c *Controller) apply(ctx context.Context, e *entry, spec *v1alpha1.LBBindingSpec) attempt {
 	w, now := &e.work, time.Now()
+	if until := c.heldUntil(e); now.Before(until) {
+		return attempt{skipped: true, wake: until}
+	}
 	p, previous, changedAt, ok := c.prepare(e, spec, now)
 	switch {
 	case !ok:

@@ -28,6 +28,7 @@ type group struct {
 	users   sets.Set[*entry]
 	// current is nil after a change, until a binding needs it.
 	current *snapshot
+	burst   burst
 }
 
 // catalog matches members to selectors. It is indexed both ways by label, so that

@@ -75,6 +75,7 @@ func (c *Controller) memberChanged(name cache.ObjectName, m *member) {
 		now = time.Now()
 	}
 	for g := range c.catalog.put(name, m) {
+		g.burst.note(now, len(g.users))
 		for e := range g.users {
 			if e.changedAt.IsZero() {
 				e.changedAt = now
