@@ -38,7 +38,12 @@ demo: build ## Take a self-checking tour: three servers, a balancer, one server 
 # vet runs once, within lint.
 .PHONY: test
 test: ## Run the unit and integration tests with the race detector.
+ifneq ($(shell command -v $(firstword $(shell go env CC))),)
 	CGO_ENABLED=1 go test -race -vet=off -tags providerless ./...
+else
+	@echo "Go's race detector needs a C compiler and there is none, so these tests run without it." >&2
+	go test -vet=off -tags providerless ./...
+endif
 
 .PHONY: e2e
 e2e: build ## Test against real programs. RUN=pattern picks tests.
