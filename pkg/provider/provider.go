@@ -39,7 +39,8 @@ type Provider interface {
 }
 
 // Lister is a Provider that can enumerate its balancers, so that those without a
-// binding can be reported.
+// binding can be reported. One that finds only at run time that it cannot returns
+// errors.ErrUnsupported, and so does a ConnectionReporter.
 type Lister interface {
 	List(ctx context.Context) ([]Ref, error)
 }

@@ -127,6 +127,11 @@ func (f failures) Error() string {
 	return strings.Join(parts, "; ")
 }
 
+// Is matches errors.ErrUnsupported if no host has the call.
+func (f failures) Is(target error) bool {
+	return errors.Is(target, errors.ErrUnsupported) && !slices.ContainsFunc(f, func(one failure) bool { return !errors.Is(one.err, target) })
+}
+
 // verdict is the error of a call that no host carried out. Work under way outranks
 // a refusal, and a refusal outranks a host that could not be asked.
 func (f failures) verdict() error {

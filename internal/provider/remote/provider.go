@@ -183,9 +183,6 @@ func (p *Provider) List(ctx context.Context) ([]provider.Ref, error) {
 	defer cancel()
 	lists, failed := gather(ctx, ask(ctx, p.hosts, func(ctx context.Context, h *host) ([]provider.Ref, error) {
 		reply, err := post[protocol.ListReply](ctx, h.client, protocol.PathList, struct{}{})
-		if errors.Is(err, errors.ErrUnsupported) {
-			err = nil
-		}
 		return reply.Balancers, err
 	}))
 	if len(lists) == 0 {

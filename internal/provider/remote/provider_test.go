@@ -278,6 +278,20 @@ func TestQuestionsCoverAllHosts(t *testing.T) {
 	}
 }
 
+func TestAPluginMayLackTheOptionalCalls(t *testing.T) {
+	f := newFixture(t)
+	f.a.fail(protocol.CodeUnimplemented)
+	f.b.fail(protocol.CodeFailed)
+	if _, err := f.List(t.Context()); err == nil || errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("with a host that is only failing, List = %v", err)
+	}
+	f.b.fail(protocol.CodeUnimplemented)
+	_, listErr := f.List(t.Context())
+	if _, err := f.Connected(t.Context(), ref); !errors.Is(err, errors.ErrUnsupported) || !errors.Is(listErr, errors.ErrUnsupported) {
+		t.Errorf("Connected gives %v and List %v", err, listErr)
+	}
+}
+
 func TestARenewedCertificateNeedsNoRestart(t *testing.T) {
 	f := newFixture(t)
 	f.issue(t, pki.Admin)

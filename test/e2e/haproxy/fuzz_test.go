@@ -5,6 +5,7 @@ package haproxy
 import (
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 
@@ -29,9 +30,13 @@ func FuzzHAProxyTakesEveryAcceptedBinding(f *testing.F) {
 	f.Add("a", "/", "Connection", "keep-alive", "", "::/0", int32(1), uint16(1))
 
 	l := startLocal(f)
-	neighbour, neighbourAddress := newRequest()
-	neighbour.ID = "bystander"
-	l.ensure(f, neighbour, startBackend(f, "neighbour"))
+	// Under -fuzz several processes run this with the same ports, so each has an address of its own.
+	own := []netip.Addr{netip.AddrFrom4([4]byte{127, 2, byte(os.Getpid() >> 8), byte(os.Getpid())})}
+	neighbour, _ := newRequest()
+	neighbour.ID, neighbour.Spec.Addresses = "bystander", own
+	neighbourAddress := netip.AddrPortFrom(own[0], neighbour.Spec.Listeners[0].Port).String()
+	backend := framework.StartBackend(f, "neighbour", own[0].String())
+	l.ensure(f, neighbour, backendAt(backend.Name, backend.Address, backend.Port))
 	// Nothing listens at the backend's port, so no check gets an answer.
 	port, target := uint16(framework.FreePort()), framework.FreePort()
 	sections := fmt.Sprintf("# name\n%s:%d\nfuzzed:%d\n\n", neighbour.ID, neighbour.Spec.Listeners[0].Port, port)
@@ -42,6 +47,7 @@ func FuzzHAProxyTakesEveryAcceptedBinding(f *testing.F) {
 			Spec: fuzzedSpec(path, header, value, serverName, cidr, seconds, choices),
 		}}
 		request.Spec.Listeners = []provider.Listener{{Name: name, Port: port, Protocol: v1alpha1.ProtocolTCP}}
+		request.Spec.Addresses = own
 		if l.Check(t.Context(), request.Spec) != nil {
 			return
 		}
