@@ -50,7 +50,7 @@ func (o *options) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&o.name, "name", "", "The peer's name. Defaults to the hostname.")
 	f.StringVarP(&o.namespace, "namespace", "n", "", "The peer's namespace. Defaults to the kubeconfig's.")
 	f.BoolVar(&o.leaseOnly, "lease-only", false, "Hold the lease of a PeerEndpoint that is declared elsewhere, and take the address and ports from it.")
-	f.StringSliceVar(&o.labels, "labels", nil, "Labels that bindings select the peer by, as `KEY=VALUE,...`.")
+	f.StringSliceVar(&o.labels, "labels", nil, "Labels that bindings select the peer by, as `KEY=VALUE` pairs with commas between.")
 	f.StringSliceVar(&o.addresses, "address", nil, "The peer's `IP`, or one of each family. Defaults to the one that routes to the server.")
 	f.StringSliceVar(&o.ports, "port", nil, "A port that the service listens on, as `[NAME=]NUMBER[/PROTOCOL]`. May be repeated.")
 	f.Int32Var(&o.weight, "weight", 1, "The peer's share of new connections, from 0 to 256.")

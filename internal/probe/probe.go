@@ -162,7 +162,8 @@ func (p *Prober) Check(ctx context.Context) v1alpha1.ProbeStatus {
 
 func (p *Prober) attempt(ctx context.Context) (v1alpha1.ProbeResult, error) {
 	dialer := net.Dialer{KeepAlive: -1}
-	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, p.address)
+	// DialTCP would bind first, which takes a local port from all targets and not just this one.
+	conn, err := dialer.DialContext(ctx, "tcp", p.address.String())
 	if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ECONNRESET) {
 		return v1alpha1.ProbeFailure, describe(err, "cannot connect")
 	}
@@ -179,7 +180,7 @@ func (p *Prober) attempt(ctx context.Context) (v1alpha1.ProbeResult, error) {
 		}
 	}
 	if p.exchange != nil {
-		if err := p.exchange(ctx, conn); err != nil {
+		if err := p.exchange(ctx, conn.(*net.TCPConn)); err != nil {
 			return v1alpha1.ProbeFailure, err
 		}
 	}
