@@ -190,7 +190,8 @@ func parseLabels(pairs []string) (map[string]string, error) {
 
 // parsePort reads [NAME=]NUMBER[/PROTOCOL].
 func parsePort(text string) (v1alpha1.PeerPort, error) {
-	port := v1alpha1.PeerPort{Protocol: v1alpha1.ProtocolTCP}
+	// The protocol stays unset, as in most manifests, so that the lists do not conflict.
+	var port v1alpha1.PeerPort
 	text = strings.TrimSpace(text)
 	if name, rest, found := strings.Cut(text, "="); found {
 		port.Name, text = name, rest

@@ -60,7 +60,7 @@ func TestFlagsDescribeThePeer(t *testing.T) {
 		ObjectMeta: metav1.ObjectMeta{Namespace: "prod", Name: "db-1", Labels: map[string]string{"app": "db", "tier": ""}},
 		Spec: v1alpha1.PeerEndpointSpec{
 			Addresses: []string{"192.0.2.11", "2001:db8::11"},
-			Ports:     []v1alpha1.PeerPort{{Name: "pg", Port: 5432, Protocol: "TCP"}, {Name: "dns", Port: 53, Protocol: "UDP"}},
+			Ports:     []v1alpha1.PeerPort{{Name: "pg", Port: 5432}, {Name: "dns", Port: 53, Protocol: "UDP"}},
 			Weight:    new(int32(0)), Zone: "a", Version: "16.4", ProviderID: "aws:///a/i-1", NodeName: "n1", Hostname: "one",
 			Lease: &v1alpha1.LeasePolicy{DurationSeconds: 60, DeleteAfterReleaseSeconds: new(int32(0))},
 		},
