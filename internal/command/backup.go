@@ -26,6 +26,9 @@ func newBackup() *cobra.Command {
 The server may be running or not. The file holds private keys: guard it like the data directory.`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
+			if access, err := server.ReadAccess(dataDir); err == nil && access.ExternalEtcd {
+				return fmt.Errorf("the server in %s last ran on an external etcd, which is backed up with its own tools", dataDir)
+			}
 			if args[0] == "-" {
 				return backup.Write(command.Context(), dataDir, command.OutOrStdout())
 			}

@@ -147,7 +147,7 @@ func (s *store) apply(peer *v1alpha1.PeerEndpoint, member Member, version string
 }
 
 func (s *store) setVerdict(ctx context.Context, peer *v1alpha1.PeerEndpoint, verdict v1alpha1.ProbeStatus) (*v1alpha1.PeerEndpoint, error) {
-	if peer.Status.Probe != nil && *peer.Status.Probe == verdict {
+	if stored := peer.Status.Probe; stored != nil && stored.Result == verdict.Result && stored.Message == verdict.Message {
 		return peer, nil
 	}
 	peer = peer.DeepCopy()

@@ -9,13 +9,14 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 )
 
-// Access is how clients reach a server, as it last ran. The issue command makes
-// kubeconfigs from it, so that it needs none of the server's flags.
+// Access is how clients reach a server, as it last ran. The issue and backup
+// commands read it, so that they need none of the server's flags.
 type Access struct {
 	URL string `json:"url"`
 	// CA verifies the serving certificate.
-	CA         []byte `json:"ca"`
-	Standalone bool   `json:"standalone"`
+	CA           []byte `json:"ca"`
+	Standalone   bool   `json:"standalone"`
+	ExternalEtcd bool   `json:"externalEtcd"`
 }
 
 func accessPath(dataDir string) string { return filepath.Join(dataDir, "run", "access.json") }
@@ -35,7 +36,7 @@ func ReadAccess(dataDir string) (Access, error) {
 
 // writeAccess must wait until the port is known.
 func (s *Server) writeAccess() error {
-	data, err := json.Marshal(Access{URL: s.options.localURL(), CA: s.servingCA, Standalone: s.options.Standalone})
+	data, err := json.Marshal(Access{URL: s.options.localURL(), CA: s.servingCA, Standalone: s.options.Standalone, ExternalEtcd: s.store.embedded == nil})
 	if err != nil {
 		return err
 	}

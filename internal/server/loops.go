@@ -81,14 +81,19 @@ func (l *loops) bindingConfig(ctx context.Context) binding.Config {
 		return config
 	}
 	core := l.host.client.CoreV1()
+	// The cache answers for a host that is too busy to.
+	namespaces := l.hostInformers.Core().V1().Namespaces().Lister()
 	events := record.NewBroadcaster(record.WithContext(ctx))
 	events.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: core.Events(metav1.NamespaceAll)})
 	config.Host = &binding.Host{
 		Nodes:  l.hostInformers.Core().V1().Nodes(),
 		Events: events.NewRecorder(scheme, corev1.EventSource{Component: "peer-apiserver"}),
-		Terminating: func(ctx context.Context, name string) (bool, error) {
+		Terminating: func(ctx context.Context, name string) bool {
 			namespace, err := core.Namespaces().Get(ctx, name, metav1.GetOptions{})
-			return err == nil && namespace.DeletionTimestamp != nil, err
+			if err != nil {
+				namespace, err = namespaces.Get(name)
+			}
+			return err == nil && namespace.DeletionTimestamp != nil
 		},
 	}
 	return config

@@ -184,7 +184,54 @@ func TestMovingToAnExternalEtcdKeepsEverything(t *testing.T) {
 	must(t, s.server.start())
 	defer func() { must(t, s.server.stop()) }()
 
+	_, err = run(t, "backup", "-", "--data-dir", s.server.dir)
+	wantError(t, err, nil, "last ran on an external etcd")
 	must(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
 	s.addPeer("b")
 	eventually(t, s.sendsTo("web", "a,b"))
+}
+
+func TestIncumbentsKeepTheirPortsOverARestart(t *testing.T) {
+	t.Parallel()
+	server := newServer(t, nil)
+	owner, late := server.in(t), server.in(t)
+	owner.addServer("owner")
+	late.addServer("late")
+	ports := map[string]int32{}
+	for i := range 8 {
+		name := fmt.Sprint("web-", i)
+		ports[name] = owner.addProxy(name)
+		eventually(t, owner.bindingIs(name, "Ready", "True/Ready"))
+		late.addBinding(name, proxyOn(ports[name]))
+		eventually(t, late.bindingIs(name, "Accepted", "False/Conflict"))
+	}
+	server.restart(t)
+	for _, port := range ports {
+		eventually(t, answeredBy(port, "owner"))
+	}
+}
+
+func TestBindingsStuckInDeletionHoldUpNoOtherDrain(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, nil).in(t)
+	s.addPeer("a")
+	for _, name := range []string{"finalized", "failing"} {
+		s.addBinding(name)
+		eventually(t, s.bindingIs(name, "Ready", "True/Ready"))
+	}
+	s.patchBinding("finalized", `{"metadata":{"finalizers":["example.com/other"]}}`)
+	s.server.cloud.inject(s.key("failing"), fault{do: func(context.Context, string) error { return errors.New("no") }})
+	s.deleteBinding("finalized")
+	s.deleteBinding("failing")
+	eventually(t, func() error {
+		if left := s.binding("finalized").Finalizers; len(left) != 1 {
+			return fmt.Errorf("the finalizers are %v", left)
+		}
+		return nil
+	})
+	s.server.restart(t)
+	s.patchPeer("a", `{"spec":{"drain":true}}`)
+	eventually(t, s.peerIs("a", "Drained", "False/Draining", "the binding failing"))
+	s.patchPeer("a", `{"metadata":{"labels":{"app":"other"}}}`)
+	eventually(t, s.peerIs("a", "Drained", "True/Drained"))
 }

@@ -6,8 +6,11 @@ import (
 	"io"
 	"maps"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -141,4 +144,27 @@ func TestMistakesShowInStatus(t *testing.T) {
 		spec.Ports[0].TargetPort = new(intstr.FromString("8080"))
 	})
 	eventually(t, s.bindingIs("nodes", "Accepted", "False/Unsupported", "standalone"))
+}
+
+func TestProbedPeersThatFallSilentTogetherAreKept(t *testing.T) {
+	t.Parallel()
+	s := shared.in(t)
+	var hanging atomic.Bool
+	backend := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) {
+		if hanging.Load() {
+			<-req.Context().Done()
+		}
+	}))
+	defer backend.Close()
+	s.addBinding("web")
+	for _, name := range []string{"a", "b", "c"} {
+		s.addPeer(name, func(spec *v1alpha1.PeerEndpointSpec) {
+			spec.Ports[0].Port = int32(backend.Listener.Addr().(*net.TCPAddr).Port)
+			spec.Probe = &v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{}, PeriodSeconds: 1, FailureThreshold: 3}
+		})
+	}
+	eventually(t, s.sendsTo("web", "a,b,c"))
+	hanging.Store(true)
+	eventually(t, s.bindingIs("web", "Degraded", "True/LivenessLost", "3 of them"))
+	must(t, s.sendsTo("web", "a,b,c")())
 }

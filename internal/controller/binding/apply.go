@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -84,7 +83,7 @@ func (c *Controller) apply(ctx context.Context, e *entry, spec *v1alpha1.LBBindi
 		sameBackends(was.backends, next.backends) && reflect.DeepEqual(was.spec, next.spec) {
 		next.status = was.status
 		c.commit(e, spec, p, next)
-		return attempt{wake: p.expires}
+		return attempt{wake: p.history.keepUntil}
 	}
 	if c.losingNamespace(ctx, e, p.backends) {
 		return attempt{skipped: true, wake: now.Add(c.config.ResyncPeriod)}
@@ -108,7 +107,7 @@ func (c *Controller) apply(ctx context.Context, e *entry, spec *v1alpha1.LBBindi
 		if !changedAt.IsZero() {
 			e.changedAt = changedAt
 		}
-		return attempt{err: err, wake: p.expires}
+		return attempt{err: err, wake: p.history.keepUntil}
 	}
 	if request.Resync {
 		w.resyncAt = time.Now().Add(wait.Jitter(c.config.ResyncPeriod*9/10, 0.2))
@@ -118,7 +117,7 @@ func (c *Controller) apply(ctx context.Context, e *entry, spec *v1alpha1.LBBindi
 	}
 	w.stale = false
 	c.commit(e, spec, p, next)
-	return attempt{wake: p.expires}
+	return attempt{wake: p.history.keepUntil}
 }
 
 // prepare plans, and notes who may get traffic before the provider hears of it,
@@ -136,6 +135,7 @@ func (c *Controller) prepare(e *entry, spec *v1alpha1.LBBindingSpec, now time.Ti
 	}
 	if !nodesKnown && (g.key.scope == nodeScope || c.config.Host != nil && e.lane.provider.TargetsInstances &&
 		slices.ContainsFunc(c.catalog.snapshot(g).members, (*member).borrowsProviderID)) {
+		e.holds.settled = true
 		return p, nil, changedAt, false
 	}
 	p = c.plan(e, g, now)
@@ -205,16 +205,12 @@ func (c *Controller) losingNamespace(ctx context.Context, e *entry, backends []p
 		return false
 	}
 	if was := e.work.held; was != nil && !slices.ContainsFunc(was.backends, func(b provider.Backend) bool {
-		return findBackend(backends, b.Name) == nil
+		_, listed := indexOf(backends, b.Name)
+		return !listed
 	}) {
 		return false
 	}
 	ctx, cancel := context.WithTimeout(ctx, namespaceTimeout)
 	defer cancel()
-	terminating, err := c.config.Host.Terminating(ctx, e.key.Namespace)
-	if err != nil {
-		// A host that cannot answer is deleting nothing either.
-		klog.FromContext(ctx).V(2).Info("Cannot tell whether the namespace is being deleted", "err", err)
-	}
-	return terminating
+	return c.config.Host.Terminating(ctx, e.key.Namespace)
 }

@@ -51,8 +51,8 @@ type Config struct {
 type Host struct {
 	Nodes  coreinformers.NodeInformer
 	Events record.EventRecorder
-	// Terminating tells, from no cache, whether a namespace is being deleted.
-	Terminating func(ctx context.Context, namespace string) (bool, error)
+	// Terminating tells whether a namespace is being deleted, as well as can be known before ctx ends.
+	Terminating func(ctx context.Context, namespace string) bool
 }
 
 // lane is the bindings of one provider. Each has its own workers, so a provider
@@ -143,6 +143,9 @@ func (c *Controller) Run(ctx context.Context) error {
 	work(c.drains, drainWorkers, c.checkDrain)
 	work(c.unknown.queue, 1, func(ctx context.Context, key cache.ObjectName) { c.sync(ctx, c.unknown, key) })
 	for _, l := range c.lanes {
+		if l.provider.Volatile {
+			c.reinstate(ctx, l)
+		}
 		work(l.queue, cmp.Or(l.provider.Workers, defaultWorkers), func(ctx context.Context, key cache.ObjectName) { c.sync(ctx, l, key) })
 		if watcher, ok := l.provider.Provider.(provider.Watcher); ok {
 			workers.Go(func() { watcher.Watch(ctx, func(ref provider.Ref) { c.providerChanged(l, ref) }) })

@@ -19,16 +19,21 @@ import (
 // remove deals with the balancer of a binding that is being deleted, and then lets the binding go.
 func (c *Controller) remove(ctx context.Context, e *entry, binding *v1alpha1.LBBinding) {
 	w := &e.work
-	if !slices.Contains(binding.Finalizers, v1alpha1.FinalizerLoadBalancer) {
+	finalized := !slices.Contains(binding.Finalizers, v1alpha1.FinalizerLoadBalancer)
+	c.mu.Lock()
+	applied := e.applied
+	// However long this takes, it must hold up the drains of no peers but its own.
+	if e.holds.settled = true; finalized {
+		e.holds.clear()
+	}
+	c.mu.Unlock()
+	if finalized {
 		w.retry = backoff{}
 		return
 	}
 	if time.Now().Before(w.retry.until) {
 		return
 	}
-	c.mu.Lock()
-	applied := e.applied
-	c.mu.Unlock()
 
 	switch {
 	case w.deleted || binding.Spec.DeletionPolicy == v1alpha1.DeletionPolicyRetain:

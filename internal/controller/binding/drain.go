@@ -105,8 +105,8 @@ func (c *Controller) awaited(ctx context.Context, peer string, holds []heldBy) s
 	}
 	for _, h := range holds {
 		binding, until := h.entry.key.Name, h.until.UTC().Format(time.RFC3339)
-		reporter, ok := h.entry.lane.provider.Provider.(provider.ConnectionReporter)
-		if !ok {
+		reporter := h.entry.lane.connectionReporter()
+		if reporter == nil {
 			if h.doubtful {
 				continue
 			}
@@ -140,4 +140,13 @@ func (c *Controller) connected(ctx context.Context, reporter provider.Connection
 	defer c.mu.Unlock()
 	e.holds.connected, e.holds.askedAt = names, now
 	return names, nil
+}
+
+// connectionReporter returns nil unless the lane's provider is one.
+func (l *lane) connectionReporter() provider.ConnectionReporter {
+	if l.provider == nil {
+		return nil
+	}
+	reporter, _ := l.provider.Provider.(provider.ConnectionReporter)
+	return reporter
 }

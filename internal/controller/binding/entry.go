@@ -50,6 +50,10 @@ func (c *Controller) newEntry(key cache.ObjectName, binding *v1alpha1.LBBinding)
 		applied: binding.Status.AppliedSpec,
 	}
 	e.holds.inherited = e.applied != nil
+	// A provider that reports connections needs no stored time: it ends them by its own clock.
+	if counts := binding.Status.Backends; counts != nil && e.lane.connectionReporter() == nil {
+		e.holds.knownDraining = counts.Draining
+	}
 	e.work.adoption = adoptionOf(binding)
 	c.entries[key] = e
 	c.inNamespace.add(key.Namespace, e)

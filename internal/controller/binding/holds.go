@@ -16,7 +16,11 @@ type holds struct {
 
 	// inherited means that an earlier leader programmed the balancer, so peers is incomplete.
 	inherited bool
-	// settled means that a first call has returned, well or not.
+	// knownDraining is how many backends that leader last reported as draining. If
+	// this term starts with no more, resumed says that it had applied their drains.
+	knownDraining int32
+	resumed       bool
+	// settled means that a first attempt is over, whether it worked or not.
 	settled bool
 	// firstApplied is when the provider first took a plan of this term whole.
 	firstApplied time.Time
@@ -51,10 +55,11 @@ func (h *holds) confirm(taken *held, now time.Time) (left []string) {
 	}
 	if h.firstApplied.IsZero() {
 		h.firstApplied = now
+		h.resumed = h.knownDraining > 0 && taken.counts().Draining <= h.knownDraining
 	}
 	for name, since := range h.peers {
-		switch backend := findBackend(taken.backends, name); {
-		case backend != nil && backend.State == provider.BackendReady:
+		switch i, listed := indexOf(taken.backends, name); {
+		case listed && taken.backends[i].State == provider.BackendReady:
 		case since.IsZero():
 			h.peers[name] = now
 			h.offered = nil
@@ -96,9 +101,9 @@ func (h *holds) of(peer string, selected bool, start time.Time, timeout time.Dur
 	case h.firstApplied.IsZero():
 		return hold{}
 	}
-	// An earlier leader may have had the peer in service. The time is counted from
-	// what is stored, so that a change of leader does not start it again.
-	if h.firstApplied.Before(start) {
+	// An earlier leader may have had the peer in service. If it applied the drain, the
+	// time counts from what is stored, so that a change of leader does not start it again.
+	if !h.resumed || h.firstApplied.Before(start) {
 		start = h.firstApplied
 	}
 	return hold{from: h.firstApplied, until: start.Add(timeout), doubtful: !selected}

@@ -104,27 +104,37 @@ func livenessOf(peer *v1alpha1.PeerEndpoint, ready *metav1.Condition) liveness {
 	if lease == nil && verdict == nil && peer.Status.Instance == nil || ready.Reason == v1alpha1.ReasonPending {
 		return liveness{}
 	}
-	l := liveness{signal: heard, since: ready.LastTransitionTime.Time, window: windowOf(peer)}
-	switch ready.Reason {
-	case v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonUnreachable, v1alpha1.ReasonInstanceGone:
-		l.signal = lost
+	l := liveness{signal: lost, since: ready.LastTransitionTime.Time, window: windowOf(peer)}
+	// The evidence has finer times than the condition, which also misses a change between two bad reasons.
+	notBefore := func(t *metav1.MicroTime) {
+		if t != nil && t.After(l.since) {
+			l.since = t.Time
+		}
+	}
+	switch {
+	case ready.Reason == v1alpha1.ReasonInstanceGone:
+	case ready.Reason == v1alpha1.ReasonLeaseExpired && lease != nil:
+		notBefore(lease.EndTime)
+	case ready.Reason == v1alpha1.ReasonUnreachable && verdict != nil:
+		notBefore(verdict.LastTransitionTime)
 	default:
-		if lease != nil && lease.AcquireTime != nil && lease.AcquireTime.After(l.since) {
-			l.since = lease.AcquireTime.Time
+		l.signal = heard
+		if lease != nil {
+			notBefore(lease.AcquireTime)
+		}
+		if verdict != nil {
+			notBefore(verdict.LastTransitionTime)
 		}
 		return l
 	}
-	if lease != nil && lease.EndTime != nil {
-		l.since = lease.EndTime.Time
+
+	asked := peer.Spec.Lease == nil || lease != nil && lease.State == v1alpha1.LeaseStateReady
+	passed := peer.Spec.Probe == nil
+	if verdict != nil {
+		passed = verdict.Result == v1alpha1.ProbeSuccess ||
+			verdict.Result == v1alpha1.ProbeUnreachable && verdict.PreviousResult == v1alpha1.ProbeSuccess
 	}
-	// A peer that was never Ready still has the transition time of its creation.
-	l.keepable = ready.LastTransitionTime.After(peer.CreationTimestamp.Time)
-	if peer.Spec.Lease != nil {
-		l.keepable = l.keepable && lease != nil && lease.State == v1alpha1.LeaseStateReady
-	}
-	if peer.Spec.Probe != nil {
-		l.keepable = l.keepable && verdict != nil && verdict.Result != v1alpha1.ProbeFailure
-	}
+	l.keepable = asked && passed
 	return l
 }
 

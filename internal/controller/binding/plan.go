@@ -55,19 +55,19 @@ func newSnapshot(members []*member) *snapshot {
 
 // history is what one plan of a binding passes to the next.
 type history struct {
-	// lastLoss is the latest loss that a plan has seen.
-	lastLoss time.Time
+	// seen is what the last plan was made from. Nil means that any member may have been heard.
+	seen *snapshot
 	// keepFrom, unless it is zero, says that members lost since then are being kept.
 	keepFrom time.Time
+	// keepUntil, unless it is zero, is when that ends because a member was heard again.
+	keepUntil time.Time
 }
 
 // plan is the backends that a balancer should have.
 type plan struct {
 	backends []provider.Backend
 	// kept counts the lost members that go on getting traffic.
-	kept int
-	// expires, unless it is zero, is when the plan changes with no other cause.
-	expires time.Time
+	kept    int
 	history history
 }
 
@@ -76,12 +76,9 @@ type plan struct {
 // Keeping begins only when a loss silences the last monitored member. If that
 // member instead leaves on purpose, monitoring works, and the earlier losses were real.
 func makePlan(s *snapshot, keepBackends bool, past history, now time.Time) plan {
-	p := plan{backends: s.backends, history: history{lastLoss: past.lastLoss}}
-	if s.lastLoss.After(past.lastLoss) {
-		p.history.lastLoss = s.lastLoss
-	}
+	p := plan{backends: s.backends, history: history{seen: s}}
 	from := past.keepFrom
-	if from.IsZero() && !s.heard && s.lastLoss.After(past.lastLoss) {
+	if from.IsZero() && !s.heard && s.lostSince(past.seen) {
 		from = s.runStart
 	}
 	if !keepBackends || from.IsZero() || s.lastLoss.Before(from) {
@@ -89,11 +86,11 @@ func makePlan(s *snapshot, keepBackends bool, past history, now time.Time) plan 
 	}
 	if s.heard {
 		// The others get as long to return as they would have had to renew.
-		expires := s.firstHeard.Add(s.window)
-		if !now.Before(expires) {
+		until := cmp.Or(past.keepUntil, s.firstHeard.Add(s.window))
+		if !now.Before(until) {
 			return p
 		}
-		p.expires = expires
+		p.history.keepUntil = until
 	}
 
 	p.history.keepFrom = from
@@ -107,6 +104,18 @@ func makePlan(s *snapshot, keepBackends bool, past history, now time.Time) plan 
 	return p
 }
 
+// lostSince tells whether a member that was heard in an earlier snapshot is lost
+// in this one. Times cannot tell: losses arrive in any order, some with equal times.
+func (s *snapshot) lostSince(earlier *snapshot) bool {
+	if s == earlier || s.lastLoss.IsZero() {
+		return false
+	}
+	return earlier == nil || slices.ContainsFunc(earlier.members, func(m *member) bool {
+		i, found := indexOf(s.backends, m.backend.Name)
+		return m.signal == heard && found && s.members[i].signal == lost
+	})
+}
+
 func (l liveness) kept(from time.Time) bool {
 	return l.signal == lost && l.keepable && !from.IsZero() && !l.since.Before(from)
 }
@@ -116,12 +125,12 @@ func (l liveness) kept(from time.Time) bool {
 func recallHistory(s *snapshot, hadReady bool, keepingSince time.Time) history {
 	switch {
 	case !keepingSince.IsZero() && s.lastLoss.Add(s.window+timeSlack).After(keepingSince):
-		return history{lastLoss: s.lastLoss, keepFrom: s.runStart}
+		return history{seen: s, keepFrom: s.runStart}
 	case hadReady && keepingSince.IsZero():
 		// Any losses may be ones that the last leader never acted on.
 		return history{}
 	default:
-		return history{lastLoss: s.lastLoss}
+		return history{seen: s}
 	}
 }
 
@@ -129,10 +138,7 @@ func anyReady(backends []provider.Backend) bool {
 	return slices.ContainsFunc(backends, func(b provider.Backend) bool { return b.State == provider.BackendReady })
 }
 
-// findBackend searches a slice that is sorted by name.
-func findBackend(backends []provider.Backend, name string) *provider.Backend {
-	if i, found := sort.Find(len(backends), func(i int) int { return cmp.Compare(name, backends[i].Name) }); found {
-		return &backends[i]
-	}
-	return nil
+// indexOf searches a slice that is sorted by name.
+func indexOf(backends []provider.Backend, name string) (i int, found bool) {
+	return sort.Find(len(backends), func(i int) int { return cmp.Compare(name, backends[i].Name) })
 }

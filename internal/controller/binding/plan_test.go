@@ -16,7 +16,7 @@ import (
 
 func at(seconds int) time.Time { return time.Unix(1e9+int64(seconds), 0) }
 
-// peerIn returns a peer with a lease of 10 s, created at 0, which has had the reason since then.
+// peerIn returns a peer with a lease of 10 s, which has had the reason since then.
 func peerIn(name, reason string, since int) *v1alpha1.PeerEndpoint {
 	ready := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason, LastTransitionTime: metav1.NewTime(at(since))}
 	record := &v1alpha1.LeaseRecord{State: v1alpha1.LeaseStateReady}
@@ -31,7 +31,7 @@ func peerIn(name, reason string, since int) *v1alpha1.PeerEndpoint {
 		record = nil
 	}
 	return &v1alpha1.PeerEndpoint{
-		ObjectMeta: metav1.ObjectMeta{Name: name, CreationTimestamp: metav1.NewTime(at(0))},
+		ObjectMeta: metav1.ObjectMeta{Name: name},
 		Spec:       v1alpha1.PeerEndpointSpec{Addresses: []string{"192.0.2.1"}, Lease: &v1alpha1.LeasePolicy{DurationSeconds: 10}},
 		Status:     v1alpha1.PeerEndpointStatus{Lease: record, Conditions: []metav1.Condition{ready}},
 	}
@@ -57,10 +57,14 @@ func ready(p plan) (names string) {
 // Each step is "time peer reason want", from a, b and c all Ready. A reason of - lets only time pass.
 func TestPlanKeepsTheLastRunOfLosses(t *testing.T) {
 	for name, steps := range map[string][]string{
-		"one loss among the living": {"100 a LeaseExpired bc"},
-		"all lost together":         {"100 a LeaseExpired bc", "102 b LeaseExpired c", "104 c LeaseExpired abc", "9999 - - abc"},
-		"a chain of short gaps":     {"100 a LeaseExpired bc", "110 b LeaseExpired c", "120 c LeaseExpired abc"},
-		"an earlier death":          {"100 a LeaseExpired bc", "111 b LeaseExpired c", "112 c LeaseExpired bc"},
+		"one loss among the living":       {"100 a LeaseExpired bc"},
+		"all lost together":               {"100 a LeaseExpired bc", "102 b LeaseExpired c", "104 c LeaseExpired abc", "9999 - - abc"},
+		"all lost at the same time":       {"100 a LeaseExpired bc", "100 b LeaseExpired c", "100 c LeaseExpired abc"},
+		"losses that arrive out of order": {"102 a LeaseExpired bc", "101 b LeaseExpired c", "100 c LeaseExpired abc"},
+		"the first one back does not prolong the hold": {
+			"100 a LeaseExpired bc", "100 b LeaseExpired c", "100 c LeaseExpired abc", "200 b NotReady ac", "208 b Ready abc", "210 - - b"},
+		"a chain of short gaps": {"100 a LeaseExpired bc", "110 b LeaseExpired c", "120 c LeaseExpired abc"},
+		"an earlier death":      {"100 a LeaseExpired bc", "111 b LeaseExpired c", "112 c LeaseExpired bc"},
 		"held for one duration after the first returns": {
 			"100 a LeaseExpired bc", "100 b LeaseExpired c", "101 c LeaseExpired abc", "200 b Ready abc", "205 c Ready abc", "209 - - abc", "210 - - bc"},
 		"the earlier dead are not held once the run is back": {
@@ -97,14 +101,30 @@ func TestPlanKeepsTheLastRunOfLosses(t *testing.T) {
 	}
 }
 
-func TestAPeerThatNeverPassedItsProbeIsNotKept(t *testing.T) {
-	for since, want := range map[int]string{0: "", 5: "a"} {
-		peer := peerIn("a", v1alpha1.ReasonUnreachable, since)
-		peer.Spec.Lease, peer.Status.Lease = nil, nil
-		peer.Spec.Probe, peer.Status.Probe = &v1alpha1.Probe{}, &v1alpha1.ProbeStatus{Result: v1alpha1.ProbeUnreachable}
-		if got := ready(makePlan(newSnapshot([]*member{peerMember(peer)}), true, history{}, at(9))); got != want {
-			t.Errorf("not Ready since %d: the ready backends are %q, want %q", since, got, want)
+// probedPeer has been not Ready since 50, and has had its verdict since then.
+func probedPeer(name, reason string, previous, result v1alpha1.ProbeResult, since int) *v1alpha1.PeerEndpoint {
+	peer := peerIn(name, reason, 50)
+	peer.Spec.Lease, peer.Status.Lease, peer.Spec.Probe = nil, nil, &v1alpha1.Probe{}
+	peer.Status.Probe = &v1alpha1.ProbeStatus{Result: result, PreviousResult: previous, LastTransitionTime: new(metav1.NewMicroTime(at(since)))}
+	return peer
+}
+
+func TestAnUnreachablePeerIsKeptOnlyIfItWasPassing(t *testing.T) {
+	for previous, want := range map[v1alpha1.ProbeResult]string{"": "", v1alpha1.ProbeFailure: "", v1alpha1.ProbeSuccess: "a"} {
+		peer := probedPeer("a", v1alpha1.ReasonUnreachable, previous, v1alpha1.ProbeUnreachable, 50)
+		if got := ready(makePlan(newSnapshot([]*member{peerMember(peer)}), true, history{}, at(60))); got != want {
+			t.Errorf("after %q the ready backends are %q, want %q", previous, got, want)
 		}
+	}
+}
+
+func TestAProbedPeerThatReturnsSayingNoStartsTheHold(t *testing.T) {
+	s := snapshotOf(map[string]*v1alpha1.PeerEndpoint{
+		"a": probedPeer("a", v1alpha1.ReasonUnreachable, v1alpha1.ProbeSuccess, v1alpha1.ProbeUnreachable, 50),
+		"b": probedPeer("b", v1alpha1.ReasonNotReady, v1alpha1.ProbeUnreachable, v1alpha1.ProbeFailure, 500),
+	})
+	if p := makePlan(s, true, history{keepFrom: at(50)}, at(501)); ready(p) != "a" || !p.history.keepUntil.Equal(at(530)) {
+		t.Errorf("the ready backends are %q until %v", ready(p), p.history.keepUntil)
 	}
 }
 

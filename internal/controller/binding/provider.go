@@ -30,6 +30,8 @@ type Provider struct {
 	CallTimeout time.Duration
 	// TargetsInstances says that backends are incomplete without their Nodes' provider IDs.
 	TargetsInstances bool
+	// Volatile says that the balancers end with this process.
+	Volatile bool
 
 	// busy has the IDs of the balancers with a call in flight. A call that ignores
 	// its deadline can outlast its worker, and even its term.

@@ -95,7 +95,8 @@ func (o *outcome) notProgrammed() (reason, message string) {
 	_, pending := errors.AsType[*provider.RetryError](o.failure)
 	switch {
 	case o.failure != nil && !pending:
-		return v1alpha1.ReasonProviderError, o.failure.Error()
+		// Even the applied spec can be refused, as when its port has been taken.
+		return asRefusal(o.failure).Reason, o.failure.Error()
 	case o.refusal != nil:
 		return o.refusal.Reason, o.refusal.Message
 	case o.deleting && pending:

@@ -74,6 +74,7 @@ func open(entry Entry, env Environment) (p *binding.Provider, err error) {
 	case entry.Proxy != nil:
 		config := *entry.Proxy
 		config.AllowedAddresses = entry.Allow.Networks()
+		p.Volatile = true
 		p.Provider, err = proxy.New(config)
 	case entry.HAProxy != nil:
 		config := *entry.HAProxy

@@ -1,6 +1,9 @@
 package peering
 
-import "k8s.io/apimachinery/pkg/util/intstr"
+import (
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+)
 
 // Probe is a periodic check of a peer's own address.
 type Probe struct {
@@ -61,6 +64,8 @@ const (
 
 // ProbeStatus is the current verdict of the server's checks.
 type ProbeStatus struct {
-	Result  ProbeResult
-	Message string
+	Result             ProbeResult
+	Message            string
+	PreviousResult     ProbeResult
+	LastTransitionTime *metav1.MicroTime
 }

@@ -829,7 +829,7 @@ func schema_pkg_apis_peering_v1alpha1_LeasePolicy(ref common.ReferenceCallback) 
 				Properties: map[string]spec.Schema{
 					"durationSeconds": {
 						SchemaProps: spec.SchemaProps{
-							Description: "durationSeconds is how long one heartbeat keeps the peer alive, from 2 to 3600. Clients renew at a third of it. Defaults to 15.",
+							Description: "durationSeconds is how long one heartbeat keeps the peer alive, from 2 to 3600. Clients renew at a third of it, and a change takes effect with the next heartbeat. Defaults to 15.",
 							Default:     15,
 							Type:        []string{"integer"},
 							Format:      "int32",
@@ -1494,10 +1494,26 @@ func schema_pkg_apis_peering_v1alpha1_ProbeStatus(ref common.ReferenceCallback) 
 							Format:      "",
 						},
 					},
+					"previousResult": {
+						SchemaProps: spec.SchemaProps{
+							Description: "previousResult is the verdict before this one, which the server fills in. A peer that falls silent is kept in a balancer only if that was Success.\n\nPossible enum values:\n - `\"Failure\"` means that the peer said no, or refused the connection.\n - `\"Success\"` means that the peer passed.\n - `\"Unreachable\"` means that no answer came in time.",
+							Type:        []string{"string"},
+							Format:      "",
+							Enum:        []interface{}{"Failure", "Success", "Unreachable"},
+						},
+					},
+					"lastTransitionTime": {
+						SchemaProps: spec.SchemaProps{
+							Description: "lastTransitionTime is when result last changed, which the server fills in.",
+							Ref:         ref(v1.MicroTime{}.OpenAPIModelName()),
+						},
+					},
 				},
 				Required: []string{"result"},
 			},
 		},
+		Dependencies: []string{
+			v1.MicroTime{}.OpenAPIModelName()},
 	}
 }
 

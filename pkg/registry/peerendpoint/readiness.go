@@ -114,3 +114,16 @@ func drainedCondition(written, stored []metav1.Condition) metav1.Condition {
 	}
 	return *was
 }
+
+// dateVerdict fills in a verdict's history, so that its writers need not.
+func dateVerdict(verdict, old *peering.ProbeStatus, now metav1.MicroTime) {
+	switch {
+	case verdict == nil:
+	case old == nil:
+		verdict.PreviousResult, verdict.LastTransitionTime = "", &now
+	case old.Result == verdict.Result:
+		verdict.PreviousResult, verdict.LastTransitionTime = old.PreviousResult, old.LastTransitionTime
+	default:
+		verdict.PreviousResult, verdict.LastTransitionTime = old.Result, &now
+	}
+}

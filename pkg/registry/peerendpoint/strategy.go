@@ -47,8 +47,7 @@ func (strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
 	peer := obj.(*peering.PeerEndpoint)
 	peer.Generation = 1
 	peer.Status = peering.PeerEndpointStatus{}
-	// With this very time, a peer that has never been Ready can be told from one that has.
-	deriveStatus(peer, nil, peer.CreationTimestamp)
+	deriveStatus(peer, nil, metav1.Now())
 }
 
 func (strategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
@@ -106,6 +105,7 @@ func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Ob
 	peer.Spec = old.Spec
 	// Labels choose a peer's balancers, so the right to write status must not reach them.
 	metav1.ResetObjectMetaForStatus(peer, old)
+	dateVerdict(peer.Status.Probe, old.Status.Probe, metav1.NowMicro())
 	deriveStatus(peer, old.Status.Conditions, metav1.Now())
 }
 

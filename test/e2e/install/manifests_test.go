@@ -33,7 +33,8 @@ func (m manifests) builtIn() manifests {
 func TestInstallEveryOverlayIsAccepted(t *testing.T) {
 	t.Parallel()
 	kube, root := framework.StartKubeAPIServer(t, framework.KubeOptions{}), framework.Root(t)
-	kube.Apply(t, read(t, "artifacts/default/namespace.yaml"))
+	// The namespace alone: with no controller to count for it, its quota would refuse every pod.
+	kube.Apply(t, parse(t, read(t, "artifacts/default/namespace.yaml"))[:1].text(t))
 	kube.ServiceAccount(t, system, "peer-apiserver")
 
 	dirs, err := filepath.Glob(filepath.Join(root, "artifacts", "overlays", "*"))
@@ -115,6 +116,12 @@ func TestInstallDefaultFromApplyToUninstall(t *testing.T) {
 	if after := c.Kubectl(t, list...); after != before {
 		t.Errorf("before the restore: %s\nafter: %s", before, after)
 	}
+
+	t.Log("replacing an authority")
+	shell(t, work, printed(t, "docs/security.md", "Certificates", "sh"), admin)
+	server.Restart(t)
+	c.awaitOutput(t, "^"+before+"$", list...)
+	shell(t, work, "cmp ca.crt "+filepath.Join(server.dataDir, "pki", "peer-ca.crt"))
 	c.checkNothingForbidden(t)
 
 	t.Log("uninstall")

@@ -149,7 +149,8 @@ type PeerAPI struct {
 // object when they end.
 type LeasePolicy struct {
 	// durationSeconds is how long one heartbeat keeps the peer alive, from 2 to
-	// 3600. Clients renew at a third of it. Defaults to 15.
+	// 3600. Clients renew at a third of it, and a change takes effect with the
+	// next heartbeat. Defaults to 15.
 	// +default=15
 	// +optional
 	DurationSeconds int32 `json:"durationSeconds,omitempty" protobuf:"varint,1,opt,name=durationSeconds"`

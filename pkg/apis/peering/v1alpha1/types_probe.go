@@ -1,6 +1,9 @@
 package v1alpha1
 
-import "k8s.io/apimachinery/pkg/util/intstr"
+import (
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+)
 
 // Probe is a periodic check of a peer's own address. Its fields mean what they do
 // in a container's probe. At most one of httpGet, tcpSocket and grpc may be set;
@@ -137,4 +140,13 @@ type ProbeStatus struct {
 	// message says what went wrong, in at most 1024 characters.
 	// +optional
 	Message string `json:"message,omitempty" protobuf:"bytes,2,opt,name=message"`
+
+	// previousResult is the verdict before this one, which the server fills in. A
+	// peer that falls silent is kept in a balancer only if that was Success.
+	// +optional
+	PreviousResult ProbeResult `json:"previousResult,omitempty" protobuf:"bytes,3,opt,name=previousResult,casttype=ProbeResult"`
+
+	// lastTransitionTime is when result last changed, which the server fills in.
+	// +optional
+	LastTransitionTime *metav1.MicroTime `json:"lastTransitionTime,omitempty" protobuf:"bytes,4,opt,name=lastTransitionTime"`
 }

@@ -9,7 +9,8 @@ package v1alpha1
 // object when they end.
 type LeasePolicyApplyConfiguration struct {
 	// durationSeconds is how long one heartbeat keeps the peer alive, from 2 to
-	// 3600. Clients renew at a third of it. Defaults to 15.
+	// 3600. Clients renew at a third of it, and a change takes effect with the
+	// next heartbeat. Defaults to 15.
 	DurationSeconds *int32 `json:"durationSeconds,omitempty"`
 	// deleteAfterExpirySeconds deletes the object this long after its lease has
 	// expired, from 0 to 31536000 (a year). Unset keeps the object.

@@ -4,6 +4,7 @@ package v1alpha1
 
 import (
 	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	v1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 // ProbeStatusApplyConfiguration represents a declarative configuration of the ProbeStatus type for use
@@ -16,6 +17,11 @@ type ProbeStatusApplyConfiguration struct {
 	Result *peeringv1alpha1.ProbeResult `json:"result,omitempty"`
 	// message says what went wrong, in at most 1024 characters.
 	Message *string `json:"message,omitempty"`
+	// previousResult is the verdict before this one, which the server fills in. A
+	// peer that falls silent is kept in a balancer only if that was Success.
+	PreviousResult *peeringv1alpha1.ProbeResult `json:"previousResult,omitempty"`
+	// lastTransitionTime is when result last changed, which the server fills in.
+	LastTransitionTime *v1.MicroTime `json:"lastTransitionTime,omitempty"`
 }
 
 // ProbeStatusApplyConfiguration constructs a declarative configuration of the ProbeStatus type for use with
@@ -37,5 +43,21 @@ func (b *ProbeStatusApplyConfiguration) WithResult(value peeringv1alpha1.ProbeRe
 // If called multiple times, the Message field is set to the value of the last call.
 func (b *ProbeStatusApplyConfiguration) WithMessage(value string) *ProbeStatusApplyConfiguration {
 	b.Message = &value
+	return b
+}
+
+// WithPreviousResult sets the PreviousResult field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the PreviousResult field is set to the value of the last call.
+func (b *ProbeStatusApplyConfiguration) WithPreviousResult(value peeringv1alpha1.ProbeResult) *ProbeStatusApplyConfiguration {
+	b.PreviousResult = &value
+	return b
+}
+
+// WithLastTransitionTime sets the LastTransitionTime field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the LastTransitionTime field is set to the value of the last call.
+func (b *ProbeStatusApplyConfiguration) WithLastTransitionTime(value v1.MicroTime) *ProbeStatusApplyConfiguration {
+	b.LastTransitionTime = &value
 	return b
 }
