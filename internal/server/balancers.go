@@ -7,11 +7,14 @@ import (
 	"fmt"
 	"maps"
 
+	"k8s.io/klog/v2"
+
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/service"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/providers"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 // providerConfiguration joins --provider-config, or the mode's default, with --cloud-provider.
@@ -73,4 +76,18 @@ func (s *Server) openProviders(context.Context) error {
 	s.onClose(s.providers.Close)
 	maps.Copy(s.providers.ByName, s.options.ExtraProviders)
 	return nil
+}
+
+// stopEmbeddedBalancers is for a replica that another has replaced as leader. Nothing
+// would update or delete the balancers in this process, and the successor makes its own.
+func (s *Server) stopEmbeddedBalancers(ctx context.Context) {
+	for _, p := range s.providers.ByName {
+		if embedded, ok := p.Provider.(*proxy.Provider); ok {
+			refs, _ := embedded.List(ctx) // Neither call can fail.
+			for _, ref := range refs {
+				klog.FromContext(ctx).Info("Stopping a proxy balancer, since another replica leads", "binding", klog.KRef(ref.Namespace, ref.Name))
+				_ = embedded.Delete(ctx, provider.Balancer{Ref: ref})
+			}
+		}
+	}
 }

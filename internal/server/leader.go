@@ -36,7 +36,10 @@ func (s *Server) addControlLoops(ctx context.Context) error {
 		livenessMetrics: liveness.NewMetrics(registerMetrics),
 		bindingMetrics:  binding.NewMetrics(registerMetrics, slices.Collect(maps.Keys(s.providers.ByName))),
 	}
-	elector := &election.Elector{Client: s.store.control, Prefix: s.store.key("election"), Rank: len(s.resources), Lead: l.lead}
+	elector := &election.Elector{
+		Client: s.store.control, Prefix: s.store.key("election"), Rank: len(s.resources),
+		Lead: l.lead, Succeeded: s.stopEmbeddedBalancers,
+	}
 	if s.store.embedded != nil {
 		if err := elector.Reset(ctx); err != nil {
 			return err

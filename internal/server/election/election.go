@@ -49,6 +49,12 @@ type Elector struct {
 	Rank int
 	// Lead runs the loops, and returns once its context has ended and they have stopped.
 	Lead func(context.Context, *Term) error
+	// Succeeded, if set, is called between terms once another replica has led since
+	// this one. The end of a term does not tell that: etcd may only have been away.
+	Succeeded func(context.Context)
+
+	// lastTerm is this replica's latest, until it is known to have had a successor.
+	lastTerm int64
 }
 
 func (e *Elector) candidates() string { return e.Prefix + "/candidates" }
@@ -103,7 +109,7 @@ func (e *Elector) campaign(parent context.Context) error {
 	}
 	session.Orphan() // renew keeps the lease, since it must know when each renewal was sent.
 	election := concurrency.NewElection(session, e.candidates())
-	if err := win(ctx, election, strconv.Itoa(e.Rank)); err != nil {
+	if err := e.win(ctx, election, strconv.Itoa(e.Rank)); err != nil {
 		return err
 	}
 	if term.Number, err = e.nextTerm(ctx, election); err != nil {
@@ -117,14 +123,22 @@ func (e *Elector) campaign(parent context.Context) error {
 
 // win returns as soon as ctx ends. Campaign does not: it first resigns, with no
 // deadline, which would hold up a shutdown while etcd is away.
-func win(ctx context.Context, election *concurrency.Election, value string) error {
+func (e *Elector) win(ctx context.Context, election *concurrency.Election, value string) error {
 	result := make(chan error, 1)
 	go func() { result <- election.Campaign(ctx, value) }()
-	select {
-	case err := <-result:
-		return err
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	for {
+		select {
+		case err := <-result:
+			return err
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(renewPeriod / 4):
+			if e.lastTerm != 0 {
+				callCtx, stop := context.WithTimeout(ctx, renewPeriod)
+				_, _ = e.storedTerm(callCtx)
+				stop()
+			}
+		}
 	}
 }
 

@@ -19,23 +19,36 @@ var (
 // term for good, so the number must also rise over a wipe or restore of etcd:
 // hence the clock, with the stored number to cover a clock that is behind.
 func (e *Elector) nextTerm(ctx context.Context, election *concurrency.Election) (int64, error) {
-	key := e.Prefix + "/term"
-	last, err := e.Client.Get(ctx, key)
+	stored, err := e.storedTerm(ctx)
 	if err != nil {
 		return 0, err
 	}
-	number := time.Now().UnixMilli()
-	for _, kv := range last.Kvs {
-		if stored, err := strconv.ParseInt(string(kv.Value), 10, 64); err == nil {
-			number = max(number, stored+1)
-		}
-	}
+	number := max(time.Now().UnixMilli(), stored+1)
+	// Before the write, which may take effect although it fails.
+	e.lastTerm = number
 	stillLeading := clientv3.Compare(clientv3.CreateRevision(election.Key()), "=", election.Rev())
-	response, err := e.Client.Txn(ctx).If(stillLeading).Then(clientv3.OpPut(key, strconv.FormatInt(number, 10))).Commit()
+	response, err := e.Client.Txn(ctx).If(stillLeading).Then(clientv3.OpPut(e.termKey(), strconv.FormatInt(number, 10))).Commit()
 	if err == nil && !response.Succeeded {
 		err = errDeposed
 	}
 	return number, err
+}
+
+func (e *Elector) termKey() string { return e.Prefix + "/term" }
+
+// storedTerm returns the latest term of any replica, and notes if that is a successor's.
+func (e *Elector) storedTerm(ctx context.Context) (int64, error) {
+	response, err := e.Client.Get(ctx, e.termKey())
+	if err != nil || len(response.Kvs) == 0 {
+		return 0, err
+	}
+	stored, _ := strconv.ParseInt(string(response.Kvs[0].Value), 10, 64)
+	if e.lastTerm != 0 && stored > e.lastTerm {
+		if e.lastTerm = 0; e.Succeeded != nil {
+			e.Succeeded(ctx)
+		}
+	}
+	return stored, nil
 }
 
 // awaitSuccessor returns why the leader should stop: its key is gone, or a

@@ -3,6 +3,7 @@
 package mixedversion
 
 import (
+	"flag"
 	"fmt"
 	"io"
 	"net/http"
@@ -17,7 +18,11 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-func TestMain(m *testing.M) { framework.Main(m) }
+func TestMain(m *testing.M) {
+	// The tests mostly wait for leases, so more of them fit than there are cores.
+	_ = flag.Set("test.parallel", "4")
+	framework.Main(m)
+}
 
 const (
 	// withoutBindings makes a replica stand for a release from before LBBinding.

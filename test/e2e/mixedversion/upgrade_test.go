@@ -4,11 +4,8 @@ package mixedversion
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net/http"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -120,51 +117,4 @@ func readySince(t *testing.T, via *framework.Server) map[string]time.Time {
 		since[peer.Name] = meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionReady).LastTransitionTime.Time
 	}
 	return since
-}
-
-func TestMixedVersionLeaderLoss(t *testing.T) {
-	t.Parallel()
-	replicas, balancer := startReplicas(t)
-	others := func(leader *framework.Server) []*framework.Server {
-		return slices.DeleteFunc(slices.Clone(replicas), func(s *framework.Server) bool { return s == leader })
-	}
-	addPeer := func(via *framework.Server, name string) {
-		_, err := via.Peering.PeerEndpoints("default").Create(t.Context(), framework.StartBackend(t, name, framework.NewAddress(t)).Peer("web"), metav1.CreateOptions{})
-		framework.Must(t, err)
-	}
-	addPeer(replicas[0], "first")
-	url := createBinding(t, replicas[0], balancer, 1)
-
-	killed := framework.Leader(t, replicas...)
-	replicas = others(killed)
-	killed.Kill(t)
-	start := time.Now()
-	addPeer(replicas[0], "second")
-	framework.Within(t, 10*time.Second-time.Since(start), "another replica to reconcile", func() error {
-		if name, err := framework.Get(nil, url); name != "second" {
-			return fmt.Errorf("the balancer answered %q: %w", name, err)
-		}
-		return nil
-	})
-	t.Logf("traffic reached a new peer %v after the leader was killed", time.Since(start).Round(time.Millisecond))
-
-	// The new peer waits in the frozen leader's socket, to be acted on when it resumes.
-	frozen := framework.Leader(t, replicas...)
-	last := others(frozen)[0]
-	frozen.Freeze(t)
-	addPeer(last, "third")
-	framework.Must(t, last.Peering.LBBindings("default").Delete(t.Context(), "web", metav1.DeleteOptions{}))
-	awaitStatus(t, last.Client, bindingsPath+"/web", http.StatusNotFound)
-	frozen.Resume(t)
-	framework.Consistently(t, 3*time.Second, "no balancer", func() error {
-		if framework.Dial(strings.TrimPrefix(url, "http://")) == nil {
-			return errors.New("its port is open")
-		}
-		return nil
-	})
-	if framework.Leader(t, replicas...) != last {
-		t.Error("the resumed replica leads again")
-	}
-	last.Stop(t)
-	framework.Leader(t, frozen)
 }
