@@ -44,6 +44,7 @@ if grep "$module" "$scratch/violations" | grep -v 'names_match,.*,APIs$'; then
   exit 1
 fi
 
+# This finds a type by its import path, so the model package in v1alpha1/doc.go must spell that.
 go tool applyconfiguration-gen --output-dir pkg/generated/applyconfiguration \
   --output-pkg "$generated/applyconfiguration" --openapi-schema <(go run ./hack/openapi-schema) "$versioned"
 go tool client-gen --output-dir pkg/generated --output-pkg "$generated" --clientset-name clientset \

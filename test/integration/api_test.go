@@ -16,6 +16,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	applyv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/fake"
 )
 
 func TestSpecAndStatusAreWrittenApart(t *testing.T) {
@@ -167,5 +168,23 @@ func TestTablesShowWhatAnOperatorAsksFirst(t *testing.T) {
 			}
 			return nil
 		})
+	}
+}
+
+func TestGeneratedClientsKnowTheSchema(t *testing.T) {
+	t.Parallel()
+	s := shared.in(t)
+	manifest := applyv1alpha1.PeerEndpoint("a", s.name).WithSpec(applyv1alpha1.PeerEndpointSpec().WithAddresses("192.0.2.1"))
+	for name, client := range map[string]clientset.Interface{"real": shared.client, "fake": fake.NewClientset()} {
+		peers := client.PeeringV1alpha1().PeerEndpoints(s.name)
+		_, err := peers.Apply(t.Context(), manifest, metav1.ApplyOptions{FieldManager: "git"})
+		must(t, err)
+		peer, err := peers.Patch(t.Context(), "a", types.MergePatchType, []byte(`{"spec":{"drain":true}}`), metav1.PatchOptions{FieldManager: "operator"})
+		must(t, err)
+		extracted, err := applyv1alpha1.ExtractPeerEndpoint(peer, "git")
+		must(t, err)
+		if diff := cmp.Diff(manifest, extracted); diff != "" {
+			t.Errorf("%s:\n%s", name, diff)
+		}
 	}
 }

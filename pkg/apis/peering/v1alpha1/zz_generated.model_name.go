@@ -7,140 +7,140 @@ package v1alpha1
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in BackendCounts) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.BackendCounts"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.BackendCounts"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in BindingPort) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.BindingPort"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.BindingPort"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in GRPCAction) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.GRPCAction"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.GRPCAction"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in HTTPGetAction) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.HTTPGetAction"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.HTTPGetAction"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in HTTPHeader) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.HTTPHeader"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.HTTPHeader"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in Ingress) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.Ingress"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Ingress"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in IngressPort) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.IngressPort"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.IngressPort"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in InstanceStatus) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.InstanceStatus"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InstanceStatus"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in LBBinding) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.LBBinding"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBinding"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in LBBindingList) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.LBBindingList"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingList"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in LBBindingSpec) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.LBBindingSpec"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingSpec"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in LBBindingStatus) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.LBBindingStatus"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingStatus"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in LeasePolicy) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.LeasePolicy"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LeasePolicy"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in LeaseRecord) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.LeaseRecord"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LeaseRecord"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerAPI) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.PeerAPI"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerAPI"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerEndpoint) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.PeerEndpoint"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerEndpoint"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerEndpointList) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.PeerEndpointList"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerEndpointList"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerEndpointSpec) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.PeerEndpointSpec"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerEndpointSpec"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerEndpointStatus) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.PeerEndpointStatus"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerEndpointStatus"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerLease) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.PeerLease"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerLease"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerLeaseSpec) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.PeerLeaseSpec"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerLeaseSpec"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerLeaseStatus) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.PeerLeaseStatus"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerLeaseStatus"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerPort) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.PeerPort"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerPort"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in Probe) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.Probe"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Probe"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in ProbeStatus) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.ProbeStatus"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProbeStatus"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in ServiceOrigin) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.ServiceOrigin"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ServiceOrigin"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in SkippedBackend) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.SkippedBackend"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.SkippedBackend"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in TCPSocketAction) OpenAPIModelName() string {
-	return "io.peer-apiserver.peering.v1alpha1.TCPSocketAction"
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.TCPSocketAction"
 }

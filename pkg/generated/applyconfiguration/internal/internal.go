@@ -23,26 +23,678 @@ func Parser() *typed.Parser {
 var parserOnce sync.Once
 var parser *typed.Parser
 var schemaYAML = typed.YAMLObject(`types:
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.BackendCounts
+  map:
+    fields:
+    - name: draining
+      type:
+        scalar: numeric
+      default: 0
+    - name: ready
+      type:
+        scalar: numeric
+      default: 0
+    - name: total
+      type:
+        scalar: numeric
+      default: 0
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.BindingPort
+  map:
+    fields:
+    - name: name
+      type:
+        scalar: string
+    - name: port
+      type:
+        scalar: numeric
+      default: 0
+    - name: protocol
+      type:
+        scalar: string
+    - name: targetPort
+      type:
+        namedType: io.k8s.apimachinery.pkg.util.intstr.IntOrString
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.GRPCAction
+  map:
+    fields:
+    - name: port
+      type:
+        namedType: io.k8s.apimachinery.pkg.util.intstr.IntOrString
+    - name: service
+      type:
+        scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.HTTPGetAction
+  map:
+    fields:
+    - name: caBundle
+      type:
+        scalar: string
+    - name: httpHeaders
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.HTTPHeader
+          elementRelationship: atomic
+    - name: path
+      type:
+        scalar: string
+    - name: port
+      type:
+        namedType: io.k8s.apimachinery.pkg.util.intstr.IntOrString
+    - name: scheme
+      type:
+        scalar: string
+    - name: serverName
+      type:
+        scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.HTTPHeader
+  map:
+    fields:
+    - name: name
+      type:
+        scalar: string
+      default: ""
+    - name: value
+      type:
+        scalar: string
+      default: ""
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Ingress
+  map:
+    fields:
+    - name: hostname
+      type:
+        scalar: string
+    - name: ip
+      type:
+        scalar: string
+    - name: ipMode
+      type:
+        scalar: string
+    - name: ports
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.IngressPort
+          elementRelationship: atomic
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.IngressPort
+  map:
+    fields:
+    - name: error
+      type:
+        scalar: string
+    - name: port
+      type:
+        scalar: numeric
+      default: 0
+    - name: protocol
+      type:
+        scalar: string
+      default: ""
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InstanceStatus
+  map:
+    fields:
+    - name: gone
+      type:
+        scalar: boolean
+    - name: region
+      type:
+        scalar: string
+    - name: type
+      type:
+        scalar: string
+    - name: zone
+      type:
+        scalar: string
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBinding
-  scalar: untyped
-  list:
-    elementType:
-      namedType: __untyped_atomic_
-    elementRelationship: atomic
   map:
-    elementType:
-      namedType: __untyped_deduced_
-    elementRelationship: separable
+    fields:
+    - name: apiVersion
+      type:
+        scalar: string
+    - name: kind
+      type:
+        scalar: string
+    - name: metadata
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.ObjectMeta
+      default: {}
+    - name: spec
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingSpec
+      default: {}
+    - name: status
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingStatus
+      default: {}
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingSpec
+  map:
+    fields:
+    - name: addresses
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: algorithm
+      type:
+        scalar: string
+    - name: deletionPolicy
+      type:
+        scalar: string
+      default: Delete
+    - name: drainTimeoutSeconds
+      type:
+        scalar: numeric
+    - name: healthCheck
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Probe
+    - name: idleTimeoutSeconds
+      type:
+        scalar: numeric
+    - name: nodeSelector
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.LabelSelector
+    - name: onLivenessLoss
+      type:
+        scalar: string
+      default: KeepBackends
+    - name: parameters
+      type:
+        map:
+          elementType:
+            scalar: string
+    - name: peerSelector
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.LabelSelector
+    - name: ports
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.BindingPort
+          elementRelationship: atomic
+    - name: provider
+      type:
+        scalar: string
+    - name: proxyProtocol
+      type:
+        scalar: boolean
+    - name: service
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ServiceOrigin
+    - name: sessionAffinity
+      type:
+        scalar: string
+    - name: sourceRanges
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingStatus
+  map:
+    fields:
+    - name: appliedSpec
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingSpec
+    - name: backends
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.BackendCounts
+    - name: conditions
+      type:
+        list:
+          elementType:
+            namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Condition
+          elementRelationship: associative
+          keys:
+          - type
+    - name: ingress
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Ingress
+          elementRelationship: atomic
+    - name: loadBalancerID
+      type:
+        scalar: string
+    - name: observedGeneration
+      type:
+        scalar: numeric
+    - name: skipped
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.SkippedBackend
+          elementRelationship: atomic
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LeasePolicy
+  map:
+    fields:
+    - name: deleteAfterExpirySeconds
+      type:
+        scalar: numeric
+    - name: deleteAfterReleaseSeconds
+      type:
+        scalar: numeric
+    - name: durationSeconds
+      type:
+        scalar: numeric
+      default: 15
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LeaseRecord
+  map:
+    fields:
+    - name: acquireTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.MicroTime
+    - name: endTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.MicroTime
+    - name: holder
+      type:
+        scalar: string
+    - name: sequence
+      type:
+        scalar: numeric
+    - name: state
+      type:
+        scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerAPI
+  map:
+    fields:
+    - name: group
+      type:
+        scalar: string
+    - name: resources
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: version
+      type:
+        scalar: string
+      default: ""
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerEndpoint
-  scalar: untyped
-  list:
-    elementType:
-      namedType: __untyped_atomic_
-    elementRelationship: atomic
+  map:
+    fields:
+    - name: apiVersion
+      type:
+        scalar: string
+    - name: kind
+      type:
+        scalar: string
+    - name: metadata
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.ObjectMeta
+      default: {}
+    - name: spec
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerEndpointSpec
+      default: {}
+    - name: status
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerEndpointStatus
+      default: {}
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerEndpointSpec
+  map:
+    fields:
+    - name: addresses
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: apis
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerAPI
+          elementRelationship: atomic
+    - name: drain
+      type:
+        scalar: boolean
+    - name: hostname
+      type:
+        scalar: string
+    - name: lease
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LeasePolicy
+    - name: nodeName
+      type:
+        scalar: string
+    - name: ports
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerPort
+          elementRelationship: atomic
+    - name: probe
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Probe
+    - name: providerID
+      type:
+        scalar: string
+    - name: version
+      type:
+        scalar: string
+    - name: weight
+      type:
+        scalar: numeric
+      default: 1
+    - name: zone
+      type:
+        scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerEndpointStatus
+  map:
+    fields:
+    - name: conditions
+      type:
+        list:
+          elementType:
+            namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Condition
+          elementRelationship: associative
+          keys:
+          - type
+    - name: instance
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InstanceStatus
+    - name: lease
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LeaseRecord
+    - name: observedGeneration
+      type:
+        scalar: numeric
+    - name: probe
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProbeStatus
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerPort
+  map:
+    fields:
+    - name: name
+      type:
+        scalar: string
+    - name: port
+      type:
+        scalar: numeric
+      default: 0
+    - name: protocol
+      type:
+        scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Probe
+  map:
+    fields:
+    - name: failureThreshold
+      type:
+        scalar: numeric
+    - name: grpc
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.GRPCAction
+    - name: httpGet
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.HTTPGetAction
+    - name: periodSeconds
+      type:
+        scalar: numeric
+    - name: successThreshold
+      type:
+        scalar: numeric
+    - name: tcpSocket
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.TCPSocketAction
+    - name: timeoutSeconds
+      type:
+        scalar: numeric
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProbeStatus
+  map:
+    fields:
+    - name: lastTransitionTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.MicroTime
+    - name: message
+      type:
+        scalar: string
+    - name: previousResult
+      type:
+        scalar: string
+    - name: result
+      type:
+        scalar: string
+      default: ""
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ServiceOrigin
+  map:
+    fields:
+    - name: externalTrafficPolicy
+      type:
+        scalar: string
+    - name: healthCheckNodePort
+      type:
+        scalar: numeric
+    - name: ipFamilies
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: name
+      type:
+        scalar: string
+      default: ""
+    - name: sessionAffinityTimeoutSeconds
+      type:
+        scalar: numeric
+    - name: specHash
+      type:
+        scalar: string
+    - name: uid
+      type:
+        scalar: string
+      default: ""
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.SkippedBackend
+  map:
+    fields:
+    - name: message
+      type:
+        scalar: string
+    - name: name
+      type:
+        scalar: string
+      default: ""
+    - name: reason
+      type:
+        scalar: string
+      default: ""
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.TCPSocketAction
+  map:
+    fields:
+    - name: port
+      type:
+        namedType: io.k8s.apimachinery.pkg.util.intstr.IntOrString
+- name: io.k8s.apimachinery.pkg.apis.meta.v1.Condition
+  map:
+    fields:
+    - name: lastTransitionTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Time
+    - name: message
+      type:
+        scalar: string
+      default: ""
+    - name: observedGeneration
+      type:
+        scalar: numeric
+    - name: reason
+      type:
+        scalar: string
+      default: ""
+    - name: status
+      type:
+        scalar: string
+      default: ""
+    - name: type
+      type:
+        scalar: string
+      default: ""
+- name: io.k8s.apimachinery.pkg.apis.meta.v1.FieldsV1
   map:
     elementType:
-      namedType: __untyped_deduced_
-    elementRelationship: separable
+      scalar: untyped
+      list:
+        elementType:
+          namedType: __untyped_atomic_
+        elementRelationship: atomic
+      map:
+        elementType:
+          namedType: __untyped_deduced_
+        elementRelationship: separable
+- name: io.k8s.apimachinery.pkg.apis.meta.v1.LabelSelector
+  map:
+    fields:
+    - name: matchExpressions
+      type:
+        list:
+          elementType:
+            namedType: io.k8s.apimachinery.pkg.apis.meta.v1.LabelSelectorRequirement
+          elementRelationship: atomic
+    - name: matchLabels
+      type:
+        map:
+          elementType:
+            scalar: string
+    elementRelationship: atomic
+- name: io.k8s.apimachinery.pkg.apis.meta.v1.LabelSelectorRequirement
+  map:
+    fields:
+    - name: key
+      type:
+        scalar: string
+      default: ""
+    - name: operator
+      type:
+        scalar: string
+      default: ""
+    - name: values
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+- name: io.k8s.apimachinery.pkg.apis.meta.v1.ManagedFieldsEntry
+  map:
+    fields:
+    - name: apiVersion
+      type:
+        scalar: string
+    - name: fieldsType
+      type:
+        scalar: string
+    - name: fieldsV1
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.FieldsV1
+    - name: manager
+      type:
+        scalar: string
+    - name: operation
+      type:
+        scalar: string
+    - name: subresource
+      type:
+        scalar: string
+    - name: time
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Time
+- name: io.k8s.apimachinery.pkg.apis.meta.v1.MicroTime
+  scalar: untyped
+- name: io.k8s.apimachinery.pkg.apis.meta.v1.ObjectMeta
+  map:
+    fields:
+    - name: annotations
+      type:
+        map:
+          elementType:
+            scalar: string
+    - name: creationTimestamp
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Time
+    - name: deletionGracePeriodSeconds
+      type:
+        scalar: numeric
+    - name: deletionTimestamp
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Time
+    - name: finalizers
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: associative
+    - name: generateName
+      type:
+        scalar: string
+    - name: generation
+      type:
+        scalar: numeric
+    - name: labels
+      type:
+        map:
+          elementType:
+            scalar: string
+    - name: managedFields
+      type:
+        list:
+          elementType:
+            namedType: io.k8s.apimachinery.pkg.apis.meta.v1.ManagedFieldsEntry
+          elementRelationship: atomic
+    - name: name
+      type:
+        scalar: string
+    - name: namespace
+      type:
+        scalar: string
+    - name: ownerReferences
+      type:
+        list:
+          elementType:
+            namedType: io.k8s.apimachinery.pkg.apis.meta.v1.OwnerReference
+          elementRelationship: associative
+          keys:
+          - uid
+    - name: resourceVersion
+      type:
+        scalar: string
+    - name: selfLink
+      type:
+        scalar: string
+    - name: uid
+      type:
+        scalar: string
+- name: io.k8s.apimachinery.pkg.apis.meta.v1.OwnerReference
+  map:
+    fields:
+    - name: apiVersion
+      type:
+        scalar: string
+      default: ""
+    - name: blockOwnerDeletion
+      type:
+        scalar: boolean
+    - name: controller
+      type:
+        scalar: boolean
+    - name: kind
+      type:
+        scalar: string
+      default: ""
+    - name: name
+      type:
+        scalar: string
+      default: ""
+    - name: uid
+      type:
+        scalar: string
+      default: ""
+    elementRelationship: atomic
+- name: io.k8s.apimachinery.pkg.apis.meta.v1.Time
+  scalar: untyped
+- name: io.k8s.apimachinery.pkg.util.intstr.IntOrString
+  scalar: untyped
 - name: __untyped_atomic_
   scalar: untyped
   list:
