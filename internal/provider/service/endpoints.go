@@ -15,17 +15,23 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
+//nolint:staticcheck // Deprecated, and written for the consumers that still read it.
+type (
+	legacyEndpoints = corev1.Endpoints
+	legacySubset    = corev1.EndpointSubset
+)
+
 // maxLegacyAddresses is where Kubernetes itself truncates an Endpoints object.
 const maxLegacyAddresses = 1000
 
 // desiredEndpoints returns the groups in the form that consumers without
 // EndpointSlice support read. If some must be left out, ready ones are kept first.
-func desiredEndpoints(ref provider.Ref, service *corev1.Service, groups []group) *corev1.Endpoints {
-	endpoints := &corev1.Endpoints{ObjectMeta: ownedMeta(ref, service.Name)}
+func desiredEndpoints(ref provider.Ref, service *corev1.Service, groups []group) *legacyEndpoints {
+	endpoints := &legacyEndpoints{ObjectMeta: ownedMeta(ref, service.Name)}
 	// Otherwise the host would copy it into a second set of slices.
 	endpoints.Labels[discoveryv1.LabelSkipMirror] = "true"
 
-	subsets := make([]corev1.EndpointSubset, len(groups))
+	subsets := make([]legacySubset, len(groups))
 	room := maxLegacyAddresses
 	for _, ready := range []bool{true, false} {
 		for i, g := range groups {
@@ -70,7 +76,7 @@ func desiredEndpoints(ref provider.Ref, service *corev1.Service, groups []group)
 
 // ensureEndpoints turns have into want, either of which may be nil. It returns
 // errNameTaken if the object that exists is not ours.
-func (p *Provider) ensureEndpoints(ctx context.Context, have, want *corev1.Endpoints) error {
+func (p *Provider) ensureEndpoints(ctx context.Context, have, want *legacyEndpoints) error {
 	switch {
 	case have == nil && want == nil:
 		return nil

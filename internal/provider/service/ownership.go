@@ -87,7 +87,7 @@ func named[T any, P interface {
 type objects struct {
 	services  []corev1.Service
 	slices    []discoveryv1.EndpointSlice
-	endpoints []corev1.Endpoints
+	endpoints []legacyEndpoints
 }
 
 func (p *Provider) read(ctx context.Context, ref provider.Ref) (objects, error) {

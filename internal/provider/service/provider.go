@@ -130,7 +130,7 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 		return provider.Status{}, err
 	}
 
-	var legacy *corev1.Endpoints
+	var legacy *legacyEndpoints
 	if settings.legacyEndpoints {
 		legacy = desiredEndpoints(request.Ref, service, groups)
 	}

@@ -92,7 +92,7 @@ func (d *direct) service(name string) *corev1.Service {
 	return found
 }
 
-func (d *direct) endpoints(name string) (*corev1.Endpoints, error) {
+func (d *direct) endpoints(name string) (*corev1.Endpoints, error) { //nolint:staticcheck // The provider writes these too.
 	return d.kube.Kube.CoreV1().Endpoints("default").Get(d.Context(), name, metav1.GetOptions{})
 }
 
