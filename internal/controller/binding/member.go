@@ -102,7 +102,7 @@ func peerMember(peer *v1alpha1.PeerEndpoint) *member {
 func livenessOf(peer *v1alpha1.PeerEndpoint, ready *metav1.Condition) liveness {
 	lease, verdict := peer.Status.Lease, peer.Status.Probe
 	if lease == nil && verdict == nil && peer.Status.Instance == nil || ready.Reason == v1alpha1.ReasonPending {
-		return liveness{}
+		return liveness{signal: silent}
 	}
 	l := liveness{signal: lost, since: ready.LastTransitionTime.Time, window: windowOf(peer)}
 	// The evidence has finer times than the condition, which also misses a change between two bad reasons.
