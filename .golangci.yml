@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [e2e, benchmark]
+  build-tags: [e2e, benchmark, plugin]
 linters:
   default: standard
   enable:
