@@ -62,7 +62,7 @@ func (s *Server) configure(context.Context) error {
 		return isHeartbeat(info) || otherLongRunning(req, info)
 	}
 	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
-		return genericapiserver.DefaultBuildHandlerChain(withHeartbeatLimits(withBodyBudget(handler)), config)
+		return withHeartbeatWorkers(genericapiserver.DefaultBuildHandlerChain(withHeartbeatLimits(withBodyBudget(handler)), config))
 	}
 
 	loopback := rest.CopyConfig(config.LoopbackClientConfig)

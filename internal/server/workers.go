@@ -1,0 +1,48 @@
+package server
+
+import (
+	"net/http"
+	"strings"
+	"time"
+)
+
+// workerIdleTime is how long a worker waits for another heartbeat before it ends.
+const workerIdleTime = 5 * time.Second
+
+// withHeartbeatWorkers serves heartbeats on goroutines that are reused. The handler
+// chain needs a deep stack. Each peer's connection would otherwise grow one of its
+// own, at every heartbeat, and keep it until the next collections shrink it.
+func withHeartbeatWorkers(handler http.Handler) http.Handler {
+	idle := make(chan func())
+	work := func(job func()) {
+		for timer := time.NewTimer(workerIdleTime); ; timer.Reset(workerIdleTime) {
+			job()
+			select {
+			case job = <-idle:
+			case <-timer.C:
+				return
+			}
+		}
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		// The request has not been parsed yet, and a wrong guess does no harm.
+		if req.Method != http.MethodPost || !strings.HasSuffix(req.URL.Path, "/lease") {
+			handler.ServeHTTP(w, req)
+			return
+		}
+		done := make(chan any, 1)
+		job := func() {
+			defer func() { done <- recover() }()
+			handler.ServeHTTP(w, req)
+		}
+		select {
+		case idle <- job:
+		default:
+			go work(job)
+		}
+		// Only on the connection's goroutine does a panic end just this request.
+		if cause := <-done; cause != nil {
+			panic(cause)
+		}
+	})
+}
