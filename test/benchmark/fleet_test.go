@@ -26,6 +26,7 @@ import (
 const (
 	peersPerBinding = 10
 	fleetDuration   = 2 * time.Minute
+	joinTimeout     = 5 * time.Minute
 )
 
 // fleet runs peers against one standalone server with its embedded etcd. As in a
@@ -49,6 +50,7 @@ func fleet(size int) func(*testing.T) figures {
 
 		var running sync.WaitGroup
 		t.Cleanup(running.Wait)
+		deadline := time.Now().Add(joinTimeout)
 		for n := range size {
 			peer := localPeer(fmt.Sprint("peer-", n), 8080)
 			peer.Labels = group(n / peersPerBinding)
@@ -61,9 +63,9 @@ func fleet(size int) func(*testing.T) figures {
 			_, err = runHeartbeat(t.Context(), &running, config, peer)
 			framework.Must(t, err)
 			// Peers come a few at a time, as machines do.
-			for deadline := time.Now().Add(framework.Timeout); n-int(joined.Load()) >= clients; time.Sleep(time.Millisecond) {
+			for ; n-int(joined.Load()) >= clients; time.Sleep(time.Millisecond) {
 				if time.Now().After(deadline) {
-					t.Fatalf("only %d peers became Ready", joined.Load())
+					t.Fatalf("only %d peers became Ready in %v", joined.Load(), joinTimeout)
 				}
 			}
 		}

@@ -17,8 +17,10 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// runHeartbeat runs the library that peer-agent is built on, until ctx ends.
+// runHeartbeat runs the library that peer-agent is built on, over HTTP/1.1 as it does, until ctx ends.
 func runHeartbeat(ctx context.Context, group *sync.WaitGroup, config *rest.Config, peer *v1alpha1.PeerEndpoint) (*heartbeat.Heartbeat, error) {
+	config = rest.CopyConfig(config)
+	config.NextProtos = []string{"http/1.1"}
 	h, err := heartbeat.New(heartbeat.Config{
 		Client: peeringClient(config).PeeringV1alpha1().PeerEndpoints(namespace), Peer: peer,
 		// The server is about to be killed, so there is no point in releasing.
