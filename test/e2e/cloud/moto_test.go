@@ -5,6 +5,7 @@ package cloud_test
 import (
 	"bytes"
 	"encoding/xml"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -90,7 +91,7 @@ func (m *moto) call(t *testing.T, api awsAPI, action, element string) []string {
 	var texts []string
 	for decoder := xml.NewDecoder(bytes.NewReader(body)); ; {
 		token, err := decoder.Token()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			slices.Sort(texts)
 			return texts
 		}
