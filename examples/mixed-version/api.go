@@ -43,7 +43,7 @@ type Greeting struct {
 // DeepCopyObject makes Greeting a runtime.Object.
 func (g *Greeting) DeepCopyObject() runtime.Object {
 	out := *g
-	out.ObjectMeta = *g.ObjectMeta.DeepCopy()
+	g.DeepCopyInto(&out.ObjectMeta)
 	return &out
 }
 
