@@ -63,7 +63,7 @@ func (e *engine) drifted() bool {
 func (e *engine) repair(ctx context.Context, running bool) error {
 	loaded := ""
 	if running {
-		procs, err := e.process.processes()
+		procs, err := e.process.revive(ctx)
 		if err == nil && procs.worker != 0 {
 			loaded, err = e.process.loaded()
 		}
