@@ -20,7 +20,7 @@ import (
 
 // The agent's own exit statuses, which follow the shell's.
 const (
-	exitUsage      = 2
+	exitUsage      = 64 // Not 2, with which Go ends a program that crashes.
 	exitCannotRun  = 126
 	exitNotFound   = 127
 	exitSignalBase = 128

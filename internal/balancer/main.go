@@ -17,7 +17,7 @@ import (
 
 const (
 	exitFailure = 1
-	exitUsage   = 2
+	exitUsage   = 64
 )
 
 const usage = `peer-balancer runs load balancers on this host for a peer-apiserver's remote provider.

@@ -6,6 +6,7 @@ import (
 	"math/rand"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/quick"
 	"testing/synctest"
@@ -86,7 +87,9 @@ func testPeer() *v1alpha1.PeerEndpoint {
 // start runs a Heartbeat. stop returns what Run did.
 func start(t *testing.T, config Config) (beat *Heartbeat, stop func() error) {
 	t.Helper()
-	config.Peer = testPeer()
+	if config.Peer == nil {
+		config.Peer = testPeer()
+	}
 	beat, err := New(config)
 	if err != nil {
 		t.Fatal(err)
@@ -209,4 +212,30 @@ func TestBadConfigIsRefused(t *testing.T) {
 			t.Errorf("%s: accepted", name)
 		}
 	}
+}
+
+func TestAWriteThatFailedIsRetriedBesideTheHeartbeats(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var attempts atomic.Int32
+		server := &faulty{stored: testPeer(), patch: func(ctx context.Context) error {
+			attempts.Add(1)
+			return hang(ctx)
+		}}
+		start(t, Config{Client: server})
+		server.during(maxTimeout, nil)
+		if beats, _ := server.during(10*testDuration, nil); len(beats) != 30 || attempts.Load() < 3 {
+			t.Errorf("%d attempts to write, and %d heartbeats", attempts.Load(), len(beats))
+		}
+	})
+}
+
+func TestNoHeartbeatVouchesForAnotherPort(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server, peer := &faulty{stored: testPeer()}, testPeer()
+		server.stored.Spec.Ports, peer.Spec.Ports = []v1alpha1.PeerPort{{Port: 1}}, []v1alpha1.PeerPort{{Port: 2}}
+		start(t, Config{Client: server, Peer: peer})
+		if beats, _ := server.during(time.Minute, nil); len(beats) > 0 {
+			t.Errorf("it sent %d heartbeats", len(beats))
+		}
+	})
 }

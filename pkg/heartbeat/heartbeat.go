@@ -27,6 +27,7 @@ type Registration int
 const (
 	// Apply creates the object, or sets the given fields by server-side apply. A
 	// field that someone else has set to another value stays theirs, and is logged.
+	// If their ports lack one of the given ones, the lease is not taken.
 	Apply Registration = iota
 	// Replace creates the object, or overwrites its whole spec in one write,
 	// whoever made it. Labels and annotations that others added are kept.

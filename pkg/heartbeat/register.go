@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -24,30 +26,55 @@ import (
 // settings removes those that it no longer gives.
 const fieldManager = "peer-heartbeat"
 
-// register returns the UID of the object that it wrote, if any.
-func (h *Heartbeat) register(ctx context.Context) (types.UID, error) {
+// register returns the UID of the object, unless it is not ours to write. With
+// unwritten, the object will do for now, but the write has yet to succeed.
+func (h *Heartbeat) register(ctx context.Context) (uid types.UID, unwritten bool, err error) {
 	if h.config.Registration == LeaseOnly {
-		return "", nil
+		return "", false, nil
 	}
 	writing, cancel := context.WithTimeout(ctx, maxTimeout)
 	defer cancel()
-	write := h.apply
-	if h.config.Registration == Replace {
-		write = h.replace
-	}
-	peer, err := write(writing)
+	peer, err := h.write(writing)
 	if apierrors.IsInternalError(err) || writing.Err() != nil && err != nil {
 		// Heartbeats bypass admission, so a dead webhook need not keep a restarted peer out.
 		if stored := h.alreadyStored(ctx); stored != nil {
 			klog.FromContext(ctx).Error(err, "Cannot write the object; holding its lease as it is, since its labels, addresses and ports are right")
-			return stored.UID, nil
+			return stored.UID, true, nil
 		}
 	}
 	if err != nil {
-		return "", err
+		return "", false, err
+	}
+	return peer.UID, false, nil
+}
+
+func (h *Heartbeat) write(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
+	write := h.apply
+	if h.config.Registration == Replace {
+		write = h.replace
+	}
+	peer, err := write(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// A heartbeat would vouch for a port of which this process knows nothing.
+	for _, want := range h.config.Peer.Spec.Ports {
+		if !slices.ContainsFunc(peer.Spec.Ports, func(have v1alpha1.PeerPort) bool { return have.Port == want.Port }) {
+			return nil, fmt.Errorf("someone else has set spec.ports, and without the port %d; make the two agree, or hold only the lease", want.Port)
+		}
 	}
 	klog.FromContext(ctx).Info("Registered", "addresses", peer.Spec.Addresses, "drain", peer.Spec.Drain)
-	return peer.UID, nil
+	return peer, nil
+}
+
+// keepWriting tries until the write succeeds. It runs beside the heartbeats, which must not wait for it.
+func (h *Heartbeat) keepWriting(ctx context.Context) {
+	_ = wait.PollUntilContextCancel(ctx, maxRetry, false, func(ctx context.Context) (bool, error) {
+		ctx, cancel := context.WithTimeout(ctx, maxTimeout)
+		defer cancel()
+		_, err := h.write(ctx)
+		return err == nil, nil
+	})
 }
 
 // alreadyStored returns the stored object if it sends traffic where Config.Peer would.

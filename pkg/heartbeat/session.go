@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -34,10 +35,12 @@ type session struct {
 	reported   v1alpha1.LeaseState // empty until the lease has been acquired
 	acquired   *metav1.MicroTime   // by the server's clock
 	failures   int
+	// stopWriting ends the retries of a write, if there are any.
+	stopWriting func()
 }
 
 func newSession(h *Heartbeat) *session {
-	s := &session{Heartbeat: h, duration: defaultDuration}
+	s := &session{Heartbeat: h, duration: defaultDuration, stopWriting: func() {}}
 	if seconds := h.config.Peer.Spec.Lease.DurationSeconds; seconds > 0 {
 		s.duration = time.Duration(seconds) * time.Second
 	}
@@ -52,6 +55,7 @@ func (s *session) run(ctx context.Context) error {
 			return nil
 		}
 	}
+	defer func() { s.stopWriting() }()
 	var logged time.Time
 	for ctx.Err() == nil {
 		start := time.Now()
@@ -82,9 +86,19 @@ func (s *session) run(ctx context.Context) error {
 // step sends one heartbeat, after registering if need be.
 func (s *session) step(ctx context.Context) error {
 	if !s.registered {
-		uid, err := s.register(ctx)
+		s.stopWriting()
+		uid, unwritten, err := s.register(ctx)
 		if err != nil {
 			return fmt.Errorf("registering: %w", err)
+		}
+		if unwritten {
+			writing, cancel := context.WithCancel(ctx)
+			var writer sync.WaitGroup
+			writer.Go(func() { s.keepWriting(writing) })
+			s.stopWriting = func() {
+				cancel()
+				writer.Wait()
+			}
 		}
 		s.registered, s.uid = true, uid
 	}

@@ -71,8 +71,10 @@ func allowReplicaDiscovery(_ context.Context, a authorizer.Attributes) (authoriz
 }
 
 func (p *Proxy) authenticate(req *http.Request) (user.Info, error) {
-	if req.TLS == nil {
-		return nil, errors.New("no TLS")
+	// An aggregator passes on its clients' headers, and might have been given the same
+	// certificate. It never asks for this name.
+	if req.TLS == nil || req.TLS.ServerName != serverName {
+		return nil, errors.New("the connection was not made by one")
 	}
 	if err := p.trust.current.Load().verify(req.TLS.PeerCertificates); err != nil {
 		return nil, err

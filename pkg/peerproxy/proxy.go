@@ -123,11 +123,13 @@ func (p *Proxy) Run(ctx context.Context) {
 	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
 		return
 	}
+	known := roster{}
 	for {
-		var peers []*v1alpha1.PeerEndpoint
+		var stored []*v1alpha1.PeerEndpoint
 		for _, item := range store.List() {
-			peers = append(peers, item.(*v1alpha1.PeerEndpoint))
+			stored = append(stored, item.(*v1alpha1.PeerEndpoint))
 		}
+		peers, recheck := known.update(stored, time.Now())
 		routes := newRoutes(p.self, p.local, peers)
 		if p.routes.Swap(routes) == nil {
 			close(p.synced)
@@ -139,6 +141,7 @@ func (p *Proxy) Run(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-changed:
+		case <-recheck:
 		}
 	}
 }

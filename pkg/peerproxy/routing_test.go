@@ -199,6 +199,8 @@ func TestRequestMakesOneHopAtMost(t *testing.T) {
 		t.Errorf("got %+v, want the whole body after one refusal and one hop", got)
 	}
 	newer.stop()
+	// An open connection outlasts the listener by a moment.
+	old.await(dogsPath, http.StatusServiceUnavailable)
 	wantRetryLater(t, old.get(dogsPath), "only other replicas serve dogs in g/v1")
 }
 

@@ -35,9 +35,18 @@ func TestOnlyReplicasVouchForUsers(t *testing.T) {
 			certificate, err = tls.X509KeyPair(pair.Cert, pair.Key)
 			must(t, err)
 		}
-		got := server.do(server.request("", dogsPath, nil, userHeader, encodeUser(&user.DefaultInfo{Name: "root"})), certificate)
-		if got.code != test.want {
-			t.Errorf("%s: got %d, want %d", name, got.code, test.want)
+		request := server.request("", dogsPath, nil, userHeader, encodeUser(&user.DefaultInfo{Name: "root"}))
+		if got := server.do(request, certificate); got.code != http.StatusUnauthorized {
+			t.Errorf("%s, dialling as an aggregator does: got %d", name, got.code)
+		}
+		client := server.httpClient(certificate)
+		config := client.Transport.(*http.Transport).TLSClientConfig
+		config.ServerName, config.InsecureSkipVerify = serverName, true // Only the client's certificate is under test.
+		response, err := client.Do(request)
+		must(t, err)
+		_ = response.Body.Close()
+		if response.StatusCode != test.want {
+			t.Errorf("%s: got %d, want %d", name, response.StatusCode, test.want)
 		}
 	}
 }
