@@ -63,7 +63,9 @@ type engine struct {
 	// stale is set while HAProxy or the files may differ from the balancers.
 	stale bool
 	// failure is why the last repair failed. The next one is not before retryAt.
-	failure   error
+	failure error
+	// failing tells other goroutines that there is one.
+	failing   atomic.Bool
 	retryAt   time.Time
 	inspectAt time.Time
 

@@ -37,6 +37,7 @@ func (e *engine) supervise(ctx context.Context) {
 		e.retryAt = time.Now().Add(retryPeriod)
 	}
 	e.stale, e.failure = err != nil, err
+	e.failing.Store(err != nil)
 }
 
 // drifted reports whether the worker has gone or runs something else, or a parked balancer could listen now.

@@ -8,16 +8,18 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// Watch reports each balancer that is left out for want of its port, or taken back.
+// Watch reports each balancer that is left out for want of its port, or taken back,
+// and all of them when HAProxy starts or ceases to be beyond repair.
 func (p *Provider) Watch(ctx context.Context, changed func(provider.Ref)) {
 	var before balancers
+	var wasFailing bool
 	wait.UntilWithContext(ctx, func(context.Context) {
-		now := p.engine.current()
+		now, failing := p.engine.current(), p.engine.failing.Load()
 		for id, b := range now {
-			if wasParked := before[id] != nil && before[id].parked != nil; wasParked != (b.parked != nil) {
+			if wasParked := before[id] != nil && before[id].parked != nil; wasParked != (b.parked != nil) || failing != wasFailing {
 				changed(b.Ref)
 			}
 		}
-		before = now
+		before, wasFailing = now, failing
 	}, inspectPeriod)
 }

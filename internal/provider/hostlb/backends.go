@@ -3,6 +3,7 @@ package hostlb
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -34,7 +35,9 @@ func (h Host) Routes(spec *provider.Spec, backend *provider.Backend) ([]Route, *
 		route := Route{Target: netip.AddrPortFrom(backend.Addresses[0].Unmap(), port), CheckPort: port}
 		for _, address := range own {
 			// One connection would go round until the descriptors ran out.
-			if h.catches(netip.AddrPortFrom(address, listener.Port), route.Target) {
+			if slices.ContainsFunc(spec.Listeners, func(own provider.Listener) bool {
+				return own.Port == port && h.catches(netip.AddrPortFrom(address, port), route.Target)
+			}) {
 				return skip(v1alpha1.ReasonUnusableAddress, "%s is the balancer's own listener", route.Target)
 			}
 		}

@@ -125,3 +125,21 @@ func TestAWildcardListenerNeverSendsToItsOwnHost(t *testing.T) {
 		}
 	}
 }
+
+func TestNoListenerSendsToAnotherOfItsBalancer(t *testing.T) {
+	spec := provider.Spec{Listeners: []provider.Listener{
+		{Port: 80, Protocol: v1alpha1.ProtocolTCP, TargetPort: new(intstr.FromInt32(81))},
+		{Port: 81, Protocol: v1alpha1.ProtocolTCP, TargetPort: new(intstr.FromInt32(80))},
+	}}
+	if _, skipped := newHost(t, "192.0.2.1").Routes(&spec, &provider.Backend{Addresses: addresses("192.0.2.1")}); skipped == nil {
+		t.Error("the loop was accepted")
+	}
+}
+
+func TestAServicesAnnotationsAreNoReasonToRefuseIt(t *testing.T) {
+	spec := webSpec()
+	spec.Service, spec.Parameters = &v1alpha1.ServiceOrigin{}, map[string]string{"meta.helm.sh/release-name": "web"}
+	if err := newHost(t, "192.0.2.1").Check(spec); err != nil {
+		t.Error(err)
+	}
+}

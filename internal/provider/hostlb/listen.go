@@ -52,7 +52,8 @@ func (h Host) Check(spec provider.Spec) error {
 			return provider.Unsupported("spec.ports: port %d is %s, and this provider carries only TCP", listener.Port, listener.Protocol)
 		}
 	}
-	if len(spec.Parameters) > 0 {
+	// A Service's are its annotations, which are mostly meant for others.
+	if len(spec.Parameters) > 0 && spec.Service == nil {
 		return provider.Unsupported("spec.parameters: this provider takes none")
 	}
 	if spec.Service != nil && spec.Service.ExternalTrafficPolicy == "Local" {

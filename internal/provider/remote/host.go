@@ -53,6 +53,9 @@ type lane struct {
 	// failures counts failed changes in a row. The next try is due at retryAt.
 	failures int
 	retryAt  time.Time
+	// incumbent means that the host has taken the balancer at some time. Others
+	// are deferred by one ping when it returns, so that they get no incumbent's port.
+	incumbent, deferred bool
 }
 
 // result is a host's answer about a balancer.
@@ -67,7 +70,9 @@ type change struct {
 	deletes bool
 	send    func(context.Context) (provider.Status, error)
 	// after, if set, runs once the result is out and before the lane's next change.
-	after func(context.Context, error)
+	// It says whether a host that refused the spec has no stale backends all the same.
+	after    func(context.Context, error) bool
+	followed atomic.Bool
 }
 
 func newHost(c *client) *host {
@@ -115,7 +120,7 @@ func (h *host) run(l *lane) {
 		h.record(l, result{status: status, err: err})
 		c.finish(status, err)
 		if c.after != nil {
-			c.after(ctx, err)
+			c.followed.Store(c.after(ctx, err))
 		}
 		cancel()
 	}
@@ -133,7 +138,7 @@ func (h *host) record(l *lane, r result) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if r.err == nil {
-		l.failures = 0
+		l.failures, l.incumbent = 0, true
 	} else {
 		// Clients may still reach a host that we cannot.
 		r.status.Ingress = l.result.status.Ingress
@@ -171,8 +176,7 @@ func (h *host) caughtUp(ctx context.Context, id string) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	// A host that refuses a spec still follows the backends.
-	if _, refused := errors.AsType[*provider.RefusedError](latest.err); refused {
+	if _, refused := errors.AsType[*provider.RefusedError](latest.err); refused && latest.followed.Load() {
 		return nil
 	}
 	return latest.err

@@ -81,17 +81,19 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 				return postForStatus(ctx, h.client, protocol.PathEnsure, message)
 			},
 			// A host that alone refuses the spec must not be left with stale backends.
-			after: func(ctx context.Context, err error) {
+			after: func(ctx context.Context, err error) (followed bool) {
 				refusal, ok := errors.AsType[*protocol.Error](err)
 				if !ok || refusal.HeldSpec == nil {
-					return
+					return true
 				}
-				if <-decided; taken {
-					fallback := protocol.Ensure{Stamp: fallbackStamp, Request: request}
-					fallback.Spec, fallback.Previous = *refusal.HeldSpec, nil
-					// The refusal has this host retried in any case.
-					_, _ = postForStatus(ctx, h.client, protocol.PathEnsure, fallback)
+				if <-decided; !taken {
+					return false
 				}
+				fallback := protocol.Ensure{Stamp: fallbackStamp, Request: request}
+				fallback.Spec, fallback.Previous = *refusal.HeldSpec, nil
+				// The refusal has this host retried in any case.
+				_, err = postForStatus(ctx, h.client, protocol.PathEnsure, fallback)
+				return err == nil
 			},
 		}))
 	}
@@ -146,7 +148,8 @@ func (p *Provider) Delete(ctx context.Context, unwanted provider.Balancer) error
 	return nil
 }
 
-// Get returns what the hosts within reach have of the balancer.
+// Get returns what the hosts within reach have of the balancer. It is not found only
+// if every host says so: one that is away may have backends that an adoption must keep.
 func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.Status, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -155,7 +158,10 @@ func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.
 		return provider.Status{}, failed
 	}
 	var status provider.Status
-	err := provider.ErrNotFound
+	var err error
+	if len(failed) == 0 {
+		err = provider.ErrNotFound
+	}
 	for _, answer := range answers {
 		if answer != nil {
 			merge(&status, *answer)

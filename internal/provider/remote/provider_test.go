@@ -313,3 +313,22 @@ func TestAHostMustProveWhoItIs(t *testing.T) {
 		t.Errorf("Ensure = %v", err)
 	}
 }
+
+func TestABalancerIsAbsentOnlyIfEveryHostSaysSo(t *testing.T) {
+	f := newFixture(t)
+	if _, err := f.Get(t.Context(), request(80, "x").Balancer); !errors.Is(err, provider.ErrNotFound) {
+		t.Errorf("with both hosts empty: %v", err)
+	}
+	f.a.setFault(func(string, protocol.Ensure) *protocol.Error { return &protocol.Error{Message: "down"} })
+	if _, err := f.Get(t.Context(), request(80, "x").Balancer); err != nil {
+		t.Errorf("with one host away: %v", err)
+	}
+}
+
+func TestAReturningHostHearsOfItsIncumbentsFirst(t *testing.T) {
+	incumbent, challenger := provider.Ref{ID: "incumbent"}, provider.Ref{ID: "challenger"}
+	h := &host{lanes: map[string]*lane{"incumbent": {ref: incumbent, incumbent: true}, "challenger": {ref: challenger}}}
+	if first, second, third := h.due(true, false), h.due(false, false), h.due(false, false); fmt.Sprint(first, second, third) != "[{incumbent  }] [{challenger  }] []" {
+		t.Errorf("three pings asked for %v, %v and %v", first, second, third)
+	}
+}

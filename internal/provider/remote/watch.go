@@ -100,7 +100,11 @@ func (h *host) due(all, down bool) []provider.Ref {
 	for _, l := range h.lanes {
 		settled := l.reported != nil && !l.running
 		retry := l.result.err != nil && !down && time.Now().After(l.retryAt)
-		if all || settled && (retry || !l.reported.same(l.result)) {
+		wasDeferred := l.deferred
+		if l.deferred = all && !down && !l.incumbent; l.deferred {
+			continue
+		}
+		if all || wasDeferred || settled && (retry || !l.reported.same(l.result)) {
 			refs = append(refs, l.ref)
 		}
 	}
