@@ -24,18 +24,11 @@ type history struct {
 	random   *rand.Rand
 	services map[string]bool
 	nodes    map[string]*nodeState
-	// Node ports are chosen here, so that both clusters have the same. None is used twice.
-	lastPort int32
 }
 
 type nodeState struct{ excluded, tainted, identified bool }
 
 type step func(*testing.T, cluster)
-
-func (h *history) port() int32 {
-	h.lastPort++
-	return 30000 + h.lastPort
-}
 
 func (h *history) eligibleNodes() []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(h.nodes)), func(name string) bool { return h.nodes[name].excluded || h.nodes[name].tainted })
@@ -80,12 +73,13 @@ func (h *history) nodeStep(n int) step {
 	}
 }
 
+// serviceStep leaves node ports to the clusters. kube-apiserver leaks one that an
+// update asked for by number if that update loses a race, and then refuses the retry.
 func (h *history) serviceStep(name string) step {
-	port, n := h.port(), h.random.IntN(4)
+	n := h.random.IntN(4)
 	if !h.services[name] {
 		h.services[name] = true
 		service := newService(name)
-		service.Spec.Ports[0].NodePort = port
 		return func(t *testing.T, c cluster) {
 			c.awaitNoService(t, name)
 			c.createService(t, service)
@@ -99,7 +93,7 @@ func (h *history) serviceStep(name string) step {
 		func(spec *corev1.ServiceSpec, _ *metav1.ObjectMeta) {
 			spec.Ports = spec.Ports[:1]
 			if spec.Ports[0].Port = int32(80 + n); n > 1 {
-				spec.Ports = append(spec.Ports, corev1.ServicePort{Name: "b", Port: 53, Protocol: corev1.ProtocolUDP, NodePort: port})
+				spec.Ports = append(spec.Ports, corev1.ServicePort{Name: "b", Port: 53, Protocol: corev1.ProtocolUDP})
 			}
 		},
 		func(spec *corev1.ServiceSpec, _ *metav1.ObjectMeta) {
@@ -122,7 +116,7 @@ func (h *history) serviceStep(name string) step {
 			if spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal {
 				spec.ExternalTrafficPolicy, spec.HealthCheckNodePort = corev1.ServiceExternalTrafficPolicyCluster, 0
 			} else {
-				spec.ExternalTrafficPolicy, spec.HealthCheckNodePort = corev1.ServiceExternalTrafficPolicyLocal, port
+				spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal
 			}
 		},
 		func(spec *corev1.ServiceSpec, _ *metav1.ObjectMeta) {
@@ -134,8 +128,8 @@ func (h *history) serviceStep(name string) step {
 		c.editService(t, name, func(service *corev1.Service) {
 			if spec := &service.Spec; spec.Type == corev1.ServiceTypeLoadBalancer {
 				edit(spec, &service.ObjectMeta)
-			} else if spec.Type = corev1.ServiceTypeLoadBalancer; spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal {
-				spec.HealthCheckNodePort = port
+			} else {
+				spec.Type = corev1.ServiceTypeLoadBalancer
 			}
 		})
 	}

@@ -133,6 +133,11 @@ func (c cluster) outcomes(t *testing.T, h *history) (map[string]outcome, error) 
 				return nil, fmt.Errorf("%s: %w", service.Name, err)
 			}
 			out.Status.Ingress[0].IP, out.Spec.ClusterIP, out.Spec.ClusterIPs = "", "", nil
+			out.Spec = *out.Spec.DeepCopy()
+			out.Spec.HealthCheckNodePort = min(out.Spec.HealthCheckNodePort, 1)
+			for i := range out.Spec.Ports {
+				out.Spec.Ports[i].NodePort = 0
+			}
 			balancers++
 		}
 		all[service.Name] = out
