@@ -45,3 +45,14 @@ func TestIdentityIsStable(t *testing.T) {
 		t.Errorf("the ID is %s", got)
 	}
 }
+
+func FuzzAValidPortRangeHoldsPorts(f *testing.F) {
+	for _, seed := range []string{"443", "1024 - 9999", "0", "9-1", "1-65536", "-"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		if low, high, ok := PortRange(text).bounds(); ok && (low < 1 || low > high || high > 65535) {
+			t.Errorf("%q is read as %d to %d", text, low, high)
+		}
+	})
+}
