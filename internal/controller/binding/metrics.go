@@ -103,7 +103,8 @@ func (o *outcome) state() string {
 		return stateStalled
 	case o.deleting || o.held == nil || !o.current:
 		return statePending
-	case o.held.adopted || o.held.kept > 0 || o.held.status.Degraded != "":
+	}
+	if reason, _ := o.held.degraded(); reason != "" {
 		return stateDegraded
 	}
 	return stateProgrammed
