@@ -18,8 +18,3 @@ func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.BoolVar(&o.Enabled, "discover-kube-apiservers", o.Enabled,
 		"Keep a PeerEndpoint in kube-system for each kube-apiserver of the host cluster. Has no effect without a host cluster.")
 }
-
-// Validate returns what is wrong with the options. Either value is valid.
-func (o *Options) Validate() []error {
-	return nil
-}
