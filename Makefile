@@ -68,7 +68,9 @@ generate: ## Regenerate the code and the references that follow from the API typ
 	$(MAKE) build
 	hack/update-docs.sh
 
+# The linter caches findings by content but with their paths, so checkouts must not share a cache.
 .PHONY: lint
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 lint: ## Run golangci-lint over all code, tests included.
 	"$$(hack/tool.sh golangci-lint)" run
 
