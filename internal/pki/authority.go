@@ -43,12 +43,16 @@ func newAuthority(role Role, now time.Time) (*Authority, error) {
 	if err != nil {
 		return nil, err
 	}
-	return selfSign(pkix.Name{CommonName: "peer-apiserver " + string(role) + " CA"}, key, now)
+	return selfSign(&x509.Certificate{Subject: pkix.Name{CommonName: "peer-apiserver " + string(role) + " CA"}}, key, now)
 }
 
-func selfSign(subject pkix.Name, key crypto.Signer, now time.Time) (*Authority, error) {
+// selfSign takes only the name and the key ID from identity. Verifiers match both
+// byte for byte, and a name that is parsed and encoded again may differ.
+func selfSign(identity *x509.Certificate, key crypto.Signer, now time.Time) (*Authority, error) {
 	template := &x509.Certificate{
-		Subject:               subject,
+		Subject:               identity.Subject,
+		RawSubject:            identity.RawSubject,
+		SubjectKeyId:          identity.SubjectKeyId,
 		NotBefore:             now.Add(-backdate),
 		NotAfter:              now.Add(authorityLifetime),
 		KeyUsage:              x509.KeyUsageCertSign,
@@ -82,7 +86,7 @@ func (a *Authority) renewed(now time.Time) (*Authority, error) {
 	if now.Before(renewalTime(a.cert)) || a.cert.CheckSignatureFrom(a.cert) != nil {
 		return a, nil
 	}
-	return selfSign(a.cert.Subject, a.signer, now)
+	return selfSign(a.cert, a.signer, now)
 }
 
 // renewalTime is when two thirds of a certificate's life have passed.

@@ -3,6 +3,8 @@ package pki
 import (
 	"bytes"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"net/netip"
 	"net/url"
 	"os"
@@ -66,6 +68,37 @@ func TestAnAgeingAuthorityIsRenewedAndStillTrustsWhatItIssued(t *testing.T) {
 	subject := Subject{Name: "a", Client: true}
 	if !trusts(renewed, issue(t, old, subject)) || !trusts(old, issue(t, renewed, subject)) {
 		t.Error("the old and the new do not trust each other's certificates")
+	}
+}
+
+func TestRenewalKeepsTheNameAndKeyIDOfAnOperatorsAuthority(t *testing.T) {
+	// OpenSSL writes names as UTF8String, and Go as PrintableString.
+	commonName := asn1.RawValue{Tag: asn1.TagUTF8String, Bytes: []byte("operator")}
+	template := &x509.Certificate{
+		Subject:      pkix.Name{ExtraNames: []pkix.AttributeTypeAndValue{{Type: asn1.ObjectIdentifier{2, 5, 4, 3}, Value: commonName}}},
+		SubjectKeyId: []byte("the operator's"),
+		NotBefore:    time.Now().AddDate(-7, 0, 0), NotAfter: time.Now().AddDate(1, 0, 0),
+		IsCA: true, BasicConstraintsValid: true,
+	}
+	key := open(t, t.TempDir(), time.Now())[PeerRole].signer
+	pair, err := sign(template, key, template, key)
+	if err != nil {
+		t.Fatal(err)
+	}
+	old, err := parseAuthority(pair)
+	if err != nil {
+		t.Fatal(err)
+	}
+	renewed, err := old.renewed(time.Now())
+	if err != nil || renewed == old {
+		t.Fatalf("it was not renewed: %v", err)
+	}
+	cert := issue(t, old, Subject{Name: "a", Client: true})
+	if !trusts(renewed, cert) || !renewed.NamedAsIssuerOf(cert) {
+		t.Error("it no longer knows what it issued")
+	}
+	if !bytes.Equal(renewed.cert.SubjectKeyId, cert.AuthorityKeyId) {
+		t.Error("its key ID, by which OpenSSL finds an issuer, has changed")
 	}
 }
 
