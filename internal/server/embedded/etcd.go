@@ -14,6 +14,7 @@ import (
 	"github.com/gofrs/flock"
 	"go.etcd.io/etcd/client/pkg/v3/logutil"
 	"go.etcd.io/etcd/server/v3/embed"
+	"go.etcd.io/etcd/server/v3/storage"
 	"go.uber.org/zap"
 	"k8s.io/klog/v2"
 )
@@ -62,6 +63,10 @@ type Etcd struct {
 
 // Start runs etcd in a data directory that the caller has locked.
 func Start(ctx context.Context, dataDir string) (*Etcd, error) {
+	return start(ctx, dataDir, storage.DefaultQuotaBytes)
+}
+
+func start(ctx context.Context, dataDir string, quotaBytes int64) (*Etcd, error) {
 	e := &Etcd{logLevel: zap.NewAtomicLevelAt(zap.ErrorLevel)}
 	if _, err := os.Lstat(socketLink(dataDir)); err == nil {
 		klog.FromContext(ctx).Info("The last run did not shut down cleanly; recovering its acknowledged writes from etcd's log", "dataDir", dataDir)
@@ -72,6 +77,7 @@ func Start(ctx context.Context, dataDir string) (*Etcd, error) {
 	config := embed.NewConfig()
 	config.Name = memberName
 	config.Dir = Dir(dataDir)
+	config.QuotaBackendBytes = quotaBytes
 	logConfig := logutil.DefaultZapLoggerConfig
 	logConfig.Level, logConfig.DisableStacktrace = e.logLevel, true
 	logger, err := logConfig.Build()
