@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -121,8 +120,8 @@ func (p *storedProxy) Ensure(ctx context.Context, request provider.Request) (pro
 
 	// Traffic first, and then the disk, for which other balancers need not wait.
 	content, err := json.Marshal(b)
-	if old, _ := os.ReadFile(p.file(b.ID)); err == nil && !bytes.Equal(old, content) {
-		err = atomicfile.Write(p.file(b.ID), content, 0o600)
+	if err == nil {
+		err = atomicfile.Update(p.file(b.ID), content, 0o600)
 	}
 	if err != nil {
 		return status, fmt.Errorf("save the balancer: %w", err)
@@ -131,25 +130,13 @@ func (p *storedProxy) Ensure(ctx context.Context, request provider.Request) (pro
 }
 
 func (p *storedProxy) Delete(ctx context.Context, unwanted provider.Balancer) error {
-	if err := removeDurably(p.file(unwanted.ID)); err != nil {
+	if err := atomicfile.Remove(p.file(unwanted.ID)); err != nil {
 		return err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.balancers, unwanted.ID)
 	return p.Provider.Delete(ctx, unwanted)
-}
-
-// removeDurably keeps a loss of power from bringing a balancer back.
-func removeDurably(file string) error {
-	if err := os.Remove(file); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	dir, err := os.Open(filepath.Dir(file))
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
 }
 
 func (p *storedProxy) Get(ctx context.Context, wanted provider.Balancer) (provider.Status, error) {

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 
 	"github.com/gofrs/flock"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 )
 
 // The contents of the state directory. Only the state file cannot be made anew.
@@ -67,33 +69,23 @@ func (d *directory) socket(name string) socket {
 	return socket(fmt.Sprintf("/proc/self/fd/%d/%s", d.handle.Fd(), name))
 }
 
-// write replaces a file atomically, unless it has that content already.
+// write replaces a file atomically, unless it has that content already. It does not wait for the disk.
 func (d *directory) write(name string, content []byte) error {
-	return d.replace(name, content, func(*os.File) error { return nil })
-}
-
-// writeDurably is write for a file that has to survive a loss of power.
-func (d *directory) writeDurably(name string, content []byte) error {
-	return d.replace(name, content, (*os.File).Sync)
-}
-
-func (d *directory) replace(name string, content []byte, flush func(*os.File) error) error {
 	path := d.path(name)
 	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, content) {
 		return nil
 	}
-	file, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
+	temporary := path + ".new"
+	if err := os.WriteFile(temporary, content, 0o600); err != nil {
+		_ = os.Remove(temporary)
 		return err
 	}
-	_, err = file.Write(content)
-	if err = errors.Join(err, flush(file), file.Close()); err != nil {
-		return errors.Join(err, os.Remove(file.Name()))
-	}
-	if err := os.Rename(file.Name(), path); err != nil {
-		return err
-	}
-	return flush(d.handle)
+	return os.Rename(temporary, path)
+}
+
+// writeDurably is write for a file that has to survive a loss of power.
+func (d *directory) writeDurably(name string, content []byte) error {
+	return atomicfile.Update(d.path(name), content, 0o600)
 }
 
 func (d *directory) writeIncludes(b *balancer) error {
