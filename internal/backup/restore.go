@@ -6,12 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
-	"time"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
 )
@@ -42,23 +41,10 @@ func Restore(archive io.Reader, dataDir string) (aside string, err error) {
 	if err := embedded.Restore(filepath.Join(staging, snapshotName), staging); err != nil {
 		return "", fmt.Errorf("not a usable backup: %w", err)
 	}
-
-	for _, dir := range []func(string) string{pki.Dir, embedded.Dir} {
-		if _, err := os.Lstat(dir(dataDir)); !errors.Is(err, fs.ErrNotExist) {
-			if aside == "" {
-				if aside, err = os.MkdirTemp(dataDir, "before-restore-"+time.Now().UTC().Format("20060102T150405Z")+"-*"); err != nil {
-					return "", err
-				}
-			}
-			if err := os.Rename(dir(dataDir), dir(aside)); err != nil {
-				return aside, err
-			}
-		}
-		if err := os.Rename(dir(staging), dir(dataDir)); err != nil {
-			return aside, err
-		}
+	if err := atomicfile.SyncDir(pki.Dir(staging)); err != nil {
+		return "", err
 	}
-	return aside, nil
+	return swap(staging, dataDir)
 }
 
 func unpack(in io.Reader, dir string) error {

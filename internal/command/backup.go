@@ -1,14 +1,14 @@
 package command
 
 import (
-	"errors"
 	"fmt"
+	"io"
 	"os"
-	"path/filepath"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 	"github.com/peer-apiserver/peer-apiserver/internal/backup"
 	"github.com/peer-apiserver/peer-apiserver/internal/server"
 )
@@ -33,15 +33,11 @@ The server may be running or not. The file holds private keys: guard it like the
 				return backup.Write(command.Context(), dataDir, command.OutOrStdout())
 			}
 			// A backup that fails must not replace one that is good.
-			file, err := os.CreateTemp(filepath.Dir(args[0]), ".backup-*")
+			err := atomicfile.Stream(args[0], 0o600, func(file io.Writer) error { return backup.Write(command.Context(), dataDir, file) })
 			if err != nil {
 				return fmt.Errorf("cannot write %s: %w", args[0], err)
 			}
-			defer os.Remove(file.Name())
-			if err := errors.Join(backup.Write(command.Context(), dataDir, file), file.Sync(), file.Close()); err != nil {
-				return err
-			}
-			return os.Rename(file.Name(), args[0])
+			return nil
 		},
 	}
 	addDataDir(command.Flags(), &dataDir)

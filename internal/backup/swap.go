@@ -1,0 +1,54 @@
+package backup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+)
+
+type move struct{ from, to string }
+
+// swap puts the staged keys and etcd in place, both or neither, and returns the folder that has the old ones.
+func swap(staging, dataDir string) (string, error) {
+	aside, err := os.MkdirTemp(dataDir, "before-restore-"+time.Now().UTC().Format("20060102T150405Z")+"-*")
+	if err != nil {
+		return "", err
+	}
+	var out, in []move
+	for _, dir := range []func(string) string{pki.Dir, embedded.Dir} {
+		if _, err := os.Lstat(dir(dataDir)); !errors.Is(err, fs.ErrNotExist) {
+			out = append(out, move{dir(dataDir), dir(aside)})
+		}
+		in = append(in, move{dir(staging), dir(dataDir)})
+	}
+	// In this order, not even a crash leaves one server's keys with another's etcd.
+	err = errors.Join(moveAll(slices.Concat(out, in)), atomicfile.SyncDir(aside), atomicfile.SyncDir(dataDir))
+	// Only an empty folder can be removed.
+	if os.Remove(aside) == nil {
+		return "", err
+	}
+	if err != nil {
+		return "", fmt.Errorf("%w; what the directory held is in %s", err, aside)
+	}
+	return aside, nil
+}
+
+// moveAll takes back the earlier moves if one fails, as that of a mount point does.
+func moveAll(moves []move) error {
+	for i, next := range moves {
+		if err := os.Rename(next.from, next.to); err != nil {
+			for _, done := range slices.Backward(moves[:i]) {
+				err = errors.Join(err, os.Rename(done.to, done.from))
+			}
+			return err
+		}
+	}
+	return nil
+}

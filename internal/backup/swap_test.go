@@ -1,0 +1,33 @@
+package backup
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+)
+
+func TestASwapThatFailsHalfWayIsUndone(t *testing.T) {
+	for name, staged := range map[string]func(string) string{"pki alone": pki.Dir, "etcd alone": embedded.Dir} {
+		t.Run(name, func(t *testing.T) {
+			dataDir, staging := t.TempDir(), t.TempDir()
+			want := []string{filepath.Join(embedded.Dir(dataDir), "old"), filepath.Join(pki.Dir(dataDir), "old")}
+			for _, dir := range append([]string{filepath.Join(staged(staging), "new")}, want...) {
+				if err := os.MkdirAll(dir, 0o700); err != nil {
+					t.Fatal(err)
+				}
+			}
+			if _, err := swap(staging, dataDir); err == nil {
+				t.Fatal("the swap succeeded with a directory missing")
+			}
+			got, _ := filepath.Glob(filepath.Join(dataDir, "*", "*"))
+			if diff := cmp.Diff(want, got); diff != "" {
+				t.Errorf("the data directory changed:\n%s", diff)
+			}
+		})
+	}
+}
