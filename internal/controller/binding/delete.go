@@ -37,6 +37,7 @@ func (c *Controller) remove(ctx context.Context, e *entry, binding *v1alpha1.LBB
 
 	switch {
 	case w.deleted || binding.Spec.DeletionPolicy == v1alpha1.DeletionPolicyRetain:
+		// The provider is not told of a retained balancer, so what it remembers of one stays in memory.
 	case e.lane.provider == nil && applied != nil:
 		w.refusal = c.unknownProvider(binding)
 		w.refusal.Message = "the balancer cannot be removed, because this server has no provider named " + binding.Spec.Provider +
@@ -44,10 +45,9 @@ func (c *Controller) remove(ctx context.Context, e *entry, binding *v1alpha1.LBB
 		c.publish(e, binding)
 		return
 	case e.lane.provider != nil:
-		// A deletion that ends at once should not race with a report that it has begun.
-		announce := time.AfterFunc(time.Second, func() { c.publishOutcome(e, &outcome{generation: binding.Generation, deleting: true}) })
+		stop := c.announceDeletion(e, binding)
 		err := c.deleteBalancer(ctx, e, applied, &binding.Spec)
-		announce.Stop()
+		stop()
 		if err != nil {
 			if w.settle(ctx, err); ctx.Err() == nil && !errors.Is(err, errDeposed) {
 				c.publish(e, binding)
@@ -62,6 +62,25 @@ func (c *Controller) remove(ctx context.Context, e *entry, binding *v1alpha1.LBB
 	if err := c.dropFinalizer(ctx, binding); err != nil {
 		klog.FromContext(ctx).Error(err, "Cannot remove the finalizer")
 		w.retry.until = time.Now().Add(time.Second)
+	}
+}
+
+// announceDeletion reports that a deletion has begun, unless stop is called soon:
+// one that ends at once should not race with that report. None is made after stop returns.
+func (c *Controller) announceDeletion(e *entry, binding *v1alpha1.LBBinding) (stop func()) {
+	if e.work.failure != nil {
+		// The last attempt's error says more.
+		return func() {}
+	}
+	announced := make(chan struct{})
+	timer := time.AfterFunc(time.Second, func() {
+		defer close(announced)
+		c.publishOutcome(e, &outcome{generation: binding.Generation, deleting: true})
+	})
+	return func() {
+		if !timer.Stop() {
+			<-announced
+		}
 	}
 }
 
