@@ -2,6 +2,7 @@ package binding
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -105,14 +106,10 @@ func (c *Controller) awaited(ctx context.Context, peer string, holds []heldBy) s
 	}
 	for _, h := range holds {
 		binding, until := h.entry.key.Name, h.until.UTC().Format(time.RFC3339)
-		reporter := h.entry.lane.connectionReporter()
-		if reporter == nil {
-			if h.doubtful {
-				continue
-			}
+		connected, err := c.connected(ctx, h)
+		if errors.Is(err, errors.ErrUnsupported) && !h.doubtful {
 			return fmt.Sprintf("Waiting until %s for the binding %s, whose provider does not report connections.", until, binding)
 		}
-		connected, err := c.connected(ctx, reporter, h)
 		if err != nil && !h.doubtful || slices.Contains(connected, peer) {
 			return fmt.Sprintf("Waiting until %s at the latest for connections through the binding %s to end.", until, binding)
 		}
@@ -122,8 +119,12 @@ func (c *Controller) awaited(ctx context.Context, peer string, holds []heldBy) s
 
 // connected shares one answer among the peers of a balancer, if it is recent and
 // from after the peer left service.
-func (c *Controller) connected(ctx context.Context, reporter provider.ConnectionReporter, h heldBy) ([]string, error) {
+func (c *Controller) connected(ctx context.Context, h heldBy) ([]string, error) {
 	e, now := h.entry, time.Now()
+	reporter := e.lane.connectionReporter()
+	if reporter == nil {
+		return nil, errors.ErrUnsupported
+	}
 	c.mu.Lock()
 	names, askedAt := e.holds.connected, e.holds.askedAt
 	c.mu.Unlock()

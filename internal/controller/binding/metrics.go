@@ -69,12 +69,12 @@ func (m *Metrics) Reset() {
 }
 
 func (m *Metrics) observeCall(name, verb string, err error, took time.Duration) {
-	result := "error"
+	result, optional := "error", verb == "list" || verb == "connected"
 	if _, pending := errors.AsType[*provider.RetryError](err); pending {
 		result = "pending"
 	} else if _, refused := errors.AsType[*provider.RefusedError](err); refused {
 		result = "refused"
-	} else if err == nil || errors.Is(err, provider.ErrNotFound) {
+	} else if err == nil || errors.Is(err, provider.ErrNotFound) || optional && errors.Is(err, errors.ErrUnsupported) {
 		result = "success"
 	}
 	m.calls.WithLabelValues(name, verb, result).Inc()

@@ -1,0 +1,31 @@
+package integration
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// barePlugin finds only at run time that it lacks an optional call.
+type barePlugin struct{ *fakeCloud }
+
+func (barePlugin) Connected(context.Context, provider.Ref) ([]string, error) {
+	return nil, errors.ErrUnsupported
+}
+
+func TestADrainSaysWhenAPluginReportsNoConnections(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, func(o *server.Options) {
+		o.ExtraProviders["bare"] = &binding.Provider{Provider: barePlugin{newFakeCloud()}}
+	}).in(t)
+	s.addPeer("a")
+	s.addBinding("web", func(spec *v1alpha1.LBBindingSpec) { spec.Provider, spec.DrainTimeoutSeconds = "bare", new(int32(600)) })
+	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
+	s.patchPeer("a", `{"spec":{"drain":true}}`)
+	eventually(t, s.peerIs("a", "Drained", "False/Draining", "does not report connections"))
+}
