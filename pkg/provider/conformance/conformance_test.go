@@ -23,6 +23,8 @@ type memory struct {
 
 	mu      sync.Mutex
 	targets map[string][]netip.Addr
+	// starting has the next Get ask to be repeated, as the contract allows.
+	starting bool
 }
 
 var ingress = []v1alpha1.Ingress{{Hostname: "balancer.example"}}
@@ -32,6 +34,10 @@ func (*memory) Check(context.Context, provider.Spec) error { return nil }
 func (m *memory) Get(_ context.Context, b provider.Balancer) (provider.Status, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if m.starting {
+		m.starting = false
+		return provider.Status{}, &provider.RetryError{Message: "starting"}
+	}
 	if _, ok := m.targets[b.ID]; !ok {
 		return provider.Status{}, provider.ErrNotFound
 	}
@@ -80,6 +86,7 @@ func TestMemory(t *testing.T) {
 	conformance.Run(t, conformance.Config{
 		New: func(*testing.T) provider.Provider { return m },
 		Restart: func(*testing.T, provider.Provider) provider.Provider {
+			m.starting = true
 			if m.fault == "forgets" {
 				clear(m.targets)
 			}

@@ -159,6 +159,10 @@ func (f *fixture) remove(request provider.Request) {
 	}
 }
 
-func (f *fixture) get(request provider.Request) (provider.Status, error) {
-	return f.provider.Get(f.Context(), request.Balancer)
+func (f *fixture) get(request provider.Request) (status provider.Status, err error) {
+	err = call(func(ctx context.Context) error {
+		status, err = f.provider.Get(ctx, request.Balancer)
+		return err
+	})
+	return status, err
 }
