@@ -51,6 +51,10 @@ rules:
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [get, list, watch, create, update, delete]
+# --load-balancer-class and --handle-unclassed-services.
+- apiGroups: [""]
+  resources: [services/status]
+  verbs: [update]
 # Discovery asks each kube-apiserver.
 - nonResourceURLs: [/readyz, /version]
   verbs: [get]

@@ -26,8 +26,3 @@ patches:
     - {op: add, path: /spec/template/spec/containers/0/args/-, value: --cloud-provider=aws}
     - {op: add, path: /spec/template/spec/containers/0/args/-, value: --cloud-config=/etc/peer-apiserver/aws/cloud.conf}
     - {op: add, path: /spec/template/spec/containers/0/args/-, value: --load-balancer-class=peer-apiserver.io/aws}
-- target: {kind: ClusterRole, name: "peer-apiserver:server"}
-  patch: |-
-    - op: add
-      path: /rules/-
-      value: {apiGroups: [""], resources: [services/status], verbs: [update]}
