@@ -8,6 +8,7 @@ import (
 	"maps"
 
 	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
@@ -47,10 +48,28 @@ func (o *Options) providerConfiguration() (*providers.Configuration, error) {
 	for _, err := range config.Validate(!o.Standalone) {
 		errs = append(errs, fmt.Errorf("--provider-config %s: %w", o.ProviderConfig, err))
 	}
-	if o.handlesServices() && config.Default == "" && len(config.Providers) > 1 {
-		errs = append(errs, fmt.Errorf("--provider-config %s must name a default, which is the provider for Services", o.ProviderConfig))
+	if o.handlesServices() {
+		errs = append(errs, o.checkProviderForServices(config))
 	}
 	return config, errors.Join(errs...)
+}
+
+// checkProviderForServices refuses a default provider that would refuse every Service.
+func (o *Options) checkProviderForServices(config *providers.Configuration) error {
+	if config.Default == "" && len(config.Providers) > 1 {
+		return fmt.Errorf("--provider-config %s must name a default, which is the provider for Services", o.ProviderConfig)
+	}
+	const problem = "--load-balancer-class and --handle-unclassed-services need a provider that can serve Services, but the default provider"
+	for _, entry := range config.Providers {
+		switch {
+		case config.Default != "" && entry.Name != config.Default:
+		case entry.Service != nil:
+			return fmt.Errorf("%s, %s, gives no external address; make another the default, with --cloud-provider or --provider-config", problem, entry.Name)
+		case !ptr.Deref(entry.Allow.NodeSelector, true):
+			return fmt.Errorf("%s, %s, has allow.nodeSelector: false, and a Service's backends are Nodes", problem, entry.Name)
+		}
+	}
+	return nil
 }
 
 func (o *Options) handlesServices() bool {
