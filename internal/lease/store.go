@@ -37,15 +37,18 @@ type Store struct {
 	client   *clientv3.Client
 	prefix   string
 	inFlight chan struct{}
-	renewals *metrics.CounterVec
+	// idleStreams has room for as many as can be in use at once.
+	idleStreams chan *keepAliveStream
+	renewals    *metrics.CounterVec
 }
 
 // NewStore returns a Store whose keys are under keyPrefix, which nothing else may use.
 func NewStore(client *clientv3.Client, keyPrefix string, register func(...metrics.Registerable)) *Store {
 	s := &Store{
-		client:   client,
-		prefix:   strings.TrimSuffix(keyPrefix, "/") + "/",
-		inFlight: make(chan struct{}, maxCallsInFlight),
+		client:      client,
+		prefix:      strings.TrimSuffix(keyPrefix, "/") + "/",
+		inFlight:    make(chan struct{}, maxCallsInFlight),
+		idleStreams: make(chan *keepAliveStream, maxCallsInFlight),
 		renewals: metrics.NewCounterVec(&metrics.CounterOpts{
 			Name:           "peer_apiserver_lease_renewals_total",
 			Help:           "Keep-alives that this replica sent to etcd, by result: renewed, ended or error.",
@@ -77,10 +80,7 @@ func (s *Store) Grant(ctx context.Context, peer types.UID, tenure string, ttl ti
 // if the tenure has lapsed, was revoked, or was granted with another ttl.
 func (s *Store) Renew(ctx context.Context, peer types.UID, tenure string, ttl time.Duration) (bool, error) {
 	id := s.leaseID(peer, tenure, ttl)
-	err := s.call(ctx, renewTimeout, func(ctx context.Context) error {
-		_, err := s.client.KeepAliveOnce(ctx, id)
-		return err
-	})
+	err := s.call(ctx, renewTimeout, func(ctx context.Context) error { return s.keepAlive(ctx, id) })
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		// Only a lapse justifies a new grant: to answer a slow etcd with writes
 		// would slow it further.
