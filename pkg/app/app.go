@@ -17,10 +17,12 @@ import (
 	"k8s.io/component-base/logs"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/command"
+	"github.com/peer-apiserver/peer-apiserver/internal/gcpace"
 )
 
 // Main runs peer-apiserver with the process's arguments, and exits.
 func Main() {
+	gcpace.Start()
 	logs.InitLogs()
 	err := command.New().ExecuteContext(genericapiserver.SetupSignalContext())
 	logs.FlushLogs()

@@ -1,0 +1,43 @@
+package gcpace
+
+import (
+	"runtime"
+	"runtime/metrics"
+	"testing"
+	"time"
+)
+
+func TestPercent(t *testing.T) {
+	for mebibytes, want := range map[uint64]int{0: 450, 12: 450, 48: 150, 96: 100, 480: 60, 1 << 20: 50} {
+		if got := percent(mebibytes << 20); got != want {
+			t.Errorf("with %d MiB live: %d%%, want %d%%", mebibytes, got, want)
+		}
+	}
+}
+
+func TestThePaceFollowsTheHeapUnlessGOGCIsSet(t *testing.T) {
+	current := func() uint64 {
+		sample := []metrics.Sample{{Name: "/gc/gogc:percent"}}
+		metrics.Read(sample)
+		return sample[0].Value.Uint64()
+	}
+	await := func(what string, reached func(percent uint64) bool) {
+		t.Helper()
+		for deadline := time.Now().Add(time.Minute); !reached(current()); time.Sleep(time.Millisecond) {
+			if runtime.GC(); time.Now().After(deadline) {
+				t.Fatalf("with %s the pace stays %d%%", what, current())
+			}
+		}
+	}
+	before := current()
+	t.Setenv("GOGC", "100")
+	if Start(); current() != before {
+		t.Fatalf("GOGC is set, yet the pace became %d%%", current())
+	}
+	t.Setenv("GOGC", "")
+	Start()
+	held := make([]byte, 200<<20)
+	await("a large heap", func(percent uint64) bool { return percent < 80 })
+	runtime.KeepAlive(held)
+	await("a small heap", func(percent uint64) bool { return percent > 200 })
+}
