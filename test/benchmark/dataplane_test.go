@@ -24,15 +24,22 @@ const (
 	ping, download = 'p', 'd'
 )
 
-func startProxy(t *testing.T, backendPort int) (string, *framework.Server) {
+// balancer is a data plane that is running. Only ours has a server.
+type balancer struct {
+	address string
+	process *framework.Process
+	server  *framework.Server
+}
+
+func startProxy(t *testing.T, backendPort int) balancer {
 	server := framework.StartServer(t, framework.ServerOptions{})
 	_, err := server.Peering.PeerEndpoints(namespace).Create(t.Context(), localPeer("backend", backendPort), metav1.CreateOptions{})
 	framework.Must(t, err)
-	return listen(t, server), server
+	return balancer{address: listen(t, server), process: server.Process, server: server}
 }
 
 // startHAProxy runs HAProxy at its best: no log, no checks, and splicing.
-func startHAProxy(t *testing.T, backendPort int) (string, *framework.Server) {
+func startHAProxy(t *testing.T, backendPort int) balancer {
 	address := framework.HostPort(framework.Loopback, framework.FreePort())
 	config := framework.WriteFile(t, "haproxy.cfg", fmt.Sprintf(`global
   maxconn 4000
@@ -46,15 +53,15 @@ listen lb
   bind %s
   server backend %s
 `, mebi, address, framework.HostPort(framework.Loopback, backendPort)))
-	framework.Start(t, framework.Command{Path: framework.Tool(t, "haproxy", ""), Args: []string{"-db", "-f", config}})
-	return address, nil
+	process := framework.Start(t, framework.Command{Path: framework.Tool(t, "haproxy", ""), Args: []string{"-db", "-f", config}})
+	return balancer{address: address, process: process}
 }
 
-func dataPlane(start func(*testing.T, int) (string, *framework.Server)) func(*testing.T) figures {
+func dataPlane(start func(*testing.T, int) balancer) func(*testing.T) figures {
 	return func(t *testing.T) figures {
-		address, server := start(t, startSource(t))
+		lb := start(t, startSource(t))
 		dial := func() (net.Conn, error) {
-			conn, err := net.DialTimeout("tcp", address, 10*time.Second)
+			conn, err := net.DialTimeout("tcp", lb.address, 10*time.Second)
 			if err != nil {
 				return nil, err
 			}
@@ -87,9 +94,10 @@ func dataPlane(start func(*testing.T, int) (string, *framework.Server)) func(*te
 				return errors.Join(writeErr, readErr)
 			})
 		}
-		measured := figures{"proxy-throughput": perSecond(t, downloads)}
-		defer profile(t, server, "proxy-connections", 4)()
-		measured["proxy-connections"] = perSecond(t, slices.Repeat([]func() error{connect}, clients))
+		measured, involved := figures{}, programs{"balancer": lb.process}
+		measured.rate(t, "proxy-throughput", downloads, involved)
+		defer profile(t, lb.server, "proxy-connections", 4)()
+		measured.rate(t, "proxy-connections", slices.Repeat([]func() error{connect}, clients), involved)
 		return measured
 	}
 }

@@ -25,6 +25,7 @@ import (
 
 const (
 	peersPerBinding = 10
+	leaseSeconds    = 15
 	fleetDuration   = 2 * time.Minute
 	joinTimeout     = 5 * time.Minute
 )
@@ -55,7 +56,7 @@ func fleet(size int) func(*testing.T) figures {
 			peer := localPeer(fmt.Sprint("peer-", n), 8080)
 			peer.Labels = group(n / peersPerBinding)
 			peer.Spec.Addresses[0] = netip.AddrFrom4([4]byte{127, 1, byte(n >> 8), byte(n)}).String()
-			peer.Spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: 15}
+			peer.Spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: leaseSeconds}
 			pair, err := authority.Issue(pki.Peer{Namespace: namespace, Name: peer.Name, Labels: peer.Labels}.Subject(), time.Hour)
 			framework.Must(t, err)
 			config := rest.AnonymousClientConfig(server.Config)
@@ -84,14 +85,19 @@ func fleet(size int) func(*testing.T) figures {
 
 		name := fmt.Sprint("fleet-", size)
 		wait := profile(t, server, name, 10)
-		cpu := processes{server.Process}.cpu(t)
+		renewals := func() float64 { return server.Metric(t, "peer_apiserver_lease_renewals_total", `result="renewed"`) }
+		renewed, cpu := renewals(), processes{server.Process}.cpu(t)
 		time.Sleep(fleetDuration)
 		cpu = processes{server.Process}.cpu(t) - cpu
+		// A server that fell behind would have spent less, and must not pass for that.
+		if renewed = renewals() - renewed; renewed < 0.98*float64(size)*fleetDuration.Seconds()/(leaseSeconds/3) {
+			t.Errorf("%d peers renewed only %.0f times in %v", size, renewed, fleetDuration)
+		}
 		peak := peakMiB(t, server.Process)
 		if wait(); *profiles != "" {
 			saveProfile(t, server, name+"-heap.prof", "heap")
 		}
-		return figures{"fleet-expiries": float64(lost.Load()), "fleet-peak": peak, "fleet-memory": peak, "fleet-cpu": cpu.Seconds()}
+		return figures{"fleet-expiries": float64(lost.Load()), "fleet-peak": peak, "fleet-memory": peak, "fleet-cpu": cpu.Seconds(), "fleet-renewals": renewed}
 	}
 }
 

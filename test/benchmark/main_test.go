@@ -49,6 +49,7 @@ func TestBenchmark(t *testing.T) {
 	if err != nil || *rounds < 1 {
 		t.Fatalf("-rows must be a regular expression and -rounds at least 1 (error: %v)", err)
 	}
+	began := time.Now()
 	var results []result
 	var names []string
 	for _, e := range experiments {
@@ -63,6 +64,7 @@ func TestBenchmark(t *testing.T) {
 		t.Fatalf("-rows=%s matches none of %v", *rows, names)
 	}
 	printTable(os.Stdout, results)
+	fmt.Printf("\nThe run took %.1f minutes.\n", time.Since(began).Minutes())
 }
 
 func (e experiment) run(t *testing.T) []result {

@@ -67,9 +67,21 @@ func forEach(t *testing.T, n int, job func(i int) error) {
 	framework.Must(t, errors.Join(errs...))
 }
 
-// perSecond has each worker repeat its operation, and returns their joint rate once warm.
-func perSecond(t *testing.T, workers []func() error) float64 {
+// programs are those that take part in some work, by name.
+type programs map[string]*framework.Process
+
+// rate has each worker repeat its operation, and records their joint rate once warm.
+// Under NAME/PROGRAM it records the microseconds of CPU time that an operation cost
+// each program, which shows whose the limit is.
+func (f figures) rate(t *testing.T, name string, workers []func() error, involved programs) {
 	t.Helper()
+	spent := func() map[string]time.Duration {
+		all := map[string]time.Duration{"load-generator": cpuOf(t, os.Getpid())}
+		for program, process := range involved {
+			all[program] = cpuOf(t, process.PID())
+		}
+		return all
+	}
 	var done atomic.Int64
 	from := time.Now().Add(warmUp)
 	until := from.Add(window)
@@ -85,9 +97,14 @@ func perSecond(t *testing.T, workers []func() error) float64 {
 			}
 		})
 	}
+	time.Sleep(time.Until(from))
+	before := spent()
 	group.Wait()
 	framework.Must(t, errors.Join(errs...))
-	return float64(done.Load()) / window.Seconds()
+	f[name] = float64(done.Load()) / window.Seconds()
+	for program, after := range spent() {
+		f[name+"/"+program] = float64((after - before[program]).Microseconds()) / float64(done.Load())
+	}
 }
 
 // processes are the programs that are charged for some work. The load generator is not among them.
@@ -96,16 +113,22 @@ type processes []*framework.Process
 // cpu returns the user and system time used so far.
 func (all processes) cpu(t *testing.T) (total time.Duration) {
 	t.Helper()
-	const tick = 10 * time.Millisecond
 	for _, p := range all {
-		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p.PID()))
+		total += cpuOf(t, p.PID())
+	}
+	return total
+}
+
+func cpuOf(t *testing.T, pid int) (total time.Duration) {
+	t.Helper()
+	const tick = 10 * time.Millisecond
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	framework.Must(t, err)
+	_, afterName, _ := strings.Cut(string(stat), ") ")
+	for _, field := range strings.Fields(afterName)[11:13] {
+		ticks, err := strconv.Atoi(field)
 		framework.Must(t, err)
-		_, afterName, _ := strings.Cut(string(stat), ") ")
-		for _, field := range strings.Fields(afterName)[11:13] {
-			ticks, err := strconv.Atoi(field)
-			framework.Must(t, err)
-			total += time.Duration(ticks) * tick
-		}
+		total += time.Duration(ticks) * tick
 	}
 	return total
 }

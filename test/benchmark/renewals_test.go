@@ -45,12 +45,15 @@ func ourRenewals(t *testing.T) figures {
 	})
 	processes{kube.Process, server.Process}.awaitIdle(t)
 
+	measured, revisions := figures{}, countRevisions(t, etcd)
+	involved := programs{"peer-apiserver": server.Process, "kube-apiserver": kube.Process, "etcd": etcd.Members[0].Process}
 	wait := profile(t, server, "renew-direct", 4)
-	measured := directRenewals(t, etcd, direct)
+	measured.rate(t, "renew-direct", direct, involved)
 	wait()
 	watch(t, kube.Config, "/apis/"+v1alpha1.SchemeGroupVersion.String()+"/namespaces/"+namespace+"/peerendpoints")
 	defer profile(t, server, "renew-aggregated", 4)()
-	measured["renew-aggregated"] = perSecond(t, renewers(kube.Config))
+	measured.rate(t, "renew-aggregated", renewers(kube.Config), involved)
+	measured["renew-revisions"] = revisions()
 	return measured
 }
 
@@ -72,13 +75,16 @@ func leaseUpdates(t *testing.T) figures {
 	}
 	processes{kube.Process}.awaitIdle(t)
 
-	measured := directRenewals(t, kube.Etcd, renewers)
+	measured, revisions := figures{}, countRevisions(t, kube.Etcd)
+	involved := programs{"kube-apiserver": kube.Process, "etcd": kube.Etcd.Members[0].Process}
+	measured.rate(t, "renew-direct", renewers, involved)
 	watch(t, kube.Config, "/apis/coordination.k8s.io/v1/namespaces/"+namespace+"/leases")
-	measured["renew-aggregated"] = perSecond(t, renewers)
+	measured.rate(t, "renew-aggregated", renewers, involved)
+	measured["renew-revisions"] = revisions()
 	return measured
 }
 
-func directRenewals(t *testing.T, etcd *framework.Etcd, renewers []func() error) figures {
+func countRevisions(t *testing.T, etcd *framework.Etcd) (since func() float64) {
 	client := etcd.Client(t)
 	revision := func() int64 {
 		response, err := client.Get(t.Context(), "any")
@@ -86,8 +92,7 @@ func directRenewals(t *testing.T, etcd *framework.Etcd, renewers []func() error)
 		return response.Header.Revision
 	}
 	before := revision()
-	rate := perSecond(t, renewers)
-	return figures{"renew-direct": rate, "renew-revisions": float64(revision() - before)}
+	return func() float64 { return float64(revision() - before) }
 }
 
 // watch opens the watches. They do not decode: real watchers do that on other machines.

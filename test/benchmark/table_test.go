@@ -21,7 +21,9 @@ type goal struct {
 	text string
 	// inverse says that the ratio is the peer's figure over ours.
 	inverse bool
-	met     func(ours, peer float64) bool
+	// worst says that our highest figure counts, and not the median.
+	worst bool
+	met   func(ours, peer float64) bool
 }
 
 func atLeast(times float64) goal {
@@ -40,7 +42,7 @@ func under(limit float64) goal {
 	return goal{text: fmt.Sprintf("under %g", limit), met: func(ours, _ float64) bool { return ours < limit }}
 }
 
-var none = goal{text: "none", met: func(ours, _ float64) bool { return ours == 0 }}
+var none = goal{text: "none", worst: true, met: func(ours, _ float64) bool { return ours == 0 }}
 
 type result struct {
 	row
@@ -49,15 +51,15 @@ type result struct {
 	failed bool
 }
 
-// medianOf gives NaN, which meets no goal, for a figure that was not measured.
-func medianOf(runs []figures, name string) float64 {
+// quantileOf gives NaN, which meets no goal, for a figure that was not measured.
+func quantileOf(runs []figures, name string, q float64) float64 {
 	var values []float64
 	for _, run := range runs {
 		if value, ok := run[name]; ok {
 			values = append(values, value)
 		}
 	}
-	return quantile(values, 0.5)
+	return quantile(values, q)
 }
 
 func quantile(values []float64, q float64) float64 {
@@ -73,7 +75,10 @@ func printTable(out io.Writer, results []result) {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(table, "\nROW\tUNIT\tOURS\tPEER\tRATIO\tGOAL\tRESULT")
 	for _, r := range results {
-		ours, peer := medianOf(r.ours, r.name), medianOf(r.peer, r.name)
+		ours, peer := quantileOf(r.ours, r.name, 0.5), quantileOf(r.peer, r.name, 0.5)
+		if r.goal.worst {
+			ours = quantileOf(r.ours, r.name, 1)
+		}
 		ratio, verdict := ours/peer, "missed"
 		if r.goal.inverse {
 			ratio = peer / ours
