@@ -16,6 +16,7 @@ import (
 	"k8s.io/apiserver/pkg/server/dynamiccertificates"
 	"k8s.io/client-go/rest"
 	"k8s.io/component-base/compatibility"
+	"k8s.io/utils/clock"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
@@ -61,9 +62,7 @@ func (s *Server) configure(context.Context) error {
 	config.LongRunningFunc = func(req *http.Request, info *request.RequestInfo) bool {
 		return isHeartbeat(info) || otherLongRunning(req, info)
 	}
-	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
-		return withHeartbeatWorkers(genericapiserver.DefaultBuildHandlerChain(withHeartbeatLimits(withBodyBudget(handler)), config))
-	}
+	config.BuildHandlerChainFunc = s.buildHandlerChain
 
 	loopback := rest.CopyConfig(config.LoopbackClientConfig)
 	loopback.ContentType = runtime.ContentTypeProtobuf
@@ -93,7 +92,8 @@ func (s *Server) configureAccess() error {
 		if others, err = s.hostAuthorizer(); err != nil {
 			return err
 		}
-		config.Authentication.Authenticator = union.New(append(own, config.Authentication.Authenticator)...)
+		host := auth.Host(config.Authentication.Authenticator, config.Authentication.RequestHeaderConfig, clock.RealClock{})
+		config.Authentication.Authenticator = union.New(append(own, host)...)
 	}
 	// Clients offer a certificate only if the handshake names its issuer.
 	for _, role := range roles {

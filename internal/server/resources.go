@@ -70,6 +70,7 @@ func (s *Server) installAPI(config *genericapiserver.Config) error {
 	if err != nil {
 		return err
 	}
+	s.heartbeats = storage[peerEndpoints+"/lease"].(rest.NamedCreater)
 	if s.servesBindings() {
 		bindings, err := lbbinding.NewStorage(scheme, config.RESTOptionsGetter, lbbinding.Options{
 			DefaultProvider: s.providers.Default,

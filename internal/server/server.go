@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"k8s.io/apiserver/pkg/authentication/request/union"
+	"k8s.io/apiserver/pkg/registry/rest"
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
@@ -32,6 +33,8 @@ type Server struct {
 	config   *genericapiserver.RecommendedConfig
 	generic  *genericapiserver.GenericAPIServer
 	loopback clientset.Interface
+	// heartbeats is the storage of peerendpoints/lease.
+	heartbeats rest.NamedCreater
 
 	// tasks run from when the server listens until it begins to shut down. It
 	// serves until they have returned, so they can still write through loopback.

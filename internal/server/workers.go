@@ -2,17 +2,17 @@ package server
 
 import (
 	"net/http"
-	"strings"
 	"time"
 )
 
-// workerIdleTime is how long a worker waits for another heartbeat before it ends.
-const workerIdleTime = 5 * time.Second
+// workerIdleTime is how long a worker waits for another request before it ends.
+// Workers take turns, so all those of a burst stay if each gets one in this time.
+const workerIdleTime = 100 * time.Millisecond
 
-// withHeartbeatWorkers serves heartbeats on goroutines that are reused. The handler
+// withWorkers serves requests on goroutines that are reused. The handler
 // chain needs a deep stack. Each peer's connection would otherwise grow one of its
 // own, at every heartbeat, and keep it until the next collections shrink it.
-func withHeartbeatWorkers(handler http.Handler) http.Handler {
+func withWorkers(handler http.Handler) http.Handler {
 	idle := make(chan func())
 	work := func(job func()) {
 		for timer := time.NewTimer(workerIdleTime); ; timer.Reset(workerIdleTime) {
@@ -25,11 +25,6 @@ func withHeartbeatWorkers(handler http.Handler) http.Handler {
 		}
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		// The request has not been parsed yet, and a wrong guess does no harm.
-		if req.Method != http.MethodPost || !strings.HasSuffix(req.URL.Path, "/lease") {
-			handler.ServeHTTP(w, req)
-			return
-		}
 		done := make(chan any, 1)
 		job := func() {
 			defer func() { done <- recover() }()

@@ -9,9 +9,9 @@ import (
 	"time"
 )
 
-func TestHeartbeatWorkersNeverQueueRelayPanicsAndEnd(t *testing.T) {
+func TestWorkersNeverQueueRelayPanicsAndEnd(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		handler := withHeartbeatWorkers(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		handler := withWorkers(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 			if time.Sleep(time.Second); req.URL.RawQuery == "abort" {
 				panic(http.ErrAbortHandler)
 			}

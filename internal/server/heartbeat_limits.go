@@ -26,13 +26,17 @@ func isHeartbeat(info *request.RequestInfo) bool {
 	return info.IsResourceRequest && info.Verb == "create" && info.Resource == peerEndpoints && info.Subresource == "lease"
 }
 
+// heartbeatFunc returns false, having written nothing, to leave a heartbeat to the usual handler.
+type heartbeatFunc func(w http.ResponseWriter, req *http.Request, info *request.RequestInfo, body []byte) bool
+
 // withHeartbeatLimits gives heartbeats a lane of their own. They count as long
 // running to escape the limits that other requests share, where a flood of lists
 // or writes could make every peer look dead; these limits take their place.
-func withHeartbeatLimits(handler http.Handler) http.Handler {
+func withHeartbeatLimits(handler http.Handler, serve heartbeatFunc) http.Handler {
 	slots := make(chan struct{}, maxHeartbeatsInFlight)
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		if info, ok := request.RequestInfoFrom(req.Context()); !ok || !isHeartbeat(info) {
+		info, ok := request.RequestInfoFrom(req.Context())
+		if !ok || !isHeartbeat(info) {
 			handler.ServeHTTP(w, req)
 			return
 		}
@@ -57,7 +61,9 @@ func withHeartbeatLimits(handler http.Handler) http.Handler {
 		ctx, cancel := context.WithTimeout(req.Context(), heartbeatTimeout)
 		defer cancel()
 		req = req.WithContext(ctx)
-		req.Body = io.NopCloser(bytes.NewReader(body))
-		handler.ServeHTTP(w, req)
+		if !serve(w, req, info, body) {
+			req.Body = io.NopCloser(bytes.NewReader(body))
+			handler.ServeHTTP(w, req)
+		}
 	})
 }

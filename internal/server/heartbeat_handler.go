@@ -1,0 +1,67 @@
+package server
+
+import (
+	"net/http"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apiserver/pkg/audit"
+	"k8s.io/apiserver/pkg/endpoints/handlers/negotiation"
+	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
+	"k8s.io/apiserver/pkg/endpoints/metrics"
+	"k8s.io/apiserver/pkg/endpoints/request"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// plainHeartbeat decodes a heartbeat that has no options and no flaws, or returns
+// nil. The library's create handler takes all others, and so words every complaint.
+func plainHeartbeat(req *http.Request, info *request.RequestInfo, body []byte) *peering.PeerLease {
+	query := req.URL.Query()
+	query.Del("timeout")
+	if len(query) > 0 || info.APIGroup != v1alpha1.GroupName || info.APIVersion != v1alpha1.SchemeGroupVersion.Version ||
+		info.Namespace == "" || len(info.Parts) != 3 ||
+		strings.Contains(req.Header.Get("Accept"), "as=") {
+		return nil
+	}
+	if _, _, err := negotiation.NegotiateOutputMediaType(req, codecs, negotiation.DefaultEndpointRestrictions); err != nil {
+		return nil
+	}
+	input, err := negotiation.NegotiateInputSerializer(req, false, codecs)
+	if err != nil {
+		return nil
+	}
+	want := v1alpha1.SchemeGroupVersion.WithKind("PeerLease")
+	lease := &peering.PeerLease{}
+	_, kind, err := codecs.DecoderToVersion(input.StrictSerializer, peering.SchemeGroupVersion).Decode(body, &want, lease)
+	if err != nil || *kind != want || lease.Namespace != "" && lease.Namespace != info.Namespace || len(lease.OwnerReferences) > 0 {
+		return nil
+	}
+	return lease
+}
+
+// serveHeartbeat stands in for the library's create handler, most of whose work is
+// to track the fields of an object that is never stored. It runs no admission, which
+// heartbeats are exempt from.
+func (s *Server) serveHeartbeat(w http.ResponseWriter, req *http.Request, info *request.RequestInfo, body []byte) bool {
+	lease := plainHeartbeat(req, info, body)
+	if lease == nil {
+		return false
+	}
+	version := v1alpha1.SchemeGroupVersion
+	ctx := request.WithNamespace(req.Context(), info.Namespace)
+	audit.LogRequestObject(ctx, lease, version, version.WithResource(info.Resource), info.Subresource, codecs)
+
+	code := http.StatusCreated
+	if answer, err := s.heartbeats.Create(ctx, info.Name, lease, nil, &metav1.CreateOptions{}); err != nil {
+		code = responsewriters.ErrorNegotiated(err, codecs, version, w, req)
+	} else {
+		responsewriters.WriteObjectNegotiated(codecs, negotiation.DefaultEndpointRestrictions, version, w, req, code, answer, false)
+	}
+	received, _ := request.ReceivedTimestampFrom(ctx)
+	metrics.MonitorRequest(req, http.MethodPost, version.Group, version.Version, info.Resource, info.Subresource,
+		metrics.CleanScope(info), metrics.APIServerComponent, false, "", code, 0, time.Since(received))
+	return true
+}
