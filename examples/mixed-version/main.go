@@ -78,13 +78,14 @@ func run(ctx context.Context, o options) error {
 	for _, version := range o.versions {
 		self.Spec.APIs = append(self.Spec.APIs, v1alpha1.PeerAPI{Group: group, Version: version, Resources: []string{resource}})
 	}
-	beat, err := heartbeat.New(heartbeat.Config{Client: client.PeeringV1alpha1().PeerEndpoints(o.namespace), Peer: self, Registration: heartbeat.Replace})
+	peers := client.PeeringV1alpha1().PeerEndpoints(o.namespace)
+	beat, err := heartbeat.New(heartbeat.Config{Client: peers, Peer: self, Registration: heartbeat.Replace})
 	if err != nil {
 		return err
 	}
 
 	// The proxy goes innermost in the handler chain, and lets the other replicas in.
-	o.proxy.Client, o.proxy.Self = client.PeeringV1alpha1(), self
+	o.proxy.Client, o.proxy.Self = peers, self
 	proxy, err := peerproxy.New(o.proxy)
 	if err != nil {
 		return err

@@ -9,6 +9,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
@@ -30,13 +31,6 @@ var flagOfField = map[string]string{
 	"spec.lease.durationSeconds": "--lease-duration",
 }
 
-// anyAddress leaves the allow-list to the server, which alone knows it. Loopback
-// counts only where it is listed by itself.
-var anyAddress = []netip.Prefix{
-	netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0"),
-	netip.MustParsePrefix("127.0.0.0/8"), netip.MustParsePrefix("::1/128"),
-}
-
 // validatePeer applies the server's rules before the command starts. The server
 // may be away, and its refusal would only be logged and retried.
 func validatePeer(peer *v1alpha1.PeerEndpoint) error {
@@ -50,8 +44,10 @@ func validatePeer(peer *v1alpha1.PeerEndpoint) error {
 		internal.Spec.Addresses = []string{netip.IPv6Loopback().String()}
 	}
 
+	// Only the server knows its allow-list.
+	options := validation.PeerEndpointOptions{AllowedCIDRs: cidr.Any()}
 	var errs []error
-	for _, problem := range validation.ValidatePeerEndpoint(&internal, anyAddress) {
+	for _, problem := range validation.ValidatePeerEndpoint(&internal, options) {
 		path, _, _ := strings.Cut(problem.Field, "[")
 		errs = append(errs, fmt.Errorf("%s: %s", cmp.Or(flagOfField[path], problem.Field), problem.ErrorBody()))
 	}

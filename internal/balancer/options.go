@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/hostlb"
 )
 
@@ -55,7 +56,7 @@ func (o *options) config() (config, error) {
 	for _, text := range o.allowedAddresses {
 		if address, err := netip.ParseAddr(text); err == nil {
 			c.allowed = append(c.allowed, netip.PrefixFrom(address.Unmap(), address.Unmap().BitLen()))
-		} else if prefix, err := netip.ParsePrefix(text); err == nil && !prefix.Addr().Is4In6() {
+		} else if prefix, err := cidr.Parse(text); err == nil {
 			c.allowed = append(c.allowed, prefix)
 		} else {
 			complain("--allowed-addresses: %q is neither an IP nor a CIDR such as 192.0.2.0/24", text)

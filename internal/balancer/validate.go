@@ -2,7 +2,6 @@ package balancer
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -11,6 +10,7 @@ import (
 	utilvalidation "k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
@@ -20,10 +20,7 @@ import (
 // What arrives is held to the API's own rules, by turning it back into API objects.
 
 // anyAddress leaves it to the server to say which networks peers may be in.
-var anyAddress = []netip.Prefix{
-	netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("127.0.0.0/8"),
-	netip.MustParsePrefix("::/0"), netip.MustParsePrefix("::1/128"),
-}
+var anyAddress = validation.PeerEndpointOptions{AllowedCIDRs: cidr.Any()}
 
 // validateID makes an ID safe as a file's name.
 func validateID(id string) error {

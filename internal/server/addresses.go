@@ -9,6 +9,8 @@ import (
 	"strconv"
 
 	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 )
 
 var ipv4Loopback = net.IPv4(127, 0, 0, 1)
@@ -43,7 +45,7 @@ func (o *Options) completeAddresses(ctx context.Context) {
 // allowedPeerCIDRs returns the allow-list of peer addresses; nil means all but loopback.
 func (o *Options) allowedPeerCIDRs() ([]netip.Prefix, error) {
 	if len(o.AllowedPeerCIDRs) == 0 && o.Standalone && o.bindAddress().IsLoopback() {
-		return parsePrefixes([]string{"0.0.0.0/0", "::/0", "127.0.0.0/8", "::1/128"})
+		return cidr.Any(), nil
 	}
 	return parsePrefixes(o.AllowedPeerCIDRs)
 }

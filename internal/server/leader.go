@@ -12,8 +12,8 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/liveness"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
-	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 // leader runs the control loops whenever this replica is elected.
@@ -61,7 +61,7 @@ func (l *leader) lead(ctx context.Context, term *election.Term) error {
 	defer l.livenessMetrics.Reset()
 	defer l.bindingMetrics.Reset()
 
-	ctx, cancel := context.WithCancel(provider.WithTerm(ctx, term.Number))
+	ctx, cancel := context.WithCancel(fencing.WithTerm(ctx, term.Number))
 	defer cancel()
 	running, ctx := errgroup.WithContext(ctx)
 	loops := &loops{leader: l, term: term}

@@ -41,7 +41,7 @@ func (s *Server) configurePeerProxy(context.Context) error {
 		files = PeerProxyOptions{CAFile: s.caFile(pki.Replica), CertFile: s.replicaCredential(), KeyFile: s.replicaCredential()}
 	}
 	proxy, err := peerproxy.New(peerproxy.Config{
-		Client: s.loopback.PeeringV1alpha1(),
+		Client: s.loopback.PeeringV1alpha1().PeerEndpoints(systemNamespace),
 		Self:   s.self(),
 		CAFile: files.CAFile, CertFile: files.CertFile, KeyFile: files.KeyFile,
 	})

@@ -13,7 +13,7 @@ import (
 	"k8s.io/client-go/rest"
 	cliflag "k8s.io/component-base/cli/flag"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 )
 
 // Validate returns all that is wrong with the flags, so that one run shows it.
@@ -134,10 +134,10 @@ func ValidateHost(host string) error {
 func parsePrefixes(cidrs []string) ([]netip.Prefix, error) {
 	var prefixes []netip.Prefix
 	var errs []error
-	for _, cidr := range cidrs {
-		prefix, err := binding.ParsePrefix(strings.TrimSpace(cidr))
+	for _, text := range cidrs {
+		prefix, err := cidr.Parse(strings.TrimSpace(text))
 		if err != nil {
-			errs = append(errs, fmt.Errorf("--allowed-peer-cidrs: %q is not a network such as 192.0.2.0/24", cidr))
+			errs = append(errs, fmt.Errorf("--allowed-peer-cidrs: %q is not a network such as 192.0.2.0/24", text))
 			continue
 		}
 		prefixes = append(prefixes, prefix)

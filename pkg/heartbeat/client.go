@@ -10,13 +10,19 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
+// ListWatcher is the part of a Client that is needed to follow the PeerEndpoints of
+// one namespace.
+type ListWatcher interface {
+	List(ctx context.Context, options metav1.ListOptions) (*v1alpha1.PeerEndpointList, error)
+	Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error)
+}
+
 // Client reaches the PeerEndpoints of one namespace. The generated clientset's
 // PeeringV1alpha1().PeerEndpoints(namespace) is one. That type is not named here
 // because it links every Kubernetes API, which doubles the size of a small program.
 type Client interface {
+	ListWatcher
 	Get(ctx context.Context, name string, options metav1.GetOptions) (*v1alpha1.PeerEndpoint, error)
-	List(ctx context.Context, options metav1.ListOptions) (*v1alpha1.PeerEndpointList, error)
-	Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error)
 	Create(ctx context.Context, peer *v1alpha1.PeerEndpoint, options metav1.CreateOptions) (*v1alpha1.PeerEndpoint, error)
 	Update(ctx context.Context, peer *v1alpha1.PeerEndpoint, options metav1.UpdateOptions) (*v1alpha1.PeerEndpoint, error)
 	Patch(ctx context.Context, name string, kind types.PatchType, patch []byte, options metav1.PatchOptions, subresources ...string) (*v1alpha1.PeerEndpoint, error)

@@ -58,7 +58,6 @@ type Config struct {
 // be called from any goroutine.
 type Heartbeat struct {
 	config Config
-	client Client
 	holder string
 
 	changed chan struct{} // wakes Run to report a new state
@@ -98,7 +97,6 @@ func New(config Config) (*Heartbeat, error) {
 	}
 	return &Heartbeat{
 		config:   config,
-		client:   config.Client,
 		holder:   rand.Text(),
 		changed:  make(chan struct{}, 1),
 		done:     make(chan struct{}),

@@ -46,7 +46,7 @@ func (h *Heartbeat) Drain(ctx context.Context) error {
 func (h *Heartbeat) drained(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
-	peer, err := h.client.Get(ctx, h.config.Peer.Name, metav1.GetOptions{})
+	peer, err := h.config.Client.Get(ctx, h.config.Peer.Name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) && h.config.Registration == LeaseOnly {
 		return nil // nothing will bring the object back, or report on it
 	}
@@ -76,7 +76,7 @@ func (h *Heartbeat) release(ctx context.Context) error {
 	beat := h.next(false)
 	for failures := 0; ; failures++ {
 		attempt, cancel := context.WithTimeout(ctx, h.config.ReleaseTimeout/2)
-		_, err := h.client.CreateLease(attempt, beat.Name, beat, metav1.CreateOptions{})
+		_, err := h.config.Client.CreateLease(attempt, beat.Name, beat, metav1.CreateOptions{})
 		cancel()
 		switch {
 		case err == nil:

@@ -8,12 +8,10 @@ import (
 	"strings"
 
 	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/peerwatch"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -28,20 +26,12 @@ const byName = "name"
 
 // WatchPeers follows the peers that match selector until ctx ends. It returns once
 // it has read them all, so a partial set is never seen.
-func WatchPeers(ctx context.Context, client Client, selector labels.Selector) (*Peers, error) {
+func WatchPeers(ctx context.Context, client ListWatcher, selector labels.Selector) (*Peers, error) {
 	if client == nil || selector == nil {
 		return nil, errors.New("heartbeat: WatchPeers needs a client and a selector, such as labels.Everything()")
 	}
-	informer := cache.NewSharedIndexInformer(listThenWatch{&cache.ListWatch{
-		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			options.LabelSelector = selector.String()
-			return client.List(ctx, options)
-		},
-		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-			options.LabelSelector = selector.String()
-			return client.Watch(ctx, options)
-		},
-	}}, &v1alpha1.PeerEndpoint{}, 0, cache.Indexers{
+	source := peerwatch.Matching(selector, client.List, client.Watch)
+	informer := cache.NewSharedIndexInformer(source, &v1alpha1.PeerEndpoint{}, 0, cache.Indexers{
 		byName: func(item any) ([]string, error) { return []string{item.(*v1alpha1.PeerEndpoint).Name}, nil },
 	})
 	go informer.RunWithContext(ctx)
@@ -50,12 +40,6 @@ func WatchPeers(ctx context.Context, client Client, selector labels.Selector) (*
 	}
 	return &Peers{store: informer.GetIndexer()}, nil
 }
-
-// listThenWatch turns streamed lists off. The fake client never completes one, and
-// cannot be recognized through a Client.
-type listThenWatch struct{ *cache.ListWatch }
-
-func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
 
 // List returns the live peers in order of name.
 func (p *Peers) List() []*v1alpha1.PeerEndpoint {

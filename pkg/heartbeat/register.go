@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -82,7 +81,7 @@ func (h *Heartbeat) alreadyStored(ctx context.Context) *v1alpha1.PeerEndpoint {
 	ctx, cancel := context.WithTimeout(ctx, maxRetry)
 	defer cancel()
 	want := h.config.Peer
-	have, err := h.client.Get(ctx, want.Name, metav1.GetOptions{})
+	have, err := h.config.Client.Get(ctx, want.Name, metav1.GetOptions{})
 	if err != nil || have.Spec.Lease == nil || !hasLabels(have, want.Labels) ||
 		!slices.Equal(have.Spec.Addresses, want.Spec.Addresses) || !slices.EqualFunc(have.Spec.Ports, want.Spec.Ports, samePort) {
 		return nil
@@ -117,7 +116,7 @@ func (h *Heartbeat) apply(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
 		if err != nil {
 			return nil, err
 		}
-		return h.client.Patch(ctx, h.config.Peer.Name, types.ApplyPatchType, patch, metav1.PatchOptions{FieldManager: fieldManager})
+		return h.config.Client.Patch(ctx, h.config.Peer.Name, types.ApplyPatchType, patch, metav1.PatchOptions{FieldManager: fieldManager})
 	}
 
 	peer, err := send()
@@ -145,9 +144,9 @@ func splitFieldPath(path string) []string {
 
 func (h *Heartbeat) replace(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
 	desired := h.desired()
-	peer, err := h.client.Get(ctx, desired.Name, metav1.GetOptions{})
+	peer, err := h.config.Client.Get(ctx, desired.Name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return h.client.Create(ctx, desired, metav1.CreateOptions{FieldManager: fieldManager})
+		return h.config.Client.Create(ctx, desired, metav1.CreateOptions{FieldManager: fieldManager})
 	}
 	if err != nil {
 		return nil, err
@@ -156,22 +155,14 @@ func (h *Heartbeat) replace(ctx context.Context) (*v1alpha1.PeerEndpoint, error)
 		// With these, whoever made the object would still decide when it goes.
 		peer.Finalizers, peer.OwnerReferences = nil, nil
 	}
-	peer.Labels = overlay(peer.Labels, desired.Labels)
-	peer.Annotations = overlay(peer.Annotations, desired.Annotations)
+	peer.Labels = labels.Merge(peer.Labels, desired.Labels)
+	peer.Annotations = labels.Merge(peer.Annotations, desired.Annotations)
 	desired.Spec.Drain = peer.Spec.Drain
 	peer.Spec = desired.Spec
 	// The resourceVersion keeps this from undoing a drain that was set meanwhile.
-	return h.client.Update(ctx, peer, metav1.UpdateOptions{FieldManager: fieldManager})
+	return h.config.Client.Update(ctx, peer, metav1.UpdateOptions{FieldManager: fieldManager})
 }
 
 func hasLabels(peer *v1alpha1.PeerEndpoint, want map[string]string) bool {
 	return labels.SelectorFromValidatedSet(want).Matches(labels.Set(peer.Labels))
-}
-
-func overlay(base, top map[string]string) map[string]string {
-	if base == nil {
-		return top
-	}
-	maps.Copy(base, top)
-	return base
 }

@@ -106,7 +106,7 @@ func (s *session) step(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout(s.failures, s.duration))
 	defer cancel()
 	beat := s.next(s.reported == "")
-	answer, err := s.client.CreateLease(ctx, beat.Name, beat, metav1.CreateOptions{})
+	answer, err := s.config.Client.CreateLease(ctx, beat.Name, beat, metav1.CreateOptions{})
 	if apierrors.HasStatusCause(err, v1alpha1.CauseLeaseHeld) {
 		return s.refused(ctx)
 	}
@@ -131,7 +131,7 @@ func (s *session) step(ctx context.Context) error {
 	}
 	if s.acquired == nil {
 		// Only refused needs this, so a failure can wait for the next heartbeat.
-		peer, err := s.client.Get(ctx, beat.Name, metav1.GetOptions{})
+		peer, err := s.config.Client.Get(ctx, beat.Name, metav1.GetOptions{})
 		if err == nil && peer.Status.Lease != nil && peer.Status.Lease.Holder == s.holder {
 			s.acquired = peer.Status.Lease.AcquireTime
 		}
@@ -141,7 +141,7 @@ func (s *session) step(ctx context.Context) error {
 
 // refused finds out who holds the lease instead. Only a successor ends the session.
 func (s *session) refused(ctx context.Context) error {
-	peer, err := s.client.Get(ctx, s.config.Peer.Name, metav1.GetOptions{})
+	peer, err := s.config.Client.Get(ctx, s.config.Peer.Name, metav1.GetOptions{})
 	if err != nil {
 		return fmt.Errorf("reading who holds the lease: %w", err)
 	}

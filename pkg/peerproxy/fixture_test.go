@@ -109,7 +109,7 @@ func (c *cluster) serve(name string, resources ...string) *testServer {
 	listener := listen(c.T)
 	s := &testServer{cluster: c, self: peerAt(name, listener.Addr(), resources...), url: "https://" + listener.Addr().String()}
 	dir := c.TempDir()
-	s.config = Config{Client: c.client.PeeringV1alpha1(), Self: s.self, CAFile: filepath.Join(dir, "ca"), CertFile: filepath.Join(dir, "pair"), KeyFile: filepath.Join(dir, "pair")}
+	s.config = Config{Client: c.client.PeeringV1alpha1().PeerEndpoints(s.self.Namespace), Self: s.self, CAFile: filepath.Join(dir, "ca"), CertFile: filepath.Join(dir, "pair"), KeyFile: filepath.Join(dir, "pair")}
 	s.writeCertificates(c.authorities[pki.Replica], "replica")
 	var err error
 	s.Proxy, err = New(s.config)

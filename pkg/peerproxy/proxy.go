@@ -20,12 +20,11 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/peerwatch"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
 )
 
 // lookupTimeout bounds what a request may wait for before it is routed. The host
@@ -34,8 +33,9 @@ const lookupTimeout = 2 * time.Second
 
 // Config describes one replica to New.
 type Config struct {
-	// Client lists and watches PeerEndpoints: the PeeringV1alpha1() of a clientset.
-	Client peeringclient.PeerEndpointsGetter
+	// Client lists and watches the PeerEndpoints in the namespace of Self. A clientset's
+	// PeeringV1alpha1().PeerEndpoints(namespace) is one.
+	Client heartbeat.ListWatcher
 	// Self is the PeerEndpoint that this replica registers. Its spec.apis must list
 	// all that it serves under /apis. The other replicas are the peers in its namespace
 	// that have all of its labels, so only replicas should be able to write such peers.
@@ -53,7 +53,7 @@ type Config struct {
 
 // Proxy routes requests between the replicas of one API server.
 type Proxy struct {
-	peers    peeringclient.PeerEndpointInterface
+	peers    heartbeat.ListWatcher
 	self     string
 	selector labels.Selector
 	local    served
@@ -62,9 +62,8 @@ type Proxy struct {
 	catalog catalog
 	metrics proxyMetrics
 
-	// routes is nil until synced is closed.
+	// routes is nil until Run has read all the replicas.
 	routes atomic.Pointer[routes]
-	synced chan struct{}
 }
 
 // New checks config and reads its files. It contacts nobody.
@@ -90,13 +89,12 @@ func New(config Config) (*Proxy, error) {
 		return nil, fmt.Errorf("peerproxy: %w", err)
 	}
 	return &Proxy{
-		peers:    config.Client.PeerEndpoints(config.Self.Namespace),
+		peers:    config.Client,
 		self:     config.Self.Name,
 		selector: selector,
 		local:    servedBy(config.Self),
 		trust:    trust,
 		metrics:  newMetrics(),
-		synced:   make(chan struct{}),
 	}, nil
 }
 
@@ -112,7 +110,7 @@ func (p *Proxy) Run(ctx context.Context) {
 	}
 	store, informer := cache.NewInformerWithOptions(cache.InformerOptions{
 		ObjectType:    &v1alpha1.PeerEndpoint{},
-		ListerWatcher: p.listWatch(),
+		ListerWatcher: peerwatch.Matching(p.selector, p.peers.List, p.peers.Watch),
 		Handler: cache.ResourceEventHandlerFuncs{
 			AddFunc:    func(any) { notify() },
 			UpdateFunc: func(_, _ any) { notify() },
@@ -131,9 +129,7 @@ func (p *Proxy) Run(ctx context.Context) {
 		}
 		peers, recheck := known.update(stored, time.Now())
 		routes := newRoutes(p.self, p.local, peers)
-		if p.routes.Swap(routes) == nil {
-			close(p.synced)
-		}
+		p.routes.Store(routes)
 		p.catalog.prune(routes)
 		// Now, and not at the first discovery request: by then the replica may be down.
 		go p.keepDescribing(ctx, routes)
@@ -152,12 +148,10 @@ func (p *Proxy) HasSynced() bool { return p.routes.Load() != nil }
 
 // WaitForSync returns nil once HasSynced is true, or an error if ctx ends first.
 func (p *Proxy) WaitForSync(ctx context.Context) error {
-	select {
-	case <-p.synced:
-		return nil
-	case <-ctx.Done():
+	if !cache.WaitForCacheSync(ctx.Done(), p.HasSynced) {
 		return fmt.Errorf("peerproxy: waiting for the list of replicas: %w", context.Cause(ctx))
 	}
+	return nil
 }
 
 // routesFor returns the cached routes if they are enough, and otherwise reads the
@@ -178,21 +172,3 @@ func (p *Proxy) routesFor(ctx context.Context, enough func(*routes) bool) (*rout
 	}
 	return newRoutes(p.self, p.local, peers), nil
 }
-
-func (p *Proxy) listWatch() cache.ListerWatcher {
-	return listThenWatch{&cache.ListWatch{
-		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			options.LabelSelector = p.selector.String()
-			return p.peers.List(ctx, options)
-		},
-		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-			options.LabelSelector = p.selector.String()
-			return p.peers.Watch(ctx, options)
-		},
-	}}
-}
-
-// listThenWatch turns streamed lists off: there are few replicas, and a fake client never completes one.
-type listThenWatch struct{ *cache.ListWatch }
-
-func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }

@@ -26,12 +26,14 @@ type Balancer struct {
 	Ref  `json:",inline"`
 	Spec Spec `json:"spec"`
 
-	// Backends is sorted by name. Each has a port for every listener.
+	// Backends is sorted by name. One may lack a port for a listener, as
+	// Backend.TargetPort tells: skip it with v1alpha1.ReasonNoTargetPort.
 	Backends []Backend `json:"backends,omitempty"`
 }
 
 // Spec is the part of an LBBindingSpec that concerns a provider, parsed. Its
 // fields mean what they do there, and a zero value leaves the choice to the provider.
+// The server masks SourceRanges, and never writes IPv4 in its mapped form.
 type Spec struct {
 	Listeners           []Listener               `json:"listeners"`
 	Addresses           []netip.Addr             `json:"addresses,omitempty"`
@@ -54,7 +56,7 @@ func (s *Spec) DrainTimeout() time.Duration {
 	return time.Duration(*s.DrainTimeoutSeconds) * time.Second
 }
 
-// Listener is a port of the balancer.
+// Listener is a port of the balancer. Its Protocol is always set.
 type Listener struct {
 	Name     string            `json:"name,omitempty"`
 	Port     uint16            `json:"port"`
@@ -89,8 +91,9 @@ type Backend struct {
 	Weight int32 `json:"weight"`
 
 	// Addresses has at most one address of each family, the preferred one first.
-	Addresses []netip.Addr        `json:"addresses"`
-	Ports     []v1alpha1.PeerPort `json:"ports,omitempty"`
+	Addresses []netip.Addr `json:"addresses"`
+	// Ports each have their Protocol set, unlike those of a PeerEndpoint.
+	Ports []v1alpha1.PeerPort `json:"ports,omitempty"`
 
 	Hostname   string `json:"hostname,omitempty"`
 	Zone       string `json:"zone,omitempty"`

@@ -41,7 +41,9 @@ func Conflict(format string, args ...any) error {
 // RetryError says that the work is under way and the call should be repeated
 // after a delay. The binding reads as pending, not as failed.
 type RetryError struct {
-	After   time.Duration
+	// After is the delay. Zero means the backoff that follows any other error.
+	After time.Duration
+	// Message tells the user what is being waited for.
 	Message string
 }
 

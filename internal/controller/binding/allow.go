@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -63,7 +64,7 @@ func (a *Allow) Validate(at *field.Path) field.ErrorList {
 		}
 	}
 	for i, network := range a.Addresses {
-		if _, err := ParsePrefix(network); err != nil {
+		if _, err := cidr.Parse(network); err != nil {
 			errs = append(errs, field.Invalid(at.Child("addresses").Index(i), network, "must be a CIDR such as 192.0.2.0/24 or 192.0.2.1/32"))
 		}
 	}
@@ -79,7 +80,7 @@ func (a *Allow) Validate(at *field.Path) field.ErrorList {
 func (a *Allow) Networks() []netip.Prefix {
 	var networks []netip.Prefix
 	for _, text := range a.Addresses {
-		if network, err := ParsePrefix(text); err == nil {
+		if network, err := cidr.Parse(text); err == nil {
 			networks = append(networks, network)
 		}
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -39,7 +40,7 @@ func providerSpec(in *v1alpha1.LBBindingSpec) provider.Spec {
 	}
 	for _, text := range in.SourceRanges {
 		// A range that did not parse stays in as one that admits nobody, since an empty list admits all.
-		prefix, _ := ParsePrefix(text)
+		prefix, _ := cidr.Parse(text)
 		spec.SourceRanges = append(spec.SourceRanges, prefix)
 	}
 	return spec
@@ -53,14 +54,4 @@ func parseAddresses(texts []string) []netip.Addr {
 		}
 	}
 	return addresses
-}
-
-// ParsePrefix returns a network in the form in which addresses are compared: masked, and unmapped.
-func ParsePrefix(text string) (netip.Prefix, error) {
-	const mappedBits = 96
-	prefix, err := netip.ParsePrefix(text)
-	if prefix.Addr().Is4In6() && prefix.Bits() >= mappedBits {
-		prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-mappedBits)
-	}
-	return prefix.Masked(), err
 }

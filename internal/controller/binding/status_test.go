@@ -62,11 +62,11 @@ func TestWhateverAProviderSaysFitsInStatus(t *testing.T) {
 		o.held.status.Skipped = append(o.held.status.Skipped, v1alpha1.SkippedBackend{Name: fmt.Sprint("p", i/2), Message: long})
 	}
 	status := o.status(&v1alpha1.LBBindingStatus{}, metav1.Now())
-	var internal peering.LBBindingStatus
-	if err := v1alpha1.Convert_v1alpha1_LBBindingStatus_To_peering_LBBindingStatus(&status, &internal, nil); err != nil {
+	var internal peering.LBBinding
+	if err := v1alpha1.Convert_v1alpha1_LBBindingStatus_To_peering_LBBindingStatus(&status, &internal.Status, nil); err != nil {
 		t.Fatal(err)
 	}
-	if errs := validation.ValidateLBBindingStatus(&internal); len(errs) > 0 {
+	if errs := validation.ValidateLBBindingStatusUpdate(&internal, &peering.LBBinding{}); len(errs) > 0 {
 		t.Error(errs)
 	}
 }

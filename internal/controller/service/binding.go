@@ -56,12 +56,12 @@ func specFor(service *corev1.Service) (v1alpha1.LBBindingSpec, error) {
 	origin := &v1alpha1.ServiceOrigin{
 		Name:                  service.Name,
 		UID:                   service.UID,
-		ExternalTrafficPolicy: string(service.Spec.ExternalTrafficPolicy),
+		ExternalTrafficPolicy: v1alpha1.ExternalTrafficPolicy(service.Spec.ExternalTrafficPolicy),
 		HealthCheckNodePort:   service.Spec.HealthCheckNodePort,
 		SpecHash:              cloud.SpecHash(service),
 	}
 	for _, family := range service.Spec.IPFamilies {
-		origin.IPFamilies = append(origin.IPFamilies, string(family))
+		origin.IPFamilies = append(origin.IPFamilies, v1alpha1.IPFamily(family))
 	}
 	spec := v1alpha1.LBBindingSpec{
 		NodeSelector:   &metav1.LabelSelector{},

@@ -39,7 +39,7 @@ func TestEverySettingOfAServiceReachesItsBinding(t *testing.T) {
 		DeletionPolicy:  v1alpha1.DeletionPolicyDelete,
 		Parameters:      map[string]string{"tier": "gold"},
 		Service: &v1alpha1.ServiceOrigin{
-			Name: "web", UID: "1", ExternalTrafficPolicy: "Local", HealthCheckNodePort: 31000, IPFamilies: []string{"IPv6", "IPv4"},
+			Name: "web", UID: "1", ExternalTrafficPolicy: "Local", HealthCheckNodePort: 31000, IPFamilies: []v1alpha1.IPFamily{"IPv6", "IPv4"},
 			SessionAffinityTimeoutSeconds: new(int32(60)), SpecHash: cloud.SpecHash(service),
 		},
 	}

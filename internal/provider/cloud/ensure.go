@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	cloudprovider "k8s.io/cloud-provider"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -24,7 +25,7 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 			return provider.Status{}, err
 		}
 	}
-	held := p.memory.of(provider.TermFrom(ctx), request.ID)
+	held := p.memory.of(fencing.TermFrom(ctx), request.ID)
 	if request.PreserveBackends && held.nodes == nil {
 		// A cloud neither tells its backends nor takes a spec without them, so
 		// the only way to keep those that we did not set is to leave the balancer alone.

@@ -14,6 +14,7 @@ import (
 	cloudprovider "k8s.io/cloud-provider"
 	"k8s.io/cloud-provider/api"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider/conformance"
 	"github.com/peer-apiserver/peer-apiserver/test/recordingcloud"
@@ -81,7 +82,7 @@ func TestEachChangeCostsTheLeastCall(t *testing.T) {
 func TestANewTermTrustsNothing(t *testing.T) {
 	f := newFixture(t, Config{})
 	f.ensure()
-	if _, err := f.provider.Ensure(provider.WithTerm(t.Context(), 2), f.request); err != nil {
+	if _, err := f.provider.Ensure(fencing.WithTerm(t.Context(), 2), f.request); err != nil {
 		t.Fatal(err)
 	}
 	f.expectCalls(recordingcloud.Ensure, recordingcloud.Ensure)

@@ -13,6 +13,7 @@ import (
 	cloudprovider "k8s.io/cloud-provider"
 	"k8s.io/cloud-provider/api"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -130,7 +131,7 @@ func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error
 	if err != nil {
 		return err
 	}
-	held := p.memory.of(provider.TermFrom(ctx), balancer.ID)
+	held := p.memory.of(fencing.TermFrom(ctx), balancer.ID)
 	held.fillStatus(service)
 	held.spec = nil
 	for _, form := range p.traits.forms(service) {

@@ -133,7 +133,7 @@ func ingressOf(status *corev1.LoadBalancerStatus) []v1alpha1.Ingress {
 	}
 	var all []v1alpha1.Ingress
 	for _, in := range status.Ingress {
-		out := v1alpha1.Ingress{IP: in.IP, Hostname: in.Hostname, IPMode: string(ptr.Deref(in.IPMode, ""))}
+		out := v1alpha1.Ingress{IP: in.IP, Hostname: in.Hostname, IPMode: v1alpha1.IPMode(ptr.Deref(in.IPMode, ""))}
 		for _, port := range in.Ports {
 			out.Ports = append(out.Ports, v1alpha1.IngressPort{
 				Port: port.Port, Protocol: v1alpha1.Protocol(port.Protocol), Error: ptr.Deref(port.Error, ""),

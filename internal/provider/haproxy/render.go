@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 )
 
 // defaultConnectSeconds bounds each attempt to reach a backend when no health check gives a timeout.
@@ -151,14 +153,13 @@ func (b *balancer) sourceRanges() [2]rangeList {
 		lists[0].prefixes, lists[1].prefixes = []string{"0.0.0.0/0"}, []string{"::/0"}
 	}
 	for _, prefix := range b.Spec.SourceRanges {
-		if prefix.Addr().Is4In6() && prefix.Bits() >= 96 {
-			prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
-		}
+		// The remote protocol takes any spelling that the API does.
+		prefix = cidr.Canonical(prefix)
 		list := &lists[1]
 		if prefix.Addr().Is4() {
 			list = &lists[0]
 		}
-		list.prefixes = append(list.prefixes, prefix.Masked().String())
+		list.prefixes = append(list.prefixes, prefix.String())
 	}
 	for i := range lists {
 		slices.Sort(lists[i].prefixes)

@@ -56,7 +56,7 @@ func (h Host) Check(spec provider.Spec) error {
 	if len(spec.Parameters) > 0 && spec.Service == nil {
 		return provider.Unsupported("spec.parameters: this provider takes none")
 	}
-	if spec.Service != nil && spec.Service.ExternalTrafficPolicy == "Local" {
+	if spec.Service != nil && spec.Service.ExternalTrafficPolicy == v1alpha1.ExternalTrafficPolicyLocal {
 		return provider.Unsupported("spec.service.externalTrafficPolicy: this provider cannot tell which nodes have the Service's pods; use Cluster")
 	}
 	for _, address := range spec.Addresses {

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -56,7 +57,7 @@ func New(config Config) (*Provider, error) {
 func (p *Provider) Check(context.Context, provider.Spec) error { return nil }
 
 func (p *Provider) stamp(ctx context.Context) protocol.Stamp {
-	return protocol.Stamp{Term: provider.TermFrom(ctx), Sequence: p.sequence.Add(1)}
+	return protocol.Stamp{Term: fencing.TermFrom(ctx), Sequence: p.sequence.Add(1)}
 }
 
 // Ensure succeeds if the arbiter does not refuse and any host takes the request.

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -40,7 +41,7 @@ func TestCallsCarryTheTermAndARisingSequence(t *testing.T) {
 	f := newFixture(t)
 	var last protocol.Stamp
 	for _, backend := range []string{"x", "y"} {
-		_, err := f.Ensure(provider.WithTerm(t.Context(), 7), request(80, backend))
+		_, err := f.Ensure(fencing.WithTerm(t.Context(), 7), request(80, backend))
 		must(t, err)
 		f.b.await(t, "80 "+backend)
 		f.b.with(func() {

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -67,7 +68,7 @@ func (h *host) watch(ctx context.Context, changed func(provider.Ref)) {
 func (h *host) ping(ctx context.Context) (protocol.PingReply, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, pingTimeout, errPingTimeout)
 	defer cancel()
-	reply, err := post[protocol.PingReply](ctx, h.client, protocol.PathPing, protocol.Ping{Term: provider.TermFrom(ctx)})
+	reply, err := post[protocol.PingReply](ctx, h.client, protocol.PathPing, protocol.Ping{Term: fencing.TermFrom(ctx)})
 	if err != nil {
 		h.transport.CloseIdleConnections()
 		// Not wrapped: it becomes the error of other calls, which its code is not about.

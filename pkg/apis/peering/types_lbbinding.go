@@ -84,12 +84,30 @@ const (
 type ServiceOrigin struct {
 	Name                          string
 	UID                           types.UID
-	ExternalTrafficPolicy         string
+	ExternalTrafficPolicy         ExternalTrafficPolicy
 	HealthCheckNodePort           int32
-	IPFamilies                    []string
+	IPFamilies                    []IPFamily
 	SessionAffinityTimeoutSeconds *int32
 	SpecHash                      string
 }
+
+// ExternalTrafficPolicy says which Nodes carry the traffic of a Service.
+type ExternalTrafficPolicy string
+
+// The external traffic policies of a Service.
+const (
+	ExternalTrafficPolicyCluster ExternalTrafficPolicy = "Cluster"
+	ExternalTrafficPolicyLocal   ExternalTrafficPolicy = "Local"
+)
+
+// IPFamily is a version of IP.
+type IPFamily string
+
+// The IP families.
+const (
+	IPFamilyIPv4 IPFamily = "IPv4"
+	IPFamilyIPv6 IPFamily = "IPv6"
+)
 
 // +k8s:deepcopy-gen:interfaces=k8s.io/apimachinery/pkg/runtime.Object
 

@@ -17,9 +17,18 @@ type LBBindingStatus struct {
 type Ingress struct {
 	IP       string
 	Hostname string
-	IPMode   string
+	IPMode   IPMode
 	Ports    []IngressPort
 }
+
+// IPMode says how packets that are sent to a balancer's IP reach a backend.
+type IPMode string
+
+// The modes of a balancer's IP.
+const (
+	IPModeVIP   IPMode = "VIP"
+	IPModeProxy IPMode = "Proxy"
+)
 
 // IngressPort is a cloud's report on one port of a balancer.
 type IngressPort struct {

@@ -28,17 +28,9 @@ type PeerEndpointSpec struct {
 	Probe      *Probe
 }
 
-// Protocol is a transport protocol.
+// Protocol is a transport protocol. Unset means TCP, but is not defaulted: ports are atomic
+// lists, in which a value that the user did not type is drift to kubectl apply and GitOps tools.
 type Protocol string
-
-// OrTCP resolves an unset protocol. It is not defaulted: ports are atomic lists, in
-// which a value that the user did not type is drift to kubectl apply and GitOps tools.
-func (p Protocol) OrTCP() Protocol {
-	if p == "" {
-		return ProtocolTCP
-	}
-	return p
-}
 
 // The transport protocols that a port can have.
 const (

@@ -301,13 +301,12 @@ func schema_pkg_apis_peering_v1alpha1_HTTPHeader(ref common.ReferenceCallback) c
 					"value": {
 						SchemaProps: spec.SchemaProps{
 							Description: "value is the header's value, of at most 1024 printable ASCII characters.",
-							Default:     "",
 							Type:        []string{"string"},
 							Format:      "",
 						},
 					},
 				},
-				Required: []string{"name", "value"},
+				Required: []string{"name"},
 			},
 		},
 	}
@@ -336,9 +335,10 @@ func schema_pkg_apis_peering_v1alpha1_Ingress(ref common.ReferenceCallback) comm
 					},
 					"ipMode": {
 						SchemaProps: spec.SchemaProps{
-							Description: "ipMode is set by some clouds, and means what it does in a Service's status: VIP if packets reach the backend still addressed to ip, Proxy if not.",
+							Description: "ipMode is set by some clouds, and means what it does in a Service's status: VIP if packets reach the backend still addressed to ip, Proxy if not.\n\nPossible enum values:\n - `\"Proxy\"` delivers packets addressed to the backend.\n - `\"VIP\"` delivers packets still addressed to the balancer's IP.",
 							Type:        []string{"string"},
 							Format:      "",
+							Enum:        []interface{}{"Proxy", "VIP"},
 						},
 					},
 					"ports": {
@@ -864,7 +864,8 @@ func schema_pkg_apis_peering_v1alpha1_LeaseRecord(ref common.ReferenceCallback) 
 				Properties: map[string]spec.Schema{
 					"holder": {
 						SchemaProps: spec.SchemaProps{
-							Description: "holder is the process that holds the lease, or held it last.",
+							Description: "holder is the process that holds the lease, or held it last. At most 128 printable ASCII characters.",
+							Default:     "",
 							Type:        []string{"string"},
 							Format:      "",
 						},
@@ -872,6 +873,7 @@ func schema_pkg_apis_peering_v1alpha1_LeaseRecord(ref common.ReferenceCallback) 
 					"state": {
 						SchemaProps: spec.SchemaProps{
 							Description: "state is what the holder last reported.\n\nPossible enum values:\n - `\"Draining\"` announces a planned stop, and starts a drain.\n - `\"NotReady\"` keeps the lease but asks for no new connections.\n - `\"Ready\"` asks for traffic.\n - `\"Released\"` gives the lease up.",
+							Default:     "",
 							Type:        []string{"string"},
 							Format:      "",
 							Enum:        []interface{}{"Draining", "NotReady", "Ready", "Released"},
@@ -897,6 +899,7 @@ func schema_pkg_apis_peering_v1alpha1_LeaseRecord(ref common.ReferenceCallback) 
 						},
 					},
 				},
+				Required: []string{"holder", "state"},
 			},
 		},
 		Dependencies: []string{
@@ -1542,9 +1545,10 @@ func schema_pkg_apis_peering_v1alpha1_ServiceOrigin(ref common.ReferenceCallback
 					},
 					"externalTrafficPolicy": {
 						SchemaProps: spec.SchemaProps{
-							Description: "externalTrafficPolicy is the Service's: Cluster or Local.",
+							Description: "externalTrafficPolicy is the Service's: Cluster or Local.\n\nPossible enum values:\n - `\"Cluster\"` lets any Node take a connection.\n - `\"Local\"` lets only the Nodes that run the Service's pods take one.",
 							Type:        []string{"string"},
 							Format:      "",
+							Enum:        []interface{}{"Cluster", "Local"},
 						},
 					},
 					"healthCheckNodePort": {
@@ -1568,6 +1572,7 @@ func schema_pkg_apis_peering_v1alpha1_ServiceOrigin(ref common.ReferenceCallback
 									SchemaProps: spec.SchemaProps{
 										Type:   []string{"string"},
 										Format: "",
+										Enum:   []interface{}{"IPv4", "IPv6"},
 									},
 								},
 							},

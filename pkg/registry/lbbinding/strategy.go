@@ -120,6 +120,6 @@ func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Ob
 	metav1.ResetObjectMetaForStatus(binding, old)
 }
 
-func (statusStrategy) ValidateUpdate(_ context.Context, obj, _ runtime.Object) field.ErrorList {
-	return validation.ValidateLBBindingStatus(&obj.(*peering.LBBinding).Status)
+func (statusStrategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) field.ErrorList {
+	return validation.ValidateLBBindingStatusUpdate(obj.(*peering.LBBinding), old.(*peering.LBBinding))
 }

@@ -43,9 +43,9 @@ var columns = table.Convertor[*peering.LBBinding]{
 
 func formatPort(port peering.BindingPort) string {
 	if port.TargetPort == nil {
-		return fmt.Sprintf("%d/%s", port.Port, port.Protocol.OrTCP())
+		return fmt.Sprintf("%d/%s", port.Port, cmp.Or(port.Protocol, peering.ProtocolTCP))
 	}
-	return fmt.Sprintf("%d:%s/%s", port.Port, port.TargetPort, port.Protocol.OrTCP())
+	return fmt.Sprintf("%d:%s/%s", port.Port, port.TargetPort, cmp.Or(port.Protocol, peering.ProtocolTCP))
 }
 
 func formatSelector(binding *peering.LBBinding) string {

@@ -18,6 +18,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/names"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/subresource"
 )
 
@@ -38,7 +39,8 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	if options.Leases == nil || options.IsServer == nil {
 		return nil, errors.New("the storage of peerendpoints needs Leases and IsServer")
 	}
-	main := strategy{ObjectTyper: scheme, NameGenerator: names.SimpleNameGenerator, allowedCIDRs: options.AllowedCIDRs}
+	rules := validation.PeerEndpointOptions{AllowedCIDRs: options.AllowedCIDRs}
+	main := strategy{ObjectTyper: scheme, NameGenerator: names.SimpleNameGenerator, rules: rules}
 	guard := roleGuard{isServer: options.IsServer}
 	store := &registry.Store{
 		NewFunc:                   func() runtime.Object { return &peering.PeerEndpoint{} },

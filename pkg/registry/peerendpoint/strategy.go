@@ -20,7 +20,7 @@ import (
 type strategy struct {
 	runtime.ObjectTyper
 	names.NameGenerator
-	allowedCIDRs []netip.Prefix
+	rules validation.PeerEndpointOptions
 }
 
 var (
@@ -77,11 +77,11 @@ func firstAddress(peer *peering.PeerEndpoint) netip.Addr {
 }
 
 func (s strategy) Validate(_ context.Context, obj runtime.Object) field.ErrorList {
-	return validation.ValidatePeerEndpoint(obj.(*peering.PeerEndpoint), s.allowedCIDRs)
+	return validation.ValidatePeerEndpoint(obj.(*peering.PeerEndpoint), s.rules)
 }
 
 func (s strategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) field.ErrorList {
-	return validation.ValidatePeerEndpointUpdate(obj.(*peering.PeerEndpoint), old.(*peering.PeerEndpoint), s.allowedCIDRs)
+	return validation.ValidatePeerEndpointUpdate(obj.(*peering.PeerEndpoint), old.(*peering.PeerEndpoint), s.rules)
 }
 
 func (strategy) WarningsOnCreate(_ context.Context, obj runtime.Object) []string {
@@ -109,8 +109,8 @@ func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Ob
 	deriveStatus(peer, old.Status.Conditions, metav1.Now())
 }
 
-func (statusStrategy) ValidateUpdate(_ context.Context, obj, _ runtime.Object) field.ErrorList {
-	return validation.ValidatePeerEndpointStatus(&obj.(*peering.PeerEndpoint).Status)
+func (statusStrategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) field.ErrorList {
+	return validation.ValidatePeerEndpointStatusUpdate(obj.(*peering.PeerEndpoint), old.(*peering.PeerEndpoint))
 }
 
 func (statusStrategy) WarningsOnUpdate(context.Context, runtime.Object, runtime.Object) []string {

@@ -1,6 +1,7 @@
 package peerendpoint
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -55,7 +56,7 @@ var columns = table.Convertor[*peering.PeerEndpoint]{
 
 func formatPort(port peering.PeerPort) string {
 	if port.Name == "" {
-		return fmt.Sprintf("%d/%s", port.Port, port.Protocol.OrTCP())
+		return fmt.Sprintf("%d/%s", port.Port, cmp.Or(port.Protocol, peering.ProtocolTCP))
 	}
-	return fmt.Sprintf("%s=%d/%s", port.Name, port.Port, port.Protocol.OrTCP())
+	return fmt.Sprintf("%s=%d/%s", port.Name, port.Port, cmp.Or(port.Protocol, peering.ProtocolTCP))
 }

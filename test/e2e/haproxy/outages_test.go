@@ -17,9 +17,9 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
@@ -157,7 +157,7 @@ func TestBalancerRefusesADeposedLeader(t *testing.T) {
 	framework.Must(t, err)
 	term, err := strconv.ParseInt(strings.TrimSpace(string(content)), 10, 64)
 	framework.Must(t, err)
-	ctx := provider.WithTerm(t.Context(), term)
+	ctx := fencing.WithTerm(t.Context(), term)
 	refs, err := deposed.List(ctx)
 	if err != nil || len(refs) != 1 {
 		t.Fatalf("List = %v, %v", refs, err)

@@ -3600,7 +3600,7 @@ func (m *Ingress) Unmarshal(dAtA []byte) error {
 			if postIndex > l {
 				return io.ErrUnexpectedEOF
 			}
-			m.IPMode = string(dAtA[iNdEx:postIndex])
+			m.IPMode = IPMode(dAtA[iNdEx:postIndex])
 			iNdEx = postIndex
 		case 4:
 			if wireType != 2 {
@@ -7558,7 +7558,7 @@ func (m *ServiceOrigin) Unmarshal(dAtA []byte) error {
 			if postIndex > l {
 				return io.ErrUnexpectedEOF
 			}
-			m.ExternalTrafficPolicy = string(dAtA[iNdEx:postIndex])
+			m.ExternalTrafficPolicy = ExternalTrafficPolicy(dAtA[iNdEx:postIndex])
 			iNdEx = postIndex
 		case 4:
 			if wireType != 0 {
@@ -7609,7 +7609,7 @@ func (m *ServiceOrigin) Unmarshal(dAtA []byte) error {
 			if postIndex > l {
 				return io.ErrUnexpectedEOF
 			}
-			m.IPFamilies = append(m.IPFamilies, string(dAtA[iNdEx:postIndex]))
+			m.IPFamilies = append(m.IPFamilies, IPFamily(dAtA[iNdEx:postIndex]))
 			iNdEx = postIndex
 		case 6:
 			if wireType != 0 {

@@ -206,7 +206,7 @@ type ServiceOrigin struct {
 
 	// externalTrafficPolicy is the Service's: Cluster or Local.
 	// +optional
-	ExternalTrafficPolicy string `json:"externalTrafficPolicy,omitempty" protobuf:"bytes,3,opt,name=externalTrafficPolicy"`
+	ExternalTrafficPolicy ExternalTrafficPolicy `json:"externalTrafficPolicy,omitempty" protobuf:"bytes,3,opt,name=externalTrafficPolicy,casttype=ExternalTrafficPolicy"`
 
 	// healthCheckNodePort is where a Node tells whether it has local endpoints.
 	// +optional
@@ -215,7 +215,7 @@ type ServiceOrigin struct {
 	// ipFamilies are the Service's: IPv4, IPv6 or both, the primary first.
 	// +listType=atomic
 	// +optional
-	IPFamilies []string `json:"ipFamilies,omitempty" protobuf:"bytes,5,rep,name=ipFamilies"`
+	IPFamilies []IPFamily `json:"ipFamilies,omitempty" protobuf:"bytes,5,rep,name=ipFamilies,casttype=IPFamily"`
 
 	// sessionAffinityTimeoutSeconds is how long ClientIP affinity lasts, up to 86400.
 	// +optional
@@ -226,6 +226,30 @@ type ServiceOrigin struct {
 	// +optional
 	SpecHash string `json:"specHash,omitempty" protobuf:"bytes,7,opt,name=specHash"`
 }
+
+// ExternalTrafficPolicy says which Nodes carry the traffic of a Service.
+// +enum
+type ExternalTrafficPolicy string
+
+// The external traffic policies of a Service.
+const (
+	// ExternalTrafficPolicyCluster lets any Node take a connection.
+	ExternalTrafficPolicyCluster ExternalTrafficPolicy = "Cluster"
+	// ExternalTrafficPolicyLocal lets only the Nodes that run the Service's pods take one.
+	ExternalTrafficPolicyLocal ExternalTrafficPolicy = "Local"
+)
+
+// IPFamily is a version of IP.
+// +enum
+type IPFamily string
+
+// The IP families.
+const (
+	// IPFamilyIPv4 is IP version 4.
+	IPFamilyIPv4 IPFamily = "IPv4"
+	// IPFamilyIPv6 is IP version 6.
+	IPFamilyIPv6 IPFamily = "IPv6"
+)
 
 // +k8s:deepcopy-gen:interfaces=k8s.io/apimachinery/pkg/runtime.Object
 

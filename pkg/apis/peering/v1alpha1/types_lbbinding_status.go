@@ -58,13 +58,25 @@ type Ingress struct {
 	// ipMode is set by some clouds, and means what it does in a Service's status:
 	// VIP if packets reach the backend still addressed to ip, Proxy if not.
 	// +optional
-	IPMode string `json:"ipMode,omitempty" protobuf:"bytes,3,opt,name=ipMode"`
+	IPMode IPMode `json:"ipMode,omitempty" protobuf:"bytes,3,opt,name=ipMode,casttype=IPMode"`
 
 	// ports is set by some clouds to report on each port. At most 100.
 	// +listType=atomic
 	// +optional
 	Ports []IngressPort `json:"ports,omitempty" protobuf:"bytes,4,rep,name=ports"`
 }
+
+// IPMode says how packets that are sent to a balancer's IP reach a backend.
+// +enum
+type IPMode string
+
+// The modes of a balancer's IP.
+const (
+	// IPModeVIP delivers packets still addressed to the balancer's IP.
+	IPModeVIP IPMode = "VIP"
+	// IPModeProxy delivers packets addressed to the backend.
+	IPModeProxy IPMode = "Proxy"
+)
 
 // IngressPort is a cloud's report on one port of a balancer.
 type IngressPort struct {

@@ -198,13 +198,14 @@ type PeerEndpointStatus struct {
 
 // LeaseRecord is the last change to a peer's lease.
 type LeaseRecord struct {
-	// holder is the process that holds the lease, or held it last.
-	// +optional
-	Holder string `json:"holder,omitempty" protobuf:"bytes,1,opt,name=holder"`
+	// holder is the process that holds the lease, or held it last. At most 128
+	// printable ASCII characters.
+	// +required
+	Holder string `json:"holder" protobuf:"bytes,1,opt,name=holder"`
 
 	// state is what the holder last reported.
-	// +optional
-	State LeaseState `json:"state,omitempty" protobuf:"bytes,2,opt,name=state,casttype=LeaseState"`
+	// +required
+	State LeaseState `json:"state" protobuf:"bytes,2,opt,name=state,casttype=LeaseState"`
 
 	// sequence is that of the heartbeat which made this change.
 	// +optional

@@ -93,8 +93,8 @@ type HTTPHeader struct {
 	Name string `json:"name" protobuf:"bytes,1,opt,name=name"`
 
 	// value is the header's value, of at most 1024 printable ASCII characters.
-	// +required
-	Value string `json:"value" protobuf:"bytes,2,opt,name=value"`
+	// +optional
+	Value string `json:"value,omitempty" protobuf:"bytes,2,opt,name=value"`
 }
 
 // TCPSocketAction is a check by TCP connection.

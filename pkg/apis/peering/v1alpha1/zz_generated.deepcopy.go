@@ -700,7 +700,7 @@ func (in *ServiceOrigin) DeepCopyInto(out *ServiceOrigin) {
 	*out = *in
 	if in.IPFamilies != nil {
 		in, out := &in.IPFamilies, &out.IPFamilies
-		*out = make([]string, len(*in))
+		*out = make([]IPFamily, len(*in))
 		copy(*out, *in)
 	}
 	if in.SessionAffinityTimeoutSeconds != nil {

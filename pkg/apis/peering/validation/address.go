@@ -1,19 +1,19 @@
 package validation
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 )
 
 // maxAddressLength is more than the longest spelling of a CIDR needs.
 const maxAddressLength = 64
-
-// mappedBits is the length of ::ffff:0:0/96, the prefix of IPv4-mapped addresses.
-const mappedBits = 96
 
 var broadcast = netip.AddrFrom4([4]byte{255, 255, 255, 255})
 
@@ -36,18 +36,15 @@ func parseCIDR(value string, path *field.Path) (netip.Prefix, *field.Error) {
 	if len(value) > maxAddressLength {
 		return netip.Prefix{}, field.TooLong(path, "", maxAddressLength)
 	}
-	prefix, err := netip.ParsePrefix(value)
+	prefix, err := cidr.Parse(value)
+	if errors.Is(err, cidr.ErrPartlyMapped) {
+		return netip.Prefix{}, field.Invalid(path, value, err.Error())
+	}
 	if err != nil {
 		return netip.Prefix{}, field.Invalid(path, value,
 			"must be a CIDR such as 192.0.2.0/24, 192.0.2.1/32 or 2001:db8::/64, with no leading zeros")
 	}
-	if prefix.Addr().Is4In6() {
-		if prefix.Bits() < mappedBits {
-			return netip.Prefix{}, field.Invalid(path, value, "mixes an IPv4-mapped address with a length under 96: write it as an IPv4 CIDR")
-		}
-		prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-mappedBits)
-	}
-	return prefix.Masked(), nil
+	return prefix, nil
 }
 
 // parseUnicastIP also refuses addresses that never stand for one server.

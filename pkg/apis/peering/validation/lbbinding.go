@@ -1,6 +1,7 @@
 package validation
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -102,9 +103,9 @@ func bindingPorts(ports []peering.BindingPort, path *field.Path) field.ErrorList
 			name(port.Name, path.Child("name")),
 			portNumber(port.Port, path.Child("port")),
 			portReference(port.TargetPort, path.Child("targetPort")),
-			protocol(port.Protocol.OrTCP(), path.Child("protocol")),
+			protocol(cmp.Or(port.Protocol, peering.ProtocolTCP), path.Child("protocol")),
 		)
-		listener := fmt.Sprintf("%d/%.8s", port.Port, port.Protocol.OrTCP())
+		listener := fmt.Sprintf("%d/%.8s", port.Port, cmp.Or(port.Protocol, peering.ProtocolTCP))
 		if listeners.Has(listener) {
 			errs = append(errs, field.Duplicate(path.Child("port"), listener))
 		}
@@ -130,10 +131,11 @@ func serviceOrigin(service *peering.ServiceOrigin, path *field.Path) field.Error
 	return slices.Concat(
 		required(dnsLabel, service.Name, path.Child("name")),
 		required(printable(64), string(service.UID), path.Child("uid")),
-		optionalOneOf(service.ExternalTrafficPolicy, path.Child("externalTrafficPolicy"), "Cluster", "Local"),
-		portNumber(orOne(service.HealthCheckNodePort), path.Child("healthCheckNodePort")),
-		each(service.IPFamilies, 2, path.Child("ipFamilies"), func(family string, path *field.Path) field.ErrorList {
-			return oneOf(family, path, "IPv4", "IPv6")
+		optionalOneOf(service.ExternalTrafficPolicy, path.Child("externalTrafficPolicy"),
+			peering.ExternalTrafficPolicyCluster, peering.ExternalTrafficPolicyLocal),
+		portNumber(cmp.Or(service.HealthCheckNodePort, 1), path.Child("healthCheckNodePort")),
+		each(service.IPFamilies, 2, path.Child("ipFamilies"), func(family peering.IPFamily, path *field.Path) field.ErrorList {
+			return oneOf(family, path, peering.IPFamilyIPv4, peering.IPFamilyIPv6)
 		}),
 		optionalBetween(service.SessionAffinityTimeoutSeconds, 0, secondsPerDay, path.Child("sessionAffinityTimeoutSeconds")),
 		printable(64)(service.SpecHash, path.Child("specHash")),

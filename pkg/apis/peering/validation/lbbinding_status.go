@@ -10,9 +10,10 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
-// ValidateLBBindingStatus checks a binding's status.
-func ValidateLBBindingStatus(status *peering.LBBindingStatus) field.ErrorList {
-	path := field.NewPath("status")
+// ValidateLBBindingStatusUpdate checks a change to a binding's status. The second
+// argument is the stored binding, for rules that keep a value but refuse to set it.
+func ValidateLBBindingStatusUpdate(binding, _ *peering.LBBinding) field.ErrorList {
+	status, path := &binding.Status, field.NewPath("status")
 	errs := slices.Concat(
 		apivalidation.ValidateNonnegativeField(status.ObservedGeneration, path.Child("observedGeneration")),
 		anyText(512)(status.LoadBalancerID, path.Child("loadBalancerID")),
@@ -38,7 +39,7 @@ func ValidateLBBindingStatus(status *peering.LBBindingStatus) field.ErrorList {
 func ingress(in peering.Ingress, path *field.Path) field.ErrorList {
 	errs := slices.Concat(
 		printable(maxNameLength)(in.Hostname, path.Child("hostname")),
-		optionalOneOf(in.IPMode, path.Child("ipMode"), "VIP", "Proxy"),
+		optionalOneOf(in.IPMode, path.Child("ipMode"), peering.IPModeVIP, peering.IPModeProxy),
 		each(in.Ports, maxBindingPorts, path.Child("ports"), ingressPort),
 	)
 	if in.IP != "" {

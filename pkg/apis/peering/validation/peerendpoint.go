@@ -1,6 +1,7 @@
 package validation
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -13,22 +14,29 @@ import (
 
 var holder = printable(128)
 
-// ValidatePeerEndpoint checks a new peer. Its addresses must be within allowed;
-// an empty list allows all but loopback.
-func ValidatePeerEndpoint(peer *peering.PeerEndpoint, allowed []netip.Prefix) field.ErrorList {
+// PeerEndpointOptions are the rules for peers that differ between servers. The
+// zero value gives those of a server with no flags.
+type PeerEndpointOptions struct {
+	// AllowedCIDRs holds every address that a peer may have. Empty allows all but
+	// loopback, which is allowed only by a network within loopback.
+	AllowedCIDRs []netip.Prefix
+}
+
+// ValidatePeerEndpoint checks a new peer.
+func ValidatePeerEndpoint(peer *peering.PeerEndpoint, options PeerEndpointOptions) field.ErrorList {
 	return slices.Concat(
 		apivalidation.ValidateObjectMeta(&peer.ObjectMeta, true, apivalidation.NameIsDNSSubdomain, field.NewPath("metadata")),
-		ValidatePeerEndpointUpdate(peer, &peering.PeerEndpoint{}, allowed),
+		ValidatePeerEndpointUpdate(peer, &peering.PeerEndpoint{}, options),
 	)
 }
 
 // ValidatePeerEndpointUpdate checks a change to a peer's labels and spec. Only
-// addresses that old lacks are held to allowed.
-func ValidatePeerEndpointUpdate(peer, old *peering.PeerEndpoint, allowed []netip.Prefix) field.ErrorList {
+// addresses that old lacks are held to AllowedCIDRs.
+func ValidatePeerEndpointUpdate(peer, old *peering.PeerEndpoint, options PeerEndpointOptions) field.ErrorList {
 	spec, path := &peer.Spec, field.NewPath("spec")
 	return slices.Concat(
 		role(peer.Labels),
-		peerAddresses(spec.Addresses, old.Spec.Addresses, allowed, path.Child("addresses")),
+		peerAddresses(spec.Addresses, old.Spec.Addresses, options.AllowedCIDRs, path.Child("addresses")),
 		peerPorts(spec.Ports, path.Child("ports")),
 		dnsLabel(spec.Hostname, path.Child("hostname")),
 		labelValue(spec.Zone, path.Child("zone")),
@@ -58,7 +66,7 @@ func peerPorts(ports []peering.PeerPort, path *field.Path) field.ErrorList {
 		return slices.Concat(
 			name(port.Name, path.Child("name")),
 			portNumber(port.Port, path.Child("port")),
-			protocol(port.Protocol.OrTCP(), path.Child("protocol")),
+			protocol(cmp.Or(port.Protocol, peering.ProtocolTCP), path.Child("protocol")),
 		)
 	})
 }
@@ -86,9 +94,10 @@ func leasePolicy(policy *peering.LeasePolicy, path *field.Path) field.ErrorList 
 	)
 }
 
-// ValidatePeerEndpointStatus checks a peer's status.
-func ValidatePeerEndpointStatus(status *peering.PeerEndpointStatus) field.ErrorList {
-	path := field.NewPath("status")
+// ValidatePeerEndpointStatusUpdate checks a change to a peer's status. The second
+// argument is the stored peer, for rules that keep a value but refuse to set it.
+func ValidatePeerEndpointStatusUpdate(peer, _ *peering.PeerEndpoint) field.ErrorList {
+	status, path := &peer.Status, field.NewPath("status")
 	errs := peerConditions(status, path.Child("conditions"))
 	if record, path := status.Lease, path.Child("lease"); record != nil {
 		errs = append(errs, leaseFields(record.Holder, record.State, record.Sequence, path)...)

@@ -1,6 +1,7 @@
 package validation
 
 import (
+	"cmp"
 	"fmt"
 	"net/url"
 	"slices"
@@ -23,10 +24,10 @@ func probe(p *peering.Probe, path *field.Path) field.ErrorList {
 	}
 	// Zero is unset in all four.
 	errs := slices.Concat(
-		between(orOne(p.PeriodSeconds), 1, 3600, path.Child("periodSeconds")),
-		between(orOne(p.TimeoutSeconds), 1, 3600, path.Child("timeoutSeconds")),
-		between(orOne(p.FailureThreshold), 1, 100, path.Child("failureThreshold")),
-		between(orOne(p.SuccessThreshold), 1, 100, path.Child("successThreshold")),
+		between(cmp.Or(p.PeriodSeconds, 1), 1, 3600, path.Child("periodSeconds")),
+		between(cmp.Or(p.TimeoutSeconds, 1), 1, 3600, path.Child("timeoutSeconds")),
+		between(cmp.Or(p.FailureThreshold, 1), 1, 100, path.Child("failureThreshold")),
+		between(cmp.Or(p.SuccessThreshold, 1), 1, 100, path.Child("successThreshold")),
 		portReference(probePort(p, path)),
 	)
 	actions := 0
@@ -45,13 +46,6 @@ func probe(p *peering.Probe, path *field.Path) field.ErrorList {
 		errs = append(errs, field.Forbidden(path, "set at most one of httpGet, tcpSocket and grpc"))
 	}
 	return errs
-}
-
-func orOne(value int32) int32 {
-	if value == 0 {
-		return 1
-	}
-	return value
 }
 
 // probePort returns the port that a probe gives, if any, and where it goes.
@@ -88,7 +82,7 @@ func probeTarget(p *peering.Probe, ports []peering.PeerPort, probePath *field.Pa
 			return field.ErrorList{field.Invalid(path, port.StrVal, "must be a number, or the name of one of spec.ports")}
 		}
 	}
-	if ports[target].Protocol.OrTCP() != peering.ProtocolTCP {
+	if cmp.Or(ports[target].Protocol, peering.ProtocolTCP) != peering.ProtocolTCP {
 		return field.ErrorList{field.Invalid(path, field.OmitValueType{}, fmt.Sprintf("must be a TCP port, which spec.ports[%d] is not", target))}
 	}
 	return nil

@@ -70,18 +70,18 @@ func TestPeerAddresses(t *testing.T) {
 			if test.allowed != "" {
 				allowed = append(allowed, netip.MustParsePrefix(test.allowed))
 			}
-			expect(t, ValidatePeerEndpoint(peer, allowed), test.want)
+			expect(t, ValidatePeerEndpoint(peer, PeerEndpointOptions{AllowedCIDRs: allowed}), test.want)
 		})
 	}
 }
 
 func TestANarrowedAllowListSparesUnchangedAddresses(t *testing.T) {
-	allowed := []netip.Prefix{netip.MustParsePrefix("198.51.100.0/24")}
+	options := PeerEndpointOptions{AllowedCIDRs: []netip.Prefix{netip.MustParsePrefix("198.51.100.0/24")}}
 	peer := validPeer()
 	peer.Spec.Addresses, peer.Spec.Drain = []string{"::ffff:192.0.2.1"}, true
-	expect(t, ValidatePeerEndpointUpdate(peer, validPeer(), allowed), "")
+	expect(t, ValidatePeerEndpointUpdate(peer, validPeer(), options), "")
 	peer.Spec.Addresses = []string{"192.0.2.2"}
-	expect(t, ValidatePeerEndpointUpdate(peer, validPeer(), allowed), "--allowed-peer-cidrs")
+	expect(t, ValidatePeerEndpointUpdate(peer, validPeer(), options), "--allowed-peer-cidrs")
 }
 
 func TestPeerSpec(t *testing.T) {
@@ -119,7 +119,7 @@ func TestPeerSpec(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			peer := validPeer()
 			test.change(&peer.Spec)
-			expect(t, ValidatePeerEndpoint(peer, nil), test.want)
+			expect(t, ValidatePeerEndpoint(peer, PeerEndpointOptions{}), test.want)
 		})
 	}
 }

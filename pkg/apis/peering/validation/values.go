@@ -10,6 +10,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"k8s.io/apimachinery/pkg/api/validate/content"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -50,7 +51,7 @@ func form(limit int, check func(string) []string) textRule {
 var (
 	dnsLabel     = form(maxLabelLength, validation.IsDNS1123Label)
 	dnsSubdomain = form(maxNameLength, validation.IsDNS1123Subdomain)
-	labelValue   = form(maxLabelLength, validation.IsValidLabelValue)
+	labelValue   = form(maxLabelLength, content.IsLabelValue)
 	portName     = form(15, validation.IsValidPortName)
 )
 

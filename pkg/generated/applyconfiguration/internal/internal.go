@@ -97,7 +97,6 @@ var schemaYAML = typed.YAMLObject(`types:
     - name: value
       type:
         scalar: string
-      default: ""
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Ingress
   map:
     fields:
@@ -290,12 +289,14 @@ var schemaYAML = typed.YAMLObject(`types:
     - name: holder
       type:
         scalar: string
+      default: ""
     - name: sequence
       type:
         scalar: numeric
     - name: state
       type:
         scalar: string
+      default: ""
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerAPI
   map:
     fields:

@@ -2,6 +2,10 @@
 
 package v1alpha1
 
+import (
+	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
 // IngressApplyConfiguration represents a declarative configuration of the Ingress type for use
 // with apply.
 //
@@ -13,7 +17,7 @@ type IngressApplyConfiguration struct {
 	Hostname *string `json:"hostname,omitempty"`
 	// ipMode is set by some clouds, and means what it does in a Service's status:
 	// VIP if packets reach the backend still addressed to ip, Proxy if not.
-	IPMode *string `json:"ipMode,omitempty"`
+	IPMode *peeringv1alpha1.IPMode `json:"ipMode,omitempty"`
 	// ports is set by some clouds to report on each port. At most 100.
 	Ports []IngressPortApplyConfiguration `json:"ports,omitempty"`
 }
@@ -43,7 +47,7 @@ func (b *IngressApplyConfiguration) WithHostname(value string) *IngressApplyConf
 // WithIPMode sets the IPMode field in the declarative configuration to the given value
 // and returns the receiver, so that objects can be built by chaining "With" function invocations.
 // If called multiple times, the IPMode field is set to the value of the last call.
-func (b *IngressApplyConfiguration) WithIPMode(value string) *IngressApplyConfiguration {
+func (b *IngressApplyConfiguration) WithIPMode(value peeringv1alpha1.IPMode) *IngressApplyConfiguration {
 	b.IPMode = &value
 	return b
 }

@@ -12,7 +12,8 @@ import (
 //
 // LeaseRecord is the last change to a peer's lease.
 type LeaseRecordApplyConfiguration struct {
-	// holder is the process that holds the lease, or held it last.
+	// holder is the process that holds the lease, or held it last. At most 128
+	// printable ASCII characters.
 	Holder *string `json:"holder,omitempty"`
 	// state is what the holder last reported.
 	State *peeringv1alpha1.LeaseState `json:"state,omitempty"`

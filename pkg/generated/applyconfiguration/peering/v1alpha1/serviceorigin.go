@@ -3,6 +3,7 @@
 package v1alpha1
 
 import (
+	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	types "k8s.io/apimachinery/pkg/types"
 )
 
@@ -19,11 +20,11 @@ type ServiceOriginApplyConfiguration struct {
 	// characters.
 	UID *types.UID `json:"uid,omitempty"`
 	// externalTrafficPolicy is the Service's: Cluster or Local.
-	ExternalTrafficPolicy *string `json:"externalTrafficPolicy,omitempty"`
+	ExternalTrafficPolicy *peeringv1alpha1.ExternalTrafficPolicy `json:"externalTrafficPolicy,omitempty"`
 	// healthCheckNodePort is where a Node tells whether it has local endpoints.
 	HealthCheckNodePort *int32 `json:"healthCheckNodePort,omitempty"`
 	// ipFamilies are the Service's: IPv4, IPv6 or both, the primary first.
-	IPFamilies []string `json:"ipFamilies,omitempty"`
+	IPFamilies []peeringv1alpha1.IPFamily `json:"ipFamilies,omitempty"`
 	// sessionAffinityTimeoutSeconds is how long ClientIP affinity lasts, up to 86400.
 	SessionAffinityTimeoutSeconds *int32 `json:"sessionAffinityTimeoutSeconds,omitempty"`
 	// specHash changes with the rest of the Service's spec, so that the cloud hears
@@ -56,7 +57,7 @@ func (b *ServiceOriginApplyConfiguration) WithUID(value types.UID) *ServiceOrigi
 // WithExternalTrafficPolicy sets the ExternalTrafficPolicy field in the declarative configuration to the given value
 // and returns the receiver, so that objects can be built by chaining "With" function invocations.
 // If called multiple times, the ExternalTrafficPolicy field is set to the value of the last call.
-func (b *ServiceOriginApplyConfiguration) WithExternalTrafficPolicy(value string) *ServiceOriginApplyConfiguration {
+func (b *ServiceOriginApplyConfiguration) WithExternalTrafficPolicy(value peeringv1alpha1.ExternalTrafficPolicy) *ServiceOriginApplyConfiguration {
 	b.ExternalTrafficPolicy = &value
 	return b
 }
@@ -72,7 +73,7 @@ func (b *ServiceOriginApplyConfiguration) WithHealthCheckNodePort(value int32) *
 // WithIPFamilies adds the given value to the IPFamilies field in the declarative configuration
 // and returns the receiver, so that objects can be build by chaining "With" function invocations.
 // If called multiple times, values provided by each call will be appended to the IPFamilies field.
-func (b *ServiceOriginApplyConfiguration) WithIPFamilies(values ...string) *ServiceOriginApplyConfiguration {
+func (b *ServiceOriginApplyConfiguration) WithIPFamilies(values ...peeringv1alpha1.IPFamily) *ServiceOriginApplyConfiguration {
 	for i := range values {
 		b.IPFamilies = append(b.IPFamilies, values[i])
 	}

@@ -1,4 +1,5 @@
-package provider
+// Package fencing carries the leader's term to the providers, in the context of each call.
+package fencing
 
 import "context"
 
