@@ -12,7 +12,9 @@ import (
 	"k8s.io/apiserver/pkg/storage/names"
 	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/subresource"
 )
@@ -77,11 +79,24 @@ func firstAddress(peer *peering.PeerEndpoint) netip.Addr {
 }
 
 func (s strategy) Validate(_ context.Context, obj runtime.Object) field.ErrorList {
-	return validation.ValidatePeerEndpoint(obj.(*peering.PeerEndpoint), s.rules)
+	peer := obj.(*peering.PeerEndpoint)
+	return validation.ValidatePeerEndpoint(peer, s.rulesFor(peer))
 }
 
 func (s strategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) field.ErrorList {
-	return validation.ValidatePeerEndpointUpdate(obj.(*peering.PeerEndpoint), old.(*peering.PeerEndpoint), s.rules)
+	peer := obj.(*peering.PeerEndpoint)
+	return validation.ValidatePeerEndpointUpdate(peer, old.(*peering.PeerEndpoint), s.rulesFor(peer))
+}
+
+// rulesFor exempts a replica's own record from the allow-list, or replicas outside it
+// would never find each other. roleGuard keeps that label and its addresses for the
+// server. Discovered members stay bound: their addresses come from elsewhere.
+func (s strategy) rulesFor(peer *peering.PeerEndpoint) validation.PeerEndpointOptions {
+	rules := s.rules
+	if peer.Labels[v1alpha1.LabelRole] == v1alpha1.RolePeerAPIServer {
+		rules.AllowedCIDRs = cidr.Any()
+	}
+	return rules
 }
 
 func (strategy) WarningsOnCreate(_ context.Context, obj runtime.Object) []string {
