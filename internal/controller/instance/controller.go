@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
@@ -56,8 +57,10 @@ type Controller struct {
 func New(config Config) (*Controller, error) {
 	config.Period = min(cmp.Or(config.Period, maxPeriod), maxPeriod)
 	c := &Controller{
-		Config:   config,
-		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](min(time.Second, config.Period), config.Period)),
+		Config: config,
+		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
+			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](min(time.Second, config.Period), config.Period),
+			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "instance"}),
 		recorded: map[cache.ObjectName]machine{},
 	}
 	peers := config.Peers.Informer()
@@ -125,32 +128,14 @@ func (c *Controller) enqueueOnNode(node any) {
 
 // Run works until ctx ends.
 func (c *Controller) Run(ctx context.Context) error {
-	var group sync.WaitGroup
-	if cache.WaitForCacheSync(ctx.Done(), c.synced...) {
-		for range workers {
-			group.Go(func() {
-				for c.next(ctx) {
-				}
-			})
-		}
-	}
-	<-ctx.Done()
-	c.queue.ShutDown()
-	group.Wait()
+	worker.Run(ctx, c.queue, workers, c.work, c.synced...)
 	return nil
 }
 
-func (c *Controller) next(ctx context.Context) bool {
-	name, closed := c.queue.Get()
-	if closed || ctx.Err() != nil {
-		return false
-	}
-	defer c.queue.Done(name)
-	if err := c.sync(ctx, name); err != nil {
+func (c *Controller) work(ctx context.Context, name cache.ObjectName) error {
+	err := c.sync(ctx, name)
+	if err != nil {
 		klog.FromContext(ctx).Error(err, "Failed to look up a peer's instance", "peer", name)
-		c.queue.AddRateLimited(name)
-		return true
 	}
-	c.queue.Forget(name)
-	return true
+	return err
 }

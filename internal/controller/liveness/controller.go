@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
 	"github.com/peer-apiserver/peer-apiserver/internal/lease"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
@@ -49,7 +50,7 @@ type Controller struct {
 	queue   workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	synced  cache.InformerSynced
 	outages *outages
-	// running waits for the workers and the probes.
+	// running waits for the probes and the watches.
 	running sync.WaitGroup
 
 	mu sync.Mutex
@@ -106,18 +107,9 @@ func (c *Controller) changed(before, after any) {
 // Run works until ctx ends, and returns once its workers and probes have stopped.
 func (c *Controller) Run(ctx context.Context) error {
 	defer c.running.Wait()
-	context.AfterFunc(ctx, c.queue.ShutDown)
 	c.running.Go(func() { c.outages.watch(ctx, c.config.Leases.Ping) })
 	c.running.Go(func() { wait.UntilWithContext(ctx, c.followLeases, 250*time.Millisecond) })
-	if cache.WaitForCacheSync(ctx.Done(), c.synced) {
-		for range workers {
-			c.running.Go(func() {
-				for c.next(ctx) {
-				}
-			})
-		}
-	}
-	<-ctx.Done()
+	worker.Run(ctx, c.queue, workers, c.work, c.synced)
 	return nil
 }
 
@@ -153,22 +145,15 @@ func (c *Controller) enqueueUID(uid types.UID) {
 	}
 }
 
-func (c *Controller) next(ctx context.Context) bool {
-	key, done := c.queue.Get()
-	if done || ctx.Err() != nil {
-		return false
-	}
-	defer c.queue.Done(key)
+func (c *Controller) work(ctx context.Context, key cache.ObjectName) error {
 	err := c.sync(ctx, key)
 	if err == nil || apierrors.IsNotFound(err) {
-		c.queue.Forget(key)
-		return true
+		return nil
 	}
 	if !apierrors.IsConflict(err) && !errors.Is(err, context.Canceled) {
 		klog.FromContext(ctx).Error(err, "Cannot update a peer's liveness", "peer", key)
 	}
-	c.queue.AddRateLimited(key)
-	return true
+	return err
 }
 
 func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {

@@ -21,6 +21,7 @@ import (
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
@@ -81,8 +82,9 @@ type claim struct {
 func New(config Config) (*Controller, error) {
 	c := &Controller{
 		Config: config,
-		queue: workqueue.NewTypedRateLimitingQueue(
-			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](100*time.Millisecond, 5*time.Minute)),
+		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
+			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](100*time.Millisecond, 5*time.Minute),
+			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "service"}),
 		services: coreinformers.NewServiceInformer(config.Host, metav1.NamespaceAll, 0, cache.Indexers{}),
 		needed:   make(chan struct{}),
 		claims:   map[cache.ObjectName]*claim{},
@@ -134,39 +136,19 @@ func (c *Controller) Run(ctx context.Context) error {
 
 	var group sync.WaitGroup
 	group.Go(func() { c.services.RunWithContext(ctx) })
-	if cache.WaitForCacheSync(ctx.Done(), c.services.HasSynced, c.Bindings.Informer().HasSynced) {
-		for range workers {
-			group.Go(func() {
-				for c.next(ctx) {
-				}
-			})
-		}
-	}
-	<-ctx.Done()
-	c.queue.ShutDown()
+	worker.Run(ctx, c.queue, workers, c.work, c.services.HasSynced, c.Bindings.Informer().HasSynced)
 	group.Wait()
 	return nil
 }
 
-func (c *Controller) next(ctx context.Context) bool {
-	name, closed := c.queue.Get()
-	if closed || ctx.Err() != nil {
-		return false
-	}
-	defer c.queue.Done(name)
+func (c *Controller) work(ctx context.Context, name cache.ObjectName) error {
 	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
-
 	err := c.sync(ctx, name)
-	if err == nil {
-		c.queue.Forget(name)
-		return true
-	}
-	if !isStale(err) {
+	if err != nil && !isStale(err) {
 		klog.FromContext(ctx).Error(err, "Failed to sync a Service", "service", name)
 	}
-	c.queue.AddRateLimited(name)
-	return true
+	return err
 }
 
 // isStale tells the errors that only mean that a cache was behind.
