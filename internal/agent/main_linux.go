@@ -3,7 +3,6 @@ package agent
 import (
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"io"
 	"io/fs"
@@ -12,15 +11,14 @@ import (
 	"os/signal"
 	"syscall"
 
-	"github.com/spf13/pflag"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cli"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 )
 
 // The agent's own exit statuses, which follow the shell's.
 const (
-	exitUsage      = 64 // Not 2, with which Go ends a program that crashes.
 	exitCannotRun  = 126
 	exitNotFound   = 127
 	exitSignalBase = 128
@@ -49,13 +47,7 @@ func Main(args []string, stdout, stderr io.Writer) int {
 	defer klog.Flush()
 
 	var o options
-	flags := pflag.NewFlagSet("peer-agent", pflag.ContinueOnError)
-	flags.SortFlags = false
-	flags.SetOutput(io.Discard)
-	o.addFlags(flags)
-	logFlags := flag.NewFlagSet("", flag.ContinueOnError)
-	klog.InitFlags(logFlags)
-	flags.AddGoFlag(logFlags.Lookup("v"))
+	flags := cli.NewFlagSet("peer-agent", o.addFlags)
 	// A string, so that --version=16.4 can be answered with the flag that was meant.
 	showVersion := flags.String("version", "", "Print the agent's own version.")
 	flags.Lookup("version").NoOptDefVal = "true"
@@ -64,27 +56,26 @@ func Main(args []string, stdout, stderr io.Writer) int {
 		_, _ = fmt.Fprintf(stderr, "peer-agent: %v\n", err)
 		return status
 	}
-	switch err := flags.Parse(args); {
-	case errors.Is(err, pflag.ErrHelp):
-		_, _ = io.WriteString(stdout, usage+flags.FlagUsagesWrapped(110))
+	switch helped, err := cli.Parse(flags, args, usage, stdout); {
+	case helped:
 		return 0
 	case err != nil:
-		return fail(exitUsage, fmt.Errorf("%w; see --help", err))
+		return fail(cli.ExitUsage, err)
 	case *showVersion == "true" && len(args) == 1:
 		_, _ = fmt.Fprintln(stdout, "peer-agent version", version.String())
 		return 0
 	case flags.Changed("version"):
-		return fail(exitUsage, errors.New("--version stands alone and prints the agent's version; give the service's with --peer-version"))
+		return fail(cli.ExitUsage, errors.New("--version stands alone and prints the agent's version; give the service's with --peer-version"))
 	case flags.NArg() > 0 && flags.ArgsLenAtDash() != 0:
-		return fail(exitUsage, fmt.Errorf("unexpected argument %q; a command goes after --", flags.Arg(0)))
+		return fail(cli.ExitUsage, fmt.Errorf("unexpected argument %q; a command goes after --", flags.Arg(0)))
 	}
 	config, err := o.config()
 	if err != nil {
-		return fail(exitUsage, err)
+		return fail(cli.ExitUsage, err)
 	}
 	member, err := newMember(config)
 	if err != nil {
-		return fail(exitUsage, err)
+		return fail(cli.ExitUsage, err)
 	}
 
 	signals := make(chan os.Signal, 8)

@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/cli"
 )
 
 const asAgent = "PEER_AGENT_UNDER_TEST"
@@ -134,7 +136,7 @@ func TestUsageErrorsStartNoCommand(t *testing.T) {
 		"--weight=-1 -- env": "--weight",
 	} {
 		r := startAgent(t, strings.Fields(args)...)
-		r.expectEnd(exitUsage, "")
+		r.expectEnd(cli.ExitUsage, "")
 		if !strings.Contains(r.log.String(), want) {
 			t.Errorf("%s: got %q, want %q", args, &r.log, want)
 		}

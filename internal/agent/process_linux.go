@@ -13,6 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/cli"
 )
 
 // process is the supervised command with all that it starts: a process group. Being
@@ -157,7 +159,7 @@ func guard(input io.Reader) int {
 	group, err := strconv.Atoi(string(text))
 	// To kill, -1 and 0 mean every process and our own group.
 	if err != nil || group <= 1 {
-		return exitUsage
+		return cli.ExitUsage
 	}
 	_ = unix.Kill(-group, unix.SIGKILL)
 	return 0

@@ -4,21 +4,16 @@ package balancer
 
 import (
 	"context"
-	"errors"
-	"flag"
 	"fmt"
 	"io"
 
-	"github.com/spf13/pflag"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cli"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 )
 
-const (
-	exitFailure = 1
-	exitUsage   = 64
-)
+const exitFailure = 1
 
 const usage = `peer-balancer runs load balancers on this host for a peer-apiserver's remote provider.
 It serves them from its state directory while no server is in reach.
@@ -38,34 +33,27 @@ func Main(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	defer klog.Flush()
 
 	var o options
-	flags := pflag.NewFlagSet("peer-balancer", pflag.ContinueOnError)
-	flags.SortFlags = false
-	flags.SetOutput(io.Discard)
-	o.addFlags(flags)
-	logFlags := flag.NewFlagSet("", flag.ContinueOnError)
-	klog.InitFlags(logFlags)
-	flags.AddGoFlag(logFlags.Lookup("v"))
+	flags := cli.NewFlagSet("peer-balancer", o.addFlags)
 	showVersion := flags.Bool("version", false, "Print the version.")
 
 	fail := func(status int, err error) int {
 		_, _ = fmt.Fprintf(stderr, "peer-balancer: %v\n", err)
 		return status
 	}
-	switch err := flags.Parse(args); {
-	case errors.Is(err, pflag.ErrHelp):
-		_, _ = io.WriteString(stdout, usage+flags.FlagUsagesWrapped(110))
+	switch helped, err := cli.Parse(flags, args, usage, stdout); {
+	case helped:
 		return 0
 	case err != nil:
-		return fail(exitUsage, fmt.Errorf("%w; see --help", err))
+		return fail(cli.ExitUsage, err)
 	case flags.NArg() > 0:
-		return fail(exitUsage, fmt.Errorf("unexpected argument %q; see --help", flags.Arg(0)))
+		return fail(cli.ExitUsage, fmt.Errorf("unexpected argument %q; see --help", flags.Arg(0)))
 	case *showVersion:
 		_, _ = fmt.Fprintln(stdout, "peer-balancer version", version.String())
 		return 0
 	}
 	config, err := o.config()
 	if err != nil {
-		return fail(exitUsage, err)
+		return fail(cli.ExitUsage, err)
 	}
 	if err := run(ctx, config); err != nil {
 		return fail(exitFailure, err)

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cli"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider/conformance"
@@ -24,7 +25,7 @@ func TestAllBadFlagsAreReportedAtOnce(t *testing.T) {
 	var stderr bytes.Buffer
 	status := Main(t.Context(), []string{"--provider=nginx", "--listen=7443", "--allowed-addresses=lan", "--state-dir="}, io.Discard, &stderr)
 	for _, flag := range []string{"--provider", "--listen", "--allowed-addresses", "--state-dir", "--bind-address"} {
-		if status != exitUsage || !strings.Contains(stderr.String(), flag) {
+		if status != cli.ExitUsage || !strings.Contains(stderr.String(), flag) {
 			t.Errorf("status %d, and no word of %s in:\n%s", status, flag, &stderr)
 		}
 	}
