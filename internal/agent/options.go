@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/utils/ptr"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cli"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -129,7 +130,7 @@ func (o *options) peer() (*v1alpha1.PeerEndpoint, error) {
 	}
 
 	var err error
-	if peer.Labels, err = parseLabels(o.labels); err != nil {
+	if peer.Labels, err = cli.ParseLabels(o.labels); err != nil {
 		errs = append(errs, fmt.Errorf("--labels: %w", err))
 	}
 	for _, text := range o.ports {
@@ -168,24 +169,6 @@ func wholeSeconds(d time.Duration) (int32, error) {
 		return 0, fmt.Errorf("must be whole seconds, from 0 to a year, not %s", d)
 	}
 	return int32(d / time.Second), nil
-}
-
-func parseLabels(pairs []string) (map[string]string, error) {
-	if len(pairs) == 0 {
-		return nil, nil
-	}
-	labels := map[string]string{}
-	for _, pair := range pairs {
-		key, value, found := strings.Cut(strings.TrimSpace(pair), "=")
-		if !found {
-			return nil, fmt.Errorf("%q is not KEY=VALUE", pair)
-		}
-		if earlier, repeated := labels[key]; repeated && earlier != value {
-			return nil, fmt.Errorf("%q is given two values", key)
-		}
-		labels[key] = value
-	}
-	return labels, nil
 }
 
 // parsePort reads [NAME=]NUMBER[/PROTOCOL].

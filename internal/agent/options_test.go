@@ -170,16 +170,3 @@ func FuzzParsePort(f *testing.F) {
 		}
 	})
 }
-
-func FuzzParseLabels(f *testing.F) {
-	f.Add("a=b", "a=c")
-	f.Add(" a=", "b==")
-	f.Fuzz(func(t *testing.T, a, b string) {
-		labels, err := parseLabels([]string{a, b})
-		for key, value := range labels {
-			if pair := key + "=" + value; err != nil || pair != strings.TrimSpace(a) && pair != strings.TrimSpace(b) {
-				t.Errorf("got %q and error %v", labels, err)
-			}
-		}
-	})
-}

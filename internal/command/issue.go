@@ -15,10 +15,12 @@ import (
 
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
+	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/cli"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/server"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -69,15 +71,15 @@ func (i *issuer) admin() *cobra.Command {
 }
 
 func (i *issuer) peer() *cobra.Command {
-	var namespace, labelText string
-	var addresses []string
+	var namespace string
+	var labelPairs, addresses []string
 	command := &cobra.Command{
 		Use:     "peer NAME",
 		Short:   "Write a kubeconfig that may read, register and renew one PeerEndpoint",
 		Example: "  peer-apiserver issue peer db-1 --labels app=db --address 192.0.2.11 --output db-1.kubeconfig",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
-			peer, err := parsePeer(namespace, args[0], labelText, addresses)
+			peer, err := parsePeer(namespace, args[0], labelPairs, addresses)
 			if err != nil {
 				return err
 			}
@@ -86,12 +88,12 @@ func (i *issuer) peer() *cobra.Command {
 	}
 	i.addKubeconfigFlags(command)
 	command.Flags().StringVarP(&namespace, "namespace", "n", metav1.NamespaceDefault, "Namespace of the PeerEndpoint.")
-	command.Flags().StringVar(&labelText, "labels", "", "The labels that the peer has, as KEY=VALUE,KEY=VALUE. It cannot choose others.")
+	command.Flags().StringSliceVar(&labelPairs, "labels", nil, "The labels that the peer has, as KEY=VALUE,KEY=VALUE. It cannot choose others.")
 	command.Flags().StringSliceVar(&addresses, "address", nil, "The only IPs that the peer may register. Unset allows any.")
 	return command
 }
 
-func parsePeer(namespace, name, labelText string, addresses []string) (pki.Peer, error) {
+func parsePeer(namespace, name string, labelPairs, addresses []string) (pki.Peer, error) {
 	peer := pki.Peer{Namespace: namespace, Name: name}
 	var errs []error
 	if problems := validation.IsDNS1123Subdomain(name); len(problems) > 0 {
@@ -101,8 +103,10 @@ func parsePeer(namespace, name, labelText string, addresses []string) (pki.Peer,
 		errs = append(errs, fmt.Errorf("--namespace %q: %s", namespace, strings.Join(problems, "; ")))
 	}
 	var err error
-	if peer.Labels, err = labels.ConvertSelectorToLabelsMap(labelText); err != nil {
-		errs = append(errs, fmt.Errorf("--labels must be KEY=VALUE,KEY=VALUE: %w", err))
+	if peer.Labels, err = cli.ParseLabels(labelPairs); err != nil {
+		errs = append(errs, fmt.Errorf("--labels: %w", err))
+	} else if problems := metavalidation.ValidateLabels(peer.Labels, field.NewPath("--labels")); len(problems) > 0 {
+		errs = append(errs, problems.ToAggregate())
 	} else if peer.Labels.Has(v1alpha1.LabelRole) {
 		errs = append(errs, fmt.Errorf("--labels: only the server may set %s", v1alpha1.LabelRole))
 	}
