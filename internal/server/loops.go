@@ -18,6 +18,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/etcd"
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/kubeapiserver"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
+	"github.com/peer-apiserver/peer-apiserver/internal/transform"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
 )
@@ -150,14 +151,10 @@ func (l *loops) start(ctx context.Context, running *errgroup.Group) {
 	}
 }
 
-// trim drops from cached objects the bulk that no loop reads. An update that
-// carries no managed fields leaves the stored ones as they are.
+// trim drops from cached objects the bulk that no loop reads.
 func trim(object any) (any, error) {
 	if node, ok := object.(*corev1.Node); ok {
 		node.Status = corev1.NodeStatus{Addresses: node.Status.Addresses}
 	}
-	if object, ok := object.(metav1.Object); ok {
-		object.SetManagedFields(nil)
-	}
-	return object, nil
+	return transform.DropManagedFields(object)
 }

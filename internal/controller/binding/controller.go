@@ -31,8 +31,9 @@ const (
 // Config is what a Controller needs.
 type Config struct {
 	// Client must be the loopback client.
-	Client   clientset.Interface
-	Peers    peeringinformers.PeerEndpointInformer
+	Client clientset.Interface
+	Peers  peeringinformers.PeerEndpointInformer
+	// Bindings should drop managed fields, or each write of status sends them back.
 	Bindings peeringinformers.LBBindingInformer
 	// Host is nil when the server stands alone.
 	Host *Host

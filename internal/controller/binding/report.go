@@ -81,8 +81,6 @@ func (c *Controller) report(ctx context.Context, key cache.ObjectName) {
 		c.reports.Forget(key)
 		return
 	}
-	// The server keeps the stored ones when a write has none.
-	updated.ManagedFields = nil
 
 	writeCtx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()

@@ -12,12 +12,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// dropManagedFields saves memory. The host keeps the stored ones when a write has none.
-func dropManagedFields(service any) (any, error) {
-	service.(*corev1.Service).ManagedFields = nil
-	return service, nil
-}
-
 // onlyGainedFinalizer spots the echo of our own first write. It comes before the
 // cache has the new binding, so acting on it would create that a second time.
 func onlyGainedFinalizer(before, after *corev1.Service) bool {

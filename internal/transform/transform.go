@@ -1,0 +1,13 @@
+// Package transform trims objects on their way into an informer's cache.
+package transform
+
+import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+// DropManagedFields saves memory. The object can still be written back: a server
+// keeps the stored fields when an update has none.
+func DropManagedFields(item any) (any, error) {
+	if object, ok := item.(metav1.Object); ok {
+		object.SetManagedFields(nil)
+	}
+	return item, nil
+}
