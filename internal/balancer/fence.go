@@ -15,6 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 )
 
@@ -47,7 +48,7 @@ func openFence(file string) (*fence, error) {
 		return f, nil
 	}
 	if err == nil {
-		f.term, err = strconv.ParseInt(strings.Trim(string(content), "\ufeff \r\n"), 10, 64)
+		f.term, err = strconv.ParseInt(strings.TrimSpace(string(bom.Trim(content))), 10, 64)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read the last leader's term from %s, which may be removed: %w", file, err)

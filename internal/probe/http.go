@@ -16,6 +16,7 @@ import (
 	"net/url"
 	"strings"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -62,7 +63,7 @@ func newHTTPCheck(action *v1alpha1.HTTPGetAction, address netip.AddrPort, target
 	}
 	if len(action.CABundle) > 0 {
 		check.tls.RootCAs = x509.NewCertPool()
-		if !check.tls.RootCAs.AppendCertsFromPEM(bytes.TrimPrefix(action.CABundle, []byte("\ufeff"))) {
+		if !check.tls.RootCAs.AppendCertsFromPEM(bom.Trim(action.CABundle)) {
 			return nil, errors.New("httpGet.caBundle holds no PEM certificate")
 		}
 	}

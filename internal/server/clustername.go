@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/uuid"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -52,7 +53,7 @@ func localClusterName(dir string) (string, error) {
 		name := string(uuid.NewUUID())
 		return name, atomicfile.Write(path, []byte(name+"\n"), 0o644)
 	}
-	name := strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff"))
+	name := strings.TrimSpace(string(bom.Trim(data)))
 	if err == nil && name == "" {
 		err = fmt.Errorf("%s is empty; restore it, or give --cluster-name", path)
 	}

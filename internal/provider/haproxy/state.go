@@ -1,10 +1,11 @@
 package haproxy
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 )
 
 // stateVersion changes only when an older release would misread the file. Every
@@ -27,7 +28,7 @@ func decodeState(content []byte) (balancers, error) {
 		Version   int               `json:"version"`
 		Balancers []json.RawMessage `json:"balancers"`
 	}
-	if err := json.Unmarshal(bytes.TrimPrefix(content, []byte("\ufeff")), &file); err != nil {
+	if err := json.Unmarshal(bom.Trim(content), &file); err != nil {
 		return nil, err
 	}
 	if file.Version != stateVersion {

@@ -16,6 +16,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -83,7 +84,7 @@ func decodeReply[Reply any](status int, body []byte) (reply Reply, err error) {
 	if len(body) > protocol.MaxMessageBytes {
 		return reply, fmt.Errorf("its reply is larger than %d bytes", protocol.MaxMessageBytes)
 	}
-	body = bytes.TrimPrefix(body, []byte("\ufeff"))
+	body = bom.Trim(body)
 	if status == http.StatusOK {
 		if err := json.Unmarshal(body, &reply); err != nil {
 			return reply, fmt.Errorf("its reply is malformed: %s", plain(err.Error()))

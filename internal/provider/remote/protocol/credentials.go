@@ -1,7 +1,6 @@
 package protocol
 
 import (
-	"bytes"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
@@ -10,6 +9,8 @@ import (
 
 	"k8s.io/client-go/util/cert"
 	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 )
 
 // Credentials are one end's files. They are read for each new connection, so a
@@ -39,7 +40,7 @@ func (c *Credentials) reload() error {
 		if err != nil {
 			return err
 		}
-		pems[file] = bytes.TrimPrefix(content, []byte("\ufeff"))
+		pems[file] = bom.Trim(content)
 	}
 	authority, err := cert.NewPoolFromBytes(pems[c.caFile])
 	if err != nil {
