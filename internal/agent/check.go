@@ -93,12 +93,8 @@ func (o *probeOptions) addTLS(c *check) error {
 	if o.certFile == "" && o.keyFile == "" {
 		return nil
 	}
-	// Read for each handshake, so that a renewed certificate is used.
-	c.clientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-		certificate, err := tls.LoadX509KeyPair(o.certFile, o.keyFile)
-		return &certificate, err
-	}
-	if _, err := c.clientCertificate(nil); err != nil {
+	var err error
+	if c.clientCertificate, err = probe.CertificateFiles(o.certFile, o.keyFile); err != nil {
 		return fmt.Errorf("--probe-cert-file and --probe-key-file: %w", err)
 	}
 	return nil

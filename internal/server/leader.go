@@ -12,6 +12,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/liveness"
+	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
 )
@@ -22,19 +23,22 @@ type leader struct {
 	leading         *metrics.Gauge
 	livenessMetrics *liveness.Metrics
 	bindingMetrics  *binding.Metrics
+	// probeCertificate is nil unless the flags give one.
+	probeCertificate func(*tls.CertificateRequestInfo) (*tls.Certificate, error)
 }
 
 func (s *Server) addControlLoops(ctx context.Context) error {
-	if certificate := s.options.probeCertificate(); certificate != nil {
-		if _, err := certificate(nil); err != nil {
-			return fmt.Errorf("--probe-client-cert-file and --probe-client-key-file: %w", err)
-		}
-	}
 	l := &leader{
 		Server:          s,
 		leading:         newLeaderGauge(),
 		livenessMetrics: liveness.NewMetrics(registerMetrics),
 		bindingMetrics:  binding.NewMetrics(registerMetrics, slices.Collect(maps.Keys(s.providers.ByName))),
+	}
+	if s.options.ProbeCertFile != "" {
+		var err error
+		if l.probeCertificate, err = probe.CertificateFiles(s.options.ProbeCertFile, s.options.ProbeKeyFile); err != nil {
+			return fmt.Errorf("--probe-client-cert-file and --probe-client-key-file: %w", err)
+		}
 	}
 	elector := &election.Elector{
 		Client: s.store.control, Prefix: s.store.key("election"), Rank: len(s.resources),
@@ -72,15 +76,4 @@ func (l *leader) lead(ctx context.Context, term *election.Term) error {
 	}
 	loops.start(ctx, running)
 	return running.Wait()
-}
-
-// probeCertificate reads the files at each handshake, so that they can be rotated.
-func (o *Options) probeCertificate() func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-	if o.ProbeCertFile == "" {
-		return nil
-	}
-	return func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-		pair, err := tls.LoadX509KeyPair(o.ProbeCertFile, o.ProbeKeyFile)
-		return &pair, err
-	}
 }

@@ -61,7 +61,7 @@ func (l *loops) build(ctx context.Context) error {
 	return errors.Join(
 		l.add(liveness.New(liveness.Config{
 			Client: l.loopback, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(), Leases: l.store.leases,
-			Metrics: l.livenessMetrics, Spared: spared, ProbeCertificate: l.options.probeCertificate(),
+			Metrics: l.livenessMetrics, Spared: spared, ProbeCertificate: l.probeCertificate,
 		})),
 		l.addInstances(), l.addServices(), l.addDiscovery(),
 	)
