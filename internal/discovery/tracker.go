@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -28,12 +29,6 @@ type timing struct {
 var defaultTiming = timing{checkPeriod: 500 * time.Millisecond, checkTimeout: 1500 * time.Millisecond, retryRefused: 5 * time.Second}
 
 const messageInterval = 30 * time.Second
-
-// The API's bounds on spec.version and status.probe.message.
-const (
-	maxVersionLength = 128
-	maxMessageLength = 1024
-)
 
 // tracker checks one member and keeps its object up to date. Each has its own
 // goroutine, so a member that hangs delays no other.
@@ -72,7 +67,7 @@ func (t *tracker) check(ctx context.Context) {
 		return
 	}
 	if version != "" {
-		t.version = printable(version, maxVersionLength)
+		t.version = printable(version, bounds.Version)
 	}
 
 	// The other end may give up on the deadline just before the context does.
@@ -121,7 +116,7 @@ func (t *tracker) publish(ctx context.Context) {
 }
 
 func failure(message string) v1alpha1.ProbeStatus {
-	return v1alpha1.ProbeStatus{Result: v1alpha1.ProbeFailure, Message: printable(message, maxMessageLength)}
+	return v1alpha1.ProbeStatus{Result: v1alpha1.ProbeFailure, Message: printable(message, bounds.Message)}
 }
 
 // printable makes a member's words fit a field that is shown in terminals.

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/utils/ptr"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -22,9 +23,6 @@ const (
 	stateDrained  = "Drained"
 	stateSkipped  = "Skipped"
 )
-
-// maxSkipped is how many skipped peers a binding's status can name.
-const maxSkipped = 16
 
 // balancer is a binding with the peers that it selects, in order of name.
 type balancer struct {
@@ -129,7 +127,7 @@ func (b balancer) dependsOn(peer string) bool {
 		return false
 	}
 	// More peers may be skipped than are named, and then only the count tells.
-	if status := b.binding.Status; len(status.Skipped) >= maxSkipped && status.Backends != nil && status.Backends.Ready <= 1 {
+	if status := b.binding.Status; len(status.Skipped) >= bounds.Skipped && status.Backends != nil && status.Backends.Ready <= 1 {
 		return true
 	}
 	return len(serving) == 1

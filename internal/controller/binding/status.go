@@ -12,17 +12,9 @@ import (
 	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
-)
-
-// The bounds of a status. What a provider says is cut to fit, or none of it could be stored.
-const (
-	maxSkipped = 16
-	maxIngress = 64
-	maxMessage = 1024
-	maxID      = 512
-	maxReason  = 128
 )
 
 // outcome is the result of a sync, from which status follows. It is never changed.
@@ -47,15 +39,15 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 	status.Conditions = slices.Clone(old.Conditions)
 	set := func(kind string, value metav1.ConditionStatus, reason, message string) {
 		meta.SetStatusCondition(&status.Conditions, metav1.Condition{
-			Type: kind, Status: value, Reason: validReason(reason), Message: clip(message, maxMessage),
+			Type: kind, Status: value, Reason: validReason(reason), Message: clip(message, bounds.Message),
 			ObservedGeneration: o.generation, LastTransitionTime: now,
 		})
 	}
 
 	if h := o.held; h != nil {
 		status.AppliedSpec = o.applied
-		status.LoadBalancerID = clip(cmp.Or(h.status.Name, o.id), maxID)
-		status.Ingress = h.status.Ingress[:min(len(h.status.Ingress), maxIngress)]
+		status.LoadBalancerID = clip(cmp.Or(h.status.Name, o.id), bounds.LoadBalancerID)
+		status.Ingress = h.status.Ingress[:min(len(h.status.Ingress), bounds.Ingress)]
 		status.Backends, status.Skipped = h.counts(), firstSkipped(h.status.Skipped)
 
 		reason, message := h.degraded()
@@ -151,9 +143,9 @@ func (h *held) counts() *v1alpha1.BackendCounts {
 func firstSkipped(all []v1alpha1.SkippedBackend) []v1alpha1.SkippedBackend {
 	sorted := slices.SortedFunc(slices.Values(all), func(a, b v1alpha1.SkippedBackend) int { return strings.Compare(a.Name, b.Name) })
 	sorted = slices.CompactFunc(sorted, func(a, b v1alpha1.SkippedBackend) bool { return a.Name == b.Name })
-	sorted = sorted[:min(len(sorted), maxSkipped)]
+	sorted = sorted[:min(len(sorted), bounds.Skipped)]
 	for i := range sorted {
-		sorted[i].Reason, sorted[i].Message = validReason(sorted[i].Reason), clip(sorted[i].Message, maxMessage)
+		sorted[i].Reason, sorted[i].Message = validReason(sorted[i].Reason), clip(sorted[i].Message, bounds.Message)
 	}
 	return sorted
 }
@@ -170,7 +162,7 @@ func whyNoBackend(status *v1alpha1.LBBindingStatus) string {
 }
 
 func validReason(reason string) string {
-	if len(reason) > maxReason || len(metavalidation.IsValidConditionReason(reason)) > 0 {
+	if len(reason) > bounds.Reason || len(metavalidation.IsValidConditionReason(reason)) > 0 {
 		return v1alpha1.ReasonProviderError
 	}
 	return reason

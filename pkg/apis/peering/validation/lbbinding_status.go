@@ -7,6 +7,7 @@ import (
 	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
@@ -16,9 +17,9 @@ func ValidateLBBindingStatusUpdate(binding, _ *peering.LBBinding) field.ErrorLis
 	status, path := &binding.Status, field.NewPath("status")
 	errs := slices.Concat(
 		apivalidation.ValidateNonnegativeField(status.ObservedGeneration, path.Child("observedGeneration")),
-		anyText(512)(status.LoadBalancerID, path.Child("loadBalancerID")),
-		each(status.Ingress, 64, path.Child("ingress"), ingress),
-		each(status.Skipped, 16, path.Child("skipped"), skippedBackend),
+		anyText(bounds.LoadBalancerID)(status.LoadBalancerID, path.Child("loadBalancerID")),
+		each(status.Ingress, bounds.Ingress, path.Child("ingress"), ingress),
+		each(status.Skipped, bounds.Skipped, path.Child("skipped"), skippedBackend),
 		conditions(status.Conditions, path.Child("conditions")),
 	)
 	if status.AppliedSpec != nil {
@@ -61,7 +62,7 @@ func ingressPort(port peering.IngressPort, path *field.Path) field.ErrorList {
 func skippedBackend(skipped peering.SkippedBackend, path *field.Path) field.ErrorList {
 	return slices.Concat(
 		required(printable(maxNameLength), skipped.Name, path.Child("name")),
-		required(form(128, metavalidation.IsValidConditionReason), skipped.Reason, path.Child("reason")),
-		anyText(maxMessageLength)(skipped.Message, path.Child("message")),
+		required(form(bounds.Reason, metavalidation.IsValidConditionReason), skipped.Reason, path.Child("reason")),
+		anyText(bounds.Message)(skipped.Message, path.Child("message")),
 	)
 }

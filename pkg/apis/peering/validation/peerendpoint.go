@@ -8,6 +8,7 @@ import (
 	apivalidation "k8s.io/apimachinery/pkg/api/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -42,7 +43,7 @@ func ValidatePeerEndpointUpdate(peer, old *peering.PeerEndpoint, options PeerEnd
 		labelValue(spec.Zone, path.Child("zone")),
 		dnsSubdomain(spec.NodeName, path.Child("nodeName")),
 		printable(512)(spec.ProviderID, path.Child("providerID")),
-		printable(128)(spec.Version, path.Child("version")),
+		printable(bounds.Version)(spec.Version, path.Child("version")),
 		each(spec.APIs, 256, path.Child("apis"), peerAPI),
 		optionalBetween(spec.Weight, 0, 256, path.Child("weight")),
 		leasePolicy(spec.Lease, path.Child("lease")),
@@ -105,7 +106,7 @@ func ValidatePeerEndpointStatusUpdate(peer, _ *peering.PeerEndpoint) field.Error
 	if verdict, path := status.Probe, path.Child("probe"); verdict != nil {
 		errs = slices.Concat(errs,
 			oneOf(verdict.Result, path.Child("result"), peering.ProbeSuccess, peering.ProbeFailure, peering.ProbeUnreachable),
-			anyText(maxMessageLength)(verdict.Message, path.Child("message")),
+			anyText(bounds.Message)(verdict.Message, path.Child("message")),
 		)
 	}
 	if instance, path := status.Instance, path.Child("instance"); instance != nil {

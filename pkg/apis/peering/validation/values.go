@@ -20,11 +20,10 @@ import (
 )
 
 const (
-	maxLabelLength   = validation.DNS1123LabelMaxLength
-	maxNameLength    = validation.DNS1123SubdomainMaxLength
-	maxMessageLength = 1024
-	maxConditions    = 16
-	secondsPerDay    = 24 * 60 * 60
+	maxLabelLength = validation.DNS1123LabelMaxLength
+	maxNameLength  = validation.DNS1123SubdomainMaxLength
+	maxConditions  = 16
+	secondsPerDay  = 24 * 60 * 60
 )
 
 // textRule checks a string that may be empty.
