@@ -49,7 +49,7 @@ type Options struct {
 
 	PeerAdvertiseIP   net.IP
 	PeerAdvertisePort int
-	PeerProxy         PeerProxyOptions
+	PeerProxy         peerProxyOptions
 
 	TLSSANs             []string
 	CertificateLifetime time.Duration

@@ -13,12 +13,12 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/peerproxy"
 )
 
-// PeerProxyOptions replace the certificates that replicas issue to themselves.
-type PeerProxyOptions struct {
+// peerProxyOptions replace the certificates that replicas issue to themselves.
+type peerProxyOptions struct {
 	CAFile, CertFile, KeyFile string
 }
 
-func (o *PeerProxyOptions) addFlags(fs *pflag.FlagSet) {
+func (o *peerProxyOptions) addFlags(fs *pflag.FlagSet) {
 	fs.StringVar(&o.CAFile, "peer-ca-file", o.CAFile,
 		"CA that signs the certificates with which replicas know each other. Unset means the server's own replica CA.")
 	fs.StringVar(&o.CertFile, "proxy-client-cert-file", o.CertFile,
@@ -26,7 +26,7 @@ func (o *PeerProxyOptions) addFlags(fs *pflag.FlagSet) {
 	fs.StringVar(&o.KeyFile, "proxy-client-key-file", o.KeyFile, "Private key for --proxy-client-cert-file.")
 }
 
-func (o *PeerProxyOptions) validate() error {
+func (o *peerProxyOptions) validate() error {
 	return together(
 		fileFlag{"peer-ca-file", o.CAFile},
 		fileFlag{"proxy-client-cert-file", o.CertFile},
@@ -38,7 +38,7 @@ func (o *PeerProxyOptions) validate() error {
 func (s *Server) configurePeerProxy(context.Context) error {
 	files := s.options.PeerProxy
 	if files.CAFile == "" {
-		files = PeerProxyOptions{CAFile: s.caFile(pki.Replica), CertFile: s.replicaCredential(), KeyFile: s.replicaCredential()}
+		files = peerProxyOptions{CAFile: s.caFile(pki.Replica), CertFile: s.replicaCredential(), KeyFile: s.replicaCredential()}
 	}
 	proxy, err := peerproxy.New(peerproxy.Config{
 		Client: s.loopback.PeeringV1alpha1().PeerEndpoints(systemNamespace),

@@ -19,8 +19,7 @@ const (
 	maxWeight  = 256
 )
 
-// checkSpec refuses any spec that cannot be rendered faithfully. It does not count
-// on the API's validation, because specs also arrive over the remote protocol.
+// checkSpec refuses any spec that cannot be rendered faithfully.
 func checkSpec(host hostlb.Host, spec provider.Spec) error {
 	if err := host.Check(spec); err != nil {
 		return err

@@ -3,7 +3,6 @@ package haproxy
 import (
 	"cmp"
 	"crypto/sha256"
-	"encoding/pem"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -150,8 +149,8 @@ func (c *healthCheck) addTLS(get *v1alpha1.HTTPGetAction) error {
 		return refuseHTTP("caBundle", "%v", err)
 	}
 	// Only what was parsed reaches OpenSSL.
-	for _, certificate := range certificates {
-		c.caPEM = append(c.caPEM, pem.EncodeToMemory(&pem.Block{Type: cert.CertificateBlockType, Bytes: certificate.Raw})...)
+	if c.caPEM, err = cert.EncodeCertificates(certificates...); err != nil {
+		return refuseHTTP("caBundle", "%v", err)
 	}
 	c.caFile = fmt.Sprintf("%s/%x.pem", includeDir, sha256.Sum256(c.caPEM))
 	c.options += " verify required ca-file " + c.caFile + " verifyhost " + name

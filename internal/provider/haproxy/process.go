@@ -7,13 +7,11 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/apimachinery/pkg/util/wait"
 )
 
@@ -22,40 +20,6 @@ const (
 	loadTimeout = 30 * time.Second
 	loadPoll    = 5 * time.Millisecond
 )
-
-// findBinary returns the absolute path of a recent enough HAProxy.
-func findBinary(binary string) (string, error) {
-	path, err := exec.LookPath(cmp.Or(binary, "haproxy"))
-	if err != nil && binary == "" {
-		// Packages put it where an unprivileged user's PATH does not look.
-		path, err = exec.LookPath("/usr/sbin/haproxy")
-	}
-	if err != nil {
-		return "", fmt.Errorf("HAProxy 2.6 or later is needed; install it, or configure its path: %w", err)
-	}
-	if path, err = filepath.Abs(path); err != nil {
-		return "", err
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), loadTimeout)
-	defer cancel()
-	banner, err := exec.CommandContext(ctx, path, "-v").Output()
-	if err != nil {
-		return "", fmt.Errorf("run %s -v: %w", path, err)
-	}
-	if err := checkVersion(string(banner)); err != nil {
-		return "", fmt.Errorf("%s: %w", path, err)
-	}
-	return path, nil
-}
-
-func checkVersion(banner string) error {
-	found, err := version.ParseGeneric(wordAfter(banner, "Proxy version "))
-	if err != nil || found.LessThan(version.MajorMinor(2, 6)) {
-		first, _, _ := strings.Cut(banner, "\n")
-		return fmt.Errorf("HAProxy 2.6 or later is needed, and this is %.100q", first)
-	}
-	return nil
-}
 
 // process is the HAProxy of a state directory, whoever started it.
 type process struct {

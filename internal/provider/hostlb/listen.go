@@ -15,8 +15,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// DefaultBindAddress exposes nothing until the operator says so.
-const DefaultBindAddress = "127.0.0.1"
+// defaultBindAddress exposes nothing until the operator says so.
+const defaultBindAddress = "127.0.0.1"
 
 // Host says where balancers may listen.
 type Host struct {
@@ -28,7 +28,7 @@ type Host struct {
 // NewHost returns a Host whose balancers listen on bindAddress, unless they ask for addresses within allowed.
 func NewHost(bindAddress string, allowed []netip.Prefix) (Host, error) {
 	if bindAddress == "" {
-		bindAddress = DefaultBindAddress
+		bindAddress = defaultBindAddress
 	}
 	bind, err := netip.ParseAddr(bindAddress)
 	if err != nil || bind.Zone() != "" || bind.IsMulticast() {
