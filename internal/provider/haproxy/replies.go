@@ -170,3 +170,10 @@ func parsePatterns(reply string) []string {
 	slices.Sort(patterns)
 	return patterns
 }
+
+// parseListVersion returns the number in the reply to "prepare acl".
+func parseListVersion(reply string) (uint64, bool) {
+	digits, created := strings.CutPrefix(reply, "New version created: ")
+	version, err := strconv.ParseUint(digits, 10, 64)
+	return version, created && err == nil
+}

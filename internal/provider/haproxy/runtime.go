@@ -111,16 +111,16 @@ func (p *process) syncRanges(list rangeList) error {
 	if reply, err = p.runtime.ask("prepare acl " + list.file); err != nil {
 		return err
 	}
-	version, ok := strings.CutPrefix(reply, "New version created: ")
+	version, ok := parseListVersion(reply)
 	if !ok {
-		return fmt.Errorf("%w to replace %s: %s", errRefused, list.file, reply)
+		return fmt.Errorf("%w to replace %s: %.200q", errRefused, list.file, reply)
 	}
 	for _, prefix := range list.prefixes {
-		if err := p.runtime.do(fmt.Sprintf("add acl @%s %s %s", version, list.file, prefix)); err != nil {
+		if err := p.runtime.do(fmt.Sprintf("add acl @%d %s %s", version, list.file, prefix)); err != nil {
 			return err
 		}
 	}
-	return p.runtime.do(fmt.Sprintf("commit acl @%s %s", version, list.file))
+	return p.runtime.do(fmt.Sprintf("commit acl @%d %s", version, list.file))
 }
 
 // noHealth is a health file that says nothing.
