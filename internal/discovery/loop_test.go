@@ -5,12 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/validation"
 	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -150,4 +152,16 @@ func TestShortHostname(t *testing.T) {
 			t.Errorf("%q: got %q, want %q", name, got, want)
 		}
 	}
+}
+
+func FuzzAShortHostnameIsTheFirstLabelOrNothing(f *testing.F) {
+	for _, name := range []string{"CP-1.example.com", "192.0.2.1", "2001:db8::1", "-a.b", ".", "\u212a.example"} {
+		f.Add(name)
+	}
+	f.Fuzz(func(t *testing.T, name string) {
+		got := ShortHostname(name)
+		if got != "" && (len(validation.IsDNS1123Label(got)) > 0 || !strings.HasPrefix(strings.ToLower(name)+".", got+".")) {
+			t.Errorf("got %q", got)
+		}
+	})
 }

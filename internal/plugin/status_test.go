@@ -104,3 +104,20 @@ func FuzzPrintable(f *testing.F) {
 		}
 	})
 }
+
+func FuzzOnlyAKnownKindIsTrimmedFromAName(f *testing.F) {
+	for _, arg := range []string{"db", "lbb/db", "lbb." + v1alpha1.GroupName + "/db", "pod/db", "lbb/", "lbb/lbb/db"} {
+		f.Add(arg)
+	}
+	f.Fuzz(func(t *testing.T, arg string) {
+		want := arg
+		for _, kind := range []string{"lbb/", "lbb." + v1alpha1.GroupName + "/"} {
+			if name, ok := strings.CutPrefix(arg, kind); ok && name != "" {
+				want = name
+			}
+		}
+		if got := trimKind(arg, "lbb"); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	})
+}

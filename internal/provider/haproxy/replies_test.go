@@ -2,10 +2,12 @@ package haproxy
 
 import (
 	"bytes"
+	"fmt"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
+	"unicode/utf8"
 )
 
 const (
@@ -107,6 +109,58 @@ func FuzzState(f *testing.F) {
 		again, err := decodeState(encodeState(all))
 		if err != nil || !bytes.Equal(again.render(), all.render()) {
 			t.Errorf("saving and loading changes the configuration: %v", err)
+		}
+	})
+}
+
+func TestOnlyANumberIsTakenAsTheVersionOfAList(t *testing.T) {
+	if version, ok := parseListVersion("New version created: 12"); !ok || version != 12 {
+		t.Errorf("got %d, %v; want 12", version, ok)
+	}
+	for _, reply := range []string{"New version created: 1 other.ipv4", "New version created: ", "New version created: -1", "Unknown ACL identifier.", "7"} {
+		if version, ok := parseListVersion(reply); ok {
+			t.Errorf("%q is taken as version %d", reply, version)
+		}
+	}
+}
+
+func FuzzAnInfoFieldIsFoundOnlyAtTheStartOfALine(f *testing.F) {
+	f.Add("Pid: 1", " 42 ")
+	f.Add("", "a: b")
+	f.Fuzz(func(t *testing.T, description, pid string) {
+		if strings.Contains(description+pid, "\n") {
+			return
+		}
+		reply := "description: " + description + "\nPidfile: f\nPid:" + pid + "\nUptime: 1"
+		if got := infoField(reply, "Pid"); got != strings.TrimSpace(pid) {
+			t.Errorf("got %q from %q", got, reply)
+		}
+	})
+}
+
+func FuzzOnlyTheReleaseDecidesWhetherHAProxyWillDo(f *testing.F) {
+	f.Add(uint8(2), uint8(6), "2023/12/16")
+	f.Add(uint8(2), uint8(5), "HAProxy version 3.0.0")
+	f.Add(uint8(2), uint8(10), "")
+	f.Add(uint8(3), uint8(0), "\nStatus: stable")
+	f.Fuzz(func(t *testing.T, major, minor uint8, rest string) {
+		banner := fmt.Sprintf("HAProxy version %d.%d.12-1+deb12u1 %s", major, minor, rest)
+		if err := checkVersion(banner); (err == nil) != (major > 2 || major == 2 && minor >= 6) {
+			t.Errorf("%q: got %v", banner, err)
+		}
+	})
+}
+
+func FuzzAlertsMakeOneShortLineThatIgnoresWarnings(f *testing.F) {
+	f.Add("[NOTICE]   (1) : version\n[ALERT]    (1) : config : unknown keyword\n[ALERT]    (1) : Fatal errors\n")
+	f.Add("[ALERT] : " + strings.Repeat("é", 600))
+	f.Fuzz(func(t *testing.T, output string) {
+		got := alerts([]byte(output))
+		if strings.Contains(got, "\n") || utf8.RuneCountInString(got) > 512 {
+			t.Errorf("got %q", got)
+		}
+		if warned := alerts([]byte("[WARNING]  (1) : not an [ALERT]\n" + output)); warned != got {
+			t.Errorf("got %q, and after a warning %q", got, warned)
 		}
 	})
 }
