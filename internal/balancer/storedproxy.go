@@ -1,7 +1,6 @@
 package balancer
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -15,6 +14,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -77,7 +77,7 @@ func (p *storedProxy) read(id string) (*stored, error) {
 		return nil, err
 	}
 	var b stored
-	if err := json.Unmarshal(bytes.TrimPrefix(content, []byte("\ufeff")), &b); err != nil {
+	if err := json.Unmarshal(bom.Trim(content), &b); err != nil {
 		return nil, err
 	}
 	if b.Version != storedVersion || b.ID != id {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 )
 
 // Role is the one thing that an authority's certificates are good for.
@@ -46,8 +47,7 @@ func Load(dir string, role Role) (*Authority, error) {
 		// Not wrapped: a certificate without its key must not pass for an absent authority.
 		return nil, fmt.Errorf("%s has no usable key: %s", role.certFile(), err.Error())
 	}
-	bom := []byte("\ufeff")
-	authority, err := parseAuthority(KeyPair{Cert: bytes.TrimPrefix(cert, bom), Key: bytes.TrimPrefix(key, bom)})
+	authority, err := parseAuthority(KeyPair{Cert: bom.Trim(cert), Key: bom.Trim(key)})
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", filepath.Join(dir, role.certFile()), err)
 	}

@@ -102,7 +102,7 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 
 	fs = sets.FlagSet("peers")
 	fs.StringSliceVar(&o.AllowedPeerCIDRs, "allowed-peer-cidrs", o.AllowedPeerCIDRs,
-		"The only networks that peers' addresses may be in. Unset allows all but loopback, which a standalone server bound to loopback allows too.")
+		"The only networks that peers' addresses may be in. Unset allows all but loopback, which a standalone server bound to loopback allows too. The replicas' own records are exempt.")
 	fs.StringVar(&o.ProbeCertFile, "probe-client-cert-file", o.ProbeCertFile,
 		"Client certificate that the server presents in the HTTPS probes of peers. Whoever may write a peer can aim those probes, so give it no other rights.")
 	fs.StringVar(&o.ProbeKeyFile, "probe-client-key-file", o.ProbeKeyFile, "Private key for --probe-client-cert-file.")
