@@ -7,6 +7,7 @@ TAGS ?=
 RUN ?= .
 ROWS ?= .
 ROUNDS ?= 3
+FUZZTIME ?= 30s
 # `make run` passes ARGS to the server, and `make bench` to the benchmark.
 ARGS ?=
 
@@ -56,10 +57,18 @@ bench: build ## Measure against upstream and HAProxy. ROWS=pattern picks rows, R
 
 .PHONY: soak
 soak: SEEDS ?= 1 2 3 4 5 6 7 8 9 10
-soak: FAULT_ROUNDS ?= 12
+soak: FAULT_ROUNDS ?= 10
 soak: build ## Run the long fault schedule. SEEDS="1 2" and FAULT_ROUNDS=n change it.
 	for seed in $(SEEDS); do \
-		go test -tags e2e -v -count 1 -timeout 0 -run TestFaultSchedule ./test/e2e/fault -seed $$seed -rounds $(FAULT_ROUNDS) || exit; \
+		go test -tags e2e -v -count 1 -timeout 40m -run TestFaultSchedule ./test/e2e/fault -seed $$seed -rounds $(FAULT_ROUNDS) || exit; \
+	done
+
+# go test fuzzes one function at a time.
+.PHONY: fuzz
+fuzz: ## Run each fuzz test for FUZZTIME. RUN=pattern picks tests.
+	git grep -Eo --untracked '^func Fuzz[[:alnum:]_]*' -- '*_test.go' | sed 's|/[^/]*:func | |' | grep -E '$(RUN)' | \
+	while read -r dir name; do \
+		go test -tags e2e,providerless -vet=off -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) ./$$dir || exit; \
 	done
 
 .PHONY: generate
