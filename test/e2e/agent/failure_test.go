@@ -19,6 +19,7 @@ import (
 
 // Not parallel, since it has a deadline.
 func TestAgentTakesOutAKilledOrFrozenServerWithinThreeSeconds(t *testing.T) {
+	framework.Exclusive(t)
 	w := newWorld(t, framework.ServerOptions{})
 	w.wrapped("healthy")
 	killed, frozen, machine, beside := w.wrapped("killed"), w.wrapped("frozen"), w.wrapped("machine"), w.plain("beside")

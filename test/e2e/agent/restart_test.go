@@ -31,6 +31,7 @@ func keepCoresBusy(t *testing.T) {
 
 // Not parallel, since it takes the cores from tests that have deadlines.
 func TestAgentRollingRestartFailsNoRequest(t *testing.T) {
+	framework.Exclusive(t)
 	w := newWorld(t, framework.ServerOptions{
 		ProviderConfig: "providers: [{name: proxy, proxy: {}}, {name: haproxy, haproxy: {stateDir: " + framework.TempDir(t) + "}}]",
 	})

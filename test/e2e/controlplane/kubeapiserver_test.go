@@ -56,6 +56,7 @@ func TestControlPlaneKubeAPIServers(t *testing.T) {
 	c.expectAllReady(t)
 	t.Run("RollingUpgradeFailsNoRequest", c.upgradeInTurn)
 	t.Run("VersionsFollow", c.expectListed)
+	framework.Exclusive(t)
 	t.Run("FrozenIsNotReadyInTime", c.freezeOne)
 	// This is the one that peer-apiserver itself talks to.
 	t.Run("KilledIsNotReadyInTime", func(t *testing.T) { c.expectNotReadyInTime(t, c.kubes[0], "killed", c.kubes[0].Kill) })

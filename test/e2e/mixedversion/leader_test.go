@@ -29,6 +29,7 @@ func TestMixedVersionLeaderLoss(t *testing.T) {
 	addPeer(replicas[0], "first")
 	url := createBinding(t, replicas[0], balancer, 1)
 
+	framework.Exclusive(t)
 	killed := framework.Leader(t, replicas...)
 	replicas = others(killed)
 	killed.Kill(t)
