@@ -17,6 +17,7 @@ type Balancer struct {
 	// Address is where its balancers listen.
 	Address  string
 	StateDir string
+	HAProxy  HAProxy
 
 	host   *Host
 	listen string
@@ -25,15 +26,22 @@ type Balancer struct {
 // NewBalancer plans a peer-balancer on a host, or with nil on loopback.
 func NewBalancer(t testing.TB, host *Host) *Balancer {
 	t.Helper()
-	address := addressOf("", host)
-	return &Balancer{Address: address, StateDir: TempDir(t), host: host, listen: HostPort(address, FreePort())}
+	b := &Balancer{Address: addressOf("", host), StateDir: TempDir(t), host: host}
+	b.HAProxy, b.listen = HAProxyIn(t, filepath.Join(b.StateDir, "haproxy")), b.At(FreePort())
+	return b
 }
+
+// At returns the address of one of its balancers' ports.
+func (b *Balancer) At(port int) string { return HostPort(b.Address, port) }
+
+// URL is where it takes the calls of a remote provider.
+func (b *Balancer) URL() string { return "https://" + b.listen }
 
 // RemoteProvider returns a ProviderConfig whose default provider, "remote", uses the balancers.
 func RemoteProvider(balancers ...*Balancer) string {
 	var urls []string
 	for _, b := range balancers {
-		urls = append(urls, fmt.Sprintf("%q", "https://"+b.listen))
+		urls = append(urls, fmt.Sprintf("%q", b.URL()))
 	}
 	return "default: remote\nproviders:\n- {name: remote, remote: {urls: [" + strings.Join(urls, ", ") + "]}}\n"
 }
@@ -41,14 +49,27 @@ func RemoteProvider(balancers ...*Balancer) string {
 // Run starts the balancer with a certificate from the server, and waits until it listens.
 func (b *Balancer) Run(t testing.TB, server *Server, flags ...string) {
 	t.Helper()
-	name := "balancer-" + filepath.Base(b.StateDir)
-	command := Command{Name: name, Path: Binary(t, "peer-balancer"), Host: b.host, Args: []string{
+	b.RunWith(t, server.Issue(t, "balancer", b.name(), "--address="+b.Address), flags...)
+}
+
+// RunWith is Run with the certificates in a directory.
+func (b *Balancer) RunWith(t testing.TB, certDir string, flags ...string) {
+	t.Helper()
+	command := Command{Name: b.name(), Path: Binary(t, "peer-balancer"), Host: b.host, Args: []string{
 		"--bind-address=" + b.Address,
 		"--listen=" + b.listen,
 		"--state-dir=" + b.StateDir,
-		"--cert-dir=" + server.Issue(t, "balancer", name, "--address="+b.Address),
+		"--cert-dir=" + certDir,
 	}}
 	command.SetFlags(flags...)
 	b.Process = Start(t, command)
-	b.Await(t, name+" to listen", func() error { return Dial(b.listen) })
+	b.WaitListening(t)
 }
+
+// WaitListening waits until it takes calls. Call it after a restart.
+func (b *Balancer) WaitListening(t testing.TB) {
+	t.Helper()
+	b.Await(t, b.Name+" to listen", func() error { return Dial(b.listen) })
+}
+
+func (b *Balancer) name() string { return "balancer-" + filepath.Base(b.StateDir) }

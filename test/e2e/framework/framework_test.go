@@ -43,6 +43,15 @@ func TestFrameworkCutsAndHealsHosts(t *testing.T) {
 	}
 	b.Heal(t)
 	framework.Must(t, dialFromA(b.Address+":80"))
+
+	heal := a.CutFrom(t, b)
+	if err := dialFromA(b.Address + ":80"); !errors.As(err, &timeout) || !timeout.Timeout() {
+		t.Errorf("dialling across a cut between two hosts: got %v, want a timeout", err)
+	}
+	framework.Must(t, dialFromA(framework.HostPort(backend.Address, backend.Port)))
+	framework.Must(t, framework.Dial(b.Address+":80"))
+	heal()
+	framework.Must(t, dialFromA(b.Address+":80"))
 }
 
 func TestFrameworkRestartsProcesses(t *testing.T) {

@@ -54,9 +54,9 @@ func NewAddress(t testing.TB) string {
 type Host struct {
 	// Address is the host's own IP.
 	Address string
-	// Gateway is the IP at the tests' end of the link.
-	Gateway string
 
+	// gateway is the IP at the tests' end of the link.
+	gateway   string
 	link      string
 	namespace *os.File
 }
@@ -67,7 +67,7 @@ func NewHost(t testing.TB) *Host {
 	requireIsolation(t)
 	n := hosts.Add(1) % 64
 	h := &Host{
-		Gateway: fmt.Sprintf("203.0.113.%d", 4*n+1),
+		gateway: fmt.Sprintf("203.0.113.%d", 4*n+1),
 		Address: fmt.Sprintf("203.0.113.%d", 4*n+2),
 		link:    fmt.Sprintf("veth%d", n),
 	}
@@ -83,30 +83,47 @@ func NewHost(t testing.TB) *Host {
 		_ = h.namespace.Close()
 	})
 	Must(t, h.ip("link", "add", "name", "eth0", "type", "veth", "peer", "name", h.link, "netns", "1"))
-	Must(t, ip("address", "add", h.Gateway+"/30", "dev", h.link))
+	Must(t, ip("address", "add", h.gateway+"/30", "dev", h.link))
 	Must(t, ip("link", "set", h.link, "up"))
 	Must(t, h.ip("address", "add", h.Address+"/30", "dev", "eth0"))
 	Must(t, h.ip("link", "set", "lo", "up"))
 	Must(t, h.ip("link", "set", "eth0", "up"))
-	Must(t, h.ip("route", "add", "default", "via", h.Gateway))
+	Must(t, h.ip("route", "add", "default", "via", h.gateway))
 	Must(t, os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0o600))
 	return h
 }
+
+// nobody is a link address that takes no packet.
+const nobody = "02:00:00:00:00:01"
 
 // Cut drops every packet to and from the host. As in a real partition, and unlike
 // with a link that is down, senders get no error.
 func (h *Host) Cut(t testing.TB) {
 	t.Helper()
-	const nobody = "02:00:00:00:00:01"
 	Must(t, ip("neighbour", "replace", h.Address, "lladdr", nobody, "dev", h.link, "nud", "permanent"))
-	Must(t, h.ip("neighbour", "replace", h.Gateway, "lladdr", nobody, "dev", "eth0", "nud", "permanent"))
+	Must(t, h.ip("neighbour", "replace", h.gateway, "lladdr", nobody, "dev", "eth0", "nud", "permanent"))
 }
 
 // Heal undoes Cut.
 func (h *Host) Heal(t testing.TB) {
 	t.Helper()
 	Must(t, ip("neighbour", "del", h.Address, "dev", h.link))
-	Must(t, h.ip("neighbour", "del", h.Gateway, "dev", "eth0"))
+	Must(t, h.ip("neighbour", "del", h.gateway, "dev", "eth0"))
+}
+
+// CutFrom is Cut between this host and the others alone. All else still reaches each.
+func (h *Host) CutFrom(t testing.TB, others ...*Host) (heal func()) {
+	t.Helper()
+	each := func(verb string) {
+		for _, other := range others {
+			for from, to := range map[*Host]*Host{h: other, other: h} {
+				Must(t, from.ip("neighbour", verb, to.Address, "lladdr", nobody, "dev", "eth0", "nud", "permanent"))
+				Must(t, from.ip("route", verb, to.Address, "dev", "eth0"))
+			}
+		}
+	}
+	each("replace")
+	return func() { each("del") }
 }
 
 // Do runs f on the host. Sockets and processes that f makes stay there; goroutines

@@ -4,20 +4,20 @@ package framework
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 )
 
 const (
 	requestTimeout = 10 * time.Second
-	// maxLoadDuration ends a load that a stuck test never stops.
-	maxLoadDuration = 10 * time.Minute
+	// maxLoadDuration ends, with a failure, a load that a stuck test never stops.
+	maxLoadDuration = 30 * time.Minute
 )
 
 // Backend is an HTTP server in the test process that answers with its name.
@@ -26,8 +26,7 @@ type Backend struct {
 	Address string
 	Port    int
 
-	server   *http.Server
-	requests atomic.Int64
+	server *http.Server
 }
 
 // StartBackend starts a backend on a free port of address.
@@ -36,7 +35,6 @@ func StartBackend(t testing.TB, name, address string) *Backend {
 	requireIsolation(t)
 	b := &Backend{Name: name, Address: address, Port: FreePort()}
 	b.server = &http.Server{ReadHeaderTimeout: Timeout, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		b.requests.Add(1)
 		_, _ = io.WriteString(w, name)
 	})}
 	listener, err := net.Listen("tcp", HostPort(address, b.Port))
@@ -45,9 +43,6 @@ func StartBackend(t testing.TB, name, address string) *Backend {
 	t.Cleanup(b.Close)
 	return b
 }
-
-// Requests counts the requests answered so far.
-func (b *Backend) Requests() int64 { return b.requests.Load() }
 
 // Close closes the listener and every connection.
 func (b *Backend) Close() { _ = b.server.Close() }
@@ -114,6 +109,11 @@ func StartLoad(t testing.TB, perSecond int, request func(context.Context) (answe
 		for {
 			select {
 			case <-ctx.Done():
+				if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+					l.send(func(context.Context) (string, error) {
+						return "", fmt.Errorf("the load ran out after %v", maxLoadDuration)
+					})
+				}
 				return
 			case <-ticker.C:
 				l.running.Go(func() { l.send(request) })

@@ -53,21 +53,21 @@ func FuzzHAProxyTakesEveryAcceptedBinding(f *testing.F) {
 		}
 		// The name goes first into the file, and then through the runtime API.
 		l.ensure(t, request, backendAt("before"+name, framework.Loopback, target))
-		reloads := l.reloads(t)
+		reloads := l.Reloads(t)
 		request.Backends = []provider.Backend{backendAt(name, framework.Loopback, target)}
 		status, err := l.Ensure(t.Context(), request)
 		framework.Must(t, err)
 
-		if got, want := l.servers(t), 2-len(status.Skipped); len(got) != want {
+		if got, want := l.Servers(t), 2-len(status.Skipped); len(got) != want {
 			t.Errorf("the servers are %q, want %d", got, want)
 		}
-		if got := l.command(t, "show backend"); got != sections {
+		if got := l.Ask(t, "show backend"); got != sections {
 			t.Errorf("the sections are %q, want %q", got, sections)
 		}
-		if l.reloads(t) != reloads {
+		if l.Reloads(t) != reloads {
 			t.Error("a change of backends took a reload")
 		}
-		_, err = framework.Run(framework.Command{Path: l.config(t).Binary, Args: []string{"-c", "-f", l.path("haproxy.cfg")}}, "")
+		_, err = framework.Run(framework.Command{Path: l.config(t).Binary, Args: []string{"-c", "-f", l.File("haproxy.cfg")}}, "")
 		framework.Must(t, err)
 		framework.Must(t, reaches(neighbourAddress, "neighbour"))
 	})

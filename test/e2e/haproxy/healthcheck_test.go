@@ -26,12 +26,12 @@ import (
 )
 
 // awaitChecks waits until HAProxy has checked each backend, with these results.
-func (h instance) awaitChecks(t testing.TB, want ...string) {
+func awaitChecks(t testing.TB, h framework.HAProxy, want ...string) {
 	t.Helper()
 	const columnStatus, columnCheck = 17, 36
 	framework.Within(t, 30*time.Second, "the checks' results", func() error {
 		var got []string
-		for line := range strings.Lines(h.command(t, "show stat -1 4 -1")) {
+		for line := range strings.Lines(h.Ask(t, "show stat -1 4 -1")) {
 			if f := strings.Split(line, ","); len(f) > columnCheck && line[0] != '#' {
 				name, _, _ := strings.Cut(f[1], ":")
 				got = append(got, fmt.Sprint(name, " ", f[columnStatus], " ", strings.TrimPrefix(f[columnCheck], "* ")))
@@ -84,7 +84,7 @@ func TestHAProxyCheckSendsUsersTextAsText(t *testing.T) {
 		w.WriteHeader(http.StatusFound)
 	})
 	l.ensure(t, request, serveBackend(t, "four", "127.0.0.1", server.Serve), serveBackend(t, "six", "::1", server.Serve))
-	l.awaitChecks(t, "four UP L7OK", "six UP L7OK")
+	awaitChecks(t, l.HAProxy, "four UP L7OK", "six UP L7OK")
 }
 
 func TestHAProxyCheckVerifiesCertificates(t *testing.T) {
@@ -98,18 +98,18 @@ func TestHAProxyCheckVerifiesCertificates(t *testing.T) {
 			return httpServer(func(http.ResponseWriter, *http.Request) {}).ServeTLS(listener, pair.CertFile, pair.KeyFile)
 		})
 	}
-	before := l.reloads(t)
+	before := l.Reloads(t)
 	l.ensure(t, request,
 		backend("good", ca.Issue(t, "db", nil, "db.test")),
 		backend("misnamed", ca.Issue(t, "db", nil, "other.test")),
 		backend("untrusted", framework.NewCA(t, "other").Issue(t, "db", nil, "db.test")))
 	want := []string{"good UP L7OK", "misnamed DOWN L6RSP", "untrusted DOWN L6RSP"}
-	l.awaitChecks(t, want...)
-	if l.reloads(t) != before {
+	awaitChecks(t, l.HAProxy, want...)
+	if l.Reloads(t) != before {
 		t.Error("adding checked backends took a reload")
 	}
 	l.reload(t)
-	l.awaitChecks(t, want...)
+	awaitChecks(t, l.HAProxy, want...)
 }
 
 func TestHAProxyCheckSpeaksGRPC(t *testing.T) {
@@ -128,7 +128,7 @@ func TestHAProxyCheckSpeaksGRPC(t *testing.T) {
 		backend("serving", "db", grpc_health_v1.HealthCheckResponse_SERVING),
 		backend("sick", "db", grpc_health_v1.HealthCheckResponse_NOT_SERVING),
 		backend("unknown", "other", grpc_health_v1.HealthCheckResponse_SERVING))
-	l.awaitChecks(t, "serving UP L7OK", "sick DOWN L7TOUT", "unknown DOWN L7TOUT")
+	awaitChecks(t, l.HAProxy, "serving UP L7OK", "sick DOWN L7TOUT", "unknown DOWN L7TOUT")
 }
 
 func TestHAProxyCheckSendsTheProxyHeader(t *testing.T) {
@@ -142,9 +142,9 @@ func TestHAProxyCheckSendsTheProxyHeader(t *testing.T) {
 			ConnPolicy: func(proxyproto.ConnPolicyOptions) (proxyproto.Policy, error) { return proxyproto.REQUIRE, nil },
 		})
 	}))
-	l.awaitChecks(t, "a UP L7OK")
+	awaitChecks(t, l.HAProxy, "a UP L7OK")
 	l.reload(t)
-	l.awaitChecks(t, "a UP L7OK")
+	awaitChecks(t, l.HAProxy, "a UP L7OK")
 }
 
 // sickly returns a backend that answers with its name, but fails checks of /ready while sick is true.
@@ -163,12 +163,12 @@ func TestHAProxyCheckOutlastsReloadsAndTheProvider(t *testing.T) {
 	l, request, address := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{Path: "/ready"}})
 	a, b, c := sickly(t, "a", &aSick), sickly(t, "b", &bSick), startBackend(t, "c")
 	l.ensure(t, request, a)
-	old := openSession(t, address)
+	old := framework.OpenSession(t, address)
 	l.ensure(t, request, a, b, c)
 	l.reload(t)
 
 	aSick.Store(true)
-	old.awaitCut(t)
+	old.AwaitCut(t)
 	l.reload(t)
 	framework.Must(t, reaches(address, "b", "c"))
 
@@ -188,7 +188,7 @@ func TestHAProxyUsesARestartedBackendWithoutWaitingForItsCheck(t *testing.T) {
 	restarting.State = provider.BackendNotReady
 	l.ensure(t, request, restarting)
 	l.reload(t)
-	l.awaitChecks(t, "a DOWN L7STS")
+	awaitChecks(t, l.HAProxy, "a DOWN L7STS")
 
 	sick.Store(false)
 	l.ensure(t, request, a)

@@ -18,19 +18,19 @@ import (
 // local is the haproxy provider in the test's own process.
 type local struct {
 	*haproxy.Provider
-	instance
+	framework.HAProxy
 }
 
 func startLocal(t testing.TB) *local {
 	t.Helper()
-	l := &local{instance: newInstance(t, framework.TempDir(t))}
+	l := &local{HAProxy: framework.HAProxyIn(t, framework.TempDir(t))}
 	l.open(t)
 	return l
 }
 
 func (l *local) config(t testing.TB) haproxy.Config {
 	return haproxy.Config{
-		StateDir: string(l.instance), Binary: framework.Tool(t, "haproxy", ""),
+		StateDir: string(l.HAProxy), Binary: framework.Tool(t, "haproxy", ""),
 		AllowedAddresses: []netip.Prefix{netip.MustParsePrefix("::1/128"), netip.MustParsePrefix("127.0.0.0/8")},
 	}
 }
@@ -53,10 +53,10 @@ func (l *local) ensure(t testing.TB, request provider.Request, backends ...provi
 // reload brings a reload about, as a new binding does.
 func (l *local) reload(t testing.TB) {
 	t.Helper()
-	before := l.reloads(t)
+	before := l.Reloads(t)
 	request, _ := newRequest()
 	l.ensure(t, request)
-	if l.reloads(t) == before {
+	if l.Reloads(t) == before {
 		t.Fatal("a new balancer took no reload")
 	}
 }

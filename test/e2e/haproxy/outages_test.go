@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -24,12 +25,12 @@ import (
 )
 
 // powerOff ends a host's peer-balancer and its HAProxy at once.
-func (e *edge) powerOff(t testing.TB, port int) {
+func powerOff(t testing.TB, e *framework.Balancer, port int) {
 	t.Helper()
 	e.Kill(t)
-	e.kill()
+	framework.Must(t, e.HAProxy.Signal(syscall.SIGKILL))
 	framework.Eventually(t, "HAProxy to end", func() error {
-		if framework.Dial(e.at(port)) == nil {
+		if framework.Dial(e.At(port)) == nil {
 			return errors.New("it still listens")
 		}
 		return nil
@@ -38,13 +39,13 @@ func (e *edge) powerOff(t testing.TB, port int) {
 
 func TestBalancerOutlivesTheServerAndItself(t *testing.T) {
 	t.Parallel()
-	e := planEdge(t, nil)
+	e := framework.NewBalancer(t, nil)
 	s := startWithEdges(t, e)
 	s.addPeer(t, "a", framework.Loopback)
 	port := s.addBinding(t, "web")
-	address := e.at(port)
-	held := openSession(t, address)
-	workers := e.workers(t)
+	address := e.At(port)
+	held := framework.OpenSession(t, address)
+	workers := e.HAProxy.Workers(t)
 	load := framework.StartHTTPLoad(t, 100, "http://"+address)
 
 	for _, process := range []*framework.Process{s.Process, e.Process} {
@@ -57,10 +58,10 @@ func TestBalancerOutlivesTheServerAndItself(t *testing.T) {
 	s.addPeer(t, "b", framework.Loopback)
 	awaitReaches(t, address, "a", "b")
 	s.awaitCondition(t, "web", v1alpha1.ConditionDegraded, metav1.ConditionFalse)
-	if got := e.workers(t); !slices.Equal(got, workers) {
+	if got := e.HAProxy.Workers(t); !slices.Equal(got, workers) {
 		t.Errorf("HAProxy's workers are %v, and were %v: it was not adopted as it ran", got, workers)
 	}
-	held.expect(t, "a")
+	held.Expect(t, "a")
 	load.StopClean(t)
 
 	// A reboot of the balancer host, with no server in reach.
@@ -72,7 +73,7 @@ func TestBalancerOutlivesTheServerAndItself(t *testing.T) {
 	}
 	framework.Must(t, reaches(address, "b"))
 	e.Start(t)
-	e.powerOff(t, port)
+	powerOff(t, e, port)
 	e.Start(t)
 	awaitReaches(t, address, "b")
 }
@@ -81,14 +82,14 @@ func TestBalancerHostsConvergeAfterAPartition(t *testing.T) {
 	t.Parallel()
 	backendAddress, cutHost := framework.NewAddress(t), framework.NewHost(t)
 	// The one to be cut off comes first, where it could hold the other up.
-	cut, well := planEdge(t, cutHost), planEdge(t, framework.NewHost(t))
+	cut, well := framework.NewBalancer(t, cutHost), framework.NewBalancer(t, framework.NewHost(t))
 	s := startWithEdges(t, cut, well)
 	s.addPeer(t, "a", backendAddress)
 	web, doomed := s.addBinding(t, "web"), s.addBinding(t, "doomed")
 	awaitEqual := func(servers int) {
 		t.Helper()
 		framework.Within(t, 30*time.Second, "the hosts to be equal", func() error {
-			if a, b := cut.servers(t), well.servers(t); !slices.Equal(a, b) || len(a) != servers {
+			if a, b := cut.HAProxy.Servers(t), well.HAProxy.Servers(t); !slices.Equal(a, b) || len(a) != servers {
 				return fmt.Errorf("one has %q and the other %q, want %d servers", a, b, servers)
 			}
 			return nil
@@ -96,27 +97,27 @@ func TestBalancerHostsConvergeAfterAPartition(t *testing.T) {
 		s.awaitCondition(t, "web", v1alpha1.ConditionDegraded, metav1.ConditionFalse)
 	}
 	awaitEqual(2)
-	load := framework.StartHTTPLoad(t, 50, "http://"+well.at(web))
+	load := framework.StartHTTPLoad(t, 50, "http://"+well.At(web))
 
 	cutHost.Cut(t)
 	s.addPeer(t, "b", backendAddress)
-	awaitReaches(t, well.at(web), "a", "b")
+	awaitReaches(t, well.At(web), "a", "b")
 	s.removePeer(t, "a")
-	awaitReaches(t, well.at(web), "b")
+	awaitReaches(t, well.At(web), "b")
 	degraded := s.awaitCondition(t, "web", v1alpha1.ConditionDegraded, metav1.ConditionTrue)
-	if !strings.Contains(degraded.Message, cut.url()) || strings.Contains(degraded.Message, well.url()) {
-		t.Errorf("Degraded says %q, and should name only %s", degraded.Message, cut.url())
+	if !strings.Contains(degraded.Message, cut.URL()) || strings.Contains(degraded.Message, well.URL()) {
+		t.Errorf("Degraded says %q, and should name only %s", degraded.Message, cut.URL())
 	}
 	late := s.addBinding(t, "late")
 	framework.Must(t, s.bindings.Delete(t.Context(), "doomed", metav1.DeleteOptions{}))
 	framework.Eventually(t, "the deletion on the host in reach", func() error {
-		if framework.Dial(well.at(doomed)) == nil {
+		if framework.Dial(well.At(doomed)) == nil {
 			return errors.New("it still listens")
 		}
 		return nil
 	})
 	framework.Eventually(t, "the binding to stay, and say why", func() error {
-		if got := s.awaitCondition(t, "doomed", v1alpha1.ConditionReady, metav1.ConditionFalse); !strings.Contains(got.Message, cut.url()) {
+		if got := s.awaitCondition(t, "doomed", v1alpha1.ConditionReady, metav1.ConditionFalse); !strings.Contains(got.Message, cut.URL()) {
 			return fmt.Errorf("it has %+v", got)
 		}
 		return nil
@@ -126,7 +127,7 @@ func TestBalancerHostsConvergeAfterAPartition(t *testing.T) {
 	healed := time.Now()
 	awaitEqual(2)
 	t.Logf("equal %v after the healing", time.Since(healed))
-	awaitReaches(t, cut.at(late), "b")
+	awaitReaches(t, cut.At(late), "b")
 	framework.Eventually(t, "the deletion to finish", func() error {
 		if _, err := s.bindings.Get(t.Context(), "doomed", metav1.GetOptions{}); !apierrors.IsNotFound(err) {
 			return fmt.Errorf("getting the binding: %v", fmt.Sprint(err))
@@ -135,25 +136,25 @@ func TestBalancerHostsConvergeAfterAPartition(t *testing.T) {
 	})
 
 	// The host is rebuilt, and comes back with nothing.
-	cut.powerOff(t, web)
-	framework.Must(t, os.RemoveAll(cut.stateDir))
+	powerOff(t, cut, web)
+	framework.Must(t, os.RemoveAll(cut.StateDir))
 	cut.Start(t)
 	awaitEqual(2)
-	awaitReaches(t, cut.at(web), "b")
+	awaitReaches(t, cut.At(web), "b")
 	load.StopClean(t)
 }
 
 func TestBalancerRefusesADeposedLeader(t *testing.T) {
 	t.Parallel()
-	e := planEdge(t, nil)
+	e := framework.NewBalancer(t, nil)
 	s := startWithEdges(t, e)
 	s.addPeer(t, "a", framework.Loopback)
-	address := e.at(s.addBinding(t, "web"))
+	address := e.At(s.addBinding(t, "web"))
 
 	// A replica with the right certificate, and the term of the leader before the restart.
-	deposed, err := remote.New(remote.Config{URLs: []string{e.url()}, CAFile: s.PKI("balancer-ca.crt"), CertFile: filepath.Join(s.DataDir, "run", "replica.pem")})
+	deposed, err := remote.New(remote.Config{URLs: []string{e.URL()}, CAFile: s.PKI("balancer-ca.crt"), CertFile: filepath.Join(s.DataDir, "run", "replica.pem")})
 	framework.Must(t, err)
-	content, err := os.ReadFile(filepath.Join(e.stateDir, "term"))
+	content, err := os.ReadFile(filepath.Join(e.StateDir, "term"))
 	framework.Must(t, err)
 	term, err := strconv.ParseInt(strings.TrimSpace(string(content)), 10, 64)
 	framework.Must(t, err)
@@ -170,7 +171,7 @@ func TestBalancerRefusesADeposedLeader(t *testing.T) {
 	// The host must remember by itself.
 	s.Kill(t)
 	e.Restart(t)
-	e.awaitListening(t)
+	e.WaitListening(t)
 
 	emptied, _ := newRequest()
 	emptied.Ref = refs[0]
@@ -185,7 +186,7 @@ func TestBalancerRefusesADeposedLeader(t *testing.T) {
 
 func TestBalancerWithNoBindingIsReportedAndKept(t *testing.T) {
 	t.Parallel()
-	e := planEdge(t, nil)
+	e := framework.NewBalancer(t, nil)
 	s := startWithEdges(t, e)
 	s.addPeer(t, "a", framework.Loopback)
 	port := s.addBinding(t, "web")
@@ -207,7 +208,7 @@ func TestBalancerWithNoBindingIsReportedAndKept(t *testing.T) {
 	if !regexp.MustCompile(`has no binding.*default/web`).MatchString(s.Log()) {
 		t.Error("the log does not name the balancer")
 	}
-	framework.Must(t, reaches(e.at(port), "a"))
+	framework.Must(t, reaches(e.At(port), "a"))
 
 	framework.Must(t, s.createBinding(t, "web", port))
 	awaitOrphans(0)

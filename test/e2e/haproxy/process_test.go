@@ -19,10 +19,10 @@ import (
 
 func TestHAProxyIsRestartedIfItDies(t *testing.T) {
 	t.Parallel()
-	for name, kill := range map[string]func(*testing.T, instance) error{
-		"worker": func(t *testing.T, h instance) error { return syscall.Kill(h.workers(t)[0], syscall.SIGKILL) },
-		"master": func(_ *testing.T, h instance) error { return syscall.Kill(h.master(), syscall.SIGKILL) },
-		"both":   func(_ *testing.T, h instance) error { return syscall.Kill(-h.master(), syscall.SIGKILL) },
+	for name, kill := range map[string]func(*testing.T, framework.HAProxy) error{
+		"worker": func(t *testing.T, h framework.HAProxy) error { return syscall.Kill(h.Workers(t)[0], syscall.SIGKILL) },
+		"master": func(_ *testing.T, h framework.HAProxy) error { return syscall.Kill(h.Master(), syscall.SIGKILL) },
+		"both":   func(_ *testing.T, h framework.HAProxy) error { return h.Signal(syscall.SIGKILL) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -30,10 +30,10 @@ func TestHAProxyIsRestartedIfItDies(t *testing.T) {
 			request, address := newRequest()
 			l.ensure(t, request, startBackend(t, "a"))
 			l.ensure(t, request, startBackend(t, "b"))
-			worker := l.workers(t)[0]
-			framework.Must(t, kill(t, l.instance))
+			worker := l.Workers(t)[0]
+			framework.Must(t, kill(t, l.HAProxy))
 			framework.Eventually(t, "a new worker", func() error {
-				if workers := l.workers(t); len(workers) == 0 || workers[0] == worker {
+				if workers := l.Workers(t); len(workers) == 0 || workers[0] == worker {
 					return fmt.Errorf("the workers are %v", workers)
 				}
 				return nil
@@ -51,7 +51,7 @@ func TestHAProxyStartsWithoutABalancerWhosePortWasTaken(t *testing.T) {
 	l.ensure(t, lucky, a)
 	l.ensure(t, unlucky, a)
 	framework.Must(t, l.Close())
-	l.kill()
+	framework.Must(t, l.Signal(syscall.SIGKILL))
 	framework.Eventually(t, "HAProxy to end", func() error {
 		if framework.Dial(unluckyAddress) == nil {
 			return errors.New("it still listens")
@@ -91,7 +91,7 @@ func TestHAProxyDirectoryHasOneOwner(t *testing.T) {
 		t.Errorf("a second provider got error %v", err)
 	}
 	framework.Must(t, l.Close())
-	framework.Must(t, os.Remove(l.path("state.json")))
+	framework.Must(t, os.Remove(l.File("state.json")))
 	if _, err := haproxy.New(l.config(t)); err == nil || !strings.Contains(err.Error(), "state.json is missing") {
 		t.Errorf("adopting a running HAProxy with no state gave error %v", err)
 	}
@@ -102,23 +102,23 @@ func TestHAProxyChangesWeightsAndRangesWithNoReload(t *testing.T) {
 	l, a, b := startLocal(t), startBackend(t, "a"), startBackend(t, "b")
 	request, address := newRequest()
 	l.ensure(t, request, a, b)
-	before := l.reloads(t)
+	before := l.Reloads(t)
 
 	a.Weight, b.State = 7, provider.BackendDraining
 	l.ensure(t, request, a, b)
 	framework.Must(t, reaches(address, "a"))
 	request.Spec.SourceRanges = []netip.Prefix{netip.MustParsePrefix("127.0.1.0/24"), netip.MustParsePrefix("::/0")}
 	l.ensure(t, request, a, b)
-	if got := l.reloads(t); got != before {
+	if got := l.Reloads(t); got != before {
 		t.Errorf("it reloaded %d times", got-before)
 	}
 
-	servers := l.servers(t)
+	servers := l.Servers(t)
 	for _, when := range []string{"before", "after"} {
 		if reaches(address, "a") == nil {
 			t.Errorf("%s a reload, a client outside the ranges got through", when)
 		}
-		if got := l.servers(t); !slices.Equal(got, servers) || len(got) != 1 || !strings.HasSuffix(got[0], " 7") {
+		if got := l.Servers(t); !slices.Equal(got, servers) || len(got) != 1 || !strings.HasSuffix(got[0], " 7") {
 			t.Errorf("%s a reload the servers are %q, want only a with weight 7", when, got)
 		}
 		l.reload(t)
@@ -130,18 +130,18 @@ func TestHAProxyDriftIsRepaired(t *testing.T) {
 	l, a, b := startLocal(t), startBackend(t, "a"), startBackend(t, "b")
 	request, address := newRequest()
 	l.ensure(t, request, a, b)
-	want := l.servers(t)
+	want := l.Servers(t)
 	first, _, _ := strings.Cut(want[0], " ")
 	second, _, _ := strings.Cut(want[1], " ")
 	proxy, _, _ := strings.Cut(first, "/")
 
-	l.command(t, "set server "+first+" state maint")
-	l.command(t, "set server "+second+" weight 9")
-	l.command(t, "set server "+second+" addr 127.0.0.9 port 9")
-	l.command(t, fmt.Sprintf("add server %s/stray %s", proxy, loopback(framework.FreePort())))
+	l.Ask(t, "set server "+first+" state maint")
+	l.Ask(t, "set server "+second+" weight 9")
+	l.Ask(t, "set server "+second+" addr 127.0.0.9 port 9")
+	l.Ask(t, fmt.Sprintf("add server %s/stray %s", proxy, loopback(framework.FreePort())))
 	request.Resync = true
 	l.ensure(t, request, a, b)
-	if got := l.servers(t); !slices.Equal(got, want) {
+	if got := l.Servers(t); !slices.Equal(got, want) {
 		t.Errorf("the servers are %q, want %q", got, want)
 	}
 	framework.Must(t, reaches(address, "a", "b"))
@@ -153,9 +153,9 @@ func TestHAProxyDrainReachesOldWorkers(t *testing.T) {
 	request, address := newRequest()
 	request.Spec.DrainTimeoutSeconds = new(int32(3600))
 	l.ensure(t, request, a)
-	leaving := openSession(t, address)
+	leaving := framework.OpenSession(t, address)
 	l.ensure(t, request, b)
-	staying := openSession(t, address)
+	staying := framework.OpenSession(t, address)
 	l.reload(t)
 	expectConnected := func(want ...string) {
 		t.Helper()
@@ -171,16 +171,16 @@ func TestHAProxyDrainReachesOldWorkers(t *testing.T) {
 	framework.Must(t, l.Close())
 	l.open(t)
 	expectConnected("a", "b")
-	leaving.expect(t, "a")
+	leaving.Expect(t, "a")
 
 	request.Spec.DrainTimeoutSeconds = new(int32(1))
 	l.ensure(t, request, b)
-	leaving.awaitCut(t)
+	leaving.AwaitCut(t)
 	expectConnected("b")
-	staying.expect(t, "b")
+	staying.Expect(t, "b")
 
 	framework.Must(t, l.Delete(t.Context(), request.Balancer))
-	staying.awaitCut(t)
+	staying.AwaitCut(t)
 }
 
 func TestHAProxyOldWorkersAreBounded(t *testing.T) {
@@ -189,17 +189,17 @@ func TestHAProxyOldWorkersAreBounded(t *testing.T) {
 	l, a := startLocal(t), startBackend(t, "a")
 	request, address := newRequest()
 	l.ensure(t, request, a)
-	var sessions []*session
+	var sessions []*framework.Session
 	for range bound + 1 {
-		sessions = append(sessions, openSession(t, address))
+		sessions = append(sessions, framework.OpenSession(t, address))
 		l.reload(t)
 	}
-	sessions[0].awaitCut(t)
+	sessions[0].AwaitCut(t)
 	for _, s := range sessions[1:] {
-		s.expect(t, "a")
+		s.Expect(t, "a")
 	}
 	framework.Eventually(t, "the oldest worker to end", func() error {
-		if old := len(l.workers(t)) - 1; old != bound {
+		if old := len(l.Workers(t)) - 1; old != bound {
 			return fmt.Errorf("there are %d old workers", old)
 		}
 		return nil

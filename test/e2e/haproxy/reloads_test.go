@@ -25,15 +25,15 @@ func TestHAProxyFollows200ChangesWithNoReload(t *testing.T) {
 	s, h := startWithHAProxy(t)
 	s.addPeer(t, "peer-0", framework.Loopback)
 	address := loopback(s.addBinding(t, "web"))
-	held := openSession(t, address)
-	reloads := h.reloads(t)
+	held := framework.OpenSession(t, address)
+	reloads := h.Reloads(t)
 	load := framework.StartHTTPLoad(t, 200, "http://"+address)
 
 	// Each change is seen in HAProxy before the next is made, so none is folded into another.
 	awaitServers := func(count int) {
 		t.Helper()
 		framework.Must(t, wait.PollUntilContextTimeout(t.Context(), 2*time.Millisecond, framework.Timeout, true, func(context.Context) (bool, error) {
-			return len(h.servers(t)) == count, nil
+			return len(h.Servers(t)) == count, nil
 		}))
 	}
 	for i := range 100 {
@@ -46,17 +46,17 @@ func TestHAProxyFollows200ChangesWithNoReload(t *testing.T) {
 		}
 		awaitServers(1)
 	}
-	if got := h.reloads(t) - reloads; got != 0 {
+	if got := h.Reloads(t) - reloads; got != 0 {
 		t.Errorf("the changes took %d reloads", got)
 	}
-	held.expect(t, "peer-0")
-	want := h.servers(t)
+	held.Expect(t, "peer-0")
+	want := h.Servers(t)
 
 	// First an operator's reload, which has only the file to go by, and then one of ours.
 	s.Freeze(t)
-	framework.Must(t, syscall.Kill(h.master(), syscall.SIGUSR2))
+	framework.Must(t, syscall.Kill(h.Master(), syscall.SIGUSR2))
 	framework.Eventually(t, "the reload", func() error {
-		if workers := h.workers(t); len(workers) != 2 {
+		if workers := h.Workers(t); len(workers) != 2 {
 			return fmt.Errorf("the workers are %v", workers)
 		}
 		return nil
@@ -64,11 +64,11 @@ func TestHAProxyFollows200ChangesWithNoReload(t *testing.T) {
 	awaitReaches(t, address, "peer-100")
 	s.Resume(t)
 	s.addBinding(t, "other")
-	if got := h.servers(t); len(got) != 2 || !slices.Contains(got, want[0]) {
+	if got := h.Servers(t); len(got) != 2 || !slices.Contains(got, want[0]) {
 		t.Errorf("after the reloads the servers are %q, want %q and the other binding's", got, want)
 	}
 	framework.Must(t, reaches(address, "peer-100"))
-	held.expect(t, "peer-0")
+	held.Expect(t, "peer-0")
 	result := load.StopClean(t)
 	t.Logf("%d requests reached %d backends", result.Succeeded, len(result.Answers))
 }
@@ -79,7 +79,7 @@ func TestHAProxyTakes200BindingsInAFewReloads(t *testing.T) {
 	s, h := startWithHAProxy(t)
 	s.addPeer(t, "a", framework.Loopback)
 	load := framework.StartHTTPLoad(t, 50, "http://"+loopback(s.addBinding(t, "first")))
-	before := h.reloads(t)
+	before := h.Reloads(t)
 
 	var ports []int
 	var creates errgroup.Group
@@ -105,7 +105,7 @@ func TestHAProxyTakes200BindingsInAFewReloads(t *testing.T) {
 		}
 		return nil
 	})
-	reloads := h.reloads(t) - before
+	reloads := h.Reloads(t) - before
 	if t.Logf("%d bindings took %d reloads", bindings, reloads); reloads > handful {
 		t.Errorf("that is more than %d", handful)
 	}
@@ -117,7 +117,7 @@ func TestHAProxyRefusesAnOccupiedPortAndSparesTheNeighbour(t *testing.T) {
 	s, h := startWithHAProxy(t)
 	s.addPeer(t, "a", framework.Loopback)
 	load := framework.StartHTTPLoad(t, 200, "http://"+loopback(s.addBinding(t, "neighbour")))
-	before := h.reloads(t)
+	before := h.Reloads(t)
 
 	port := framework.FreePort()
 	squatter := occupy(t, port)
@@ -126,7 +126,7 @@ func TestHAProxyRefusesAnOccupiedPortAndSparesTheNeighbour(t *testing.T) {
 	if accepted.Reason != v1alpha1.ReasonConflict || !strings.Contains(accepted.Message, loopback(port)+" is already in use") {
 		t.Errorf("Accepted is %+v", accepted)
 	}
-	if got := h.reloads(t) - before; got != 0 {
+	if got := h.Reloads(t) - before; got != 0 {
 		t.Errorf("the refused binding took %d reloads", got)
 	}
 	awaitReaches(t, loopback(s.addBinding(t, "meanwhile")), "a")

@@ -16,23 +16,23 @@ func TestHAProxyWithNoFreeCommandSlotIsReloaded(t *testing.T) {
 	l := startLocal(t)
 	request, address := newRequest()
 	l.ensure(t, request, startBackend(t, "a"))
-	session, master, reloads := openSession(t, address), l.master(), l.reloads(t)
-	session.expect(t, "a")
+	session, master, reloads := framework.OpenSession(t, address), l.Master(), l.Reloads(t)
+	session.Expect(t, "a")
 
 	// The master takes ten connections at once, and has no timeout for them.
 	for range 10 {
-		conn, err := net.Dial("unix", l.path("master.sock"))
+		conn, err := net.Dial("unix", l.File("master.sock"))
 		framework.Must(t, err)
 		defer conn.Close()
 	}
 	framework.Eventually(t, "a reload", func() error {
-		if l.reloads(t) == reloads {
+		if l.Reloads(t) == reloads {
 			return errors.New("there has been none")
 		}
 		return nil
 	})
-	session.expect(t, "a")
-	if l.master() != master {
+	session.Expect(t, "a")
+	if l.Master() != master {
 		t.Error("HAProxy was restarted")
 	}
 	l.ensure(t, request, startBackend(t, "b"))
@@ -44,10 +44,10 @@ func TestHAProxyWithAStuckMasterIsRestarted(t *testing.T) {
 	l := startLocal(t)
 	request, address := newRequest()
 	l.ensure(t, request, startBackend(t, "a"))
-	master := l.master()
+	master := l.Master()
 	framework.Must(t, syscall.Kill(master, syscall.SIGSTOP))
 	framework.Eventually(t, "a new master", func() error {
-		if pid := l.master(); pid == master || pid == 0 {
+		if pid := l.Master(); pid == master || pid == 0 {
 			return errors.New("there is none")
 		}
 		return nil

@@ -30,22 +30,22 @@ func startServer(t testing.TB, providerEntry string) *server {
 }
 
 // startWithHAProxy starts a server that runs HAProxy itself.
-func startWithHAProxy(t testing.TB) (*server, instance) {
+func startWithHAProxy(t testing.TB) (*server, framework.HAProxy) {
 	t.Helper()
-	h := newInstance(t, framework.TempDir(t))
+	h := framework.HAProxyIn(t, framework.TempDir(t))
 	return startServer(t, fmt.Sprintf("haproxy: {stateDir: %q, binary: %q}", h, framework.Tool(t, "haproxy", ""))), h
 }
 
 // startWithEdges starts a server, and then its balancer hosts with certificates that it has issued.
-func startWithEdges(t testing.TB, edges ...*edge) *server {
+func startWithEdges(t testing.TB, edges ...*framework.Balancer) *server {
 	t.Helper()
 	var urls []string
 	for _, e := range edges {
-		urls = append(urls, fmt.Sprintf("%q", e.url()))
+		urls = append(urls, fmt.Sprintf("%q", e.URL()))
 	}
 	s := startServer(t, "remote: {urls: ["+strings.Join(urls, ", ")+"]}")
-	for i, e := range edges {
-		e.start(t, s.Issue(t, "balancer", fmt.Sprint("lb", i), "--address="+e.address))
+	for _, e := range edges {
+		e.Run(t, s.Server, "--haproxy-binary="+framework.Tool(t, "haproxy", ""))
 	}
 	return s
 }
@@ -58,10 +58,9 @@ func (s *server) addPeer(t testing.TB, name, address string) {
 
 func (s *server) register(t testing.TB, name string, backend *framework.Backend) {
 	t.Helper()
-	_, err := s.peers.Create(t.Context(), &v1alpha1.PeerEndpoint{
-		ObjectMeta: metav1.ObjectMeta{Name: name},
-		Spec:       v1alpha1.PeerEndpointSpec{Addresses: []string{backend.Address}, Ports: []v1alpha1.PeerPort{{Port: int32(backend.Port)}}},
-	}, metav1.CreateOptions{})
+	peer := backend.Peer("web")
+	peer.Name = name
+	_, err := s.peers.Create(t.Context(), peer, metav1.CreateOptions{})
 	framework.Must(t, err)
 }
 
@@ -77,12 +76,9 @@ func (s *server) patchPeer(t testing.TB, name, spec string) {
 }
 
 func (s *server) createBinding(t testing.TB, name string, port int) error {
-	_, err := s.bindings.Create(t.Context(), &v1alpha1.LBBinding{
-		ObjectMeta: metav1.ObjectMeta{Name: name},
-		Spec: v1alpha1.LBBindingSpec{
-			PeerSelector: &metav1.LabelSelector{}, Ports: []v1alpha1.BindingPort{{Port: int32(port)}}, DrainTimeoutSeconds: new(int32(3600)),
-		},
-	}, metav1.CreateOptions{})
+	binding := framework.NewBinding(name, "web")
+	binding.Spec.Ports[0].Port, binding.Spec.DrainTimeoutSeconds = int32(port), new(int32(3600))
+	_, err := s.bindings.Create(t.Context(), binding, metav1.CreateOptions{})
 	return err
 }
 
