@@ -29,10 +29,12 @@ const (
 // repeat calls step, with a replica picked at random, until ctx ends.
 func (c *cluster) repeat(ctx context.Context, random *rand.Rand, pause time.Duration, step func(context.Context, *framework.Client, int)) {
 	for n := 0; ctx.Err() == nil; n++ {
+		c.quiet.RLock()
 		// Not ctx: a request that is cut short may take effect after the checks have begun.
 		request, cancel := context.WithTimeout(context.Background(), patience)
 		step(request, c.replicas[random.IntN(len(c.replicas))].Direct, n)
 		cancel()
+		c.quiet.RUnlock()
 		time.Sleep(pause)
 	}
 }
@@ -44,6 +46,8 @@ type promises struct {
 	created, deleted []string
 	// doomed are those, and objects that may have been created, until a delete is answered.
 	doomed []string
+	// lost were acknowledged, and not there for the first attempt to delete them.
+	lost []string
 }
 
 func (p *promises) step(random *rand.Rand, name string, create func() error, remove func(string) error) {
@@ -55,7 +59,8 @@ func (p *promises) step(random *rand.Rand, name string, create func() error, rem
 		}
 		return
 	}
-	if len(p.doomed) == 0 {
+	first := len(p.doomed) == 0
+	if first {
 		i := random.IntN(len(p.created))
 		p.doomed = append(p.doomed, p.created[i])
 		p.created = slices.Delete(p.created, i, i+1)
@@ -64,15 +69,25 @@ func (p *promises) step(random *rand.Rand, name string, create func() error, rem
 	if err == nil {
 		p.deleted = append(p.deleted, p.doomed[0])
 	}
+	if first && apierrors.IsNotFound(err) {
+		p.lost = append(p.lost, p.doomed[0])
+	}
 	if err == nil || apierrors.IsNotFound(err) {
 		p.doomed = p.doomed[1:]
 	}
 }
 
+// remove deletes with no retry, which could find the work of its own first attempt.
+func remove(ctx context.Context, client *framework.Client, resource string) func(name string) error {
+	return func(name string) error {
+		return client.Peering.RESTClient().Delete().Namespace(namespace).Resource(resource).Name(name).MaxRetries(0).Do(ctx).Error()
+	}
+}
+
 func (p *promises) check(t *testing.T, kind string, stored []string) {
 	t.Helper()
-	for _, name := range p.created {
-		if !slices.Contains(stored, name) {
+	for _, name := range slices.Concat(p.created, p.lost) {
+		if !slices.Contains(stored, name) || slices.Contains(p.lost, name) {
 			t.Errorf("the creation of the %s %s was acknowledged and lost", kind, name)
 		}
 	}
@@ -95,7 +110,9 @@ type churn struct {
 }
 
 func newChurn(t *testing.T, c *cluster) *churn {
-	ledger := c.backends[0].Peer("ledger")
+	// It stays, so the churned bindings always have a Ready peer. One with none counts as
+	// adopted, and follows no plan, if its leader is lost between its creation and its status.
+	ledger := c.backends[0].Peer(churnLabel)
 	ledger.Name = "ledger"
 	_, err := c.replicas[0].Direct.Peering.PeerEndpoints(namespace).Create(t.Context(), ledger, metav1.CreateOptions{})
 	framework.Must(t, err)
@@ -114,13 +131,16 @@ func (c *churn) annotate(ctx context.Context, random *rand.Rand) {
 
 func (c *churn) peers(ctx context.Context, random *rand.Rand) {
 	c.repeat(ctx, random, 200*time.Millisecond, func(ctx context.Context, client *framework.Client, n int) {
-		peers, peer := client.Peering.PeerEndpoints(namespace), c.backends[n%len(c.backends)].Peer(churnLabel)
-		// A port of its own tells it apart in HAProxy. No traffic is sent to it.
-		peer.Name, peer.Spec.Ports[0].Port = fmt.Sprint("churn-", n), int32(1+n%20000)
+		peers, peer := client.Peering.PeerEndpoints(namespace), c.spare.Peer("web")
+		if random.IntN(2) == 0 {
+			// A port of its own tells it apart in HAProxy. No traffic is sent to it.
+			peer.Labels["app"], peer.Spec.Ports[0].Port = churnLabel, int32(1+n%20000)
+		}
+		peer.Name, peer.Labels[churnLabel] = fmt.Sprint("churn-", n), ""
 		c.peerPromises.step(random, peer.Name, func() error {
 			_, err := peers.Create(ctx, peer, metav1.CreateOptions{})
 			return err
-		}, func(name string) error { return peers.Delete(ctx, name, metav1.DeleteOptions{}) })
+		}, remove(ctx, client, "peerendpoints"))
 	})
 }
 
@@ -128,11 +148,11 @@ func (c *churn) bindings(ctx context.Context, random *rand.Rand) {
 	c.repeat(ctx, random, 500*time.Millisecond, func(ctx context.Context, client *framework.Client, n int) {
 		bindings := client.Peering.LBBindings(namespace)
 		binding := framework.NewBinding(fmt.Sprint("churn-", n), []string{"web", churnLabel}[random.IntN(2)])
-		binding.Labels = map[string]string{"app": churnLabel}
+		binding.Labels = map[string]string{churnLabel: ""}
 		c.bindingPromises.step(random, binding.Name, func() error {
 			_, err := bindings.Create(ctx, binding, metav1.CreateOptions{})
 			return err
-		}, func(name string) error { return bindings.Delete(ctx, name, metav1.DeleteOptions{}) })
+		}, remove(ctx, client, "lbbindings"))
 	})
 }
 
@@ -170,7 +190,7 @@ func (c *churn) check(t *testing.T) {
 }
 
 func (c *churn) cleanUp(t *testing.T) {
-	client, churned := c.replicas[0].Direct.Peering, metav1.ListOptions{LabelSelector: "app=" + churnLabel}
+	client, churned := c.replicas[0].Direct.Peering, metav1.ListOptions{LabelSelector: churnLabel}
 	framework.Must(t, client.LBBindings(namespace).DeleteCollection(t.Context(), metav1.DeleteOptions{}, churned))
 	framework.Must(t, client.PeerEndpoints(namespace).DeleteCollection(t.Context(), metav1.DeleteOptions{}, churned))
 }

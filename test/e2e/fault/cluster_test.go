@@ -5,8 +5,10 @@ package fault
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -28,10 +30,11 @@ const (
 // machine is a process on a host of its own, which faults happen to.
 type machine struct {
 	*framework.Process
-	host *framework.Host
+	// haproxy is set on a balancer host.
+	haproxy framework.HAProxy
 	// ready waits until the process works again.
 	ready func(testing.TB)
-	// cuts counts each cut and each healing, so it is odd while the host is cut off.
+	// cuts counts each cut and each healing, so it is odd while no client can reach the host.
 	cuts atomic.Int32
 }
 
@@ -46,14 +49,18 @@ type cluster struct {
 	backends  []*framework.Backend
 	agents    []*framework.Process
 	web       *v1alpha1.LBBinding
+	// spare is the backend of the peers that come and go in "web".
+	spare *framework.Backend
 
 	machines map[part][]*machine
+	// quiet holds the clients back while it is locked.
+	quiet sync.RWMutex
 }
 
 func startCluster(t *testing.T) *cluster {
-	c := &cluster{machines: map[part][]*machine{}}
+	c := &cluster{machines: map[part][]*machine{}, spare: framework.StartBackend(t, "spare", framework.NewAddress(t))}
 	add := func(part part, process *framework.Process, ready func(testing.TB)) {
-		c.machines[part] = append(c.machines[part], &machine{Process: process, host: process.Host, ready: ready})
+		c.machines[part] = append(c.machines[part], &machine{Process: process, ready: ready})
 	}
 	c.kube = framework.StartKubeAPIServer(t, framework.KubeOptions{Address: framework.NewAddress(t)})
 	add(hostCluster, c.kube.Process, c.kube.WaitReady)
@@ -84,7 +91,14 @@ func startCluster(t *testing.T) *cluster {
 	}
 	for _, balancer := range c.balancers {
 		balancer.Run(t, c.replicas[0], "--haproxy-binary="+framework.Tool(t, "haproxy", ""))
-		add(balancerHost, balancer.Process, func(testing.TB) {})
+		m := &machine{Process: balancer.Process, haproxy: balancer.HAProxy}
+		m.ready = func(t testing.TB) {
+			if m.cuts.Load()%2 == 1 {
+				m.Await(t, "HAProxy to come back", func() error { return framework.Dial(c.webAt(balancer)) })
+				m.cuts.Add(1)
+			}
+		}
+		c.machines[balancerHost] = append(c.machines[balancerHost], m)
 	}
 
 	for i := range 3 {
@@ -99,13 +113,28 @@ func startCluster(t *testing.T) *cluster {
 	return c
 }
 
-// startTraffic sends requests through each balancer host. Only cutting that very
-// host off, which parts it from its clients too, excuses a failure.
+func (c *cluster) webAt(balancer *framework.Balancer) string {
+	return balancer.At(int(c.web.Spec.Ports[0].Port))
+}
+
+// openSession connects to an agent's backend, which unlike the spare never leaves.
+func (c *cluster) openSession(t *testing.T, balancer *framework.Balancer) (session *framework.Session) {
+	framework.Eventually(t, "a connection to an agent's backend", func() error {
+		if session = framework.OpenSession(t, c.webAt(balancer)); session.Backend == c.spare.Name {
+			return errors.Join(errors.New("it reached the spare"), session.Close())
+		}
+		return nil
+	})
+	return session
+}
+
+// startTraffic sends requests through each balancer host. Only a fault that takes
+// that whole host from its clients excuses a failure.
 func (c *cluster) startTraffic(t *testing.T) []*framework.Load {
 	var loads []*framework.Load
 	for i, balancer := range c.balancers {
 		cuts := &c.machines[balancerHost][i].cuts
-		url := "http://" + framework.HostPort(balancer.Address, int(c.web.Spec.Ports[0].Port))
+		url := "http://" + c.webAt(balancer)
 		loads = append(loads, framework.StartLoad(t, 20, func(context.Context) (string, error) {
 			before := cuts.Load()
 			if before%2 == 1 {

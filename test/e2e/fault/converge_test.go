@@ -7,17 +7,12 @@ import (
 	"encoding/csv"
 	"errors"
 	"fmt"
-	"io"
-	"net"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -49,18 +44,24 @@ func (c *cluster) awaitConvergence(t *testing.T) {
 			return err
 		}
 		targets := map[string][]string{}
-		var replicas int
+		var agents, replicas int
 		for _, peer := range peers {
 			if !meta.IsStatusConditionTrue(peer.Status.Conditions, v1alpha1.ConditionReady) {
+				if peer.Spec.Lease == nil {
+					return fmt.Errorf("%s has the conditions %+v", peer.Name, peer.Status.Conditions)
+				}
 				continue
+			}
+			if peer.Labels["app"] == "web" && peer.Spec.Lease != nil {
+				agents++
 			}
 			if peer.Labels[v1alpha1.LabelRole] == v1alpha1.RolePeerAPIServer {
 				replicas++
 			}
 			targets[peer.Labels["app"]] = append(targets[peer.Labels["app"]], framework.HostPort(peer.Spec.Addresses[0], int(peer.Spec.Ports[0].Port)))
 		}
-		if len(targets["web"]) != len(c.agents) || replicas != len(c.replicas) {
-			return fmt.Errorf("%d agents and %d replicas are Ready", len(targets["web"]), replicas)
+		if agents != len(c.agents) || replicas != len(c.replicas) {
+			return fmt.Errorf("%d agents and %d replicas are Ready", agents, replicas)
 		}
 
 		want := map[string][]string{}
@@ -73,7 +74,7 @@ func (c *cluster) awaitConvergence(t *testing.T) {
 			want[fmt.Sprint(b.Status.LoadBalancerID, ":", b.Spec.Ports[0].Port)] = slices.Sorted(slices.Values(planned))
 		}
 		for _, balancer := range c.balancers {
-			got, err := running(balancer)
+			got, err := running(t, balancer)
 			if err != nil {
 				return err
 			}
@@ -86,16 +87,8 @@ func (c *cluster) awaitConvergence(t *testing.T) {
 }
 
 // running asks HAProxy itself for its listeners, and the servers to which each sends new connections.
-func running(balancer *framework.Balancer) (map[string][]string, error) {
-	conn, err := net.Dial("unix", filepath.Join(balancer.StateDir, "haproxy", "runtime.sock"))
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = conn.Close() }()
-	if _, err := io.WriteString(conn, "show stat\n"); err != nil {
-		return nil, err
-	}
-	rows, err := csv.NewReader(conn).ReadAll()
+func running(t *testing.T, balancer *framework.Balancer) (map[string][]string, error) {
+	rows, err := csv.NewReader(strings.NewReader(balancer.HAProxy.Ask(t, "show stat"))).ReadAll()
 	if err != nil || len(rows) == 0 {
 		return nil, errors.Join(errors.New("no statistics from HAProxy"), err)
 	}
@@ -111,52 +104,4 @@ func running(balancer *framework.Balancer) (map[string][]string, error) {
 		}
 	}
 	return listeners, nil
-}
-
-// usage is what the system holds when it is at rest.
-type usage struct {
-	// Goroutines and Descriptors are summed over the replicas, since any may lead.
-	Goroutines, Descriptors, BalancerDescriptors int64
-	EtcdKeys, EtcdLeases, EtcdBytes              int64
-}
-
-func (c *cluster) measure(t *testing.T) (u usage) {
-	t.Helper()
-	for _, replica := range c.replicas {
-		u.Goroutines += int64(replica.Metric(t, "go_goroutines"))
-		u.Descriptors += descriptors(t, replica.Process)
-	}
-	for _, balancer := range c.balancers {
-		u.BalancerDescriptors += descriptors(t, balancer.Process)
-	}
-	framework.Eventually(t, "etcd's figures", func() error {
-		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
-		defer cancel()
-		keys, keysErr := c.store.Get(ctx, "/", clientv3.WithPrefix(), clientv3.WithCountOnly())
-		leases, leasesErr := c.store.Leases(ctx)
-		status, statusErr := c.store.Status(ctx, c.etcd.URLs()[0])
-		if err := errors.Join(keysErr, leasesErr, statusErr); err != nil {
-			return err
-		}
-		u.EtcdKeys, u.EtcdLeases, u.EtcdBytes = keys.Count, int64(len(leases.Leases)), status.DbSizeInUse
-		return nil
-	})
-	return u
-}
-
-func descriptors(t *testing.T, process *framework.Process) int64 {
-	t.Helper()
-	open, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", process.PID()))
-	framework.Must(t, err)
-	return int64(len(open))
-}
-
-// within allows for idle connections, and in etcd for the ledger and the records of
-// the contested leases. The margins do not grow with the length of the schedule.
-func (u usage) within(before usage) error {
-	if u.Goroutines > before.Goroutines+150 || u.Descriptors > before.Descriptors+30 || u.BalancerDescriptors > before.BalancerDescriptors+10 ||
-		u.EtcdKeys > before.EtcdKeys || u.EtcdLeases > before.EtcdLeases || u.EtcdBytes > before.EtcdBytes+512<<10 {
-		return fmt.Errorf("it was %+v, and is %+v", before, u)
-	}
-	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math"
 	mathrand "math/rand/v2"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -29,49 +30,6 @@ const (
 	contestPeriod  = 3 * time.Second
 )
 
-// leaseState is the whole of a lease, as clients can know it.
-type leaseState struct {
-	holder   string
-	released bool
-}
-
-// leaseCall is a heartbeat, or a read if it has no holder.
-type leaseCall struct {
-	leaseState
-	takeOver bool
-}
-
-type leaseResult struct {
-	refused, unknown bool
-	seen             leaseState
-}
-
-var leaseModel = porcupine.Model{
-	Init: func() any { return leaseState{} },
-	Step: func(current, input, output any) (bool, any) {
-		state, call, result := current.(leaseState), input.(leaseCall), output.(leaseResult)
-		if call.holder == "" {
-			return result.seen == state, state
-		}
-		if state.holder == "" || call.takeOver || state.holder == call.holder && (!state.released || call.released) {
-			return !result.refused, call.leaseState
-		}
-		return result.refused || result.unknown, state
-	},
-}
-
-func TestFaultCheckerSeesTwoHolders(t *testing.T) {
-	beat := func(at int64, holder string, takeOver, refused bool) porcupine.Operation {
-		return porcupine.Operation{Call: at, Return: at + 1, Input: leaseCall{leaseState{holder: holder}, takeOver}, Output: leaseResult{refused: refused}}
-	}
-	for _, refused := range []bool{true, false} {
-		history := []porcupine.Operation{beat(0, "a", true, false), beat(2, "b", true, false), beat(4, "a", false, refused)}
-		if got := porcupine.CheckOperations(leaseModel, history); got != refused {
-			t.Errorf("with the old holder refused=%v, linearizable is %v", refused, got)
-		}
-	}
-}
-
 // leaseHistory records what contenders for leases asked and were told.
 type leaseHistory struct {
 	*cluster
@@ -79,6 +37,13 @@ type leaseHistory struct {
 
 	mu         sync.Mutex
 	operations map[string][]porcupine.Operation
+	takeOvers  []takeOver
+}
+
+// takeOver is one that was acknowledged.
+type takeOver struct {
+	peer, holder string
+	at           time.Time
 }
 
 func contested(i int) string { return fmt.Sprint("contested-", i%contestedPeers) }
@@ -97,16 +62,21 @@ func newLeaseHistory(t *testing.T, c *cluster) *leaseHistory {
 
 func (h *leaseHistory) contend(ctx context.Context, random *mathrand.Rand) {
 	var holder, name string
+	var sequence int64
 	h.repeat(ctx, random, 50*time.Millisecond, func(ctx context.Context, client *framework.Client, _ int) {
-		call, dice := leaseCall{leaseState: leaseState{holder: holder}}, random.IntN(10)
+		sequence++
+		call, dice := leaseCall{leaseState: leaseState{holder: holder, sequence: sequence}}, random.IntN(10)
 		switch next := contested(int(time.Since(h.start) / contestPeriod)); {
 		case next != name || dice == 0:
-			name, holder = next, rand.Text()
-			call = leaseCall{leaseState{holder: holder}, true}
+			name, holder, sequence = next, rand.Text(), 2
+			call = leaseCall{leaseState{holder: holder, sequence: sequence}, true}
 		case dice == 1:
 			call.released = true
 		case dice == 2:
 			call = leaseCall{}
+		case dice == 3:
+			// The holder's first attempt, which its second has overtaken.
+			call.sequence, call.takeOver = 1, true
 		}
 		if !h.send(ctx, client, name, call) {
 			time.Sleep(200 * time.Millisecond)
@@ -114,11 +84,50 @@ func (h *leaseHistory) contend(ctx context.Context, random *mathrand.Rand) {
 	})
 }
 
+// revisit has the holders from just before a fault, and those since, renew at every
+// replica, and reads their leases. The contenders have moved on by now, so nobody else
+// would meet a replica's stale cache or a take-over that etcd has lost.
+func (h *leaseHistory) revisit(t *testing.T, since time.Time) (wait func()) {
+	h.mu.Lock()
+	before, _ := slices.BinarySearchFunc(h.takeOvers, since, func(o takeOver, at time.Time) int { return o.at.Compare(at) })
+	takeOvers := slices.Clone(h.takeOvers[max(0, before-3):])
+	h.mu.Unlock()
+
+	var replicas sync.WaitGroup
+	t.Cleanup(replicas.Wait)
+	for _, replica := range h.replicas {
+		replicas.Go(func() {
+			for i, o := range takeOvers {
+				h.insist(t, replica, o.peer, leaseCall{leaseState: leaseState{holder: o.holder}})
+				if i+1 == len(takeOvers) || takeOvers[i+1].peer != o.peer {
+					h.insist(t, replica, o.peer, leaseCall{})
+				}
+			}
+		})
+	}
+	return replicas.Wait
+}
+
+// insist sends a call until it is answered, or the test has failed.
+func (h *leaseHistory) insist(t *testing.T, replica *framework.Server, name string, call leaseCall) {
+	for deadline := time.Now().Add(framework.Timeout); !t.Failed(); time.Sleep(100 * time.Millisecond) {
+		ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
+		answered := h.send(ctx, replica.Direct, name, call)
+		cancel()
+		if answered {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Errorf("%s does not answer %+v for %s", replica.Name, call, name)
+		}
+	}
+}
+
 // send makes one call, with no retry, and tells whether it was answered.
 func (h *leaseHistory) send(ctx context.Context, client *framework.Client, name string, call leaseCall) bool {
 	request := client.Peering.RESTClient().Get()
 	if call.holder != "" {
-		beat := &v1alpha1.PeerLease{Spec: v1alpha1.PeerLeaseSpec{Holder: call.holder, TakeOver: call.takeOver}}
+		beat := &v1alpha1.PeerLease{Spec: v1alpha1.PeerLeaseSpec{Holder: call.holder, TakeOver: call.takeOver, Sequence: call.sequence}}
 		if call.released {
 			beat.Spec.State = v1alpha1.LeaseStateReleased
 		}
@@ -129,12 +138,15 @@ func (h *leaseHistory) send(ctx context.Context, client *framework.Client, name 
 	err := request.Namespace(namespace).Resource("peerendpoints").Name(name).SubResource("lease").MaxRetries(0).Do(ctx).Into(&lease)
 	operation.Return = int64(time.Since(h.start))
 
-	result := leaseResult{seen: leaseState{lease.Spec.Holder, lease.Spec.State == v1alpha1.LeaseStateReleased}}
+	result := leaseResult{seen: leaseState{lease.Spec.Holder, lease.Spec.State == v1alpha1.LeaseStateReleased, lease.Spec.Sequence}}
 	switch {
 	case err == nil:
 	case apierrors.HasStatusCause(err, v1alpha1.CauseLeaseHeld):
-		result.refused = true
-	case call.holder == "" || errors.Is(err, syscall.ECONNREFUSED):
+		result.refusal = v1alpha1.CauseLeaseHeld
+	case apierrors.HasStatusCause(err, v1alpha1.CauseStaleSequence):
+		result.refusal = v1alpha1.CauseStaleSequence
+	case call.sequence == 0 || errors.Is(err, syscall.ECONNREFUSED):
+		// Only reads and revisits have no sequence, and neither can change the state.
 		return false
 	default:
 		// It may take effect at any later time, or after all the others, which is never.
@@ -144,11 +156,18 @@ func (h *leaseHistory) send(ctx context.Context, client *framework.Client, name 
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.operations[name] = append(h.operations[name], operation)
+	if err == nil && call.takeOver {
+		h.takeOvers = append(h.takeOvers, takeOver{name, call.holder, time.Now()})
+	}
 	return !result.unknown
 }
 
 func (h *leaseHistory) check(t *testing.T) {
-	var total, refused, unknown int
+	for i := range contestedPeers {
+		h.insist(t, h.replicas[i%len(h.replicas)], contested(i), leaseCall{})
+	}
+	var total, unknown int
+	refusals := map[metav1.CauseType]int{}
 	for name, operations := range h.operations {
 		if result := porcupine.CheckOperationsTimeout(leaseModel, operations, framework.Timeout); result != porcupine.Ok {
 			t.Errorf("the history of the lease %s is %s:", name, result)
@@ -157,16 +176,16 @@ func (h *leaseHistory) check(t *testing.T) {
 			}
 		}
 		for _, o := range operations {
-			switch total++; {
-			case o.Output.(leaseResult).refused:
-				refused++
-			case o.Output.(leaseResult).unknown:
+			total++
+			if result := o.Output.(leaseResult); result.unknown {
 				unknown++
+			} else if result.refusal != "" {
+				refusals[result.refusal]++
 			}
 		}
 	}
-	if refused == 0 || refused+unknown == total {
+	if refusals[v1alpha1.CauseLeaseHeld] == 0 || len(h.takeOvers) == 0 {
 		t.Error("the leases were not contested")
 	}
-	t.Logf("%d lease calls, of which %d were refused and %d had an unknown outcome", total, refused, unknown)
+	t.Logf("%d lease calls, of which %d had an unknown outcome; refusals: %v", total, unknown, refusals)
 }

@@ -5,97 +5,94 @@ package fault
 import (
 	"context"
 	"flag"
-	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
 var (
-	seed   = flag.Uint64("seed", 1, "The seed of the fault schedule.")
-	rounds = flag.Int("rounds", 4, "How many rounds of faults come before the total outage.")
+	seed   = flag.Uint64("seed", 8, "The seed of the fault schedule.")
+	rounds = flag.Int("rounds", 5, "How many rounds of faults come before the total outage.")
 )
 
-type part string
+const faultsPerRound = 3
 
-const (
-	serverReplica part = "replica"
-	etcdMember    part = "etcd"
-	balancerHost  part = "balancer"
-	hostCluster   part = "kube-apiserver"
-)
-
-type harm string
-
-const (
-	kill      harm = "kill"
-	freeze    harm = "freeze"
-	partition harm = "partition"
-)
-
-var harms = []harm{kill, freeze, partition}
-
-type fault struct {
-	harm  harm
-	part  part
-	index int
-}
-
-// round is faults that hold at once.
-type round struct {
-	faults     []fault
-	hold, rest time.Duration
-}
-
-// newSchedule deals faults from a shuffled deck, and ends with every replica, every
+// newSchedule deals faults from shuffled decks, and ends with every replica, every
 // etcd member and the host down for three lease durations.
 func newSchedule(random *rand.Rand, rounds int) []round {
-	between := func(least, most time.Duration) time.Duration {
-		return (least + time.Duration(random.Int64N(int64(most-least)))).Round(10 * time.Millisecond)
-	}
 	var schedule []round
-	var deck []fault
-	for range rounds {
-		if len(deck) == 0 {
-			deck = []fault{{harm: kill, part: hostCluster}, {harm: freeze, part: hostCluster}}
-			for _, harm := range harms {
-				deck = append(deck, fault{harm, serverReplica, random.IntN(3)}, fault{harm, etcdMember, random.IntN(3)}, fault{harm, balancerHost, random.IntN(2)})
-			}
-			random.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
+	for len(schedule) < rounds {
+		for faults := range slices.Chunk(newDeck(random), faultsPerRound) {
+			hold := time.Second + time.Duration(random.Int64N(int64(7*time.Second)))
+			schedule = append(schedule, round{faults: faults, hold: hold.Round(10 * time.Millisecond)})
 		}
-		// The longer holds outlast the election's lease.
-		next := round{hold: between(time.Second, 8*time.Second), rest: between(0, 2*time.Second)}
-		// One machine suffers one fault at a time, so a clash stays in the deck.
-		deck = slices.DeleteFunc(deck, func(f fault) bool {
-			clash := slices.ContainsFunc(next.faults, func(other fault) bool { return other.part == f.part && other.index == f.index })
-			if clash || len(next.faults) == 3 {
-				return false
-			}
-			next.faults = append(next.faults, f)
-			return true
-		})
-		schedule = append(schedule, next)
 	}
 
-	outage := round{faults: []fault{{harm: harms[random.IntN(2)], part: hostCluster}}, hold: 3 * leaseDuration, rest: 2 * leaseDuration}
+	outage := round{faults: []fault{{harm: []harm{kill, freeze}[random.IntN(2)], part: hostCluster}}, hold: 3 * leaseDuration}
 	for i := range 3 {
-		outage.faults = append(outage.faults, fault{harms[random.IntN(3)], etcdMember, i}, fault{harms[random.IntN(3)], serverReplica, i})
+		outage.faults = append(outage.faults, fault{basicHarms[random.IntN(3)], etcdMember, i}, fault{basicHarms[random.IntN(3)], serverReplica, i})
 	}
-	return append(schedule, outage)
+	return append(schedule[:rounds], outage)
+}
+
+// newDeck has every fault once, which makes five rounds.
+func newDeck(random *rand.Rand) []fault {
+	deck := []fault{
+		{kill, hostCluster, 0}, {freeze, hostCluster, 0},
+		{crash, balancerHost, random.IntN(2)}, {stall, balancerHost, random.IntN(2)},
+		// Of the members only the leader answers keep-alives by itself.
+		{sever, etcdMember, 0}, {sever, serverReplica, random.IntN(3)},
+	}
+	for _, harm := range basicHarms {
+		deck = append(deck, fault{harm, serverReplica, random.IntN(3)}, fault{harm, etcdMember, random.IntN(3)}, fault{harm, balancerHost, random.IntN(2)})
+	}
+	for {
+		random.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
+		if !slices.ContainsFunc(slices.Collect(slices.Chunk(deck, faultsPerRound)), clash) {
+			return deck
+		}
+	}
+}
+
+// clash tells whether one machine would suffer two faults at once.
+func clash(faults []fault) bool {
+	for i, f := range faults {
+		if slices.ContainsFunc(faults[:i], func(other fault) bool { return other.part == f.part && other.index == f.index }) {
+			return true
+		}
+	}
+	return false
+}
+
+// withLongOutage has the replicas run without etcd for over a minute, which is long
+// enough for their connections to be given up and their backoff to reach its limit.
+// It takes the place of the rounds that would take as long.
+func withLongOutage(schedule []round, random *rand.Rand) []round {
+	const replaced = 7
+	outage := round{hold: 61 * time.Second}
+	for i := range 3 {
+		// No partition: after one this long etcd's members take most of a minute to find each other.
+		outage.faults = append(outage.faults, fault{[]harm{kill, freeze}[random.IntN(2)], etcdMember, i})
+	}
+	return append([]round{outage}, schedule[min(replaced, len(schedule)-1):]...)
 }
 
 func TestFaultSchedule(t *testing.T) {
 	t.Parallel()
-	t.Cleanup(func() {
-		if t.Failed() {
-			t.Logf("seed %d; to run it again: make soak SEEDS=%[1]d FAULT_ROUNDS=%d", *seed, *rounds)
-		}
-	})
+	// First, since a panic or a timeout runs no cleanup.
+	t.Logf("to run this again: make soak SEEDS=%d FAULT_ROUNDS=%d", *seed, *rounds)
+	random := rand.New(rand.NewPCG(*seed, 0))
+	schedule := newSchedule(random, *rounds)
+	if *seed%5 == 0 {
+		schedule = withLongOutage(schedule, random)
+	}
+
 	c := startCluster(t)
 	leases := newLeaseHistory(t, c)
 	churn := newChurn(t, c)
@@ -109,17 +106,21 @@ func TestFaultSchedule(t *testing.T) {
 	for i, client := range []func(context.Context, *rand.Rand){churn.annotate, churn.peers, churn.bindings, leases.contend, leases.contend, leases.contend} {
 		clients.Go(func() { client(ctx, rand.New(rand.NewPCG(*seed, uint64(i+1)))) })
 	}
-	random := rand.New(rand.NewPCG(*seed, 0))
-	for _, round := range newSchedule(random, *rounds) {
-		t.Logf("%s %v for %v", time.Now().Format("15:04:05.000"), round.faults, round.hold)
-		c.play(t, round, c.agents[random.IntN(len(c.agents))])
+	for _, round := range schedule {
+		c.play(t, round, c.agents[random.IntN(len(c.agents))], leases)
+	}
+
+	// A kill would take a leak with it, so from here on the processes stay.
+	settled := c.measureProcesses(t)
+	t.Logf("processes: %+v", settled)
+	for _, i := range random.Perm(3) {
+		deposition := round{faults: []fault{{[]harm{freeze, partition, sever}[i], serverReplica, 0}}, depose: true, hold: 500 * time.Millisecond}
+		c.play(t, deposition, c.agents[random.IntN(len(c.agents))], leases)
+		t.Logf("processes: %+v", c.measureProcesses(t))
 	}
 	stop()
 	clients.Wait()
 
-	t.Logf("%s healed", time.Now().Format("15:04:05.000"))
-	c.awaitConvergence(t)
-	t.Logf("%s converged", time.Now().Format("15:04:05.000"))
 	for _, load := range traffic {
 		result := load.StopClean(t)
 		if result.Succeeded == result.Answers[excused] {
@@ -129,55 +130,21 @@ func TestFaultSchedule(t *testing.T) {
 	}
 	churn.check(t)
 	leases.check(t)
+	framework.Eventually(t, "a list through the APIService", func() error {
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
+		defer cancel()
+		_, err := c.kube.Peering.LBBindings(namespace).List(ctx, metav1.ListOptions{})
+		return err
+	})
 
 	churn.cleanUp(t)
 	c.awaitConvergence(t)
-	framework.Eventually(t, "the use of resources to level off", func() error { return c.measure(t).within(before) })
+	framework.Eventually(t, "the use of resources to level off", func() error {
+		after := c.measure(t)
+		if err := after.within(before); err != nil {
+			return err
+		}
+		return after.near(settled, before.processUsage)
+	})
 	t.Logf("resources before: %+v; after: %+v", before, c.measure(t))
 }
-
-// play does the harm, undoes it, and waits until every machine works again.
-func (c *cluster) play(t *testing.T, r round, agent *framework.Process) {
-	for _, f := range r.faults {
-		switch m := c.machines[f.part][f.index]; f.harm {
-		case kill:
-			m.Kill(t)
-		case freeze:
-			m.Freeze(t)
-		case partition:
-			m.cuts.Add(1)
-			m.host.Cut(t)
-		}
-	}
-	// Its successor has to take the lease over in the midst of all that.
-	agent.Kill(t)
-	agent.Start(t)
-	time.Sleep(r.hold)
-
-	for _, f := range r.faults {
-		switch m := c.machines[f.part][f.index]; f.harm {
-		case kill:
-			m.Start(t)
-		case freeze:
-			m.Resume(t)
-		case partition:
-			m.host.Heal(t)
-			m.cuts.Add(1)
-		}
-	}
-	for _, part := range []part{etcdMember, hostCluster, serverReplica, balancerHost} {
-		for _, m := range c.machines[part] {
-			if !m.Running() {
-				// On a busy machine the host can take longer to start than a replica waits for it.
-				if log := strings.TrimSpace(m.Log()); !strings.HasPrefix(log[strings.LastIndex(log, "\n")+1:], "Error: cannot reach the host") {
-					t.Fatalf("%s ended by itself", m.Name)
-				}
-				m.Start(t)
-			}
-			m.ready(t)
-		}
-	}
-	time.Sleep(r.rest)
-}
-
-func (f fault) String() string { return fmt.Sprintf("%s:%s-%d", f.harm, f.part, f.index) }

@@ -1,0 +1,105 @@
+//go:build e2e
+
+package fault
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/anishathalye/porcupine"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// leaseState is the whole of a lease, as clients can know it.
+type leaseState struct {
+	holder   string
+	released bool
+	sequence int64
+}
+
+// leaseCall is a heartbeat, or a read if it has no holder.
+type leaseCall struct {
+	leaseState
+	takeOver bool
+}
+
+type leaseResult struct {
+	refusal metav1.CauseType
+	unknown bool
+	seen    leaseState
+}
+
+// refusal is the cause for which a lease must refuse a call, if there is one.
+func (s leaseState) refusal(call leaseCall) metav1.CauseType {
+	switch same := s.holder == call.holder; {
+	case same && call.sequence != 0 && call.sequence < s.sequence:
+		return v1alpha1.CauseStaleSequence
+	case call.holder == "" || s.holder == "" || call.takeOver || same && (!s.released || call.released):
+		return ""
+	default:
+		return v1alpha1.CauseLeaseHeld
+	}
+}
+
+// after returns the states that a call can leave if it is accepted.
+func (s leaseState) after(call leaseCall) []any {
+	if call.holder == "" {
+		return []any{s}
+	}
+	if s.holder != call.holder {
+		return []any{call.leaseState}
+	}
+	next := call.leaseState
+	next.sequence = max(s.sequence, call.sequence)
+	if s.released == call.released {
+		// A renewal stores its sequence only after a lapse, which clients cannot time.
+		return []any{s, next}
+	}
+	return []any{next}
+}
+
+var leaseModel = (&porcupine.NondeterministicModel{
+	Init: func() []any { return []any{leaseState{}} },
+	Step: func(current, input, output any) []any {
+		state, call, result := current.(leaseState), input.(leaseCall), output.(leaseResult)
+		switch refusal := state.refusal(call); {
+		case refusal != "" && (result.unknown || result.refusal == refusal):
+			return []any{state}
+		case refusal != "" || result.refusal != "":
+			return nil
+		case result.unknown:
+			return append(state.after(call), state)
+		case slices.Contains(state.after(call), any(result.seen)):
+			return []any{result.seen}
+		default:
+			return nil
+		}
+	},
+}).ToModel()
+
+func TestFaultCheckerSeesWrongAnswers(t *testing.T) {
+	a, b := leaseState{holder: "a", sequence: 5}, leaseState{holder: "b", sequence: 5}
+	late := leaseCall{leaseState{holder: "b", sequence: 4}, true}
+	for name, last := range map[string]struct {
+		call         leaseCall
+		right, wrong leaseResult
+	}{
+		"two holders":      {leaseCall{leaseState: a}, leaseResult{refusal: v1alpha1.CauseLeaseHeld}, leaseResult{seen: a}},
+		"a lost take-over": {leaseCall{}, leaseResult{seen: b}, leaseResult{seen: a}},
+		"a late heartbeat": {late, leaseResult{refusal: v1alpha1.CauseStaleSequence}, leaseResult{seen: b}},
+		"a stale answer":   {leaseCall{leaseState: b}, leaseResult{seen: b}, leaseResult{seen: a}},
+	} {
+		for result, want := range map[leaseResult]bool{last.right: true, last.wrong: false} {
+			history := []porcupine.Operation{
+				{Call: 0, Return: 1, Input: leaseCall{a, true}, Output: leaseResult{seen: a}},
+				{Call: 2, Return: 3, Input: leaseCall{b, true}, Output: leaseResult{seen: b}},
+				{Call: 4, Return: 5, Input: last.call, Output: result},
+			}
+			if got := porcupine.CheckOperations(leaseModel, history); got != want {
+				t.Errorf("%s: with the answer %+v, linearizable is %v", name, result, got)
+			}
+		}
+	}
+}

@@ -1,0 +1,178 @@
+//go:build e2e
+
+package fault
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+type part string
+
+const (
+	serverReplica part = "replica"
+	etcdMember    part = "etcd"
+	balancerHost  part = "balancer"
+	hostCluster   part = "kube-apiserver"
+)
+
+type harm string
+
+const (
+	// kill and freeze touch one process: on a balancer host, peer-balancer.
+	kill   harm = "kill"
+	freeze harm = "freeze"
+	// crash and stall are the same for a whole balancer host, with its HAProxy.
+	crash harm = "crash"
+	stall harm = "stall"
+	// partition cuts a machine off from everything.
+	partition harm = "partition"
+	// sever cuts it off from the etcd members alone, so it can still give wrong answers.
+	sever harm = "sever"
+)
+
+var basicHarms = []harm{kill, freeze, partition}
+
+type fault struct {
+	harm harm
+	part part
+	// index counts from whichever replica or etcd member leads when the round begins.
+	index int
+}
+
+func (f fault) String() string { return fmt.Sprintf("%s:%s+%d", f.harm, f.part, f.index) }
+
+// round is faults that hold at once.
+type round struct {
+	faults []fault
+	hold   time.Duration
+	// depose has the hold begin only once another replica leads.
+	depose bool
+}
+
+// play does the harm, undoes it, and waits until all is as it should be again.
+func (c *cluster) play(t *testing.T, r round, agent *framework.Process, leases *leaseHistory) {
+	var sessions []*framework.Session
+	for _, balancer := range c.balancers {
+		sessions = append(sessions, c.openSession(t, balancer))
+	}
+	leader := framework.Leader(t, c.replicas...)
+	first := map[part]int{serverReplica: slices.Index(c.replicas, leader), etcdMember: c.etcdLeader(t)}
+
+	began := time.Now()
+	t.Logf("%s %v for %v, counting from %v", began.Format(time.StampMilli), r.faults, r.hold, first)
+	var healings []func()
+	for _, f := range r.faults {
+		machines := c.machines[f.part]
+		healings = append(healings, c.inflict(t, f.harm, machines[(first[f.part]+f.index)%len(machines)]))
+	}
+	// Its successor has to take the lease over in the midst of all that.
+	agent.Kill(t)
+	agent.Start(t)
+	if r.depose {
+		framework.Leader(t, slices.DeleteFunc(slices.Clone(c.replicas), func(s *framework.Server) bool { return s == leader })...)
+	}
+	time.Sleep(r.hold)
+
+	for _, heal := range healings {
+		heal()
+	}
+	healed := time.Now()
+	wait := leases.revisit(t, began)
+	c.awaitMachines(t)
+	wait()
+	ready := time.Now()
+	// Now, before a later change of leader repairs what this round has left wrong.
+	c.quiet.Lock()
+	defer c.quiet.Unlock()
+	c.awaitConvergence(t)
+	t.Logf("held for %v, ready after %v, converged after %v", healed.Sub(began).Round(time.Millisecond), ready.Sub(healed).Round(time.Millisecond), time.Since(healed).Round(time.Millisecond))
+
+	for i, session := range sessions {
+		if !slices.Contains(r.faults, fault{crash, balancerHost, i}) {
+			session.Expect(t, session.Backend)
+		}
+		_ = session.Close()
+	}
+}
+
+func (c *cluster) inflict(t *testing.T, harm harm, m *machine) (heal func()) {
+	switch harm {
+	case kill:
+		m.Kill(t)
+		return func() { m.Start(t) }
+	case freeze:
+		m.Freeze(t)
+		return func() { m.Resume(t) }
+	case crash:
+		// It is back when its HAProxy is, which ready waits for.
+		m.cuts.Add(1)
+		m.Kill(t)
+		framework.Must(t, m.haproxy.Signal(syscall.SIGKILL))
+		return func() { m.Start(t) }
+	case stall:
+		m.cuts.Add(1)
+		m.Freeze(t)
+		framework.Must(t, m.haproxy.Signal(syscall.SIGSTOP))
+		return func() {
+			framework.Must(t, m.haproxy.Signal(syscall.SIGCONT))
+			m.Resume(t)
+			m.cuts.Add(1)
+		}
+	case partition:
+		m.cuts.Add(1)
+		m.Host.Cut(t)
+		return func() {
+			m.Host.Heal(t)
+			m.cuts.Add(1)
+		}
+	default:
+		var members []*framework.Host
+		for _, member := range c.machines[etcdMember] {
+			if member != m {
+				members = append(members, member.Host)
+			}
+		}
+		return m.Host.CutFrom(t, members...)
+	}
+}
+
+func (c *cluster) awaitMachines(t *testing.T) {
+	for _, part := range []part{balancerHost, etcdMember, hostCluster, serverReplica} {
+		for _, m := range c.machines[part] {
+			if !m.Running() {
+				// On a busy machine the host can take longer to start than a replica waits for it.
+				if log := strings.TrimSpace(m.Log()); !strings.HasPrefix(log[strings.LastIndex(log, "\n")+1:], "Error: cannot reach the host") {
+					t.Fatalf("%s ended by itself", m.Name)
+				}
+				m.Start(t)
+			}
+			m.ready(t)
+		}
+	}
+}
+
+// etcdLeader returns the index of the member that leads.
+func (c *cluster) etcdLeader(t *testing.T) (index int) {
+	framework.Eventually(t, "a leader of etcd", func() error {
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
+		defer cancel()
+		index = slices.IndexFunc(c.etcd.URLs(), func(url string) bool {
+			status, err := c.store.Status(ctx, url)
+			return err == nil && status.Leader == status.Header.MemberId
+		})
+		if index < 0 {
+			return errors.New("no member says that it leads")
+		}
+		return nil
+	})
+	return index
+}

@@ -1,0 +1,95 @@
+//go:build e2e
+
+package fault
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+// processUsage is summed over the replicas, since any may lead, and over the balancer hosts.
+type processUsage struct {
+	Goroutines, Descriptors, BalancerDescriptors int
+	// LoopGoroutines leaves out those of connections and streams, whose number swings by dozens.
+	LoopGoroutines int
+}
+
+// usage is what the system holds when it is at rest.
+type usage struct {
+	processUsage
+	HAProxyWorkers                  int
+	EtcdKeys, EtcdLeases, EtcdBytes int64
+}
+
+var ofConnection = regexp.MustCompile(`net/http|grpc|^context\.|NewStreamWatcher`)
+
+func (c *cluster) measureProcesses(t *testing.T) (u processUsage) {
+	t.Helper()
+	for _, replica := range c.replicas {
+		// First, since the first scrape opens connections to etcd that stay.
+		u.Goroutines += int(replica.Metric(t, "go_goroutines"))
+		stacks, err := replica.Direct.Peering.RESTClient().Get().AbsPath("/debug/pprof/goroutine").Param("debug", "2").Timeout(framework.Timeout).DoRaw(t.Context())
+		framework.Must(t, err)
+		for line := range strings.Lines(string(stacks)) {
+			if creator, ok := strings.CutPrefix(line, "created by "); ok && !ofConnection.MatchString(creator) {
+				u.LoopGoroutines++
+			}
+		}
+		u.Descriptors += replica.Descriptors(t)
+	}
+	for _, balancer := range c.balancers {
+		u.BalancerDescriptors += balancer.Descriptors(t)
+	}
+	return u
+}
+
+func (c *cluster) measure(t *testing.T) usage {
+	t.Helper()
+	u := usage{processUsage: c.measureProcesses(t)}
+	for _, balancer := range c.balancers {
+		u.HAProxyWorkers += len(balancer.HAProxy.Workers(t))
+	}
+	framework.Eventually(t, "etcd's figures", func() error {
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
+		defer cancel()
+		keys, keysErr := c.store.Get(ctx, "/", clientv3.WithPrefix(), clientv3.WithCountOnly())
+		leases, leasesErr := c.store.Leases(ctx)
+		status, statusErr := c.store.Status(ctx, c.etcd.URLs()[0])
+		if err := errors.Join(keysErr, leasesErr, statusErr); err != nil {
+			return err
+		}
+		u.EtcdKeys, u.EtcdLeases, u.EtcdBytes = keys.Count, int64(len(leases.Leases)), status.DbSizeInUse
+		return nil
+	})
+	return u
+}
+
+// within allows for idle connections, and in etcd for the ledger and the records of
+// the contested leases. The margins do not grow with the length of the schedule.
+func (u usage) within(before usage) error {
+	if u.Goroutines > before.Goroutines+150 || u.Descriptors > before.Descriptors+30 || u.BalancerDescriptors > before.BalancerDescriptors+10 ||
+		u.HAProxyWorkers > before.HAProxyWorkers ||
+		u.EtcdKeys > before.EtcdKeys || u.EtcdLeases > before.EtcdLeases || u.EtcdBytes > before.EtcdBytes+512<<10 {
+		return fmt.Errorf("it was %+v, and is %+v", before, u)
+	}
+	return nil
+}
+
+// near compares the same processes, three changes of leader apart. Just after an outage
+// some loops may still be backing off, so what was needed at the start is allowed too.
+func (u processUsage) near(before, start processUsage) error {
+	if u.LoopGoroutines > max(before.LoopGoroutines, start.LoopGoroutines)+15 || u.Descriptors > max(before.Descriptors, start.Descriptors)+12 ||
+		u.BalancerDescriptors > max(before.BalancerDescriptors, start.BalancerDescriptors)+5 {
+		return fmt.Errorf("it was %+v at the start and %+v before the changes of leader, and is %+v", start, before, u)
+	}
+	return nil
+}
