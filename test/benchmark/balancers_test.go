@@ -63,7 +63,7 @@ func (s scenario) through(start func(*testing.T, scenario, *framework.KubeAPISer
 		all.awaitIdle(t)
 
 		name := fmt.Sprint("create-", s.size)
-		wait := profile(t, c.server, name, 1+s.size/250)
+		wait := profile(t, c.api, name, 1+s.size/250)
 		cpu := all.cpu(t)
 		measured[name] = milliseconds(s.create(t, c))
 		measured["create-cpu"] = (all.cpu(t) - cpu).Seconds()
@@ -81,7 +81,7 @@ func (s scenario) through(start func(*testing.T, scenario, *framework.KubeAPISer
 		}
 
 		all.awaitIdle(t)
-		defer profile(t, c.server, "burst", 5)()
+		defer profile(t, c.api, "burst", 5)()
 		cpu = all.cpu(t)
 		join(s.burst)
 		converged()

@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -26,7 +27,7 @@ type controller struct {
 	hasAddress func(runtime.Object) bool
 
 	// The rest is nil for the peer, which does not report on Nodes.
-	server        *framework.Server
+	api           *rest.Config
 	checkReported func(nodes int) error
 }
 
@@ -43,7 +44,7 @@ func bindings(t *testing.T, _ scenario, kube *framework.KubeAPIServer, cloudConf
 	return controller{
 		version: list.ResourceVersion,
 		Process: server.Process,
-		server:  server,
+		api:     server.Direct.Config,
 		create: func(name string) error {
 			_, err := client.Create(t.Context(), &v1alpha1.LBBinding{
 				ObjectMeta: metav1.ObjectMeta{Name: name},

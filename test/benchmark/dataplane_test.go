@@ -12,6 +12,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
@@ -24,18 +25,18 @@ const (
 	ping, download = 'p', 'd'
 )
 
-// balancer is a data plane that is running. Only ours has a server.
+// balancer is a data plane that is running. Only ours has an API.
 type balancer struct {
 	address string
 	process *framework.Process
-	server  *framework.Server
+	api     *rest.Config
 }
 
 func startProxy(t *testing.T, backendPort int) balancer {
 	server := framework.StartServer(t, framework.ServerOptions{})
 	_, err := server.Peering.PeerEndpoints(namespace).Create(t.Context(), localPeer("backend", backendPort), metav1.CreateOptions{})
 	framework.Must(t, err)
-	return balancer{address: listen(t, server), process: server.Process, server: server}
+	return balancer{address: listen(t, server), process: server.Process, api: server.Direct.Config}
 }
 
 // startHAProxy runs HAProxy at its best: no log, no checks, and splicing.
@@ -96,7 +97,7 @@ func dataPlane(start func(*testing.T, int) balancer) func(*testing.T) figures {
 		}
 		measured, involved := figures{}, programs{"balancer": lb.process}
 		measured.rate(t, "proxy-throughput", downloads, involved)
-		defer profile(t, lb.server, "proxy-connections", 4)()
+		defer profile(t, lb.api, "proxy-connections", 4)()
 		measured.rate(t, "proxy-connections", slices.Repeat([]func() error{connect}, clients), involved)
 		return measured
 	}

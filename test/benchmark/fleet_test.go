@@ -84,7 +84,7 @@ func fleet(size int) func(*testing.T) figures {
 		})
 
 		name := fmt.Sprint("fleet-", size)
-		wait := profile(t, server, name, 10)
+		wait := profile(t, server.Direct.Config, name, 10)
 		renewals := func() float64 { return server.Metric(t, "peer_apiserver_lease_renewals_total", `result="renewed"`) }
 		renewed, cpu := renewals(), processes{server.Process}.cpu(t)
 		time.Sleep(fleetDuration)
@@ -93,9 +93,9 @@ func fleet(size int) func(*testing.T) figures {
 		if renewed = renewals() - renewed; renewed < 0.98*float64(size)*fleetDuration.Seconds()/(leaseSeconds/3) {
 			t.Errorf("%d peers renewed only %.0f times in %v", size, renewed, fleetDuration)
 		}
-		peak := peakMiB(t, server.Process)
+		peak := float64(server.PeakMiB(t))
 		if wait(); *profiles != "" {
-			saveProfile(t, server, name+"-heap.prof", "heap")
+			saveProfile(t, server.Direct.Config, name+"-heap.prof", "heap")
 		}
 		return figures{"fleet-expiries": float64(lost.Load()), "fleet-peak": peak, "fleet-memory": peak, "fleet-cpu": cpu.Seconds(), "fleet-renewals": renewed}
 	}

@@ -5,14 +5,13 @@ package benchmark_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -76,9 +75,9 @@ type programs map[string]*framework.Process
 func (f figures) rate(t *testing.T, name string, workers []func() error, involved programs) {
 	t.Helper()
 	spent := func() map[string]time.Duration {
-		all := map[string]time.Duration{"load-generator": cpuOf(t, os.Getpid())}
+		all := map[string]time.Duration{"load-generator": ownCPUTime(t)}
 		for program, process := range involved {
-			all[program] = cpuOf(t, process.PID())
+			all[program] = process.CPUTime(t)
 		}
 		return all
 	}
@@ -114,23 +113,17 @@ type processes []*framework.Process
 func (all processes) cpu(t *testing.T) (total time.Duration) {
 	t.Helper()
 	for _, p := range all {
-		total += cpuOf(t, p.PID())
+		total += p.CPUTime(t)
 	}
 	return total
 }
 
-func cpuOf(t *testing.T, pid int) (total time.Duration) {
+// ownCPUTime is that of the load generator.
+func ownCPUTime(t *testing.T) time.Duration {
 	t.Helper()
-	const tick = 10 * time.Millisecond
-	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	framework.Must(t, err)
-	_, afterName, _ := strings.Cut(string(stat), ") ")
-	for _, field := range strings.Fields(afterName)[11:13] {
-		ticks, err := strconv.Atoi(field)
-		framework.Must(t, err)
-		total += time.Duration(ticks) * tick
-	}
-	return total
+	var used syscall.Rusage
+	framework.Must(t, syscall.Getrusage(syscall.RUSAGE_SELF, &used))
+	return time.Duration(used.Utime.Nano() + used.Stime.Nano())
 }
 
 // awaitIdle returns once the processes have used under a tenth of a core for
@@ -148,21 +141,9 @@ func (all processes) awaitIdle(t *testing.T) {
 	t.Fatal("the processes never went idle")
 }
 
-// peakMiB returns the most memory that a process has had resident.
-func peakMiB(t *testing.T, p *framework.Process) float64 {
-	t.Helper()
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
-	framework.Must(t, err)
-	_, after, _ := strings.Cut(string(status), "VmHWM:")
-	var kib float64
-	_, err = fmt.Sscan(after, &kib)
-	framework.Must(t, err)
-	return kib / 1024
-}
-
-// profile records the server's next seconds of CPU time under -profiles. The wait
+// profile records an API server's next seconds of CPU time under -profiles. The wait
 // that it returns must be called before the next one begins.
-func profile(t *testing.T, server *framework.Server, name string, seconds int) (wait func()) {
+func profile(t *testing.T, server *rest.Config, name string, seconds int) (wait func()) {
 	var group sync.WaitGroup
 	if *profiles != "" && server != nil {
 		group.Go(func() { saveProfile(t, server, name+".prof", "profile?seconds="+strconv.Itoa(seconds)) })
@@ -170,10 +151,10 @@ func profile(t *testing.T, server *framework.Server, name string, seconds int) (
 	return group.Wait
 }
 
-func saveProfile(t *testing.T, server *framework.Server, file, path string) {
+func saveProfile(t *testing.T, server *rest.Config, file, path string) {
 	ctx, cancel := context.WithTimeout(t.Context(), framework.Timeout)
 	defer cancel()
-	data, err := server.Direct.Kube.Discovery().RESTClient().Get().RequestURI("/debug/pprof/" + path).DoRaw(ctx)
+	data, err := kubeClient(server).Discovery().RESTClient().Get().RequestURI("/debug/pprof/" + path).DoRaw(ctx)
 	if err := errors.Join(err, os.WriteFile(filepath.Join(*profiles, file), data, 0o644)); err != nil {
 		t.Errorf("saving %s: %v", file, err)
 	}

@@ -57,7 +57,7 @@ func listen(t *testing.T, server *framework.Server) string {
 func reaction(t *testing.T) figures {
 	const reports = 300
 	server := framework.StartServer(t, framework.ServerOptions{ProviderConfig: fmt.Sprintf(
-		"default: edge\nproviders:\n- {name: edge, haproxy: {stateDir: %q, binary: %q}}\n", framework.TempDir(t), framework.Tool(t, "haproxy", ""))})
+		"default: edge\nproviders:\n- {name: edge, haproxy: {stateDir: %q, binary: %q}}\n", framework.HAProxyIn(t, framework.TempDir(t)), framework.Tool(t, "haproxy", ""))})
 	var running sync.WaitGroup
 	t.Cleanup(running.Wait)
 	var flapping *heartbeat.Heartbeat
@@ -77,7 +77,7 @@ func reaction(t *testing.T) figures {
 		})
 	}
 
-	defer profile(t, server, "reaction", 3)()
+	defer profile(t, server.Direct.Config, "reaction", 3)()
 	var delays []float64
 	for i := range reports {
 		// Round robin may pass a server over just after a change, but never three times.

@@ -47,11 +47,12 @@ func ourRenewals(t *testing.T) figures {
 
 	measured, revisions := figures{}, countRevisions(t, etcd)
 	involved := programs{"peer-apiserver": server.Process, "kube-apiserver": kube.Process, "etcd": etcd.Members[0].Process}
-	wait := profile(t, server, "renew-direct", 4)
+	wait := profile(t, server.Direct.Config, "renew-direct", 4)
 	measured.rate(t, "renew-direct", direct, involved)
 	wait()
 	watch(t, kube.Config, "/apis/"+v1alpha1.SchemeGroupVersion.String()+"/namespaces/"+namespace+"/peerendpoints")
-	defer profile(t, server, "renew-aggregated", 4)()
+	defer profile(t, server.Direct.Config, "renew-aggregated", 4)()
+	defer profile(t, kube.Config, "renew-aggregated-kube-apiserver", 4)()
 	measured.rate(t, "renew-aggregated", renewers(kube.Config), involved)
 	measured["renew-revisions"] = revisions()
 	return measured

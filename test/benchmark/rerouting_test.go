@@ -22,7 +22,7 @@ func ourRerouting(t *testing.T) figures {
 	})
 	listen(t, serving)
 	processes{serving.Process, other.Process}.awaitIdle(t)
-	defer profile(t, other, "reroute", 2)()
+	defer profile(t, other.Direct.Config, "reroute", 2)()
 	return addedLatency(t, serving.Config, other.Config, "/apis/"+v1alpha1.SchemeGroupVersion.String()+"/namespaces/"+namespace+"/lbbindings/lb")
 }
 
