@@ -15,6 +15,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -53,10 +54,11 @@ type Config struct {
 
 // Proxy routes requests between the replicas of one API server.
 type Proxy struct {
-	peers    heartbeat.ListWatcher
-	self     string
-	selector labels.Selector
-	local    served
+	peers     heartbeat.ListWatcher
+	namespace string
+	self      string
+	selector  labels.Selector
+	local     served
 
 	trust   *trust
 	catalog catalog
@@ -89,12 +91,13 @@ func New(config Config) (*Proxy, error) {
 		return nil, fmt.Errorf("peerproxy: %w", err)
 	}
 	return &Proxy{
-		peers:    config.Client,
-		self:     config.Self.Name,
-		selector: selector,
-		local:    servedBy(config.Self),
-		trust:    trust,
-		metrics:  newMetrics(),
+		peers:     config.Client,
+		namespace: config.Self.Namespace,
+		self:      config.Self.Name,
+		selector:  selector,
+		local:     servedBy(config.Self),
+		trust:     trust,
+		metrics:   newMetrics(),
 	}, nil
 }
 
@@ -127,7 +130,7 @@ func (p *Proxy) Run(ctx context.Context) {
 		for _, item := range store.List() {
 			stored = append(stored, item.(*v1alpha1.PeerEndpoint))
 		}
-		peers, recheck := known.update(stored, time.Now())
+		peers, recheck := known.update(p.inNamespace(stored), time.Now())
 		routes := newRoutes(p.self, p.local, peers)
 		p.routes.Store(routes)
 		p.catalog.prune(routes)
@@ -170,5 +173,10 @@ func (p *Proxy) routesFor(ctx context.Context, enough func(*routes) bool) (*rout
 	for i := range list.Items {
 		peers = append(peers, &list.Items[i])
 	}
-	return newRoutes(p.self, p.local, peers), nil
+	return newRoutes(p.self, p.local, p.inNamespace(peers)), nil
+}
+
+// inNamespace keeps tenants' peers out if the client lists every namespace.
+func (p *Proxy) inNamespace(peers []*v1alpha1.PeerEndpoint) []*v1alpha1.PeerEndpoint {
+	return slices.DeleteFunc(peers, func(peer *v1alpha1.PeerEndpoint) bool { return peer.Namespace != p.namespace })
 }

@@ -110,6 +110,20 @@ func TestOwnRecordFromBeforeARestartIsIgnored(t *testing.T) {
 	}
 }
 
+func TestAPeerOfAnotherNamespaceIsNoReplica(t *testing.T) {
+	c := newCluster(t)
+	address, dials := hangUp(t)
+	tenant := peerAt("tenant", address, dogs)
+	tenant.Namespace = "other"
+	c.publish(tenant, true)
+	self := c.serve("self", cats)
+	self.peers = c.client.PeeringV1alpha1().PeerEndpoints("")
+	self.follow()
+	if got := self.get(dogsPath); got.code != http.StatusNotFound || dials.Load() != 0 {
+		t.Errorf("got %d after %d dials, want 404 and none", got.code, dials.Load())
+	}
+}
+
 func TestNoFalseNotFoundWithoutACurrentCache(t *testing.T) {
 	c := newCluster(t)
 	var down atomic.Bool
