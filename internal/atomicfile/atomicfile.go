@@ -9,7 +9,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 )
+
+const partialSuffix = ".partial"
 
 // Write replaces path with data, durably.
 func Write(path string, data []byte, mode fs.FileMode) error {
@@ -30,7 +33,7 @@ func Update(path string, data []byte, mode fs.FileMode) error {
 // Stream replaces path with what fill writes, durably. If fill fails, path is untouched.
 func Stream(path string, mode fs.FileMode, fill func(io.Writer) error) error {
 	dir := filepath.Dir(path)
-	file, err := os.CreateTemp(dir, "."+filepath.Base(path)+".*")
+	file, err := os.CreateTemp(dir, "."+filepath.Base(path)+".*"+partialSuffix)
 	if err != nil {
 		return err
 	}
@@ -50,6 +53,17 @@ func Remove(path string) error {
 		return err
 	}
 	return SyncDir(filepath.Dir(path))
+}
+
+// Sweep removes what a crash left of writes in a directory, where none may be under way.
+func Sweep(dir string) error {
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		if name := entry.Name(); strings.HasPrefix(name, ".") && strings.HasSuffix(name, partialSuffix) {
+			err = errors.Join(err, os.Remove(filepath.Join(dir, name)))
+		}
+	}
+	return err
 }
 
 // SyncDir makes the names in a directory durable.

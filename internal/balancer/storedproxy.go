@@ -40,7 +40,7 @@ type stored struct {
 }
 
 func openStoredProxy(ctx context.Context, config proxy.Config, dir string) (*storedProxy, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	if err := errors.Join(os.MkdirAll(dir, 0o700), atomicfile.Sweep(dir)); err != nil {
 		return nil, err
 	}
 	files, err := os.ReadDir(dir)

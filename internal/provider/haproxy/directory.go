@@ -51,6 +51,9 @@ func openDirectory(path string) (*directory, error) {
 	} else if !locked {
 		return nil, fmt.Errorf("the state directory %s is in use by another haproxy provider", root)
 	}
+	if err := atomicfile.Sweep(root); err != nil {
+		return nil, errors.Join(err, d.lock.Unlock())
+	}
 	if d.handle, err = os.Open(root); err != nil {
 		return nil, errors.Join(err, d.lock.Unlock())
 	}
