@@ -5,6 +5,7 @@ import (
 	"strings"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apiserver/pkg/audit"
 	"k8s.io/apiserver/pkg/endpoints/handlers/negotiation"
@@ -56,6 +57,9 @@ func (s *Server) serveHeartbeat(w http.ResponseWriter, req *http.Request, info *
 
 	code := http.StatusCreated
 	if answer, err := s.heartbeats.Create(ctx, info.Name, lease, nil, &metav1.CreateOptions{}); err != nil {
+		if ctx.Err() != nil {
+			err = apierrors.NewTimeoutError("the heartbeat did not complete: "+ctx.Err().Error(), 0)
+		}
 		code = responsewriters.ErrorNegotiated(err, codecs, version, w, req)
 	} else {
 		responsewriters.WriteObjectNegotiated(codecs, negotiation.DefaultEndpointRestrictions, version, w, req, code, answer, false)

@@ -152,14 +152,18 @@ func TestHostCertificatesAreRememberedBriefly(t *testing.T) {
 			start := f.clock.Now()
 			use(start, 1)
 			use(start.Add(hostCertificateMemory), 1)
-			use(certificate.NotAfter.Add(-time.Second), 2)
-			use(certificate.NotAfter.Add(time.Second), 3)
+			use(start.Add(hostCertificateMemory+time.Nanosecond), 2)
 
+			trusted := ca.CAContentProvider
 			ca.CAContentProvider = newTestCA(t, "successor")
-			f.clock.SetTime(certificate.NotAfter.Add(2 * time.Second))
+			f.clock.SetTime(f.clock.Now().Add(hostCertificateMemory + time.Nanosecond))
 			if info := userOf(f.ours, certificate, header); info != nil {
 				t.Errorf("a certificate of a replaced CA is still %v", info)
 			}
+
+			ca.CAContentProvider, ca.verifications = trusted, 0
+			use(certificate.NotAfter.Add(-time.Second), 1)
+			use(certificate.NotAfter.Add(time.Second), 2)
 		})
 	}
 }

@@ -1,0 +1,85 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync/atomic"
+	"testing"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"k8s.io/component-base/metrics"
+)
+
+const (
+	liveLease clientv3.LeaseID = iota + 1
+	endedLease
+	lateLease
+	lastLease
+)
+
+// faultyEtcd answers for lateLease only after its caller has left, and ends the stream after lastLease.
+type faultyEtcd struct {
+	etcdserverpb.UnimplementedLeaseServer
+	streams atomic.Int32
+	leave   context.CancelFunc
+	left    chan struct{}
+}
+
+func (e *faultyEtcd) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveServer) error {
+	e.streams.Add(1)
+	for {
+		request, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		id, answer := clientv3.LeaseID(request.ID), &etcdserverpb.LeaseKeepAliveResponse{ID: request.ID, TTL: 15}
+		switch id {
+		case endedLease:
+			answer.TTL = 0
+		case lateLease:
+			e.leave()
+			<-e.left
+		}
+		if err := stream.Send(answer); err != nil || id == lastLease {
+			return err
+		}
+	}
+}
+
+func TestKeepAlivesShareAStreamButNeverAnAnswer(t *testing.T) {
+	impatient, leave := context.WithCancel(t.Context())
+	defer leave()
+	etcd := &faultyEtcd{leave: leave, left: make(chan struct{})}
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	server := grpc.NewServer()
+	etcdserverpb.RegisterLeaseServer(server, etcd)
+	go func() { _ = server.Serve(listener) }()
+	defer server.Stop()
+	client, err := clientv3.New(clientv3.Config{Endpoints: []string{listener.Addr().String()}, Logger: zap.NewNop()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer client.Close()
+	store := NewStore(client, "/", metrics.NewKubeRegistry().MustRegister)
+	expect := func(ctx context.Context, id clientv3.LeaseID, want error, streams int32) {
+		t.Helper()
+		if err := store.keepAlive(ctx, id); !errors.Is(err, want) || etcd.streams.Load() != streams {
+			t.Fatalf("got %v after %d streams, want %v after %d", err, etcd.streams.Load(), want, streams)
+		}
+	}
+	expect(t.Context(), liveLease, nil, 1)
+	expect(t.Context(), endedLease, rpctypes.ErrLeaseNotFound, 1)
+	expect(impatient, lateLease, context.Canceled, 1)
+	close(etcd.left)
+	expect(t.Context(), endedLease, rpctypes.ErrLeaseNotFound, 2)
+	expect(t.Context(), lastLease, nil, 2)
+	expect(t.Context(), liveLease, nil, 3)
+}
