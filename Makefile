@@ -57,7 +57,7 @@ bench: build ## Measure against upstream and HAProxy. ROWS=pattern picks rows, R
 
 .PHONY: soak
 soak: SEEDS ?= 1 2 3 4 5 6 7 8 9 10
-soak: FAULT_ROUNDS ?= 8
+soak: FAULT_ROUNDS ?= 15
 soak: build ## Run the long fault schedule. SEEDS="1 2" and FAULT_ROUNDS=n change it.
 	for seed in $(SEEDS); do \
 		go test -tags e2e -v -count 1 -timeout 40m -run TestFaultSchedule ./test/e2e/fault -seed $$seed -rounds $(FAULT_ROUNDS) || exit; \

@@ -72,15 +72,13 @@ func clash(faults []fault) bool {
 
 // withLongOutage has the replicas run without etcd for over a minute, which is long
 // enough for their connections to be given up and their backoff to reach its limit.
-// It takes the place of the rounds that would take as long.
 func withLongOutage(schedule []round, random *rand.Rand) []round {
-	const replaced = 7
 	outage := round{hold: 61 * time.Second}
 	for i := range 3 {
 		// No partition: after one this long etcd's members take most of a minute to find each other.
 		outage.faults = append(outage.faults, fault{[]harm{kill, freeze}[random.IntN(2)], etcdMember, i})
 	}
-	return append([]round{outage}, schedule[min(replaced, len(schedule)-1):]...)
+	return append([]round{outage}, schedule...)
 }
 
 func TestFaultSchedule(t *testing.T) {
