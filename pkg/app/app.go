@@ -20,7 +20,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/gcpace"
 )
 
-// Main runs peer-apiserver with the process's arguments, and exits.
+// Main runs peer-apiserver with the process's arguments, and exits. It sets the
+// pace of the garbage collector, unless GOGC does.
 func Main() {
 	gcpace.Start()
 	logs.InitLogs()
