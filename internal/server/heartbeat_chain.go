@@ -15,14 +15,15 @@ import (
 func (s *Server) buildHandlerChain(api http.Handler, config *genericapiserver.Config) http.Handler {
 	api = withHeartbeatLimits(withBodyBudget(api), s.serveHeartbeat)
 	full := genericapiserver.DefaultBuildHandlerChain(api, config)
-	if s.options.API.Traces.ConfigFile != "" || config.ShutdownSendRetryAfter {
-		return full
+	heartbeats := full
+	if s.options.API.Traces.ConfigFile == "" && !config.ShutdownSendRetryAfter {
+		heartbeats = heartbeatChain(api, config)
 	}
-	short := withWorkers(heartbeatChain(api, config))
+	heartbeats = withWorkers(heartbeats)
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		if req.Method == http.MethodPost && !impersonates(req) {
 			if info, err := config.RequestInfoResolver.NewRequestInfo(req); err == nil && isHeartbeat(info) {
-				short.ServeHTTP(w, req.WithContext(request.WithRequestInfo(req.Context(), info)))
+				heartbeats.ServeHTTP(w, req.WithContext(request.WithRequestInfo(req.Context(), info)))
 				return
 			}
 		}
