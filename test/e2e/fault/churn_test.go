@@ -6,11 +6,9 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"testing"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -20,9 +18,7 @@ import (
 
 const (
 	// patience is how long a client waits for one replica.
-	patience = time.Second
-	// maxChurned bounds the objects of each kind that exist at once.
-	maxChurned = 4
+	patience   = time.Second
 	churnLabel = "churn"
 )
 
@@ -39,65 +35,10 @@ func (c *cluster) repeat(ctx context.Context, random *rand.Rand, pause time.Dura
 	}
 }
 
-// promises are what the server has acknowledged of one kind. Names are used once,
-// so a write whose outcome is unknown cannot undo a later one.
-type promises struct {
-	// created has no object whose deletion has been tried.
-	created, deleted []string
-	// doomed are those, and objects that may have been created, until a delete is answered.
-	doomed []string
-	// lost were acknowledged, and not there for the first attempt to delete them.
-	lost []string
-}
-
-func (p *promises) step(random *rand.Rand, name string, create func() error, remove func(string) error) {
-	if len(p.created)+len(p.doomed) < maxChurned {
-		if create() == nil {
-			p.created = append(p.created, name)
-		} else {
-			p.doomed = append(p.doomed, name)
-		}
-		return
-	}
-	first := len(p.doomed) == 0
-	if first {
-		i := random.IntN(len(p.created))
-		p.doomed = append(p.doomed, p.created[i])
-		p.created = slices.Delete(p.created, i, i+1)
-	}
-	err := remove(p.doomed[0])
-	if err == nil {
-		p.deleted = append(p.deleted, p.doomed[0])
-	}
-	if first && apierrors.IsNotFound(err) {
-		p.lost = append(p.lost, p.doomed[0])
-	}
-	if err == nil || apierrors.IsNotFound(err) {
-		p.doomed = p.doomed[1:]
-	}
-}
-
 // remove deletes with no retry, which could find the work of its own first attempt.
 func remove(ctx context.Context, client *framework.Client, resource string) func(name string) error {
 	return func(name string) error {
 		return client.Peering.RESTClient().Delete().Namespace(namespace).Resource(resource).Name(name).MaxRetries(0).Do(ctx).Error()
-	}
-}
-
-func (p *promises) check(t *testing.T, kind string, stored []string) {
-	t.Helper()
-	for _, name := range slices.Concat(p.created, p.lost) {
-		if !slices.Contains(stored, name) || slices.Contains(p.lost, name) {
-			t.Errorf("the creation of the %s %s was acknowledged and lost", kind, name)
-		}
-	}
-	for _, name := range p.deleted {
-		if slices.Contains(stored, name) {
-			t.Errorf("the deletion of the %s %s was acknowledged and lost", kind, name)
-		}
-	}
-	if len(p.deleted) == 0 {
-		t.Errorf("no %s was churned", kind)
 	}
 }
 
@@ -165,26 +106,30 @@ func (c *churn) check(t *testing.T) {
 			peers, bindings, err = list(t.Context(), replica)
 			return err
 		})
-		var peerNames, bindingNames []string
+		var storedPeers, storedBindings []metav1.ObjectMeta
 		var annotations map[string]string
 		for _, peer := range peers {
-			if peerNames = append(peerNames, peer.Name); peer.Name == "ledger" {
+			if storedPeers = append(storedPeers, peer.ObjectMeta); peer.Name == "ledger" {
 				annotations = peer.Annotations
 			}
 		}
 		for _, binding := range bindings {
-			bindingNames = append(bindingNames, binding.Name)
+			storedBindings = append(storedBindings, binding.ObjectMeta)
 		}
-		c.peerPromises.check(t, "peer", peerNames)
-		c.bindingPromises.check(t, "binding", bindingNames)
+		for _, write := range c.peerPromises.broken(storedPeers) {
+			t.Errorf("%s lost an acknowledged write to peers: %s", replica.Name, write)
+		}
+		for _, write := range c.bindingPromises.broken(storedBindings) {
+			t.Errorf("%s lost an acknowledged write to bindings: %s", replica.Name, write)
+		}
 		for _, key := range c.annotations {
 			if _, ok := annotations[key]; !ok {
 				t.Errorf("the patch %s was acknowledged and lost", key)
 			}
 		}
 	}
-	if len(c.annotations) == 0 {
-		t.Error("no patch was acknowledged")
+	if len(c.annotations) == 0 || len(c.peerPromises.deleted) == 0 || len(c.bindingPromises.deleted) == 0 {
+		t.Error("some kind of write was never acknowledged")
 	}
 	t.Logf("%d patches were kept; %d peers and %d bindings came and went", len(c.annotations), len(c.peerPromises.deleted), len(c.bindingPromises.deleted))
 }
