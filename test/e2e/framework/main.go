@@ -6,7 +6,7 @@
 // A test package calls Main from TestMain. Its tests then run in network and PID
 // namespaces of their own, so no packet leaves and no process outlives them.
 // Whatever a function here starts is stopped when the calling test ends, and its
-// log is shown if the test failed.
+// log is shown after the package's results if the test failed.
 package framework
 
 import (
@@ -59,6 +59,7 @@ func runOutside() (int, error) {
 		return 0, err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
+	defer showTails(dir)
 	socket, err := serveTools(dir)
 	if err != nil {
 		return 0, err

@@ -16,9 +16,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// logTailLines is how much of each log a failed test shows.
-const logTailLines = 40
-
 // Command says how to run a program.
 type Command struct {
 	// Name labels the log. It defaults to the program's file name.
@@ -65,8 +62,7 @@ func Start(t testing.TB, command Command) *Process {
 			<-p.exited
 		}
 		if t.Failed() {
-			lines := strings.Split(strings.TrimSpace(p.Log()), "\n")
-			t.Logf("end of the log of %s:\n%s", p.Name, strings.Join(lines[max(0, len(lines)-logTailLines):], "\n"))
+			keepTail(t, p.Name, p.Log())
 		}
 	})
 	p.Start(t)
