@@ -21,6 +21,10 @@ func Matching(selector labels.Selector, list ListFunc, follow cache.WatchFuncWit
 	return listThenWatch{&cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			options.LabelSelector = selector.String()
+			// An informer's first list takes any age, and so may lack peers that were acknowledged.
+			if options.ResourceVersion == "0" {
+				options.ResourceVersion = ""
+			}
 			return list(ctx, options)
 		},
 		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
