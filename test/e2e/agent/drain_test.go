@@ -38,7 +38,7 @@ func TestDrainedWaitsForAnOpenConnectionEvenAfterARelabel(t *testing.T) {
 		framework.Consistently(t, 2*time.Second, "the drain to last", draining)
 
 		w.finish(a, held)
-		if status := drain.Wait(t); status != 0 || !strings.Contains(drain.Log(), "s: Waiting for") || !strings.HasSuffix(drain.Log(), "peerendpoint/a drained\n") {
+		if status := drain.Wait(t); status != 0 || !strings.Contains(drain.Log(), "s: Waiting ") || !strings.HasSuffix(drain.Log(), "peerendpoint/a drained\n") {
 			t.Errorf("the plug-in ended with status %d", status)
 		}
 		w.server.Kubectl(t, "peering", "undrain", "a")

@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"fmt"
 	"net"
 	"net/http"
 	"os"
@@ -108,6 +109,18 @@ func TestAgentFailsOverFromAFrozenReplica(t *testing.T) {
 	second := framework.StartServer(t, framework.ServerOptions{Join: w.server})
 	a := w.wrapped("a", "--server="+second.URL()+","+w.server.URL(), "--lease-duration=4s")
 	w.expect("a", v1alpha1.ReasonReady)
+	// The agent follows its first heartbeat with a read, from which it would fail over in silence.
+	heartbeats := func() float64 {
+		return second.Metric(t, "apiserver_request_total", `subresource="lease"`, `verb="POST"`)
+	}
+	first := heartbeats()
+	framework.Eventually(t, "a renewal", func() error {
+		// One may be the replica's own, and one the first, counted late.
+		if count := heartbeats() - first; count < 3 {
+			return fmt.Errorf("%v heartbeats have come", count)
+		}
+		return nil
+	})
 	second.Freeze(t)
 	framework.Consistently(t, 6*time.Second, "a to stay Ready", w.is("a", v1alpha1.ConditionReady, v1alpha1.ReasonReady))
 	framework.Must(t, logged(a.Process, "Heartbeats are getting through")())

@@ -33,8 +33,9 @@ func classed(name string) *corev1.Service {
 func TestCloudServesServicesAndNodes(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t)
-	s := c.cloud.startServer(t, framework.ServerOptions{Kube: c.KubeAPIServer, Flags: []string{"--load-balancer-class=" + class}})
+	// First, or a balancer might be made without it and have Events of its own for that.
 	c.createNode(t, newNode(1))
+	s := c.cloud.startServer(t, framework.ServerOptions{Kube: c.KubeAPIServer, Flags: []string{"--load-balancer-class=" + class}})
 
 	t.Run("the finalizer spans the balancer's life", func(t *testing.T) {
 		var checked atomic.Int32

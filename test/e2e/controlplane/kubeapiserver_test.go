@@ -54,9 +54,10 @@ func TestControlPlaneKubeAPIServers(t *testing.T) {
 	t.Run("AreListed", c.expectListed)
 	c.server.Direct.Kubectl(t, "apply", "-f", example(t, "kube-apiserver-balancer.yaml"))
 	c.expectAllReady(t)
+	// From here on, a server that is starved for two seconds fails the test.
+	framework.Exclusive(t)
 	t.Run("RollingUpgradeFailsNoRequest", c.upgradeInTurn)
 	t.Run("VersionsFollow", c.expectListed)
-	framework.Exclusive(t)
 	t.Run("FrozenIsNotReadyInTime", c.freezeOne)
 	// This is the one that peer-apiserver itself talks to.
 	t.Run("KilledIsNotReadyInTime", func(t *testing.T) { c.expectNotReadyInTime(t, c.kubes[0], "killed", c.kubes[0].Kill) })

@@ -3,10 +3,13 @@
 package controlplane
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
@@ -39,7 +42,14 @@ spec:
 		return peer.Spec.Hostname + " " + reason(peer)
 	}, kube.Hostname+" Ready")
 
-	// The Event for the binding's turning Ready may still be on its way.
+	// Events follow the status, and the last is for the binding's turning Ready.
+	framework.Eventually(t, "the Event", func() error {
+		events, err := kube.Kube.CoreV1().Events("default").List(t.Context(), metav1.ListOptions{FieldSelector: "involvedObject.name=web,reason=" + v1alpha1.ReasonReady})
+		if err == nil && len(events.Items) == 0 {
+			err = errors.New("there is none")
+		}
+		return err
+	})
 	var before []string
 	framework.Eventually(t, "a quiet second", func() error {
 		before = writes(t, kube, "peer-apiserver")

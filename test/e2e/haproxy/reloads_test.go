@@ -51,6 +51,8 @@ func TestHAProxyFollows200ChangesWithNoReload(t *testing.T) {
 	}
 	held.Expect(t, "peer-0")
 	want := h.Servers(t)
+	// HAProxy hears of a change before the file does, and this comes after both.
+	s.Kubectl(t, "wait", "--for=condition=Drained", "pep/peer-99", "--timeout=100s")
 
 	// First an operator's reload, which has only the file to go by, and then one of ours.
 	s.Freeze(t)

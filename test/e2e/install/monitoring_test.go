@@ -53,8 +53,11 @@ func dashboardQueries(t *testing.T) (queries []string) {
 func (c cluster) checkMonitoring(t *testing.T, server pod) {
 	c.Apply(t, parse(t, read(t, monitoring+"scrape.yaml")).builtIn().text(t))
 	prometheus := server.direct(t, c.ServiceAccount(t, system, "peer-apiserver-metrics").Config, server.servingCA())
-	served, err := prometheus.Raw(t.Context(), "/metrics")
-	framework.Must(t, err)
+	var served string
+	framework.Eventually(t, "the host to honour the new role", func() (err error) {
+		served, err = prometheus.Raw(t.Context(), "/metrics")
+		return err
+	})
 
 	// A metric is a word with an underscore that is neither a function nor one of Grafana's variables.
 	names := regexp.MustCompile(`[$]?\w+_\w+\(?`)

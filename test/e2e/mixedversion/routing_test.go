@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -172,8 +173,15 @@ func (m *mixed) testIdentity(t *testing.T, client *framework.Client) {
 func (m *mixed) testOutage(t *testing.T) {
 	// The record of a killed replica stays Ready until its lease lapses.
 	m.newer[0].Kill(t)
+	inDoubt := 0
 	framework.Eventually(t, "a write to be tried at the dead replica", func() error {
 		_, err := m.old.Direct.Peering.LBBindings("default").Create(t.Context(), framework.NewBinding("dry", "web"), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+		// One may go out on the old connection before its end is noticed, and must not be repeated.
+		if err != nil && strings.Contains(err.Error(), "may or may not have taken effect") {
+			if inDoubt++; inDoubt == 1 {
+				return err
+			}
+		}
 		framework.Must(t, err)
 		if m.old.Metric(t, "peer_apiserver_reroute_errors_total", `reason="dial"`) == 0 {
 			return errors.New("no dial has failed")
