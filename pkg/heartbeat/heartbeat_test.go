@@ -113,8 +113,11 @@ func TestRegistersAgainWhenTheObjectVanishes(t *testing.T) {
 
 func TestSuccessorEndsTheRunAndDropsWhatItDoesNotGive(t *testing.T) {
 	s := newSpace(t)
-	_, _, ended := s.run()
+	beat, _, ended := s.run()
 	s.awaitReason(v1alpha1.ReasonReady)
+	// A second state shows that the first heartbeat, which takes over, is over.
+	beat.SetReady(false)
+	s.awaitReason(v1alpha1.ReasonNotReady)
 	s.config.Peer.Spec.Zone = ""
 	s.run()
 	if err := ended(); !errors.Is(err, heartbeat.ErrSuperseded) {

@@ -132,7 +132,11 @@ func TestRetainedBalancerIsAdoptedWithItsBackends(t *testing.T) {
 	id := s.binding("web").Status.LoadBalancerID
 	s.deleteBinding("web")
 	eventually(t, s.bindingGone("web"))
+	// Peers and bindings reach the controller apart, and it must know that a has gone.
+	s.addBinding("witness")
+	eventually(t, s.sendsTo("witness", "a"))
 	must(t, s.peers().Delete(t.Context(), "a", metav1.DeleteOptions{}))
+	eventually(t, s.sendsTo("witness", ""))
 
 	s.addPeer("b", leased(600))
 	s.addBinding("web")

@@ -184,10 +184,13 @@ func TestLosingEveryLeaseKeepsTheBackends(t *testing.T) {
 	consistently(t, 5*time.Second, s.sendsTo("web", "a,b,c"))
 	must(t, s.peerIs("c", "Ready", "False/LeaseExpired")())
 
+	returned := time.Now()
 	s.renew("a")
-	eventually(t, s.sendsTo("strict", "a"))
-	must(t, s.sendsTo("web", "a,b,c")())
 	eventually(t, s.sendsTo("web", "a"))
+	if held := time.Since(returned); held < 3*time.Second {
+		t.Errorf("the others were held for %v after the first returned, want one lease duration", held)
+	}
+	eventually(t, s.sendsTo("strict", "a"))
 	eventually(t, s.bindingIs("web", "Degraded", ""))
 	eventually(t, s.peerGone("b"))
 }

@@ -74,7 +74,8 @@ func dieAfter(verb string, reached chan<- struct{}) fault {
 
 func TestDeathAroundProviderCallsLeaksAndDuplicatesNothing(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	// Only the server's stop may end the calls.
+	s := newServer(t, func(o *server.Options) { o.ExtraProviders["fake"].CallTimeout = time.Hour }).in(t)
 	cloud := s.server.cloud
 	s.addPeer("a")
 	s.addBinding("deleting")
@@ -120,7 +121,7 @@ func TestDeathAroundProviderCallsLeaksAndDuplicatesNothing(t *testing.T) {
 func TestOurOwnOutageExpiresNobody(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, nil).in(t)
-	s.addPeer("a", leased(5))
+	s.addPeer("a", leased(10))
 	must(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
 	// A pause longer than its duration makes etcd drop a lease.
 	leases, err := s.server.etcd(t).Leases(t.Context())

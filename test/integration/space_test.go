@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/retry"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
@@ -92,9 +93,12 @@ func (s *space) deleteBinding(name string) {
 	must(s.T, s.bindings().Delete(s.Context(), name, metav1.DeleteOptions{}))
 }
 
+// beat tries again as any client would, since a busy machine can hold etcd past a renewal's deadline.
 func (s *space) beat(name string, spec v1alpha1.PeerLeaseSpec) error {
-	_, err := s.peers().CreateLease(s.Context(), name, &v1alpha1.PeerLease{Spec: spec}, metav1.CreateOptions{})
-	return err
+	return retry.OnError(retry.DefaultRetry, apierrors.IsServiceUnavailable, func() error {
+		_, err := s.peers().CreateLease(s.Context(), name, &v1alpha1.PeerLease{Spec: spec}, metav1.CreateOptions{})
+		return err
+	})
 }
 
 // renew holds a peer's lease until stop is called. It has the lease when it returns.

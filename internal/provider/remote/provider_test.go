@@ -58,6 +58,7 @@ func TestAHungHostHoldsNothingUpAndThenGetsOnlyTheLatest(t *testing.T) {
 	f := newFixture(t).impatient()
 	f.ensure(t, 80, "first")
 	f.a.await(t, "80 first")
+	must(t, f.hosts[0].caughtUp(t.Context(), ref.ID))
 	f.a.with(func() { f.a.ensures = 0 })
 	release := f.a.hang(t, protocol.PathEnsure)
 	for i := range 50 {

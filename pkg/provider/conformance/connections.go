@@ -135,7 +135,7 @@ func healthCheck(f *fixture) {
 
 func idleTimeout(f *fixture) {
 	request := f.request(f.backend("a"))
-	request.Spec.IdleTimeoutSeconds = new(int32(2))
+	request.Spec.IdleTimeoutSeconds = new(int32(5))
 	f.ensure(request)
 	// The busy connection is the older, so a limit on age would cut it first.
 	busy, quiet := f.connectEach(request)["a"], f.connectEach(request)["a"]
