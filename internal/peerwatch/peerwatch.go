@@ -22,8 +22,10 @@ func Matching(selector labels.Selector, list ListFunc, follow cache.WatchFuncWit
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			options.LabelSelector = selector.String()
 			// An informer's first list takes any age, and so may lack peers that were acknowledged.
+			// It must still come whole: after pages, the informer would relist at exactly its last
+			// version, from which a restarted server cannot watch.
 			if options.ResourceVersion == "0" {
-				options.ResourceVersion = ""
+				options.ResourceVersion, options.Limit = "", 0
 			}
 			return list(ctx, options)
 		},

@@ -12,8 +12,11 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-func TestASyncedInformerHasWhatALaggingCacheLacks(t *testing.T) {
+func TestTheFirstListIsCurrentAndWhole(t *testing.T) {
 	list := func(_ context.Context, options metav1.ListOptions) (*v1alpha1.PeerEndpointList, error) {
+		if options.Limit != 0 {
+			t.Errorf("the first list asks for pages of %d", options.Limit)
+		}
 		if options.ResourceVersion == "0" {
 			return &v1alpha1.PeerEndpointList{}, nil
 		}

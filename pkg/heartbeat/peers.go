@@ -25,7 +25,8 @@ type Peers struct {
 const byName = "name"
 
 // WatchPeers follows the peers that match selector until ctx ends. It returns once
-// it has read them all, so a partial set is never seen.
+// it has read them all, so a partial or outdated set is never seen at first. While the
+// server or its etcd is away, it waits.
 func WatchPeers(ctx context.Context, client ListWatcher, selector labels.Selector) (*Peers, error) {
 	if client == nil || selector == nil {
 		return nil, errors.New("heartbeat: WatchPeers needs a client and a selector, such as labels.Everything()")
