@@ -185,10 +185,16 @@ func TestLosingEveryLeaseKeepsTheBackends(t *testing.T) {
 	must(t, s.peerIs("c", "Ready", "False/LeaseExpired")())
 
 	returned := time.Now()
+	calls := len(s.server.cloud.callsFor(s.key("web")))
 	s.renew("a")
 	eventually(t, s.sendsTo("web", "a"))
 	if held := time.Since(returned); held < 3*time.Second {
 		t.Errorf("the others were held for %v after the first returned, want one lease duration", held)
+	}
+	for _, call := range s.server.cloud.callsFor(s.key("web"))[calls:] {
+		if call != "ensure a,b,c" && call != "ensure a" {
+			t.Errorf("meanwhile the provider had the call %q", call)
+		}
 	}
 	eventually(t, s.sendsTo("strict", "a"))
 	eventually(t, s.bindingIs("web", "Degraded", ""))

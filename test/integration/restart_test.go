@@ -129,9 +129,14 @@ func TestOurOwnOutageExpiresNobody(t *testing.T) {
 	for _, lease := range leases.Leases {
 		_, _ = s.server.etcd(t).Revoke(t.Context(), lease.ID)
 	}
-	s.server.restart(t)
+	must(t, s.server.stop())
+	back := time.Now()
+	must(t, s.server.start())
 	consistently(t, 2*time.Second, s.peerIs("a", "Ready", "True/Ready"))
 	eventually(t, s.peerIs("a", "Ready", "False/LeaseExpired"))
+	if grace := time.Since(back); grace < 10*time.Second {
+		t.Errorf("the lease was given %v, want its whole duration", grace)
+	}
 }
 
 func TestWipedStorageEmptiesNoBalancer(t *testing.T) {
