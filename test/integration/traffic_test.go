@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
-	"os"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -17,24 +16,15 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/intstr"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/testport"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-var portTurn atomic.Int32
-
-// listen gives out each port once, from below the ephemeral range and above that of
-// the conformance suite, so that nobody takes one while it is closed.
 func listen(t *testing.T) (net.Listener, int32) {
 	t.Helper()
-	for range 100 {
-		port := 20000 + (int32(os.Getpid()%100)*100+portTurn.Add(1))%10000
-		if listener, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err == nil {
-			t.Cleanup(func() { _ = listener.Close() })
-			return listener, port
-		}
-	}
-	t.Fatal("found no free port")
-	return nil, 0
+	listener, port := testport.Integration.Listen(t)
+	t.Cleanup(func() { _ = listener.Close() })
+	return listener, int32(port)
 }
 
 // addServer registers a server that says its name and then waits for the client to close.

@@ -4,17 +4,14 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"math/rand/v2"
-	"net"
 	"net/netip"
 	"slices"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/uuid"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/testport"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -85,23 +82,10 @@ func (f *fixture) request(backends ...provider.Backend) provider.Request {
 	return request
 }
 
-// portTurn keeps parallel subtests apart, and its random start parallel processes.
-var (
-	portTurn  atomic.Uint32
-	firstPort = rand.Uint32N(10000)
-)
-
-// freePort stays below the ephemeral range, where a client might take the port first.
 func (f *fixture) freePort() uint16 {
-	for range 100 {
-		port := uint16(10000 + (firstPort+portTurn.Add(1))%10000)
-		if listener, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err == nil {
-			_ = listener.Close()
-			return port
-		}
-	}
-	f.Fatal("found no free port")
-	return 0
+	listener, port := testport.Conformance.Listen(f.T)
+	_ = listener.Close()
+	return port
 }
 
 // call repeats a call for as long as the provider asks for that.

@@ -110,13 +110,10 @@ func TestAgentFailsOverFromAFrozenReplica(t *testing.T) {
 	a := w.wrapped("a", "--server="+second.URL()+","+w.server.URL(), "--lease-duration=4s")
 	w.expect("a", v1alpha1.ReasonReady)
 	// The agent follows its first heartbeat with a read, from which it would fail over in silence.
-	heartbeats := func() float64 {
-		return second.Metric(t, "apiserver_request_total", `subresource="lease"`, `verb="POST"`)
-	}
-	first := heartbeats()
+	first := second.Heartbeats(t)
 	framework.Eventually(t, "a renewal", func() error {
 		// One may be the replica's own, and one the first, counted late.
-		if count := heartbeats() - first; count < 3 {
+		if count := second.Heartbeats(t) - first; count < 3 {
 			return fmt.Errorf("%v heartbeats have come", count)
 		}
 		return nil

@@ -5,8 +5,6 @@ package cloud_test
 import (
 	"context"
 	"fmt"
-	"slices"
-	"strings"
 	"sync"
 	"testing"
 
@@ -144,30 +142,12 @@ func (c cluster) deleteNode(t *testing.T, name string) {
 	framework.Must(t, c.Kube.CoreV1().Nodes().Delete(t.Context(), name, metav1.DeleteOptions{}))
 }
 
-// events returns the reasons of a Service's events, in the order of their first occurrence.
 func (c cluster) events(t *testing.T, service string) []string {
 	t.Helper()
-	list, err := c.Kube.CoreV1().Events(namespace).List(t.Context(), metav1.ListOptions{
-		FieldSelector: "involvedObject.kind=Service,involvedObject.name=" + service,
-	})
-	framework.Must(t, err)
-	// A name ends in the time, to the nanosecond.
-	slices.SortFunc(list.Items, func(a, b corev1.Event) int { return strings.Compare(a.Name, b.Name) })
-	var reasons []string
-	for _, event := range list.Items {
-		if !slices.Contains(reasons, event.Reason) {
-			reasons = append(reasons, event.Reason)
-		}
-	}
-	return reasons
+	return c.Events(t, "Service", namespace, service)
 }
 
 func (c cluster) awaitEvent(t *testing.T, service, reason string) {
 	t.Helper()
-	framework.Eventually(t, "event "+reason+" on "+service, func() error {
-		if reasons := c.events(t, service); !slices.Contains(reasons, reason) {
-			return fmt.Errorf("it has %v", reasons)
-		}
-		return nil
-	})
+	c.AwaitEvent(t, "Service", namespace, service, reason)
 }

@@ -3,13 +3,10 @@
 package controlplane
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"testing"
 	"time"
-
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
@@ -43,13 +40,7 @@ spec:
 	}, kube.Hostname+" Ready")
 
 	// Events follow the status, and the last is for the binding's turning Ready.
-	framework.Eventually(t, "the Event", func() error {
-		events, err := kube.Kube.CoreV1().Events("default").List(t.Context(), metav1.ListOptions{FieldSelector: "involvedObject.name=web,reason=" + v1alpha1.ReasonReady})
-		if err == nil && len(events.Items) == 0 {
-			err = errors.New("there is none")
-		}
-		return err
-	})
+	kube.AwaitEvent(t, "LBBinding", "default", "web", v1alpha1.ReasonReady)
 	var before []string
 	framework.Eventually(t, "a quiet second", func() error {
 		before = writes(t, kube, "peer-apiserver")
@@ -59,15 +50,12 @@ spec:
 	if !slices.Contains(before, "create endpointslices") {
 		t.Fatalf("the audit log misses the server's writes: %q", before)
 	}
-	heartbeats := func() float64 {
-		return server.Metric(t, "apiserver_request_total", `subresource="lease"`, `verb="POST"`)
-	}
-	first := heartbeats()
+	first := server.Heartbeats(t)
 	time.Sleep(time.Minute)
 	if made := writes(t, kube, "peer-apiserver")[len(before):]; len(made) > 0 {
 		t.Errorf("the server wrote to the host: %q", made)
 	}
-	if count := heartbeats() - first; count < 50 {
+	if count := server.Heartbeats(t) - first; count < 50 {
 		t.Errorf("the minute had only %v heartbeats", count)
 	}
 }

@@ -185,6 +185,12 @@ func (s *Server) Leads(t testing.TB) bool {
 	return s.Metric(t, "peer_apiserver_leader") == 1
 }
 
+// Heartbeats counts those that the replica has answered, its own included.
+func (s *Server) Heartbeats(t testing.TB) float64 {
+	t.Helper()
+	return s.Metric(t, "apiserver_request_total", `subresource="lease"`, `verb="POST"`)
+}
+
 // Leader waits until exactly one of the replicas leads, and returns it.
 func Leader(t testing.TB, replicas ...*Server) (leader *Server) {
 	t.Helper()
