@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
-	"github.com/peer-apiserver/peer-apiserver/internal/provider/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
 const (

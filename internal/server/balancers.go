@@ -12,29 +12,29 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/service"
-	"github.com/peer-apiserver/peer-apiserver/internal/server/providers"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 // providerConfiguration joins --provider-config, or the mode's default, with --cloud-provider.
-func (o *Options) providerConfiguration() (*providers.Configuration, error) {
-	config := &providers.Configuration{}
+func (o *Options) providerConfiguration() (*providerconfig.Configuration, error) {
+	config := &providerconfig.Configuration{}
 	switch {
 	case o.ProviderConfig != "":
 		var err error
-		if config, err = providers.Load(o.ProviderConfig); err != nil {
+		if config, err = providerconfig.Load(o.ProviderConfig); err != nil {
 			return nil, fmt.Errorf("--provider-config %s: %w", o.ProviderConfig, err)
 		}
 	case o.Standalone:
-		config.Providers = []providers.Entry{{Name: "proxy", Proxy: &proxy.Config{BindAddress: o.bindAddress().String()}}}
+		config.Providers = []providerconfig.Entry{{Name: "proxy", Proxy: &proxy.Config{BindAddress: o.bindAddress().String()}}}
 	default:
-		config.Providers = []providers.Entry{{Name: "service", Service: &service.Config{}}}
+		config.Providers = []providerconfig.Entry{{Name: "service", Service: &service.Config{}}}
 	}
 
 	if o.CloudProvider != "" {
-		entry := providers.Entry{Name: o.CloudProvider, Cloud: &cloud.Config{Name: o.CloudProvider, ConfigFile: o.CloudConfig}}
+		entry := providerconfig.Entry{Name: o.CloudProvider, Cloud: &cloud.Config{Name: o.CloudProvider, ConfigFile: o.CloudConfig}}
 		if errs := entry.Cloud.Validate(nil); len(errs) > 0 {
 			return nil, fmt.Errorf("--cloud-provider %s: %s", o.CloudProvider, errs[0].Detail)
 		}
@@ -55,7 +55,7 @@ func (o *Options) providerConfiguration() (*providers.Configuration, error) {
 }
 
 // checkProviderForServices refuses a default provider that would refuse every Service.
-func (o *Options) checkProviderForServices(config *providers.Configuration) error {
+func (o *Options) checkProviderForServices(config *providerconfig.Configuration) error {
 	if config.Default == "" && len(config.Providers) > 1 {
 		return fmt.Errorf("--provider-config %s must name a default, which is the provider for Services", o.ProviderConfig)
 	}
@@ -78,18 +78,18 @@ func (o *Options) handlesServices() bool {
 
 func (s *Server) openProviders(context.Context) error {
 	if !s.servesBindings() {
-		s.providers = &providers.Set{}
+		s.providers = &providerconfig.Set{}
 		return nil
 	}
 	config, err := s.options.providerConfiguration()
 	if err != nil {
 		return err
 	}
-	env := providers.Environment{ClusterName: s.clusterName, BalancerCAFile: s.caFile(pki.Balancer), ReplicaCredentialFile: s.replicaCredential()}
+	env := providerconfig.Environment{ClusterName: s.clusterName, BalancerCAFile: s.caFile(pki.Balancer), ReplicaCredentialFile: s.replicaCredential()}
 	if s.host != nil {
 		env.Host = s.host.config
 	}
-	if s.providers, err = providers.Open(config, env); err != nil {
+	if s.providers, err = providerconfig.Open(config, env); err != nil {
 		return err
 	}
 	s.onClose(s.providers.Close)

@@ -106,7 +106,10 @@ func (l *loops) addInstances() error {
 	}
 	config := instance.Config{
 		Client: l.loopback, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(),
-		Clouds: l.providers.Clouds, Period: l.options.ResyncPeriod,
+		Period: l.options.ResyncPeriod,
+	}
+	for _, cloud := range l.providers.Clouds {
+		config.Clouds = append(config.Clouds, cloud)
 	}
 	if l.host != nil {
 		config.Nodes = l.hostInformers.Core().V1().Nodes()

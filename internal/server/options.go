@@ -12,9 +12,9 @@ import (
 	cliflag "k8s.io/component-base/cli/flag"
 	logsapi "k8s.io/component-base/logs/api/v1"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/etcd"
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/kubeapiserver"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/hostadmission"
 )
 
@@ -64,7 +64,7 @@ type Options struct {
 
 	// These two have no flags: tests inject faults with them. ExtraProviders join
 	// the configured ones, and WrapLoopback sees the control loops' requests.
-	ExtraProviders map[string]*binding.Provider
+	ExtraProviders map[string]*providerconfig.Provider
 	WrapLoopback   transport.WrapperFunc
 }
 

@@ -11,9 +11,9 @@ import (
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
-	"github.com/peer-apiserver/peer-apiserver/internal/server/providers"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 )
 
@@ -27,7 +27,7 @@ type Server struct {
 	servingCA   []byte
 	store       store
 	clusterName string
-	providers   *providers.Set
+	providers   *providerconfig.Set
 
 	config   *genericapiserver.RecommendedConfig
 	generic  *genericapiserver.GenericAPIServer

@@ -7,12 +7,12 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-func allowing(allow binding.Allow) func(*server.Options) {
+func allowing(allow providerconfig.Allow) func(*server.Options) {
 	return func(o *server.Options) { o.ExtraProviders["fake"].Allow = allow }
 }
 
@@ -24,7 +24,7 @@ func TestABindingThatWasNeverAllowedCausesNoProviderCall(t *testing.T) {
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
 	s.deleteBinding("web")
 	eventually(t, s.bindingGone("web"))
-	s.server.tweak = allowing(binding.Allow{Namespaces: []string{}})
+	s.server.tweak = allowing(providerconfig.Allow{Namespaces: []string{}})
 	s.server.restart(t)
 	before := s.server.cloud.callsFor(s.key("web"))
 
@@ -48,7 +48,7 @@ func TestABindingThatWasNeverAllowedCausesNoProviderCall(t *testing.T) {
 
 func TestDeletionDoesNotUseAnEditThatWasNotAllowed(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, allowing(binding.Allow{Ports: []binding.PortRange{"80"}})).in(t)
+	s := newServer(t, allowing(providerconfig.Allow{Ports: []providerconfig.PortRange{"80"}})).in(t)
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Programmed", "True/Programmed"))
 	s.patchBinding("web", `{"spec":{"ports":[{"port":81}]}}`)
@@ -69,7 +69,7 @@ func TestAHalfMadeBalancerIsDeletedAfterItsNamespaceIsDisallowed(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, nil).in(t)
 	s.stopAfterFirstEnsure("web", func() {})
-	s.server.tweak = allowing(binding.Allow{Namespaces: []string{}})
+	s.server.tweak = allowing(providerconfig.Allow{Namespaces: []string{}})
 	must(t, s.server.start())
 	eventually(t, s.bindingIs("web", "Accepted", "False/NotAllowed"))
 	s.deleteBinding("web")

@@ -21,7 +21,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 )
@@ -90,7 +90,7 @@ func (s *testServer) start() error {
 	building.Lock()
 	o := server.NewOptions()
 	o.Standalone, o.DataDir, o.API.SecureServing.Listener = true, s.dir, listener
-	o.ExtraProviders = map[string]*binding.Provider{"fake": {Provider: s.cloud, CallTimeout: 2 * time.Second}}
+	o.ExtraProviders = map[string]*providerconfig.Provider{"fake": {Provider: s.cloud, CallTimeout: 2 * time.Second}}
 	if s.tweak != nil {
 		s.tweak(o)
 	}

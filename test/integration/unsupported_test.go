@@ -5,7 +5,7 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -21,7 +21,7 @@ func (barePlugin) Connected(context.Context, provider.Ref) ([]string, error) {
 func TestADrainSaysWhenAPluginReportsNoConnections(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, func(o *server.Options) {
-		o.ExtraProviders["bare"] = &binding.Provider{Provider: barePlugin{newFakeCloud()}}
+		o.ExtraProviders["bare"] = &providerconfig.Provider{Provider: barePlugin{newFakeCloud()}}
 	}).in(t)
 	s.addPeer("a")
 	s.addBinding("web", func(spec *v1alpha1.LBBindingSpec) { spec.Provider, spec.DrainTimeoutSeconds = "bare", new(int32(600)) })

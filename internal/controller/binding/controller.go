@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
 
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
@@ -39,7 +40,7 @@ type Config struct {
 	// Host is nil when the server stands alone.
 	Host *Host
 
-	Providers    map[string]*Provider
+	Providers    map[string]*providerconfig.Provider
 	ClusterName  string
 	ResyncPeriod time.Duration
 	Metrics      *Metrics
@@ -62,7 +63,7 @@ type Host struct {
 type lane struct {
 	name string
 	// provider is nil in the lane of the bindings whose provider is not configured.
-	provider *Provider
+	provider *providerconfig.Provider
 	queue    workqueue.TypedDelayingInterface[cache.ObjectName]
 	leading  func() bool
 	metrics  *Metrics
@@ -111,7 +112,7 @@ func New(config Config) (*Controller, error) {
 	return c, c.watch()
 }
 
-func (c *Controller) newLane(name string, p *Provider) *lane {
+func (c *Controller) newLane(name string, p *providerconfig.Provider) *lane {
 	queue := workqueue.NewTypedDelayingQueueWithConfig(
 		workqueue.TypedDelayingQueueConfig[cache.ObjectName]{Name: "binding/" + name})
 	return &lane{name: name, provider: p, queue: queue, leading: c.config.Leading, metrics: c.config.Metrics}

@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/util/retry"
 	"k8s.io/klog/v2"
 
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -88,21 +89,21 @@ func (c *Controller) announceDeletion(e *entry, binding *v1alpha1.LBBinding) (st
 // specsToDelete returns the specs that may have made the binding's balancer, the applied one
 // first. Delete is called with each, because some clouds find a balancer by its parameters.
 // A binding that never passed the allow list gets none: a balancer of its name is not its own.
-func specsToDelete(allow *Allow, binding *v1alpha1.LBBinding, applied *v1alpha1.LBBindingSpec, everAllowed bool) []provider.Spec {
+func specsToDelete(allow *providerconfig.Allow, binding *v1alpha1.LBBinding, applied *v1alpha1.LBBindingSpec, everAllowed bool) []provider.Spec {
 	var specs []provider.Spec
 	if applied != nil {
 		specs = append(specs, providerSpec(applied))
 	}
 	wanted := providerSpec(&binding.Spec)
 	switch {
-	case allow.check(binding.Namespace, &binding.Spec) == nil:
+	case allow.Check(binding.Namespace, &binding.Spec) == nil:
 		if applied == nil || !reflect.DeepEqual(wanted, specs[0]) {
 			specs = append(specs, wanted)
 		}
 	case applied == nil && everAllowed:
 		// A failed Ensure may have left part of a balancer. A forbidden parameter could name someone else's.
 		wanted.Parameters = maps.Clone(wanted.Parameters)
-		maps.DeleteFunc(wanted.Parameters, func(key, _ string) bool { return !allow.allowsParameter(key) })
+		maps.DeleteFunc(wanted.Parameters, func(key, _ string) bool { return !allow.AllowsParameter(key) })
 		specs = append(specs, wanted)
 	}
 	return specs

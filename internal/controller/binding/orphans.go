@@ -10,18 +10,9 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
-
-// PlaceLister is a provider that keeps its balancers in places, such as balancer
-// hosts, that another provider may use too. Each then lists the other's balancers.
-type PlaceLister interface {
-	// ListByPlace returns the balancers of the places within reach. A place has the
-	// same name for every provider that asks at the same time.
-	ListByPlace(ctx context.Context) (map[string][]provider.Ref, error)
-	// Places names all of the provider's places, or fails.
-	Places(ctx context.Context) ([]string, error)
-}
 
 // reportOrphans tells of balancers that have no binding. It never deletes them:
 // storage that was lost looks just the same.
@@ -47,7 +38,7 @@ func (c *Controller) findOrphans(ctx context.Context, l *lane, lister provider.L
 	// Those that were bound when the list began may be in it, and deleted since.
 	owners := c.lanesByBalancerID()
 	listed, err := invoke(ctx, l, call{verb: "list"}, func(ctx context.Context) (map[string][]provider.Ref, error) {
-		if shared, ok := lister.(PlaceLister); ok {
+		if shared, ok := lister.(providerconfig.PlaceLister); ok {
 			return shared.ListByPlace(ctx)
 		}
 		refs, err := lister.List(ctx)
@@ -84,7 +75,7 @@ func (l *lane) mayUse(ctx context.Context, place string) bool {
 	if l.provider == nil || place == ownPlace {
 		return false
 	}
-	shared, ok := l.provider.Provider.(PlaceLister)
+	shared, ok := l.provider.Provider.(providerconfig.PlaceLister)
 	if !ok {
 		return false
 	}

@@ -6,37 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
-	"sync"
 	"time"
 
 	"k8s.io/klog/v2"
-
-	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 const (
 	defaultWorkers     = 32
 	defaultCallTimeout = 30 * time.Second
 )
-
-// Provider is a configured provider. One value serves every term of a process.
-type Provider struct {
-	provider.Provider
-	Allow Allow
-
-	// Workers bounds the bindings that are worked on at once. Zero means 32.
-	Workers int
-	// CallTimeout is the deadline of each call. Zero means 30 seconds.
-	CallTimeout time.Duration
-	// TargetsInstances says that backends are incomplete without their Nodes' provider IDs.
-	TargetsInstances bool
-	// Volatile says that the balancers end with this process.
-	Volatile bool
-
-	// busy has the IDs of the balancers with a call in flight. A call that ignores
-	// its deadline can outlast its worker, and even its term.
-	busy sync.Map
-}
 
 var (
 	errDeposed = errors.New("this replica no longer leads")
@@ -59,7 +37,7 @@ func invoke[T any](ctx context.Context, l *lane, c call, f func(context.Context)
 		return value, errDeposed
 	}
 	if c.balancer != "" {
-		if _, busy := l.provider.busy.LoadOrStore(c.balancer, struct{}{}); busy {
+		if _, busy := l.provider.Busy.LoadOrStore(c.balancer, struct{}{}); busy {
 			return value, errBusy
 		}
 	}
@@ -77,7 +55,7 @@ func invoke[T any](ctx context.Context, l *lane, c call, f func(context.Context)
 	go func() {
 		var a answer
 		defer func() { answers <- a }()
-		defer l.provider.busy.Delete(c.balancer)
+		defer l.provider.Busy.Delete(c.balancer)
 		defer recoverInto(ctx, &a.err)
 		a.value, a.err = f(ctx)
 	}()

@@ -168,7 +168,7 @@ func (c *Controller) check(ctx context.Context, l *lane, binding *v1alpha1.LBBin
 	if binding.Spec.NodeSelector != nil && c.config.Host == nil {
 		return provider.Unsupported("spec.nodeSelector: a standalone server has no Nodes; use spec.peerSelector")
 	}
-	if err := l.provider.Allow.check(binding.Namespace, &binding.Spec); err != nil {
+	if err := l.provider.Allow.Check(binding.Namespace, &binding.Spec); err != nil {
 		return err
 	}
 	defer recoverInto(ctx, &err)

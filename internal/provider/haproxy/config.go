@@ -5,7 +5,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/provider/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
 // Config is the haproxy entry of a provider configuration.

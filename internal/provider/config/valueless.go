@@ -1,10 +1,8 @@
-package providers
+package config
 
 import (
 	"encoding/json"
 	"fmt"
-
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
 )
 
 // readValuelessLimits makes an empty list of each list under allow whose key has no value, as
@@ -33,7 +31,7 @@ func (c *Configuration) readValuelessLimits(document []byte) error {
 			allow.Namespaces = []string{}
 		}
 		if valueless("ports", raw.Ports, emptyList) {
-			allow.Ports = []binding.PortRange{}
+			allow.Ports = []PortRange{}
 		}
 		if valueless("addresses", raw.Addresses, emptyList) {
 			allow.Addresses = []string{}

@@ -1,4 +1,4 @@
-package providers
+package config
 
 import (
 	"cmp"
@@ -11,8 +11,6 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/instance"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/haproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
@@ -29,8 +27,8 @@ const (
 
 // Two entries of these kinds can name one place.
 var (
-	_ binding.PlaceLister = (*remote.Provider)(nil)
-	_ binding.PlaceLister = (*service.Provider)(nil)
+	_ PlaceLister = (*remote.Provider)(nil)
+	_ PlaceLister = (*service.Provider)(nil)
 )
 
 // Environment is what providers need of the server.
@@ -46,15 +44,15 @@ type Environment struct {
 type Set struct {
 	// Default is empty if each binding must name its provider.
 	Default string
-	ByName  map[string]*binding.Provider
-	Clouds  []instance.Cloud
+	ByName  map[string]*Provider
+	Clouds  []*cloud.Provider
 
 	closers []io.Closer
 }
 
 // Open starts the providers of a configuration that is valid.
 func Open(config *Configuration, env Environment) (*Set, error) {
-	set := &Set{Default: config.Default, ByName: map[string]*binding.Provider{}}
+	set := &Set{Default: config.Default, ByName: map[string]*Provider{}}
 	for _, doubt := range config.Doubts {
 		klog.ErrorS(doubt, "Check --provider-config")
 	}
@@ -71,15 +69,15 @@ func Open(config *Configuration, env Environment) (*Set, error) {
 		if closer, ok := opened.Provider.(io.Closer); ok {
 			set.closers = append(set.closers, closer)
 		}
-		if instances, ok := opened.Provider.(instance.Cloud); ok {
+		if instances, ok := opened.Provider.(*cloud.Provider); ok {
 			set.Clouds = append(set.Clouds, instances)
 		}
 	}
 	return set, nil
 }
 
-func open(entry Entry, env Environment) (p *binding.Provider, err error) {
-	p = &binding.Provider{Allow: entry.Allow}
+func open(entry Entry, env Environment) (p *Provider, err error) {
+	p = &Provider{Allow: entry.Allow}
 	switch {
 	case entry.Proxy != nil:
 		config := *entry.Proxy

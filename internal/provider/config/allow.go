@@ -1,4 +1,4 @@
-package binding
+package config
 
 import (
 	"maps"
@@ -87,7 +87,8 @@ func (a *Allow) Networks() []netip.Prefix {
 	return networks
 }
 
-func (a *Allow) check(namespace string, spec *v1alpha1.LBBindingSpec) error {
+// Check refuses a spec that the allow list does not permit in the namespace.
+func (a *Allow) Check(namespace string, spec *v1alpha1.LBBindingSpec) error {
 	if a.Namespaces != nil && !slices.Contains(a.Namespaces, namespace) {
 		return provider.NotAllowed("spec.provider: %s may not be used from the namespace %s", spec.Provider, namespace)
 	}
@@ -102,14 +103,16 @@ func (a *Allow) check(namespace string, spec *v1alpha1.LBBindingSpec) error {
 			return provider.NotAllowed("spec.ports: %d is not among the ports that the provider %s allows, %v", port.Port, spec.Provider, a.Ports)
 		}
 	}
-	for _, address := range parseAddresses(spec.Addresses) {
+	for _, text := range spec.Addresses {
+		address, _ := netip.ParseAddr(text) // One that does not parse is in no network.
+		address = address.Unmap()
 		if a.Addresses != nil && !slices.ContainsFunc(a.Networks(), func(network netip.Prefix) bool { return network.Contains(address) }) {
 			return provider.NotAllowed("spec.addresses: %s is not within the networks that the provider %s allows, %v", address, spec.Provider, a.Addresses)
 		}
 	}
 	if a.Parameters != nil {
 		for _, key := range slices.Sorted(maps.Keys(spec.Parameters)) {
-			if !a.allowsParameter(key) {
+			if !a.AllowsParameter(key) {
 				return provider.NotAllowed("spec.parameters: %s is not among the keys that the provider %s allows, %v", key, spec.Provider, a.Parameters)
 			}
 		}
@@ -117,7 +120,8 @@ func (a *Allow) check(namespace string, spec *v1alpha1.LBBindingSpec) error {
 	return nil
 }
 
-func (a *Allow) allowsParameter(key string) bool {
+// AllowsParameter tells whether spec.parameters may have the key.
+func (a *Allow) AllowsParameter(key string) bool {
 	return a.Parameters == nil || slices.ContainsFunc(a.Parameters, func(pattern string) bool { return matchesKey(pattern, key) })
 }
 

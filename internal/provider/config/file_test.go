@@ -1,4 +1,4 @@
-package providers
+package config
 
 import (
 	"strings"
@@ -6,8 +6,6 @@ import (
 	"unicode/utf16"
 
 	"github.com/google/go-cmp/cmp"
-
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
 )
 
 const (
@@ -75,9 +73,9 @@ func TestMistakesAreNamed(t *testing.T) {
 }
 
 func TestALimitWithNoValueAllowsNothing(t *testing.T) {
-	for limit, want := range map[string]binding.Allow{
+	for limit, want := range map[string]Allow{
 		"namespaces": {Namespaces: []string{}},
-		"ports":      {Ports: []binding.PortRange{}},
+		"ports":      {Ports: []PortRange{}},
 		"addresses":  {Addresses: []string{}},
 		"parameters": {Parameters: []string{}},
 		// Read as false, it would stop a server that handles Services from starting.
@@ -87,7 +85,7 @@ func TestALimitWithNoValueAllowsNothing(t *testing.T) {
 		if err != nil || len(config.Validate(false)) > 0 {
 			t.Fatalf("%s: got %+v, %v", limit, config, err)
 		}
-		if diff := cmp.Diff([]binding.Allow{{}, want}, []binding.Allow{config.Providers[0].Allow, config.Providers[1].Allow}); diff != "" {
+		if diff := cmp.Diff([]Allow{{}, want}, []Allow{config.Providers[0].Allow, config.Providers[1].Allow}); diff != "" {
 			t.Errorf("%s:\n%s", limit, diff)
 		}
 		if len(config.Doubts) != 1 || !strings.Contains(config.Doubts[0].Error(), "providers[1].allow."+limit) {

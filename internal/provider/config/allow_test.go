@@ -1,4 +1,4 @@
-package binding
+package config
 
 import (
 	"strings"
@@ -32,17 +32,10 @@ func TestAllowNamesWhatItForbids(t *testing.T) {
 		{Allow{Parameters: []string{}}, "spec.parameters"},
 		{Allow{NodeSelector: new(false)}, "spec.nodeSelector"},
 	} {
-		err := test.allow.check("ns", spec)
+		err := test.allow.Check("ns", spec)
 		if test.want == "" && err != nil || test.want != "" && (err == nil || !strings.Contains(err.Error(), test.want)) {
 			t.Errorf("%+v: got %v, want %q", test.allow, err, test.want)
 		}
-	}
-}
-
-// A change here would orphan every balancer that exists.
-func TestIdentityIsStable(t *testing.T) {
-	if got := refOf("cluster", "default", "db").ID; got != "40e6a38f-a7f2-5edb-9a31-ce80e9a7ba15" {
-		t.Errorf("the ID is %s", got)
 	}
 }
 

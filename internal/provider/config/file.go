@@ -1,5 +1,5 @@
-// Package providers reads the provider configuration, and opens what it names.
-package providers
+// Package config reads the --provider-config file, and opens the providers that it names.
+package config
 
 import (
 	"bufio"
@@ -19,7 +19,6 @@ import (
 	strictjson "sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/haproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
@@ -52,7 +51,7 @@ type Entry struct {
 	Remote  *remote.Config  `json:"remote,omitempty"`
 	Service *service.Config `json:"service,omitempty"`
 	Cloud   *cloud.Config   `json:"cloud,omitempty"`
-	Allow   binding.Allow   `json:"allow"`
+	Allow   Allow           `json:"allow"`
 }
 
 // Load reads a file. It does not validate what the file says.
