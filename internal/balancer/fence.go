@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -14,7 +15,6 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 )
@@ -48,7 +48,7 @@ func openFence(ctx context.Context, file string, files *statefile.Tracker) (*fen
 	var term int64
 	content, err := os.ReadFile(file)
 	if err == nil {
-		term, err = strconv.ParseInt(strings.TrimSpace(string(bom.Trim(content))), 10, 64)
+		term, err = strconv.ParseInt(strings.TrimSpace(string(bytes.TrimPrefix(content, []byte("\ufeff")))), 10, 64)
 	}
 	switch {
 	case err == nil:

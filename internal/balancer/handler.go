@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -14,7 +15,6 @@ import (
 	"k8s.io/klog/v2"
 	kjson "sigs.k8s.io/json"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -132,7 +132,7 @@ func call[Message, Reply any](answer func(context.Context, Message) (Reply, erro
 		var message Message
 		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, protocol.MaxMessageBytes))
 		if err == nil {
-			err = json.Unmarshal(bom.Trim(body), &message)
+			err = json.Unmarshal(bytes.TrimPrefix(body, []byte("\ufeff")), &message)
 		}
 		if err != nil {
 			fail(w, invalid("cannot read the request: %v", err))

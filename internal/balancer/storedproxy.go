@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,7 +15,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -85,7 +85,7 @@ func (p *storedProxy) read(id string) (*stored, error) {
 	}
 	var b stored
 	// The version is read even if the rest has another shape.
-	err = json.Unmarshal(bom.Trim(content), &b)
+	err = json.Unmarshal(bytes.TrimPrefix(content, []byte("\ufeff")), &b)
 	switch {
 	case b.Version > storedVersion:
 		return nil, statefile.LaterVersion(b.Version, storedVersion)

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 )
 
 // Role is the one thing that an authority's certificates are good for.
@@ -47,7 +46,7 @@ func Load(dir string, role Role) (*Authority, error) {
 		// Not wrapped: a certificate without its key must not pass for an absent authority.
 		return nil, fmt.Errorf("%s has no usable key: %s", role.certFile(), err.Error())
 	}
-	authority, err := parseAuthority(KeyPair{Cert: bom.Trim(cert), Key: bom.Trim(key)})
+	authority, err := parseAuthority(KeyPair{Cert: bytes.TrimPrefix(cert, []byte("\ufeff")), Key: bytes.TrimPrefix(key, []byte("\ufeff"))})
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", filepath.Join(dir, role.certFile()), err)
 	}

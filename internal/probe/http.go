@@ -17,7 +17,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -68,7 +67,7 @@ func newHTTPCheck(action *v1alpha1.HTTPGetAction, address netip.AddrPort, target
 	}
 	if len(action.CABundle) > 0 {
 		check.tls.RootCAs = x509.NewCertPool()
-		if !check.tls.RootCAs.AppendCertsFromPEM(bom.Trim(action.CABundle)) {
+		if !check.tls.RootCAs.AppendCertsFromPEM(bytes.TrimPrefix(action.CABundle, []byte("\ufeff"))) {
 			return nil, errors.New("httpGet.caBundle holds no PEM certificate")
 		}
 	}

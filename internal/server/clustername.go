@@ -1,6 +1,7 @@
 package server
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -14,7 +15,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/uuid"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -54,7 +54,7 @@ func localClusterName(dir string) (string, error) {
 		name := string(uuid.NewUUID())
 		return name, atomicfile.Write(path, []byte(name+"\n"), 0o644)
 	}
-	name := strings.TrimSpace(string(bom.Trim(data)))
+	name := strings.TrimSpace(string(bytes.TrimPrefix(data, []byte("\ufeff"))))
 	if err == nil && name == "" {
 		err = fmt.Errorf("%s is empty; restore it, or give --cluster-name", path)
 	}

@@ -17,8 +17,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/service"
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/etcd"
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/kubeapiserver"
+	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
-	"github.com/peer-apiserver/peer-apiserver/internal/transform"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
 )
@@ -159,5 +159,5 @@ func trim(object any) (any, error) {
 	if node, ok := object.(*corev1.Node); ok {
 		node.Status = corev1.NodeStatus{Addresses: node.Status.Addresses}
 	}
-	return transform.DropManagedFields(object)
+	return listwatch.DropManagedFields(object)
 }

@@ -17,13 +17,12 @@ import (
 	"k8s.io/component-base/logs"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/command"
-	"github.com/peer-apiserver/peer-apiserver/internal/gcpace"
 )
 
 // Main runs peer-apiserver with the process's arguments, and exits. It sets the
 // pace of the garbage collector, unless GOGC does.
 func Main() {
-	gcpace.Start()
+	paceGC()
 	logs.InitLogs()
 	err := command.New().ExecuteContext(genericapiserver.SetupSignalContext())
 	logs.FlushLogs()

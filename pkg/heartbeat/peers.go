@@ -13,7 +13,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
-	"github.com/peer-apiserver/peer-apiserver/internal/peerwatch"
+	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -37,7 +37,7 @@ func WatchPeers(ctx context.Context, client ListWatcher, selector labels.Selecto
 		peers, err := client.List(ctx, options)
 		return peers, httpproxy.Explain(err)
 	}
-	source := peerwatch.Matching(selector, list, client.Watch)
+	source := listwatch.PeersMatching(selector, list, client.Watch)
 	informer := cache.NewSharedIndexInformer(source, &v1alpha1.PeerEndpoint{}, 0, cache.Indexers{
 		byName: func(item any) ([]string, error) { return []string{item.(*v1alpha1.PeerEndpoint).Name}, nil },
 	})

@@ -23,7 +23,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/peerwatch"
+	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
 )
@@ -113,7 +113,7 @@ func (p *Proxy) Run(ctx context.Context) {
 	}
 	store, informer := cache.NewInformerWithOptions(cache.InformerOptions{
 		ObjectType:    &v1alpha1.PeerEndpoint{},
-		ListerWatcher: peerwatch.Matching(p.selector, p.peers.List, p.peers.Watch),
+		ListerWatcher: listwatch.PeersMatching(p.selector, p.peers.List, p.peers.Watch),
 		Handler: cache.ResourceEventHandlerFuncs{
 			AddFunc:    func(any) { notify() },
 			UpdateFunc: func(_, _ any) { notify() },

@@ -22,7 +22,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
-	"github.com/peer-apiserver/peer-apiserver/internal/transform"
+	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
@@ -119,7 +119,7 @@ func New(config Config) (*Controller, error) {
 			c.enqueueBinding(after, delay)
 		},
 	})
-	return c, errors.Join(servicesErr, bindingsErr, c.services.SetTransform(transform.DropManagedFields))
+	return c, errors.Join(servicesErr, bindingsErr, c.services.SetTransform(listwatch.DropManagedFields))
 }
 
 // Run works until ctx ends.

@@ -15,7 +15,6 @@ import (
 	cloudprovider "k8s.io/cloud-provider"
 	"k8s.io/klog/v2"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -168,5 +167,5 @@ func readConfigFile(path string) (io.Reader, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read its configuration: %w", err)
 	}
-	return bytes.NewReader(bom.Trim(data)), nil
+	return bytes.NewReader(bytes.TrimPrefix(data, []byte("\ufeff"))), nil
 }

@@ -1,6 +1,7 @@
 package haproxy
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/sha256"
 	"fmt"
@@ -11,7 +12,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/util/cert"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -165,7 +165,7 @@ func (c *healthCheck) addTLS(get *v1alpha1.HTTPGetAction) error {
 	if name == "" {
 		return refuseHTTP("serverName", "HAProxy cannot verify a certificate's IP addresses, so with a caBundle this must be a DNS name in the certificate")
 	}
-	certificates, err := cert.ParseCertsPEM(bom.Trim(get.CABundle))
+	certificates, err := cert.ParseCertsPEM(bytes.TrimPrefix(get.CABundle, []byte("\ufeff")))
 	if err != nil {
 		return refuseHTTP("caBundle", "%v", err)
 	}

@@ -1,11 +1,11 @@
 package haproxy
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 )
 
@@ -30,7 +30,7 @@ func decodeState(content []byte) (balancers, error) {
 		Balancers []json.RawMessage `json:"balancers"`
 	}
 	// The version is read even if the rest has another shape.
-	err := json.Unmarshal(bom.Trim(content), &file)
+	err := json.Unmarshal(bytes.TrimPrefix(content, []byte("\ufeff")), &file)
 	switch {
 	case file.Version > stateVersion:
 		return nil, statefile.LaterVersion(file.Version, stateVersion)

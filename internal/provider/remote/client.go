@@ -17,7 +17,6 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -112,7 +111,7 @@ func decodeReply[Reply any](status int, body []byte) (reply Reply, err error) {
 	if len(body) > protocol.MaxMessageBytes {
 		return reply, fmt.Errorf("its reply is larger than %d bytes", protocol.MaxMessageBytes)
 	}
-	body = bom.Trim(body)
+	body = bytes.TrimPrefix(body, []byte("\ufeff"))
 	if status == http.StatusOK {
 		if err := json.Unmarshal(body, &reply); err != nil {
 			return reply, fmt.Errorf("its reply is malformed: %s", plain(err.Error()))

@@ -8,7 +8,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/transform"
+	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -36,7 +36,7 @@ func (p *Provider) Watch(ctx context.Context, changed func(provider.Ref)) {
 
 	factory := informers.NewSharedInformerFactoryWithOptions(p.host, 0,
 		informers.WithTweakListOptions(func(options *metav1.ListOptions) { options.LabelSelector = labelBalancer }),
-		informers.WithTransform(transform.DropManagedFields))
+		informers.WithTransform(listwatch.DropManagedFields))
 	defer factory.Shutdown()
 	for _, informer := range []cache.SharedIndexInformer{
 		factory.Core().V1().Services().Informer(),

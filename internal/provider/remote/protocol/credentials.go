@@ -1,6 +1,7 @@
 package protocol
 
 import (
+	"bytes"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
@@ -9,8 +10,6 @@ import (
 
 	"k8s.io/client-go/util/cert"
 	"k8s.io/klog/v2"
-
-	"github.com/peer-apiserver/peer-apiserver/internal/bom"
 )
 
 // Credentials are one end's files. They are read for each new connection, so a
@@ -40,7 +39,7 @@ func (c *Credentials) reload() error {
 		if err != nil {
 			return err
 		}
-		pems[file] = bom.Trim(content)
+		pems[file] = bytes.TrimPrefix(content, []byte("\ufeff"))
 	}
 	authority, err := cert.NewPoolFromBytes(pems[c.caFile])
 	if err != nil {

@@ -1,4 +1,4 @@
-package peerwatch
+package listwatch
 
 import (
 	"context"
@@ -23,7 +23,7 @@ func TestTheFirstListIsCurrentAndWhole(t *testing.T) {
 		return &v1alpha1.PeerEndpointList{Items: []v1alpha1.PeerEndpoint{{ObjectMeta: metav1.ObjectMeta{Name: "new"}}}}, nil
 	}
 	follow := func(context.Context, metav1.ListOptions) (watch.Interface, error) { return watch.NewFake(), nil }
-	informer := cache.NewSharedInformer(Matching(labels.Everything(), list, follow), &v1alpha1.PeerEndpoint{}, 0)
+	informer := cache.NewSharedInformer(PeersMatching(labels.Everything(), list, follow), &v1alpha1.PeerEndpoint{}, 0)
 	go informer.RunWithContext(t.Context())
 	cache.WaitForCacheSync(t.Context().Done(), informer.HasSynced)
 	if got := informer.GetStore().ListKeys(); len(got) != 1 {

@@ -1,5 +1,5 @@
-// Package peerwatch feeds an informer with the peers that match a selector.
-package peerwatch
+// Package listwatch shapes what informers load: which objects, and which of their fields.
+package listwatch
 
 import (
 	"context"
@@ -16,8 +16,8 @@ import (
 // ListFunc is the List method of a client for PeerEndpoints.
 type ListFunc func(context.Context, metav1.ListOptions) (*v1alpha1.PeerEndpointList, error)
 
-// Matching narrows a client's List and Watch to selector.
-func Matching(selector labels.Selector, list ListFunc, follow cache.WatchFuncWithContext) cache.ListerWatcher {
+// PeersMatching narrows a client's List and Watch to selector.
+func PeersMatching(selector labels.Selector, list ListFunc, follow cache.WatchFuncWithContext) cache.ListerWatcher {
 	return listThenWatch{&cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			options.LabelSelector = selector.String()

@@ -1,4 +1,4 @@
-package gcpace
+package app
 
 import (
 	"runtime"
@@ -7,9 +7,9 @@ import (
 	"time"
 )
 
-func TestPercent(t *testing.T) {
+func TestASmallHeapMayGrowMoreThanALargeOne(t *testing.T) {
 	for mebibytes, want := range map[uint64]int{0: 450, 12: 450, 48: 150, 96: 100, 480: 60, 1 << 20: 50} {
-		if got := percent(mebibytes << 20); got != want {
+		if got := gcPercent(mebibytes << 20); got != want {
 			t.Errorf("with %d MiB live: %d%%, want %d%%", mebibytes, got, want)
 		}
 	}
@@ -31,11 +31,11 @@ func TestThePaceFollowsTheHeapUnlessGOGCIsSet(t *testing.T) {
 	}
 	before := current()
 	t.Setenv("GOGC", "100")
-	if Start(); current() != before {
+	if paceGC(); current() != before {
 		t.Fatalf("GOGC is set, yet the pace became %d%%", current())
 	}
 	t.Setenv("GOGC", "")
-	Start()
+	paceGC()
 	held := make([]byte, 200<<20)
 	await("a large heap", func(percent uint64) bool { return percent < 80 })
 	runtime.KeepAlive(held)

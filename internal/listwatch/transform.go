@@ -1,5 +1,4 @@
-// Package transform trims objects on their way into an informer's cache.
-package transform
+package listwatch
 
 import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
