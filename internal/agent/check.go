@@ -4,10 +4,10 @@ package agent
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"strings"
 	"time"
 
@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/utils/ptr"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -40,12 +41,14 @@ func (o *probeOptions) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&o.keyFile, "probe-key-file", "", "The key of --probe-cert-file.")
 }
 
-// check is a probe that has yet to learn the peer's address.
+// check is the probe that the flags describe. It becomes a Prober once the peer's address is known.
 type check struct {
-	spec              v1alpha1.Probe
-	period            time.Duration
-	kind              string
-	clientCertificate func(*tls.CertificateRequestInfo) (*tls.Certificate, error)
+	spec   v1alpha1.Probe
+	period time.Duration
+	kind   string
+	// These are nil unless the flags name files.
+	rootCAs           func() *x509.CertPool
+	clientCertificate func() *tls.Certificate
 }
 
 func (o *probeOptions) check() (*check, error) {
@@ -79,24 +82,12 @@ func (o *probeOptions) check() (*check, error) {
 	return c, nil
 }
 
-func (o *probeOptions) addTLS(c *check) error {
+func (o *probeOptions) addTLS(c *check) (err error) {
 	c.spec.HTTPGet.ServerName = o.serverName
-	if o.caFile != "" {
-		bundle, err := os.ReadFile(o.caFile)
-		if err != nil {
-			return fmt.Errorf("--probe-ca-file: %w", err)
-		}
-		// To the probe, no bundle means no verification.
-		if len(bundle) == 0 {
-			return fmt.Errorf("--probe-ca-file: %s is empty", o.caFile)
-		}
-		c.spec.HTTPGet.CABundle = bundle
+	if c.rootCAs, err = pki.FollowCAs(o.caFile); err != nil {
+		return fmt.Errorf("--probe-ca-file: %w", err)
 	}
-	if o.certFile == "" && o.keyFile == "" {
-		return nil
-	}
-	var err error
-	if c.clientCertificate, err = probe.CertificateFiles(o.certFile, o.keyFile); err != nil {
+	if c.clientCertificate, err = pki.FollowKeyPair(o.certFile, o.keyFile); err != nil {
 		return fmt.Errorf("--probe-cert-file and --probe-key-file: %w", err)
 	}
 	return nil
@@ -135,7 +126,7 @@ func parseProbe(text string) (*check, error) {
 }
 
 func (c *check) prober(address netip.Addr, ports []v1alpha1.PeerPort) (*probe.Prober, error) {
-	target := probe.Target{Address: address, Ports: ports, Period: c.period, ClientCertificate: c.clientCertificate}
+	target := probe.Target{Address: address, Ports: ports, Period: c.period, RootCAs: c.rootCAs, ClientCertificate: c.clientCertificate}
 	switch c.kind {
 	case "auto":
 		auto := &autoCheck{}

@@ -18,6 +18,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 )
 
@@ -29,7 +30,7 @@ type connection struct {
 	servers             []string
 	// These are the kubeconfig's, at the start.
 	namespace string
-	identity  identity
+	identity  pki.Peer
 
 	mu       sync.Mutex
 	route    *route

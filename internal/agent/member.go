@@ -42,7 +42,7 @@ func newMember(config *config) (*member, error) {
 	unchecked := config.check == nil
 	m := &member{config: config, client: client, probed: unchecked, passing: unchecked}
 	if !config.leaseOnly && len(config.peer.Spec.Addresses) == 0 {
-		m.address = &addressTracker{source: config.connection.sourceAddress, certified: config.connection.identity.addresses}
+		m.address = &addressTracker{source: config.connection.sourceAddress, certified: config.connection.identity.Addresses}
 	}
 	return m, nil
 }

@@ -93,8 +93,8 @@ func (o *options) config() (*config, error) {
 	var peerErr, checkErr, connectionErr error
 	c.connection, connectionErr = newConnection(o.kubeconfig, o.context, o.servers)
 	if connectionErr == nil {
-		o.name = cmp.Or(o.name, c.connection.identity.name)
-		o.namespace = cmp.Or(o.namespace, c.connection.identity.namespace, c.connection.namespace)
+		o.name = cmp.Or(o.name, c.connection.identity.Name)
+		o.namespace = cmp.Or(o.namespace, c.connection.identity.Namespace, c.connection.namespace)
 	}
 	c.peer, peerErr = o.peer()
 	c.check, checkErr = o.probe.check()

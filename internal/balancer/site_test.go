@@ -83,7 +83,7 @@ func (s *site) write(t *testing.T, name string, content []byte) {
 	must(t, os.WriteFile(filepath.Join(s.certDir, name), content, 0o600))
 }
 
-func (s *site) issue(t *testing.T, authority *pki.Authority) {
+func (s *site) issue(t *testing.T, authority *pki.CA) {
 	t.Helper()
 	pair, err := authority.Issue(pki.Subject{Name: "lb", Hosts: []string{s.address.String()}}, time.Hour)
 	must(t, err)
@@ -132,7 +132,7 @@ func (s *site) start(t *testing.T) {
 // client has a certificate of one role, and trusts hosts of another.
 func (s *site) client(t *testing.T, own, trusted pki.Role) *remote.Provider {
 	t.Helper()
-	credential := pki.Credential{Path: filepath.Join(t.TempDir(), "client.pem"), Authority: s.authorities[own], Subject: pki.Subject{Name: "server", Client: true}, Lifetime: time.Hour}
+	credential := pki.Credential{Path: filepath.Join(t.TempDir(), "client.pem"), CA: s.authorities[own], Subject: pki.Subject{Name: "server", Client: true}, Lifetime: time.Hour}
 	must(t, credential.Write())
 	p, err := remote.New(remote.Config{URLs: []string{"https://" + s.at(controlPort)}, CAFile: pki.CertPath(s.certDir, trusted), CertFile: credential.Path})
 	must(t, err)

@@ -1,27 +1,18 @@
 package pki
 
 import (
-	"k8s.io/client-go/tools/clientcmd"
-	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
-	certutil "k8s.io/client-go/util/cert"
+	kubeconfig "k8s.io/client-go/tools/clientcmd/api/v1"
+	"sigs.k8s.io/yaml"
 )
 
 // Kubeconfig returns a self-contained kubeconfig file for a client certificate.
 func Kubeconfig(server string, serverCA []byte, client KeyPair, namespace string) ([]byte, error) {
 	const name = "peer-apiserver"
-	return clientcmd.Write(clientcmdapi.Config{
-		Clusters:       map[string]*clientcmdapi.Cluster{name: {Server: server, CertificateAuthorityData: serverCA}},
-		AuthInfos:      map[string]*clientcmdapi.AuthInfo{name: {ClientCertificateData: client.Cert, ClientKeyData: client.Key}},
-		Contexts:       map[string]*clientcmdapi.Context{name: {Cluster: name, AuthInfo: name, Namespace: namespace}},
+	return yaml.Marshal(kubeconfig.Config{
+		APIVersion: "v1", Kind: "Config",
+		Clusters:       []kubeconfig.NamedCluster{{Name: name, Cluster: kubeconfig.Cluster{Server: server, CertificateAuthorityData: serverCA}}},
+		AuthInfos:      []kubeconfig.NamedAuthInfo{{Name: name, AuthInfo: kubeconfig.AuthInfo{ClientCertificateData: client.Cert, ClientKeyData: client.Key}}},
+		Contexts:       []kubeconfig.NamedContext{{Name: name, Context: kubeconfig.Context{Cluster: name, AuthInfo: name, Namespace: namespace}}},
 		CurrentContext: name,
 	})
-}
-
-// CertificatesIn returns the certificates of a PEM file, without any key that is in it.
-func CertificatesIn(path string) ([]byte, error) {
-	certs, err := certutil.CertsFromFile(path)
-	if err != nil {
-		return nil, err
-	}
-	return certutil.EncodeCertificates(certs...)
 }

@@ -14,7 +14,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	certutil "k8s.io/client-go/util/cert"
 )
@@ -28,9 +27,9 @@ func open(t *testing.T, dir string, now time.Time) Set {
 	return set
 }
 
-func issue(t *testing.T, authority *Authority, subject Subject) *x509.Certificate {
+func issue(t *testing.T, ca *CA, subject Subject) *x509.Certificate {
 	t.Helper()
-	pair, err := authority.Issue(subject, time.Hour)
+	pair, err := ca.Issue(subject, time.Hour)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -41,8 +40,8 @@ func issue(t *testing.T, authority *Authority, subject Subject) *x509.Certificat
 	return certs[0]
 }
 
-func trusts(authority *Authority, cert *x509.Certificate) bool {
-	_, err := cert.Verify(x509.VerifyOptions{Roots: authority.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}})
+func trusts(ca *CA, cert *x509.Certificate) bool {
+	_, err := cert.Verify(x509.VerifyOptions{Roots: ca.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}})
 	return err == nil
 }
 
@@ -59,7 +58,7 @@ func TestEachRoleTrustsOnlyItsOwnCertificates(t *testing.T) {
 	}
 }
 
-func TestAnAgeingAuthorityIsRenewedAndStillTrustsWhatItIssued(t *testing.T) {
+func TestAnAgeingCAIsRenewedAndStillTrustsWhatItIssued(t *testing.T) {
 	dir := t.TempDir()
 	old := open(t, dir, time.Now().AddDate(-7, 0, 0))[PeerRole]
 	renewed := open(t, dir, time.Now())[PeerRole]
@@ -72,7 +71,7 @@ func TestAnAgeingAuthorityIsRenewedAndStillTrustsWhatItIssued(t *testing.T) {
 	}
 }
 
-func TestAWrongClockSpoilsNoAuthority(t *testing.T) {
+func TestAWrongClockSpoilsNoCA(t *testing.T) {
 	now := time.Now()
 	for name, starts := range map[string][]time.Time{
 		"made years ahead, and never renewed": {now.AddDate(5, 0, 0)},
@@ -94,15 +93,15 @@ func TestAWrongClockSpoilsNoAuthority(t *testing.T) {
 }
 
 func TestACredentialIsIssuedAgainWhenTheClockIsSet(t *testing.T) {
-	authority := open(t, t.TempDir(), time.Now())[Serving]
+	ca := open(t, t.TempDir(), time.Now())[Serving]
 	for age, want := range map[time.Duration]bool{-2 * time.Hour: true, time.Hour: false, 9 * time.Hour: true} {
 		synctest.Test(t, func(t *testing.T) {
 			// A bubble's clock starts in the year 2000.
-			authority, err := authority.renewed(time.Now())
+			ca, err := ca.renewed(time.Now())
 			if err != nil {
 				t.Fatal(err)
 			}
-			c := Credential{Path: filepath.Join(t.TempDir(), "tls.pem"), Authority: authority, Lifetime: 24 * time.Hour, issuedAt: time.Now().Add(-age)}
+			c := Credential{Path: filepath.Join(t.TempDir(), "tls.pem"), CA: ca, Lifetime: 24 * time.Hour, issuedAt: time.Now().Add(-age)}
 			go c.KeepFresh(t.Context())
 			synctest.Wait()
 			if _, err := os.Stat(c.Path); (err == nil) != want {
@@ -112,7 +111,7 @@ func TestACredentialIsIssuedAgainWhenTheClockIsSet(t *testing.T) {
 	}
 }
 
-func TestRenewalKeepsTheNameAndKeyIDOfAnOperatorsAuthority(t *testing.T) {
+func TestRenewalKeepsTheNameAndKeyIDOfAnOperatorsCA(t *testing.T) {
 	// OpenSSL writes names as UTF8String, and Go as PrintableString.
 	commonName := asn1.RawValue{Tag: asn1.TagUTF8String, Bytes: []byte("operator")}
 	template := &x509.Certificate{
@@ -126,7 +125,7 @@ func TestRenewalKeepsTheNameAndKeyIDOfAnOperatorsAuthority(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	old, err := parseAuthority(pair)
+	old, err := parseCA(pair)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -143,7 +142,7 @@ func TestRenewalKeepsTheNameAndKeyIDOfAnOperatorsAuthority(t *testing.T) {
 	}
 }
 
-func TestAnAuthorityWithNoKeyIsNeverReplaced(t *testing.T) {
+func TestACAWithNoKeyIsNeverReplaced(t *testing.T) {
 	dir := t.TempDir()
 	before := open(t, dir, time.Now())[Admin].Cert
 	if err := os.Remove(filepath.Join(dir, Admin.keyFile())); err != nil {
@@ -156,11 +155,11 @@ func TestAnAuthorityWithNoKeyIsNeverReplaced(t *testing.T) {
 }
 
 func TestWhatASecretHasWins(t *testing.T) {
-	first, second, secret := open(t, t.TempDir(), time.Now()), open(t, t.TempDir(), time.Now()), &corev1.Secret{}
-	if _, changed, err := first.mergeInto(secret, time.Now()); err != nil || !changed {
+	first, second, secret := open(t, t.TempDir(), time.Now()), open(t, t.TempDir(), time.Now()), map[string][]byte{}
+	if _, changed, err := first.MergeInto(secret, time.Now()); err != nil || !changed {
 		t.Fatalf("an empty Secret: changed is %v, %v", changed, err)
 	}
-	agreed, changed, err := second.mergeInto(secret, time.Now())
+	agreed, changed, err := second.MergeInto(secret, time.Now())
 	if err != nil || changed || !bytes.Equal(agreed[Serving].Cert, first[Serving].Cert) {
 		t.Errorf("a full Secret: changed is %v, %v", changed, err)
 	}

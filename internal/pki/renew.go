@@ -19,10 +19,10 @@ const clockCheckPeriod = 10 * time.Second
 // Certificate and key share one file, so that whoever reloads it on change never
 // reads half of a renewal.
 type Credential struct {
-	Path      string
-	Authority *Authority
-	Subject   Subject
-	Lifetime  time.Duration
+	Path     string
+	CA       *CA
+	Subject  Subject
+	Lifetime time.Duration
 	// Encode returns the content of the file. Nil means the certificate and then the key.
 	Encode func(KeyPair) ([]byte, error)
 
@@ -33,7 +33,7 @@ type Credential struct {
 func (c *Credential) Write() error {
 	// Round drops the monotonic reading: a certificate's dates go by the wall clock.
 	now := time.Now().Round(0)
-	pair, err := c.Authority.Issue(c.Subject, c.Lifetime)
+	pair, err := c.CA.Issue(c.Subject, c.Lifetime)
 	if err != nil {
 		return err
 	}
@@ -62,7 +62,7 @@ func (c *Credential) KeepFresh(ctx context.Context) {
 		if age := now.Sub(c.issuedAt); age >= 0 && age < period {
 			return
 		}
-		if err := c.Authority.CheckDates(now); err != nil {
+		if err := c.CA.CheckDates(now); err != nil {
 			klog.FromContext(ctx).Error(err, "Cannot renew a certificate; if the clock is right, restart the server, which renews its own CAs", "path", c.Path)
 		} else if err := c.Write(); err != nil {
 			klog.FromContext(ctx).Error(err, "Cannot renew a certificate", "path", c.Path)

@@ -12,7 +12,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 )
 
-// Role is the one thing that an authority's certificates are good for.
+// Role is the one thing that a CA's certificates are good for.
 type Role string
 
 // The roles.
@@ -29,76 +29,100 @@ var roles = []Role{Serving, Admin, PeerRole, Replica, Balancer}
 func (r Role) certFile() string { return string(r) + "-ca.crt" }
 func (r Role) keyFile() string  { return string(r) + "-ca.key" }
 
-// Set has an authority for every role.
-type Set map[Role]*Authority
+// Set has a CA for every role.
+type Set map[Role]*CA
 
-// Dir is where the authorities of a data directory are kept.
+// Dir is where the CAs of a data directory are kept.
 func Dir(dataDir string) string { return filepath.Join(dataDir, "pki") }
 
-// Load reads one authority from dir.
-func Load(dir string, role Role) (*Authority, error) {
-	cert, err := os.ReadFile(filepath.Join(dir, role.certFile()))
+// Load reads one CA from dir.
+func Load(dir string, role Role) (*CA, error) {
+	cert, err := readPEM(CertPath(dir, role))
 	if err != nil {
 		return nil, err
 	}
-	key, err := os.ReadFile(filepath.Join(dir, role.keyFile()))
+	key, err := readPEM(filepath.Join(dir, role.keyFile()))
 	if err != nil {
-		// Not wrapped: a certificate without its key must not pass for an absent authority.
+		// Not wrapped with %w: Open would take a missing key for a missing CA, and replace it.
 		return nil, fmt.Errorf("%s has no usable key: %s", role.certFile(), err.Error())
 	}
-	authority, err := parseAuthority(KeyPair{Cert: bytes.TrimPrefix(cert, []byte("\ufeff")), Key: bytes.TrimPrefix(key, []byte("\ufeff"))})
+	ca, err := parseCA(KeyPair{Cert: cert, Key: key})
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", filepath.Join(dir, role.certFile()), err)
+		return nil, fmt.Errorf("%s: %w", CertPath(dir, role), err)
 	}
-	return authority, nil
+	return ca, nil
 }
 
-// Open reads the authorities in dir, making those that are absent and renewing
+// Open reads the CAs in dir, making those that are absent and renewing
 // those that are ageing or not valid yet.
 func Open(dir string, now time.Time) (Set, error) {
 	set := Set{}
 	for _, role := range roles {
-		authority, err := Load(dir, role)
+		ca, err := Load(dir, role)
 		switch {
 		case errors.Is(err, fs.ErrNotExist):
-			authority, err = newAuthority(role, now)
+			ca, err = newCA(role, now)
 		case err == nil:
-			authority, err = authority.renewed(now)
+			ca, err = ca.renewed(now)
 		}
 		if err != nil {
 			return nil, err
 		}
-		set[role] = authority
+		set[role] = ca
 	}
 	return set, set.Save(dir)
 }
 
-// Save writes the authorities that differ from those in dir.
+// Save writes the CAs that differ from those in dir.
 func (s Set) Save(dir string) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	for role, authority := range s {
+	for role, ca := range s {
 		old, err := Load(dir, role)
-		if err == nil && old.cert.Equal(authority.cert) {
+		if err == nil && old.cert.Equal(ca.cert) {
 			continue
 		}
-		certPath := filepath.Join(dir, role.certFile())
-		// The certificate marks a complete pair, so a crash must not leave it beside another key.
-		if err == nil && !bytes.Equal(old.cert.RawSubjectPublicKeyInfo, authority.cert.RawSubjectPublicKeyInfo) {
+		certPath := CertPath(dir, role)
+		// Load trusts the key beside a certificate. Remove the old certificate first,
+		// so that a crash cannot leave it beside the new key.
+		if err == nil && !bytes.Equal(old.cert.RawSubjectPublicKeyInfo, ca.cert.RawSubjectPublicKeyInfo) {
 			if err := os.Remove(certPath); err != nil {
 				return err
 			}
 		}
-		if err := atomicfile.Write(filepath.Join(dir, role.keyFile()), authority.Key, 0o600); err != nil {
+		if err := atomicfile.Write(filepath.Join(dir, role.keyFile()), ca.Key, 0o600); err != nil {
 			return err
 		}
-		if err := atomicfile.Write(certPath, authority.Cert, 0o644); err != nil {
+		if err := atomicfile.Write(certPath, ca.Cert, 0o644); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// CertPath is the file in dir with the certificate of a role's authority.
+// MergeInto adds to the data of a Secret the CAs that it lacks, and renews those in it
+// that are ageing. It returns the CAs that the data then has, and whether it changed.
+func (s Set) MergeInto(data map[string][]byte, now time.Time) (merged Set, changed bool, err error) {
+	merged = Set{}
+	for role, ca := range s {
+		var stored *CA
+		if cert, ok := data[role.certFile()]; ok {
+			if stored, err = parseCA(KeyPair{Cert: cert, Key: data[role.keyFile()]}); err != nil {
+				return nil, false, fmt.Errorf("%s: %w", role.certFile(), err)
+			}
+			if ca, err = stored.renewed(now); err != nil {
+				return nil, false, err
+			}
+		}
+		if ca != stored {
+			data[role.certFile()], data[role.keyFile()] = ca.Cert, ca.Key
+			changed = true
+		}
+		merged[role] = ca
+	}
+	return merged, changed, nil
+}
+
+// CertPath is the file in dir with the certificate of a role's CA.
 func CertPath(dir string, role Role) string { return filepath.Join(dir, role.certFile()) }

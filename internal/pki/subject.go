@@ -47,7 +47,7 @@ func (s Subject) template() *x509.Certificate {
 
 const peerScheme = "peer-apiserver"
 
-// Peer is what a peer's certificate fixes at issue. It travels as the URI
+// Peer is what a peer's certificate allows it to register. The certificate carries it as the URI
 // peer-apiserver://peer?namespace=NS&name=NAME&labels=K=V,K=V&address=IP.
 type Peer struct {
 	Namespace, Name string
@@ -69,7 +69,7 @@ func (p Peer) Subject() Subject {
 	}
 }
 
-// PeerOf reads a peer's rights from a certificate that the caller has verified.
+// PeerOf reads a Peer from a certificate. It does not verify the certificate.
 func PeerOf(cert *x509.Certificate) (Peer, error) {
 	if len(cert.URIs) != 1 || cert.URIs[0].Scheme != peerScheme {
 		return Peer{}, errors.New("the certificate names no peer")

@@ -33,7 +33,9 @@ const (
 
 type httpCheck struct {
 	request []byte
-	tls     *tls.Config
+	target  Target
+	// tls is nil for plain HTTP.
+	tls *tls.Config
 }
 
 func newHTTPCheck(action *v1alpha1.HTTPGetAction, address netip.AddrPort, target Target) (*httpCheck, error) {
@@ -56,14 +58,13 @@ func newHTTPCheck(action *v1alpha1.HTTPGetAction, address netip.AddrPort, target
 		return nil, fmt.Errorf("httpGet: %w", err)
 	}
 
-	check := &httpCheck{request: wire.Bytes()}
+	check := &httpCheck{request: wire.Bytes(), target: target}
 	if action.Scheme != v1alpha1.URISchemeHTTPS {
 		return check, nil
 	}
 	check.tls = &tls.Config{
-		ServerName:           cmp.Or(action.ServerName, address.Addr().String()),
-		InsecureSkipVerify:   len(action.CABundle) == 0,
-		GetClientCertificate: target.ClientCertificate,
+		ServerName:         cmp.Or(action.ServerName, address.Addr().String()),
+		InsecureSkipVerify: len(action.CABundle) == 0,
 	}
 	if len(action.CABundle) > 0 {
 		check.tls.RootCAs = x509.NewCertPool()
@@ -74,10 +75,23 @@ func newHTTPCheck(action *v1alpha1.HTTPGetAction, address netip.AddrPort, target
 	return check, nil
 }
 
+// currentTLS adds the target's CAs and certificate, which may differ at each check.
+func (c *httpCheck) currentTLS() *tls.Config {
+	config := c.tls.Clone()
+	if c.target.RootCAs != nil {
+		config.RootCAs, config.InsecureSkipVerify = c.target.RootCAs(), false
+	}
+	if c.target.ClientCertificate != nil {
+		// Unlike Certificates, this sends the certificate even if the server does not list its CA.
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.target.ClientCertificate(), nil }
+	}
+	return config
+}
+
 func (c *httpCheck) exchange(ctx context.Context, tcp *net.TCPConn) error {
 	var conn net.Conn = tcp
 	if c.tls != nil {
-		secure := tls.Client(conn, c.tls)
+		secure := tls.Client(conn, c.currentTLS())
 		if err := secure.HandshakeContext(ctx); err != nil {
 			return describeHandshake(err, secure.ConnectionState())
 		}

@@ -196,7 +196,7 @@ func TestHTTPSPresentsOnlyTheCallersCertificate(t *testing.T) {
 	action, target := v1alpha1.HTTPGetAction{Scheme: v1alpha1.URISchemeHTTPS}, targetOf(server.Listener)
 	expect(t, get(t, action, target), v1alpha1.ProbeFailure, "")
 
-	target.ClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &server.TLS.Certificates[0], nil }
+	target.ClientCertificate = func() *tls.Certificate { return &server.TLS.Certificates[0] }
 	expect(t, get(t, action, target), v1alpha1.ProbeSuccess, "")
 }
 

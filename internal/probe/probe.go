@@ -10,6 +10,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -41,8 +42,11 @@ type Target struct {
 	// DefaultPort is used if the probe gives none. Zero means the first TCP port of Ports.
 	DefaultPort uint16
 
-	// ClientCertificate, if set, supplies the certificate for an HTTPS server that asks for one.
-	ClientCertificate func(*tls.CertificateRequestInfo) (*tls.Certificate, error)
+	// ClientCertificate, if set, is called whenever an HTTPS server asks for a certificate.
+	ClientCertificate func() *tls.Certificate
+
+	// RootCAs, if set, is called for each HTTPS check, and takes the place of the probe's caBundle.
+	RootCAs func() *x509.CertPool
 
 	// Preamble is sent first on each connection, as a PROXY protocol header must be.
 	Preamble []byte

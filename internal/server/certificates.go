@@ -35,7 +35,7 @@ func (s *Server) openCertificates(ctx context.Context) (err error) {
 	if namespace, name, ok := strings.Cut(s.options.CASecret, "/"); ok {
 		ctx, cancel := context.WithTimeout(ctx, startupTimeout)
 		defer cancel()
-		if s.authorities, err = s.authorities.Share(ctx, s.host.client.CoreV1().Secrets(namespace), name, time.Now()); err != nil {
+		if s.authorities, err = shareCAs(ctx, s.authorities, s.host.client.CoreV1().Secrets(namespace), name); err != nil {
 			return fmt.Errorf("--ca-secret %s: %w", s.options.CASecret, err)
 		}
 		// The issue command reads them from there.
@@ -58,7 +58,7 @@ func (s *Server) openCertificates(ctx context.Context) (err error) {
 }
 
 func (s *Server) issueToSelf(path string, role pki.Role, subject pki.Subject) error {
-	return s.keepFresh(&pki.Credential{Path: path, Authority: s.authorities[role], Subject: subject, Lifetime: s.options.CertificateLifetime})
+	return s.keepFresh(&pki.Credential{Path: path, CA: s.authorities[role], Subject: subject, Lifetime: s.options.CertificateLifetime})
 }
 
 func (s *Server) keepFresh(credential *pki.Credential) error {
@@ -70,10 +70,10 @@ func (s *Server) keepFresh(credential *pki.Credential) error {
 func (s *Server) writeAdminKubeconfig() error {
 	url := s.options.localURL()
 	return s.keepFresh(&pki.Credential{
-		Path:      AdminKubeconfigPath(s.options.DataDir),
-		Authority: s.authorities[pki.Admin],
-		Subject:   pki.Subject{Name: "admin", Client: true},
-		Lifetime:  adminKubeconfigLifetime,
-		Encode:    func(pair pki.KeyPair) ([]byte, error) { return pki.Kubeconfig(url, s.servingCA, pair, "") },
+		Path:     AdminKubeconfigPath(s.options.DataDir),
+		CA:       s.authorities[pki.Admin],
+		Subject:  pki.Subject{Name: "admin", Client: true},
+		Lifetime: adminKubeconfigLifetime,
+		Encode:   func(pair pki.KeyPair) ([]byte, error) { return pki.Kubeconfig(url, s.servingCA, pair, "") },
 	})
 }

@@ -12,7 +12,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/liveness"
-	"github.com/peer-apiserver/peer-apiserver/internal/probe"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
 )
@@ -24,7 +24,7 @@ type leader struct {
 	livenessMetrics *liveness.Metrics
 	bindingMetrics  *binding.Metrics
 	// probeCertificate is nil unless the flags give one.
-	probeCertificate func(*tls.CertificateRequestInfo) (*tls.Certificate, error)
+	probeCertificate func() *tls.Certificate
 }
 
 func (s *Server) addControlLoops(ctx context.Context) error {
@@ -36,7 +36,7 @@ func (s *Server) addControlLoops(ctx context.Context) error {
 	}
 	if s.options.ProbeCertFile != "" {
 		var err error
-		if l.probeCertificate, err = probe.CertificateFiles(s.options.ProbeCertFile, s.options.ProbeKeyFile); err != nil {
+		if l.probeCertificate, err = pki.FollowKeyPair(s.options.ProbeCertFile, s.options.ProbeKeyFile); err != nil {
 			return fmt.Errorf("--probe-client-cert-file and --probe-client-key-file: %w", err)
 		}
 	}

@@ -184,7 +184,7 @@ func (s *testServer) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 
 func (s *testServer) handle(handler http.HandlerFunc) { s.handler.Store(&handler) }
 
-func (s *testServer) writeCertificates(ca *pki.Authority, name string) {
+func (s *testServer) writeCertificates(ca *pki.CA, name string) {
 	pair := issue(s.T, ca, pki.Subject{Name: name, Client: true})
 	must(s.T, atomicfile.Write(s.config.CAFile, ca.Cert, 0o600))
 	must(s.T, atomicfile.Write(s.config.CertFile, append(pair.Cert, pair.Key...), 0o600))
@@ -286,7 +286,7 @@ func wantRetryLater(t *testing.T, a answer, why string) {
 	}
 }
 
-func issue(t *testing.T, ca *pki.Authority, subject pki.Subject) pki.KeyPair {
+func issue(t *testing.T, ca *pki.CA, subject pki.Subject) pki.KeyPair {
 	pair, err := ca.Issue(subject, time.Hour)
 	must(t, err)
 	return pair

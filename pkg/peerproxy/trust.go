@@ -8,11 +8,15 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"k8s.io/apiserver/pkg/server/dynamiccertificates"
+	"k8s.io/utils/clock"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 )
 
 const (
@@ -20,9 +24,12 @@ const (
 	serverName = "replica.peer-apiserver.io"
 	// dialTimeout includes the handshake, which is where a frozen replica stalls.
 	dialTimeout = 3 * time.Second
+	// verifiedTTL is how long a certificate is still accepted after its CA has expired.
+	verifiedTTL = 10 * time.Second
 )
 
-// trust follows the certificate files. The server's secure serving watches them.
+// trust has the current credentials. The API server's listener uses the same files, so
+// k8s.io/apiserver watches them, and calls Enqueue when they change.
 type trust struct {
 	ca   *dynamiccertificates.DynamicFileCAContent
 	pair *dynamiccertificates.DynamicFileSNIContent
@@ -31,13 +38,12 @@ type trust struct {
 	current   atomic.Pointer[credentials]
 }
 
-// credentials are one state of the files. Connections belong to it, since each
-// goes on showing the certificate that it began with, also after that expires.
+// credentials are one version of the files. Each version has transports of its own,
+// because a connection keeps the certificate that it began with, even once that expires.
 type credentials struct {
 	certificate tls.Certificate
 	options     x509.VerifyOptions
-	// verified maps certificates to their expiry, which saves checking a signature for each request.
-	verified sync.Map
+	verified    *pki.VerifiedCache[struct{}]
 
 	transport *http.Transport
 	// upgrades speaks only HTTP/1.1, as WebSocket and SPDY need.
@@ -59,13 +65,9 @@ func newTrust(caFile, certFile, keyFile string) (t *trust, err error) {
 	if own.certificate.Leaf.Subject.CommonName == "" {
 		return nil, fmt.Errorf("the certificate in %s needs a common name, the same on every replica", certFile)
 	}
-	var chain []*x509.Certificate
-	for _, der := range own.certificate.Certificate {
-		certificate, err := x509.ParseCertificate(der)
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", certFile, err)
-		}
-		chain = append(chain, certificate)
+	chain, err := x509.ParseCertificates(slices.Concat(own.certificate.Certificate...))
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", certFile, err)
 	}
 	if err := own.verify(chain); err != nil {
 		return nil, fmt.Errorf("%s is not a client certificate from the CA in %s: %w", certFile, caFile, err)
@@ -83,7 +85,7 @@ func (t *trust) Enqueue() {
 func (t *trust) reload() (err error) {
 	t.reloading.Lock()
 	defer t.reloading.Unlock()
-	c := &credentials{}
+	c := &credentials{verified: pki.NewVerifiedCache[struct{}](verifiedTTL, clock.RealClock{})}
 	if c.certificate, err = tls.X509KeyPair(t.pair.CurrentCertKeyContent()); err != nil {
 		return err
 	}
@@ -102,29 +104,13 @@ func (c *credentials) verify(chain []*x509.Certificate) error {
 	if len(chain) == 0 {
 		return errors.New("no certificate")
 	}
-	leaf := chain[0]
-	if expiry, ok := c.verified.Load(string(leaf.Raw)); ok && time.Now().Before(expiry.(time.Time)) {
-		return nil
-	}
-	options := c.options
-	options.Intermediates = x509.NewCertPool()
-	for _, intermediate := range chain[1:] {
-		options.Intermediates.AddCert(intermediate)
-	}
-	chains, err := leaf.Verify(options)
+	_, err := c.verified.Verify(chain, func() (struct{}, error) { return struct{}{}, pki.VerifyChain(chain, c.options) })
 	if err != nil {
 		return err
 	}
-	if got, want := leaf.Subject.CommonName, c.certificate.Leaf.Subject.CommonName; got != want || got == "" {
+	if got, want := chain[0].Subject.CommonName, c.certificate.Leaf.Subject.CommonName; got != want || got == "" {
 		return fmt.Errorf("the certificate's common name is %q, and that of replicas is %q", got, want)
 	}
-	expiry := leaf.NotAfter
-	for _, certificate := range chains[0] {
-		if certificate.NotAfter.Before(expiry) {
-			expiry = certificate.NotAfter
-		}
-	}
-	c.verified.Store(string(leaf.Raw), expiry)
 	return nil
 }
 
@@ -140,7 +126,8 @@ func (c *credentials) newTransport(protocols ...string) *http.Transport {
 			MinVersion: tls.VersionTLS12,
 			NextProtos: protocols,
 			ServerName: serverName,
-			// The usual check wants a host name. This one is the same as the far end makes of us.
+			// The built-in check needs a host name, and replicas are reached by changing addresses.
+			// VerifyConnection makes the same check that the other replica makes of this one.
 			InsecureSkipVerify:   true,
 			VerifyConnection:     func(state tls.ConnectionState) error { return c.verify(state.PeerCertificates) },
 			GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &c.certificate, nil },

@@ -41,7 +41,7 @@ type Config struct {
 	// Spared tells whether an expired peer must not be deleted yet.
 	Spared func(*v1alpha1.PeerEndpoint) bool
 	// ProbeCertificate, if set, supplies the client certificate of HTTPS probes.
-	ProbeCertificate func(*tls.CertificateRequestInfo) (*tls.Certificate, error)
+	ProbeCertificate func() *tls.Certificate
 }
 
 // Controller serves one term of leadership.

@@ -16,13 +16,13 @@ import (
 var errLearner = errors.New("it is a learner, and serves no clients until it is promoted")
 
 type checker struct {
-	options    *Options
+	dialer     dialer
 	member     discovery.Member
 	connection *grpc.ClientConn
 }
 
 func (s *source) Checker(member discovery.Member) discovery.Checker {
-	return &checker{options: s.options, member: member}
+	return &checker{dialer: s.dialer, member: member}
 }
 
 // Check passes if the member serves a linearizable read, which takes a quorum.
@@ -34,7 +34,7 @@ func (c *checker) Check(ctx context.Context) (string, error) {
 		if !ok {
 			return "", errors.New("it has no client URL")
 		}
-		connection, err := c.options.dial(ctx, t)
+		connection, err := c.dialer.dial(ctx, t)
 		if err != nil {
 			return "", err
 		}

@@ -3,6 +3,7 @@ package etcd
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"net"
 	"strconv"
 
@@ -11,11 +12,17 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 )
 
+// dialer connects to etcd members. Its functions are nil unless the flags name files.
+type dialer struct {
+	rootCAs           func() *x509.CertPool
+	clientCertificate func() *tls.Certificate
+}
+
 // dial uses plain gRPC. etcd's client would retry, and so hide what a check looks for.
 //
-// It connects before gRPC does, which would log each failure: twice a second for
-// as long as a member is down.
-func (o *Options) dial(ctx context.Context, t target) (*grpc.ClientConn, error) {
+// It makes the first connection itself and hands that to gRPC, because gRPC would log
+// each failure to connect: twice a second for as long as a member is down.
+func (d dialer) dial(ctx context.Context, t target) (*grpc.ClientConn, error) {
 	host := t.host
 	if t.address.IsValid() {
 		host = t.address.String()
@@ -23,11 +30,13 @@ func (o *Options) dial(ctx context.Context, t target) (*grpc.ClientConn, error) 
 	address := net.JoinHostPort(host, strconv.Itoa(int(t.port)))
 	connect, transport := (&net.Dialer{}).DialContext, insecure.NewCredentials()
 	if t.secure {
-		config, err := o.tlsConfig(t.host)
-		if err != nil {
-			return nil, err
+		config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: t.host, NextProtos: []string{"h2"}}
+		if d.rootCAs != nil {
+			config.RootCAs = d.rootCAs()
 		}
-		config.NextProtos = []string{"h2"}
+		if d.clientCertificate != nil {
+			config.Certificates = []tls.Certificate{*d.clientCertificate()}
+		}
 		connect, transport = (&tls.Dialer{Config: config}).DialContext, secured{credentials.NewTLS(config)}
 	}
 	conn, err := connect(ctx, "tcp", address)
@@ -46,7 +55,7 @@ func (o *Options) dial(ctx context.Context, t target) (*grpc.ClientConn, error) 
 		}))
 }
 
-// secured tells gRPC of a handshake that is over. Requests must still say https,
+// secured tells gRPC that the TLS handshake is already done. Requests must still say https,
 // or etcd would not look at the client certificate.
 type secured struct {
 	credentials.TransportCredentials

@@ -1,13 +1,13 @@
 package etcd
 
 import (
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/spf13/pflag"
-	certutil "k8s.io/client-go/util/cert"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 )
 
 // Options are the flags of etcd discovery.
@@ -53,7 +53,7 @@ func (o *Options) Validate() []error {
 	}
 	if (o.CertFile == "") != (o.KeyFile == "") {
 		errs = append(errs, errors.New("--discover-etcd-certfile and --discover-etcd-keyfile must be set together"))
-	} else if _, err := o.tlsConfig(""); err != nil {
+	} else if _, err := o.newDialer(); err != nil {
 		errs = append(errs, err)
 	}
 	return errs
@@ -63,22 +63,12 @@ func (o *Options) hasTLSFiles() bool {
 	return o.CAFile != "" || o.CertFile != "" || o.KeyFile != ""
 }
 
-// tlsConfig reads the files, and is called for each connection so that they can be rotated.
-func (o *Options) tlsConfig(serverName string) (*tls.Config, error) {
-	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: serverName}
-	if o.CAFile != "" {
-		pool, err := certutil.NewPool(o.CAFile)
-		if err != nil {
-			return nil, fmt.Errorf("--discover-etcd-cafile: %w", err)
-		}
-		config.RootCAs = pool
+func (o *Options) newDialer() (d dialer, err error) {
+	if d.rootCAs, err = pki.FollowCAs(o.CAFile); err != nil {
+		return d, fmt.Errorf("--discover-etcd-cafile: %w", err)
 	}
-	if o.CertFile != "" {
-		pair, err := tls.LoadX509KeyPair(o.CertFile, o.KeyFile)
-		if err != nil {
-			return nil, fmt.Errorf("--discover-etcd-certfile and --discover-etcd-keyfile: %w", err)
-		}
-		config.Certificates = []tls.Certificate{pair}
+	if d.clientCertificate, err = pki.FollowKeyPair(o.CertFile, o.KeyFile); err != nil {
+		return d, fmt.Errorf("--discover-etcd-certfile and --discover-etcd-keyfile: %w", err)
 	}
-	return config, nil
+	return d, nil
 }

@@ -54,7 +54,7 @@ func New(config Config) (*discovery.Loop, error) {
 }
 
 type source struct {
-	options *Options
+	dialer  dialer
 	seeds   []target
 	resolve func(ctx context.Context, host string) ([]netip.Addr, error)
 
@@ -63,8 +63,12 @@ type source struct {
 }
 
 func newSource(options *Options) (*source, error) {
+	dialer, err := options.newDialer()
+	if err != nil {
+		return nil, err
+	}
 	s := &source{
-		options: options,
+		dialer: dialer,
 		resolve: func(ctx context.Context, host string) ([]netip.Addr, error) {
 			return net.DefaultResolver.LookupNetIP(ctx, "ip", host)
 		},
@@ -144,7 +148,7 @@ func (s *source) askAll(ctx context.Context, known []discovery.Member) answer {
 func (s *source) ask(ctx context.Context, t target) answer {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	connection, err := s.options.dial(ctx, t)
+	connection, err := s.dialer.dial(ctx, t)
 	if err != nil {
 		return answer{err: fmt.Errorf("%s: %w", t, err)}
 	}

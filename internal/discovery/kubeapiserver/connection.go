@@ -11,6 +11,8 @@ import (
 	"slices"
 
 	"k8s.io/client-go/rest"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 )
 
 // inClusterName is in the certificate of every conforming kube-apiserver.
@@ -75,11 +77,7 @@ func connect(host *rest.Config, endpoint netip.AddrPort, verified func(dnsNames 
 }
 
 func verify(chain []*x509.Certificate, roots *x509.CertPool, names []string) error {
-	intermediates := x509.NewCertPool()
-	for _, certificate := range chain[1:] {
-		intermediates.AddCert(certificate)
-	}
-	if _, err := chain[0].Verify(x509.VerifyOptions{Roots: roots, Intermediates: intermediates}); err != nil {
+	if err := pki.VerifyChain(chain, x509.VerifyOptions{Roots: roots}); err != nil {
 		return fmt.Errorf("verifying its certificate against the cluster's CA: %w", err)
 	}
 	if !slices.ContainsFunc(names, func(name string) bool { return chain[0].VerifyHostname(name) == nil }) {

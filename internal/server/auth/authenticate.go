@@ -1,16 +1,15 @@
 package auth
 
 import (
-	"crypto/sha256"
 	"crypto/subtle"
 	"crypto/x509"
 	"fmt"
+	"math"
 	"net/http"
-	"time"
 
-	"k8s.io/apimachinery/pkg/util/cache"
 	"k8s.io/apiserver/pkg/authentication/authenticator"
 	"k8s.io/apiserver/pkg/authentication/user"
+	"k8s.io/utils/clock"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 )
@@ -28,56 +27,47 @@ func Loopback(token string) authenticator.Request {
 }
 
 // Admins recognises certificates from the admin authority.
-func Admins(ca *pki.Authority) authenticator.Request {
+func Admins(ca *pki.CA) authenticator.Request {
 	return newCertificates(ca, func(cert *x509.Certificate) (user.Info, error) {
 		return newAdminUser(cert.Subject.CommonName), nil
 	})
 }
 
 // Peers recognises certificates from the peer authority.
-func Peers(ca *pki.Authority) authenticator.Request {
+func Peers(ca *pki.CA) authenticator.Request {
 	return newCertificates(ca, func(cert *x509.Certificate) (user.Info, error) {
 		peer, err := pki.PeerOf(cert)
 		return newPeerUser(peer), err
 	})
 }
 
-// rememberedCertificates is well above the peers that one replica serves.
-const rememberedCertificates = 1 << 16
-
-// certificates remembers what it has verified until that expires. The library's
-// x509 authenticator checks the signature on every request, which would be the
-// largest cost of a heartbeat.
+// certificates authenticates the clients of one of our own CAs.
 type certificates struct {
-	ca       *pki.Authority
+	ca       *pki.CA
 	identify func(*x509.Certificate) (user.Info, error)
-	verified *cache.LRUExpireCache
+	verified *pki.VerifiedCache[user.Info]
 }
 
-func newCertificates(ca *pki.Authority, identify func(*x509.Certificate) (user.Info, error)) *certificates {
-	return &certificates{ca: ca, identify: identify, verified: cache.NewLRUExpireCache(rememberedCertificates)}
+func newCertificates(ca *pki.CA, identify func(*x509.Certificate) (user.Info, error)) *certificates {
+	// Our CAs change only at a restart, so a certificate stays verified until it expires.
+	return &certificates{ca: ca, identify: identify, verified: pki.NewVerifiedCache[user.Info](math.MaxInt64, clock.RealClock{})}
 }
 
 func (c *certificates) AuthenticateRequest(req *http.Request) (*authenticator.Response, bool, error) {
-	if req.TLS == nil || len(req.TLS.PeerCertificates) == 0 {
+	if req.TLS == nil || len(req.TLS.PeerCertificates) == 0 || !c.ca.NamedAsIssuerOf(req.TLS.PeerCertificates[0]) {
 		return nil, false, nil
 	}
-	cert := req.TLS.PeerCertificates[0]
-	if !c.ca.NamedAsIssuerOf(cert) {
-		return nil, false, nil
-	}
-	key := sha256.Sum256(cert.Raw)
-	if info, ok := c.verified.Get(key); ok {
-		return &authenticator.Response{User: info.(user.Info)}, true, nil
-	}
-	options := x509.VerifyOptions{Roots: c.ca.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
-	if _, err := cert.Verify(options); err != nil {
-		return nil, false, fmt.Errorf("certificate of %q: %w", cert.Subject.CommonName, err)
-	}
-	info, err := c.identify(cert)
+	// Our CAs sign no intermediates.
+	leaf := req.TLS.PeerCertificates[:1]
+	info, err := c.verified.Verify(leaf, func() (user.Info, error) {
+		options := x509.VerifyOptions{Roots: c.ca.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+		if err := pki.VerifyChain(leaf, options); err != nil {
+			return nil, fmt.Errorf("certificate of %q: %w", leaf[0].Subject.CommonName, err)
+		}
+		return c.identify(leaf[0])
+	})
 	if err != nil {
 		return nil, false, err
 	}
-	c.verified.Add(key, info, time.Until(cert.NotAfter))
 	return &authenticator.Response{User: info}, true, nil
 }

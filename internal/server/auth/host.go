@@ -1,12 +1,11 @@
 package auth
 
 import (
-	"crypto/sha256"
+	"errors"
 	"net/http"
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/cache"
 	"k8s.io/apiserver/pkg/authentication/authenticator"
 	"k8s.io/apiserver/pkg/authentication/authenticatorfactory"
 	"k8s.io/apiserver/pkg/authentication/group"
@@ -14,21 +13,23 @@ import (
 	"k8s.io/apiserver/pkg/authentication/request/x509"
 	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/utils/clock"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 )
 
-// hostCertificateMemory is how long a certificate outlasts the host's trust in its
-// CA. The library remembers a token for as long.
-const hostCertificateMemory = 10 * time.Second
+// hostCertificateTTL is how long a certificate is still accepted after the host cluster
+// has stopped trusting its CA. The library caches a token for as long.
+const hostCertificateTTL = 10 * time.Second
 
 // Host gives the answers of the library's delegated authenticator, without
 // verifying the same certificate for every request. frontProxy may be nil.
 func Host(delegated authenticator.Request, frontProxy *authenticatorfactory.RequestHeaderConfig, clock clock.PassiveClock) authenticator.Request {
-	h := &host{delegated: delegated, frontProxy: frontProxy, clients: remember(delegated, clock)}
+	h := &host{delegated: delegated, frontProxy: frontProxy, clients: cacheByCertificate(delegated, clock)}
 	if frontProxy != nil {
 		trusted := authenticator.RequestFunc(func(*http.Request) (*authenticator.Response, bool, error) {
 			return &authenticator.Response{User: &user.DefaultInfo{}}, true, nil
 		})
-		h.proxies = remember(x509.NewDynamicCAVerifier(frontProxy.CAContentProvider.VerifyOptions, trusted, frontProxy.AllowedClientNames), clock)
+		h.proxies = cacheByCertificate(x509.NewDynamicCAVerifier(frontProxy.CAContentProvider.VerifyOptions, trusted, frontProxy.AllowedClientNames), clock)
 		h.headers = group.NewAuthenticatedGroupAdder(headerrequest.NewDynamic(
 			frontProxy.UsernameHeaders, frontProxy.UIDHeaders, frontProxy.GroupHeaders, frontProxy.ExtraHeaderPrefixes))
 	}
@@ -38,7 +39,7 @@ func Host(delegated authenticator.Request, frontProxy *authenticatorfactory.Requ
 type host struct {
 	delegated, headers authenticator.Request
 	frontProxy         *authenticatorfactory.RequestHeaderConfig
-	clients, proxies   *remembered
+	clients, proxies   *certificateUsers
 }
 
 // AuthenticateRequest keeps the library's order: the front proxy, a client's own certificate, the rest.
@@ -62,38 +63,29 @@ func (h *host) namesUser(req *http.Request) bool {
 	})
 }
 
-// remembered keeps whom an authenticator has taken a chain of certificates for.
-type remembered struct {
-	inner authenticator.Request
-	clock clock.PassiveClock
-	users *cache.LRUExpireCache
+// certificateUsers caches the user that an authenticator finds for a chain of certificates.
+type certificateUsers struct {
+	inner    authenticator.Request
+	verified *pki.VerifiedCache[user.Info]
 }
 
-func remember(inner authenticator.Request, clock clock.PassiveClock) *remembered {
-	return &remembered{inner: inner, clock: clock, users: cache.NewLRUExpireCacheWithClock(rememberedCertificates, clock)}
+func cacheByCertificate(inner authenticator.Request, clock clock.PassiveClock) *certificateUsers {
+	return &certificateUsers{inner: inner, verified: pki.NewVerifiedCache[user.Info](hostCertificateTTL, clock)}
 }
+
+var errNoCertificateUser = errors.New("the certificate names no user")
 
 // identify returns nil unless the certificates alone authenticate the request.
-func (r *remembered) identify(req *http.Request) user.Info {
-	hash := sha256.New()
-	for _, cert := range req.TLS.PeerCertificates {
-		hash.Write(cert.Raw)
-	}
-	key := [sha256.Size]byte(hash.Sum(nil))
-	if info, ok := r.users.Get(key); ok {
-		return info.(user.Info)
-	}
-	// With no headers, no token's user can be remembered for the certificate.
-	bare := req.WithContext(req.Context())
-	bare.Header = http.Header{}
-	response, ok, err := r.inner.AuthenticateRequest(bare)
-	if err != nil || !ok || response.User.GetName() == user.Anonymous {
-		return nil
-	}
-	memory := hostCertificateMemory
-	for _, cert := range req.TLS.PeerCertificates {
-		memory = min(memory, cert.NotAfter.Sub(r.clock.Now()))
-	}
-	r.users.Add(key, response.User, memory)
-	return response.User
+func (c *certificateUsers) identify(req *http.Request) user.Info {
+	info, _ := c.verified.Verify(req.TLS.PeerCertificates, func() (user.Info, error) {
+		// Drop the headers, or a token's user could be cached for the certificate.
+		bare := req.WithContext(req.Context())
+		bare.Header = http.Header{}
+		response, ok, err := c.inner.AuthenticateRequest(bare)
+		if err != nil || !ok || response.User.GetName() == user.Anonymous {
+			return nil, errNoCertificateUser
+		}
+		return response.User, nil
+	})
+	return info
 }

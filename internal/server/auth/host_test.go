@@ -151,12 +151,12 @@ func TestHostCertificatesAreRememberedBriefly(t *testing.T) {
 			}
 			start := f.clock.Now()
 			use(start, 1)
-			use(start.Add(hostCertificateMemory), 1)
-			use(start.Add(hostCertificateMemory+time.Nanosecond), 2)
+			use(start.Add(hostCertificateTTL), 1)
+			use(start.Add(hostCertificateTTL+time.Nanosecond), 2)
 
 			trusted := ca.CAContentProvider
 			ca.CAContentProvider = newTestCA(t, "successor")
-			f.clock.SetTime(f.clock.Now().Add(hostCertificateMemory + time.Nanosecond))
+			f.clock.SetTime(f.clock.Now().Add(hostCertificateTTL + time.Nanosecond))
 			if info := userOf(f.ours, certificate, header); info != nil {
 				t.Errorf("a certificate of a replaced CA is still %v", info)
 			}
