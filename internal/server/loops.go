@@ -56,7 +56,7 @@ func (l *loops) build(ctx context.Context) error {
 		if err := l.add(bindings, err); err != nil {
 			return err
 		}
-		spared = bindings.Spares
+		spared = bindings.KeepsLostPeer
 	}
 	return errors.Join(
 		l.add(liveness.New(liveness.Config{

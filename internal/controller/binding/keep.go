@@ -32,9 +32,9 @@ func keepsBackends(binding *v1alpha1.LBBinding) bool {
 	return binding.Spec.OnLivenessLoss != v1alpha1.LivenessLossRemoveBackends
 }
 
-// Spares tells whether a binding keeps a lost peer, or may be about to: the peers
+// KeepsLostPeer tells whether a binding keeps a lost peer, or may be about to: the peers
 // of one outage expire over as much as a lease duration.
-func (c *Controller) Spares(peer *v1alpha1.PeerEndpoint) bool {
+func (c *Controller) KeepsLostPeer(peer *v1alpha1.PeerEndpoint) bool {
 	if !c.started.Load() {
 		return true
 	}
