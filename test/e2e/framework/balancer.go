@@ -29,7 +29,18 @@ type Balancer struct {
 // NewBalancer plans a peer-balancer on a host, or with nil on loopback.
 func NewBalancer(t testing.TB, host *Host) *Balancer {
 	t.Helper()
-	b := &Balancer{Address: addressOf("", host), StateDir: TempDir(t), host: host}
+	return newBalancer(t, addressOf("", host), host)
+}
+
+// NewBalancerAt is NewBalancer on another IP of the tests' own network namespace, such as 127.0.0.2.
+func NewBalancerAt(t testing.TB, address string) *Balancer {
+	t.Helper()
+	return newBalancer(t, address, nil)
+}
+
+func newBalancer(t testing.TB, address string, host *Host) *Balancer {
+	t.Helper()
+	b := &Balancer{Address: address, StateDir: TempDir(t), host: host}
 	b.HAProxy, b.listen = HAProxyIn(t, filepath.Join(b.StateDir, "haproxy")), b.At(FreePort())
 	return b
 }

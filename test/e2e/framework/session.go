@@ -5,6 +5,7 @@ package framework
 import (
 	"bufio"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -27,7 +28,13 @@ type Session struct {
 // OpenSession connects, and makes one request.
 func OpenSession(t testing.TB, address string) *Session {
 	t.Helper()
-	conn, err := net.DialTimeout("tcp", address, Timeout)
+	return OpenSessionFrom(t, "", address)
+}
+
+// OpenSessionFrom is OpenSession from a client IP, such as 127.0.0.9. With an empty one the kernel chooses.
+func OpenSessionFrom(t testing.TB, client, address string) *Session {
+	t.Helper()
+	conn, err := dialerFrom(client).Dial("tcp", address)
 	Must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	s := &Session{Conn: conn, reader: bufio.NewReader(conn)}
@@ -51,9 +58,21 @@ func (s *Session) get() (string, error) {
 // Expect ends the test unless that backend answers another request.
 func (s *Session) Expect(t testing.TB, backend string) {
 	t.Helper()
-	if got, err := s.get(); got != backend {
-		t.Fatalf("the open connection to %s was disturbed: got %q, %v", backend, got, err)
+	Must(t, s.answeredBy(backend))
+}
+
+// Check makes another request, and returns an error unless the session's backend answers it.
+func (s *Session) Check() error { return s.answeredBy(s.Backend) }
+
+func (s *Session) answeredBy(backend string) error {
+	got, err := s.get()
+	if err != nil {
+		return fmt.Errorf("the open connection to %s was cut: %w", backend, err)
 	}
+	if got != backend {
+		return fmt.Errorf("the open connection to %s was answered by %q", backend, got)
+	}
+	return nil
 }
 
 // AwaitCut waits until the other end closes the connection.
