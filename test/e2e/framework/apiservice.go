@@ -12,14 +12,14 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// The Service that a peer-apiserver's own serving certificate covers.
+// These name the Service that peer-apiserver's self-issued serving certificate is valid for.
 const (
 	serviceNamespace = "peer-system"
 	serviceName      = "peer-apiserver"
 )
 
-// APIService says where the host finds an API. The server there needs a certificate
-// for peer-apiserver.peer-system.svc, signed by the CA in CAFile.
+// APIService tells the host cluster where to find an API. The server at that address needs a certificate for
+// peer-apiserver.peer-system.svc, signed by the CA in CAFile.
 type APIService struct {
 	GroupVersion schema.GroupVersion
 	Address      string
@@ -27,8 +27,8 @@ type APIService struct {
 	CAFile       string
 }
 
-// RegisterAPIService creates or changes an APIService, and waits until it is
-// Available and in the host's discovery.
+// RegisterAPIService creates or changes an APIService, and waits until it is Available and appears in the host
+// cluster's discovery.
 func (k *KubeAPIServer) RegisterAPIService(t testing.TB, service APIService) {
 	t.Helper()
 	k.CreateNamespace(t, serviceNamespace)
@@ -55,7 +55,7 @@ spec:
 		base64.StdEncoding.EncodeToString(readFile(t, service.CAFile))))
 
 	k.Await(t, "APIService "+name, func() error {
-		// The host answers 503 here for as long as the APIService is not Available.
+		// The host cluster answers 503 here until the APIService is Available.
 		if _, err := k.Raw(t.Context(), "/apis/"+gv.String()); err != nil {
 			status, _ := k.Raw(t.Context(), "/apis/apiregistration.k8s.io/v1/apiservices/"+name)
 			return fmt.Errorf("%w; %s", err, status[max(0, strings.LastIndex(status, `"conditions"`)):])

@@ -10,8 +10,8 @@ import (
 	"testing"
 )
 
-// Balancer is a peer-balancer. It has a URL before it runs, because the server needs
-// that to start, and the balancer needs a certificate from the server.
+// Balancer is a peer-balancer process. It is set up in two steps, because the server needs its URL to start
+// and it needs a certificate from the server: call NewBalancer, start the server, then call Run.
 type Balancer struct {
 	// Process is nil until Run.
 	*Process
@@ -26,7 +26,8 @@ type Balancer struct {
 	listen string
 }
 
-// NewBalancer plans a peer-balancer on a host, or with nil on loopback.
+// NewBalancer picks the address and state directory of a peer-balancer, but does not start it. It will run on
+// host, or on loopback if host is nil.
 func NewBalancer(t testing.TB, host *Host) *Balancer {
 	t.Helper()
 	return newBalancer(t, addressOf("", host), host)
@@ -45,10 +46,10 @@ func newBalancer(t testing.TB, address string, host *Host) *Balancer {
 	return b
 }
 
-// At returns the address of one of its balancers' ports.
+// At returns the address at which clients reach a binding's port on this balancer host.
 func (b *Balancer) At(port int) string { return HostPort(b.Address, port) }
 
-// URL is where it takes the calls of a remote provider.
+// URL is where the server's remote provider calls this peer-balancer.
 func (b *Balancer) URL() string { return "https://" + b.listen }
 
 // RemoteProvider returns a ProviderConfig whose default provider, "remote", uses the balancers.
@@ -80,7 +81,7 @@ func (b *Balancer) RunWith(t testing.TB, certDir string, flags ...string) {
 	b.WaitListening(t)
 }
 
-// WaitListening waits until it takes calls. Call it after a restart.
+// WaitListening waits until peer-balancer accepts connections at URL. Call it after a restart.
 func (b *Balancer) WaitListening(t testing.TB) {
 	t.Helper()
 	b.Await(t, b.Name+" to listen", func() error { return Dial(b.listen) })

@@ -30,7 +30,7 @@ type CA struct {
 // KeyPair names the files of a certificate and its key.
 type KeyPair struct{ CertFile, KeyFile string }
 
-// NewCA makes a certificate authority.
+// NewCA makes a self-signed CA.
 func NewCA(t testing.TB, name string) *CA {
 	t.Helper()
 	key, _ := newKey(t)
@@ -39,8 +39,8 @@ func NewCA(t testing.TB, name string) *CA {
 	return &CA{File: writeCertificate(t, certificate.Raw), certificate: certificate, key: key}
 }
 
-// Issue makes a certificate that is good for a client with this user name and
-// these groups, and for a server with these DNS names and IPs.
+// Issue makes a certificate that is valid both as a client certificate for this user and these groups, and as
+// a serving certificate for hosts, which are DNS names or IPs.
 func (ca *CA) Issue(t testing.TB, user string, groups []string, hosts ...string) KeyPair {
 	t.Helper()
 	template := &x509.Certificate{

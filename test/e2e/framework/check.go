@@ -52,7 +52,7 @@ func Consistently(t testing.TB, period time.Duration, what string, check func() 
 	}
 }
 
-// TempDir is t.TempDir with a path short enough to hold unix sockets.
+// TempDir is like t.TempDir, but its path is short enough for the length limit on unix socket paths.
 func TempDir(t testing.TB) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "")

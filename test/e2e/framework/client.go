@@ -22,7 +22,7 @@ import (
 	peering "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
 )
 
-// Client is one user's way to one API server.
+// Client bundles the clients and the kubeconfig with which one user calls one API server.
 type Client struct {
 	// Config has no rate limit. Copy it before changing it.
 	Config     *rest.Config
@@ -110,8 +110,8 @@ func (c *Client) Apply(t testing.TB, manifest string, args ...string) string {
 	return out
 }
 
-// Run runs a program to its end, for at most Timeout, and returns its stdout. The
-// error includes its stderr.
+// Run runs a program until it exits, for at most Timeout, and returns its stdout. The error includes its
+// stderr.
 func Run(command Command, stdin string) (string, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	defer cancel()

@@ -23,12 +23,12 @@ type EtcdMember struct {
 	ClientURL, PeerURL string
 }
 
-// EtcdOptions places one member. The zero value is a member on loopback.
+// EtcdOptions configures one member. The zero value is a member on loopback.
 type EtcdOptions struct {
 	// Address defaults to that of Host, or else to loopback.
 	Address string
 	Host    *Host
-	// Flags, as --name=value, are added to the usual ones or replace them.
+	// Flags, as --name=value, are added to the default flags and override those with the same name.
 	Flags []string
 }
 
@@ -41,7 +41,7 @@ func StartEtcd(t testing.TB, members ...EtcdOptions) *Etcd {
 	}
 	e := &Etcd{}
 	for _, options := range members {
-		e.plan(options)
+		e.allocateMember(options)
 	}
 	for i, options := range members {
 		e.start(t, i, "new", options)
@@ -56,7 +56,7 @@ func StartEtcd(t testing.TB, members ...EtcdOptions) *Etcd {
 func (e *Etcd) AddLearner(t testing.TB, options EtcdOptions) (*EtcdMember, uint64) {
 	t.Helper()
 	client := e.Client(t)
-	member := e.plan(options)
+	member := e.allocateMember(options)
 	var added *clientv3.MemberAddResponse
 	// etcd refuses new members until the present ones have been connected for a while.
 	Eventually(t, "etcd to accept a learner", func() (err error) {
@@ -67,7 +67,7 @@ func (e *Etcd) AddLearner(t testing.TB, options EtcdOptions) (*EtcdMember, uint6
 	return member, added.Member.ID
 }
 
-func (e *Etcd) plan(options EtcdOptions) *EtcdMember {
+func (e *Etcd) allocateMember(options EtcdOptions) *EtcdMember {
 	address := addressOf(options.Address, options.Host)
 	member := &EtcdMember{
 		ClientURL: "http://" + HostPort(address, FreePort()),
@@ -118,7 +118,7 @@ func (e *Etcd) URLs() []string {
 	return urls
 }
 
-// Client returns a client of the present members.
+// Client returns a client for the members added so far.
 func (e *Etcd) Client(t testing.TB) *clientv3.Client {
 	t.Helper()
 	client, err := clientv3.New(clientv3.Config{Endpoints: e.URLs()})

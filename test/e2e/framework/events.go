@@ -19,7 +19,7 @@ func (c *Client) Events(t testing.TB, kind, namespace, name string) []string {
 		FieldSelector: "involvedObject.kind=" + kind + ",involvedObject.name=" + name,
 	})
 	Must(t, err)
-	// A name ends in the time, to the nanosecond.
+	// An Event's name ends in its creation time in nanoseconds, so sorting by name sorts by time.
 	slices.SortFunc(list.Items, func(a, b corev1.Event) int { return strings.Compare(a.Name, b.Name) })
 	var reasons []string
 	for _, event := range list.Items {

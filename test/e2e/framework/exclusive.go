@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Exclusive waits for every other test that called it, in any package, and makes them
-// wait until this one ends. It keeps tests that take all the CPU from those with a deadline.
+// Exclusive takes a lock that is shared by all test packages, and keeps it until the test ends. Tests that use
+// all the CPU call it, and so do tests with a tight deadline, so that they never run together.
 func Exclusive(t testing.TB) {
 	t.Helper()
-	// Not in TMPDIR, since each package has its own.
+	// The lock file cannot be in TMPDIR, because each package has its own TMPDIR.
 	lock, err := os.OpenFile(filepath.Join(Root(t), "bin", ".e2e.lock"), os.O_RDONLY|os.O_CREATE, 0o600)
 	Must(t, err)
 	t.Cleanup(func() { _ = lock.Close() })

@@ -17,11 +17,12 @@ import (
 	"time"
 )
 
-// HAProxy looks at an HAProxy from outside, through the state directory that it names.
+// HAProxy is the path of a provider's state directory. Its methods inspect the HAProxy that runs there,
+// through the PID file and the sockets in it.
 type HAProxy string
 
-// HAProxyIn kills the HAProxy of a directory when the test ends. Call it before
-// starting whatever would start HAProxy again.
+// HAProxyIn returns the HAProxy of a state directory, and kills it when the test ends. Cleanups run in reverse
+// order, so call this before starting the provider, which would otherwise restart HAProxy.
 func HAProxyIn(t testing.TB, dir string) HAProxy {
 	h := HAProxy(dir)
 	t.Cleanup(func() { _ = h.Signal(syscall.SIGKILL) })
@@ -47,7 +48,7 @@ func (h HAProxy) Signal(signal syscall.Signal) error {
 	return syscall.Kill(-pid, signal)
 }
 
-// ask waits out a reload, during which the master does not answer.
+// ask retries until the reply contains expected, because the master does not answer during a reload.
 func (h HAProxy) ask(t testing.TB, socket, command, expected string) (reply string) {
 	t.Helper()
 	Eventually(t, "HAProxy to answer "+command, func() error {
@@ -92,7 +93,7 @@ func (h HAProxy) Workers(t testing.TB) (pids []int) {
 	return pids
 }
 
-// Servers returns each server of the current worker that has a weight, as "proxy/name address:port weight".
+// Servers returns the current worker's servers whose weight is above 0, as "proxy/name address:port weight".
 func (h HAProxy) Servers(t testing.TB) (servers []string) {
 	t.Helper()
 	for line := range strings.Lines(h.ask(t, "runtime.sock", "show servers state", "1\n")) {

@@ -19,24 +19,24 @@ import (
 	"k8s.io/client-go/rest"
 )
 
-// KubeOptions describes a kube-apiserver. The zero value is a cluster of its own,
-// on loopback, at the default version of hack/tool.sh.
+// KubeOptions describes a kube-apiserver. The zero value starts a new cluster on loopback, at the default
+// version of hack/tool.sh.
 type KubeOptions struct {
 	// Version is a minor version, such as "1.30".
 	Version string
 	// Etcd defaults to a new one.
 	Etcd *Etcd
-	// Join makes this another server of that one's cluster, with its etcd and CAs.
+	// Join adds this kube-apiserver to the given one's cluster, sharing its etcd and CAs.
 	Join *KubeAPIServer
-	// Address defaults to loopback. Any other is published in default/kubernetes.
+	// Address defaults to loopback. Any other address is published in the endpoints of default/kubernetes.
 	Address string
-	// Port defaults to a free one. Servers of one cluster need the same.
+	// Port defaults to a free one. The kube-apiservers of one cluster must all use the same port.
 	Port int
-	// Hostname gives the server its identity. It defaults to one of its own.
+	// Hostname is what kube-apiserver derives its identity Lease from. It defaults to a unique name.
 	Hostname string
 	// Audit logs every request's metadata for AuditLog.
 	Audit bool
-	// Flags, as --name=value, are added to the usual ones or replace them.
+	// Flags, as --name=value, are added to the default flags and override those with the same name.
 	Flags []string
 }
 
@@ -48,8 +48,8 @@ type KubeAPIServer struct {
 	Etcd    *Etcd
 	Address string
 	Port    int
-	// CA signs the serving certificate and those of users. The former also covers
-	// loopback and kubernetes.default.svc, so it can be verified through a balancer.
+	// CA signs the serving certificate and users' certificates. The serving certificate also covers loopback
+	// and kubernetes.default.svc, so that clients can verify it through a balancer.
 	CA *CA
 
 	frontProxyCA      *CA
@@ -113,7 +113,7 @@ func (k *KubeAPIServer) flags(t testing.TB) []string {
 		"--requestheader-extra-headers-prefix=X-Remote-Extra-",
 		"--proxy-client-cert-file=" + frontProxy.CertFile,
 		"--proxy-client-key-file=" + frontProxy.KeyFile,
-		// Without this, open watches hold up a shutdown for a minute.
+		// Without this, open watches delay a shutdown for a minute.
 		"--shutdown-watch-termination-grace-period=2s",
 	}
 	if k.Address == Loopback {
@@ -122,7 +122,8 @@ func (k *KubeAPIServer) flags(t testing.TB) []string {
 	return flags
 }
 
-// WaitReady waits for readiness, and for the objects that the server makes soon after.
+// WaitReady waits for /readyz, and for the namespace and ConfigMap that kube-apiserver creates just
+// afterwards.
 func (k *KubeAPIServer) WaitReady(t testing.TB) {
 	t.Helper()
 	for _, path := range []string{

@@ -3,10 +3,9 @@
 // Package framework runs real programs for the end-to-end tests: etcd,
 // kube-apiserver, kubectl and this project's binaries.
 //
-// A test package calls Main from TestMain. Its tests then run in network and PID
-// namespaces of their own, so no packet leaves and no process outlives them.
-// Whatever a function here starts is stopped when the calling test ends, and its
-// log is shown after the package's results if the test failed.
+// A test package calls Main from TestMain. Its tests then run in their own network and PID namespaces, so no
+// packet leaves the machine and no process outlives them. Whatever this package starts is stopped when the
+// calling test ends. If the test failed, the end of each process's log is printed after the package's results.
 package framework
 
 import (
@@ -22,8 +21,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The test binary runs three times: outside the namespaces, as their init
-// process, and as the tests. stageVariable tells it which it is.
+// The test binary runs as three processes: one outside the namespaces, one as their init process, and one that
+// runs the tests. The environment variable stageVariable tells each its role.
 const (
 	stageVariable = "PEER_E2E_STAGE"
 	stageInit     = "init"
@@ -32,8 +31,9 @@ const (
 
 // Main runs the tests in fresh namespaces with only lo up, and exits.
 func Main(m *testing.M) {
-	// A parent-death signal follows the thread that forked, and /proc/self follows
-	// the main thread, so this one must neither end nor change namespace.
+	// Pin this goroutine to the main thread, so that no other goroutine can end that thread or move it to
+	// another namespace. Pdeathsig fires when the forking thread ends, and /proc/self refers to the main
+	// thread.
 	runtime.LockOSThread()
 
 	var code int
@@ -65,7 +65,7 @@ func runOutside() (int, error) {
 		return 0, err
 	}
 
-	cmd := self(stageInit)
+	cmd := reexec(stageInit)
 	cmd.Env = append(cmd.Env, "TMPDIR="+dir, toolSocketVariable+"="+socket)
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWPID | unix.CLONE_NEWNS,
@@ -106,7 +106,7 @@ func runInit() (int, error) {
 	if err := ip("link", "set", "lo", "up"); err != nil {
 		return 0, err
 	}
-	tests := self(stageTests)
+	tests := reexec(stageTests)
 	if err := tests.Start(); err != nil {
 		return 0, err
 	}
@@ -125,11 +125,12 @@ func runInit() (int, error) {
 	}
 }
 
-func self(stage string) *exec.Cmd {
+func reexec(stage string) *exec.Cmd {
 	cmd := exec.Command("/proc/self/exe")
 	cmd.Args = os.Args
 	cmd.Env = append(os.Environ(), stageVariable+"="+stage)
-	// Nothing outside is reachable, and a proxy would capture the addresses inside.
+	// Disable any HTTP proxy: it is unreachable from the namespace, but clients would still send requests to
+	// it.
 	cmd.Env = append(cmd.Env, "NO_PROXY=*", "no_proxy=*")
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	return cmd

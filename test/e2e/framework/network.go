@@ -18,7 +18,7 @@ import (
 // Loopback is where everything listens unless it is given an address.
 const Loopback = "127.0.0.1"
 
-// The network namespace is ours alone, so counting is enough to avoid conflicts.
+// Only this process allocates in its network namespace, so counters are enough to avoid conflicts.
 var ports, addresses, hosts atomic.Int32
 
 // FreePort returns a port from 21000 up that no other call returns. It is below
@@ -49,10 +49,10 @@ func NewAddress(t testing.TB) string {
 	return address
 }
 
-// Host is another network namespace, joined to that of the tests by a veth pair.
-// It reaches other hosts and every non-loopback address of the tests.
+// Host simulates another machine. It is a network namespace, joined to the tests' namespace by a veth pair. It
+// can reach other Hosts and every non-loopback address of the tests.
 type Host struct {
-	// Address is the host's own IP.
+	// Address is the machine's own IP.
 	Address string
 
 	// gateway is the IP at the tests' end of the link.
@@ -61,7 +61,7 @@ type Host struct {
 	namespace *os.File
 }
 
-// NewHost makes a host with an address in 203.0.113.0/24.
+// NewHost makes a Host with an address in 203.0.113.0/24.
 func NewHost(t testing.TB) *Host {
 	t.Helper()
 	requireIsolation(t)
@@ -71,7 +71,7 @@ func NewHost(t testing.TB) *Host {
 		Address: fmt.Sprintf("203.0.113.%d", 4*n+2),
 		link:    fmt.Sprintf("veth%d", n),
 	}
-	Must(t, onSpareThread(func() (err error) {
+	Must(t, onThrowawayThread(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return err
 		}
@@ -93,15 +93,15 @@ func NewHost(t testing.TB) *Host {
 	return h
 }
 
-// nobody is a link address that takes no packet.
-const nobody = "02:00:00:00:00:01"
+// unusedMAC belongs to no interface, so packets sent to it are silently dropped.
+const unusedMAC = "02:00:00:00:00:01"
 
-// Cut drops every packet to and from the host. As in a real partition, and unlike
-// with a link that is down, senders get no error.
+// Cut drops every packet to and from h. Senders get no error, as in a real partition. (Taking the link down
+// would give them one.)
 func (h *Host) Cut(t testing.TB) {
 	t.Helper()
-	Must(t, ip("neighbour", "replace", h.Address, "lladdr", nobody, "dev", h.link, "nud", "permanent"))
-	Must(t, h.ip("neighbour", "replace", h.gateway, "lladdr", nobody, "dev", "eth0", "nud", "permanent"))
+	Must(t, ip("neighbour", "replace", h.Address, "lladdr", unusedMAC, "dev", h.link, "nud", "permanent"))
+	Must(t, h.ip("neighbour", "replace", h.gateway, "lladdr", unusedMAC, "dev", "eth0", "nud", "permanent"))
 }
 
 // Heal undoes Cut.
@@ -111,13 +111,13 @@ func (h *Host) Heal(t testing.TB) {
 	Must(t, h.ip("neighbour", "del", h.gateway, "dev", "eth0"))
 }
 
-// CutFrom is Cut between this host and the others alone. All else still reaches each.
+// CutFrom drops only the packets between h and others. All of them stay reachable from everywhere else.
 func (h *Host) CutFrom(t testing.TB, others ...*Host) (heal func()) {
 	t.Helper()
 	each := func(verb string) {
 		for _, other := range others {
 			for from, to := range map[*Host]*Host{h: other, other: h} {
-				Must(t, from.ip("neighbour", verb, to.Address, "lladdr", nobody, "dev", "eth0", "nud", "permanent"))
+				Must(t, from.ip("neighbour", verb, to.Address, "lladdr", unusedMAC, "dev", "eth0", "nud", "permanent"))
 				Must(t, from.ip("route", verb, to.Address, "dev", "eth0"))
 			}
 		}
@@ -126,10 +126,10 @@ func (h *Host) CutFrom(t testing.TB, others ...*Host) (heal func()) {
 	return func() { each("del") }
 }
 
-// Do runs f on the host. Sockets and processes that f makes stay there; goroutines
-// that it starts are not on the host. A nil host is the tests' own namespace.
+// Do runs f in h's network namespace, or in the tests' own if h is nil. Sockets and processes that f creates
+// stay in that namespace, but goroutines that it starts run outside it.
 func (h *Host) Do(f func() error) error {
-	return onSpareThread(func() error {
+	return onThrowawayThread(func() error {
 		if h != nil {
 			if err := unix.Setns(int(h.namespace.Fd()), unix.CLONE_NEWNET); err != nil {
 				return err
@@ -143,8 +143,8 @@ func (h *Host) ip(args ...string) error {
 	return h.Do(func() error { return ip(args...) })
 }
 
-// onSpareThread runs f on a thread that ends with it, so f may change namespaces.
-func onSpareThread(f func() error) error {
+// onThrowawayThread runs f on a thread that ends with it, so f may change namespaces.
+func onThrowawayThread(f func() error) error {
 	done := make(chan error)
 	go func() {
 		runtime.LockOSThread()

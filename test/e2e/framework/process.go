@@ -30,8 +30,7 @@ type Command struct {
 	Hostname string
 }
 
-// Process is a program that a test started. Change its Command to have the next
-// Start run something else.
+// Process is a program that a test started. Changes to its Command take effect at the next Start.
 type Process struct {
 	Command
 
@@ -105,7 +104,7 @@ func (p *Process) Start(t testing.TB) {
 // PID is the process ID of the latest run.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
 
-// Running tells whether the program has not ended. A frozen one is running.
+// Running reports whether the program has started and not yet exited. A frozen program counts as running.
 func (p *Process) Running() bool {
 	select {
 	case <-p.exited:
@@ -191,7 +190,7 @@ func (p *Process) Await(t testing.TB, what string, check func() error) {
 	})
 }
 
-// SetFlags adds arguments of the form --name=value, in place of any with those names.
+// SetFlags adds arguments of the form --name=value, and removes existing arguments with the same names.
 func (c *Command) SetFlags(flags ...string) {
 	for _, flag := range flags {
 		name, _, _ := strings.Cut(flag, "=")

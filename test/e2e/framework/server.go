@@ -23,20 +23,21 @@ const allowedPeers = "127.0.0.0/8,::1/128,192.0.2.0/24,198.51.100.0/24,203.0.113
 // ServerOptions describes a peer-apiserver. The zero value is a standalone one on
 // loopback with embedded etcd.
 type ServerOptions struct {
-	// Kube makes the server aggregated, with this host.
+	// Kube, if set, is the host cluster that aggregates the server.
 	Kube *KubeAPIServer
 	// Etcd replaces the embedded etcd.
 	Etcd *Etcd
-	// Join makes this another replica of that server, with its Kube, Etcd and CAs.
+	// Join makes this another replica of the given server, sharing its Kube, Etcd and CAs.
 	Join *Server
 	// Address defaults to that of Host, or else to loopback.
 	Address string
 	// Port defaults to a free one.
 	Port int
+	// Host is the machine that it runs on. Nil is the tests' own network namespace.
 	Host *Host
-	// ProviderConfig is the content of the --provider-config file, less its apiVersion and kind.
+	// ProviderConfig is the content of the --provider-config file, without its apiVersion and kind.
 	ProviderConfig string
-	// Flags, as --name=value, are added to the usual ones or replace them.
+	// Flags, as --name=value, are added to the default flags and override those with the same name.
 	Flags []string
 	// Env is added to the environment, as NAME=value.
 	Env []string
@@ -51,30 +52,30 @@ type ServerOptions struct {
 type Server struct {
 	*Process
 	*Client
-	// Direct is an administrator's client that never goes through a host.
+	// Direct is an administrator's client that calls the server's own port, bypassing the host cluster.
 	Direct  *Client
 	DataDir string
 	Address string
 	Port    int
 
-	host *KubeAPIServer
+	kube *KubeAPIServer
 	etcd *Etcd
 }
 
-// StartServer starts a peer-apiserver and waits until it is ready. An aggregated
-// one that joins no other is registered with its host.
+// StartServer starts a peer-apiserver and waits until it is ready. For the first replica of an aggregated
+// server, it also registers the APIService in the host cluster.
 func StartServer(t testing.TB, options ServerOptions) *Server {
 	t.Helper()
-	s := &Server{DataDir: cmp.Or(options.DataDir, TempDir(t)), Address: addressOf(options.Address, options.Host), Port: cmp.Or(options.Port, FreePort()), host: options.Kube, etcd: options.Etcd}
+	s := &Server{DataDir: cmp.Or(options.DataDir, TempDir(t)), Address: addressOf(options.Address, options.Host), Port: cmp.Or(options.Port, FreePort()), kube: options.Kube, etcd: options.Etcd}
 	if other := options.Join; other != nil {
 		if other.etcd == nil {
 			t.Fatal("replicas need a shared etcd: set Etcd on the first")
 		}
-		s.host, s.etcd = other.host, other.etcd
+		s.kube, s.etcd = other.kube, other.etcd
 		Must(t, os.CopyFS(s.PKI(""), os.DirFS(other.PKI(""))))
 	}
-	if s.host != nil {
-		s.host.CreateNamespace(t, serviceNamespace)
+	if s.kube != nil {
+		s.kube.CreateNamespace(t, serviceNamespace)
 	}
 	s.Process = Start(t, s.command(t, options))
 
@@ -82,8 +83,8 @@ func StartServer(t testing.TB, options ServerOptions) *Server {
 	s.Direct = NewClient(t, s.directConfig(t))
 	s.WaitReady(t)
 	s.Client = s.Direct
-	if s.host != nil {
-		s.Client = s.host.Client
+	if s.kube != nil {
+		s.Client = s.kube.Client
 		if options.Join == nil {
 			s.Register(t)
 		}
@@ -104,8 +105,8 @@ func (s *Server) command(t testing.TB, options ServerOptions) Command {
 	if command.Path == "" {
 		command.Path = Binary(t, "peer-apiserver")
 	}
-	if s.host != nil {
-		command.SetFlags("--kubeconfig=" + s.host.Kubeconfig)
+	if s.kube != nil {
+		command.SetFlags("--kubeconfig=" + s.kube.Kubeconfig)
 	} else {
 		command.SetFlags("--standalone")
 	}
@@ -123,8 +124,8 @@ func (s *Server) command(t testing.TB, options ServerOptions) Command {
 func (s *Server) directConfig(t testing.TB) *rest.Config {
 	t.Helper()
 	var config *rest.Config
-	if s.host != nil {
-		config = rest.CopyConfig(s.host.Config)
+	if s.kube != nil {
+		config = rest.CopyConfig(s.kube.Config)
 		config.CAFile = s.PKI("serving-ca.crt")
 	} else {
 		kubeconfig := filepath.Join(s.DataDir, "admin.kubeconfig")
@@ -171,21 +172,21 @@ func (s *Server) Issue(t testing.TB, role, name string, flags ...string) string 
 	return output
 }
 
-// Register points the host's APIService at this replica and waits until it is Available.
+// Register points the host cluster's APIService at this replica and waits until it is Available.
 func (s *Server) Register(t testing.TB) {
 	t.Helper()
-	s.host.RegisterAPIService(t, APIService{
+	s.kube.RegisterAPIService(t, APIService{
 		GroupVersion: v1alpha1.SchemeGroupVersion, Address: s.Address, Port: s.Port, CAFile: s.PKI("serving-ca.crt"),
 	})
 }
 
-// Leads tells whether the replica runs the control loops.
+// Leads reports whether the replica is the leader.
 func (s *Server) Leads(t testing.TB) bool {
 	t.Helper()
 	return s.Metric(t, "peer_apiserver_leader") == 1
 }
 
-// Heartbeats counts those that the replica has answered, its own included.
+// Heartbeats returns how many heartbeats the replica has answered, including those for its own PeerEndpoint.
 func (s *Server) Heartbeats(t testing.TB) float64 {
 	t.Helper()
 	return s.Metric(t, "apiserver_request_total", `subresource="lease"`, `verb="POST"`)

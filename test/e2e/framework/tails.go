@@ -16,8 +16,8 @@ const (
 	tailsFile = "tails"
 )
 
-// keepTail sets the end of a log aside until all tests have run. In the test's own
-// output, a dozen of these would bury the message that says why it failed.
+// keepTail saves the end of a log, to be printed after all tests have run. Printed in the test's own output, a
+// dozen logs would bury the failure message.
 func keepTail(t testing.TB, program, log string) {
 	t.Helper()
 	lines := strings.Split(strings.TrimSpace(log), "\n")

@@ -36,7 +36,8 @@ func Binary(t testing.TB, name string) string {
 	return file
 }
 
-// Released is Binary for the last release, which it builds from git history on first use.
+// Released returns the path of a program as it was last released. It builds the release from git history on
+// first use.
 func Released(t testing.TB, name string) string {
 	t.Helper()
 	requireIsolation(t)
@@ -88,8 +89,8 @@ func requestTool(request toolRequest) (string, error) {
 	return response.Path, nil
 }
 
-// serveTools answers requestTool from outside the namespaces, where downloads
-// work. Asking on demand means that only the selected tests' tools are installed.
+// serveTools answers requestTool over a unix socket. It runs outside the namespaces, because downloads need
+// the network. Tools are fetched on demand, so only those that the selected tests need are installed.
 func serveTools(dir string) (socket string, err error) {
 	root, err := findRoot()
 	if err != nil {
@@ -110,7 +111,7 @@ func serveTools(dir string) (socket string, err error) {
 			var request toolRequest
 			if json.NewDecoder(conn).Decode(&request) == nil {
 				if _, ok := known[request]; !ok {
-					known[request] = obtain(root, request)
+					known[request] = installOrBuild(root, request)
 				}
 				_ = json.NewEncoder(conn).Encode(known[request])
 			}
@@ -120,7 +121,7 @@ func serveTools(dir string) (socket string, err error) {
 	return socket, nil
 }
 
-func obtain(root string, request toolRequest) toolResponse {
+func installOrBuild(root string, request toolRequest) toolResponse {
 	var built string
 	cmd := exec.Command(filepath.Join(root, "hack", "tool.sh"), request.Name, request.Version)
 	switch {

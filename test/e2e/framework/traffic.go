@@ -17,7 +17,7 @@ import (
 
 const (
 	requestTimeout = 10 * time.Second
-	// maxLoadDuration ends, with a failure, a load that a stuck test never stops.
+	// maxLoadDuration bounds a Load that a stuck test never stops. Reaching it counts as a failed request.
 	maxLoadDuration = 30 * time.Minute
 )
 
@@ -48,7 +48,7 @@ func StartBackend(t testing.TB, name, address string) *Backend {
 // Close closes the listener and every connection.
 func (b *Backend) Close() { _ = b.server.Close() }
 
-// Dial tells whether a TCP connection can be made.
+// Dial returns nil if a TCP connection can be made.
 func Dial(hostPort string) error {
 	conn, err := net.DialTimeout("tcp", hostPort, time.Second)
 	if err != nil {
@@ -57,8 +57,8 @@ func Dial(hostPort string) error {
 	return conn.Close()
 }
 
-// Get returns the body of a 200 answer. With a nil client it uses a new
-// connection, on which net/http never retries.
+// Get returns the body of a response, and an error unless its status is 200. With a nil client it uses a new
+// connection, so that net/http cannot hide a failure by retrying.
 func Get(client *http.Client, url string) (string, error) {
 	if client == nil {
 		client = &http.Client{Timeout: requestTimeout, Transport: &http.Transport{DisableKeepAlives: true}}
@@ -115,7 +115,7 @@ func StartHTTPLoad(t testing.TB, perSecond int, url string) *Load {
 	return StartLoad(t, perSecond, func(context.Context) (string, error) { return Get(nil, url) })
 }
 
-// StartLoad calls request perSecond times a second until Stop. Each call has ten seconds.
+// StartLoad calls request perSecond times a second until Stop. Each call times out after ten seconds.
 func StartLoad(t testing.TB, perSecond int, request func(context.Context) (answer string, err error)) *Load {
 	t.Helper()
 	requireIsolation(t)

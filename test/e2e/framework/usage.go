@@ -24,10 +24,11 @@ func (p *Process) PeakMiB(t testing.TB) int {
 	return kib >> 10
 }
 
-// CPUTime returns how long the program has computed, which other load does not change.
+// CPUTime returns the CPU time that the program has used. Unlike elapsed time, it does not depend on the
+// machine's load.
 func (p *Process) CPUTime(t testing.TB) time.Duration {
 	t.Helper()
-	// The clock that clock_getcpuclockid(3) would name.
+	// This is the ID of the process's CPU clock, computed as clock_getcpuclockid(3) does.
 	clock := int32(^p.PID()<<3 | 2)
 	var used unix.Timespec
 	Must(t, unix.ClockGettime(clock, &used))

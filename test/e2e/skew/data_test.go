@@ -14,7 +14,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// startReleasedServer runs HAProxy from within the server, so that its state directory is tested too.
+// startReleasedServer starts the release with the haproxy provider in the server's own process, so that the
+// upgrade also covers that provider's state directory.
 func startReleasedServer(t *testing.T) (*framework.Server, framework.HAProxy) {
 	t.Helper()
 	haproxy := framework.HAProxyIn(t, framework.TempDir(t))
@@ -37,7 +38,7 @@ func readStored(t *testing.T, server *framework.Server) stored {
 	bindings, err := server.Peering.LBBindings(namespace).List(t.Context(), metav1.ListOptions{})
 	framework.Must(t, err)
 	for i := range bindings.Items {
-		// A new leader may report more. The balancer's identity must not change.
+		// A new leader may add to the status, so compare only the fields that identify the balancer.
 		binding := &bindings.Items[i]
 		binding.ResourceVersion, binding.ManagedFields = "", nil
 		binding.Status = v1alpha1.LBBindingStatus{LoadBalancerID: binding.Status.LoadBalancerID, AppliedSpec: binding.Status.AppliedSpec}
@@ -52,7 +53,7 @@ func expectStored(t *testing.T, server *framework.Server, want stored) {
 	}
 }
 
-// The agents' and the admin's certificates are from before the upgrade throughout.
+// The agents and the admin keep using the certificates that the release issued.
 func TestSkewDataDirectory(t *testing.T) {
 	t.Parallel()
 	server, haproxy := startReleasedServer(t)

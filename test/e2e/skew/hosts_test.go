@@ -11,8 +11,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// startWithHost starts a server of one version and a balancer host of the other.
-func startWithHost(t *testing.T, v version, flags ...string) (*framework.Server, *framework.Balancer) {
+// startWithBalancerHost starts a server of one version and a balancer host of the other.
+func startWithBalancerHost(t *testing.T, v version, flags ...string) (*framework.Server, *framework.Balancer) {
 	t.Helper()
 	balancer := framework.NewBalancer(t, nil)
 	balancer.Program = v.other().program(t, "peer-balancer")
@@ -21,13 +21,14 @@ func startWithHost(t *testing.T, v version, flags ...string) (*framework.Server,
 	return server, balancer
 }
 
-// The host then changes version in place, which is an upgrade in one case and a rollback in the other.
+// The balancer host starts at the other version than the server, and is then restarted at the server's
+// version. That is an upgrade in one subtest and a rollback in the other.
 func TestSkewHAProxyHost(t *testing.T) {
 	t.Parallel()
 	for _, v := range []version{released, current} {
 		t.Run(fmt.Sprintf("%s server, %s host", v, v.other()), func(t *testing.T) {
 			t.Parallel()
-			server, balancer := startWithHost(t, v)
+			server, balancer := startWithBalancerHost(t, v)
 			site := startSite(t, server)
 			session, master := framework.OpenSession(t, site.address), balancer.HAProxy.Master()
 			site.operate(t, server)
@@ -48,13 +49,14 @@ func TestSkewProxyHost(t *testing.T) {
 	for _, v := range []version{released, current} {
 		t.Run(fmt.Sprintf("%s server, %s host", v, v.other()), func(t *testing.T) {
 			t.Parallel()
-			server, balancer := startWithHost(t, v, "--provider=proxy")
+			server, balancer := startWithBalancerHost(t, v, "--provider=proxy")
 			site := startSite(t, server)
 			site.operate(t, server)
 			site.finish(t, server)
 
-			// The built-in proxy stops with its process, so the traffic has ended first.
-			// With no server, the host can only serve from what the other version saved.
+			// Restarting the built-in proxy interrupts traffic, so site.finish has already stopped the load.
+			// With the server stopped, the balancer host can only serve from the state that the other version
+			// saved.
 			server.Stop(t)
 			v.restartBalancer(t, balancer)
 			awaitAnswers(t, site.address, slices.Collect(maps.Keys(site.steady)))

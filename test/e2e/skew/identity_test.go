@@ -110,7 +110,7 @@ func backendsByClient(t *testing.T, address string) map[string]string {
 // opened before each step must outlast the drain timeout after it.
 func TestSkewSessionsOutlastTheDrainTimeout(t *testing.T) {
 	t.Parallel()
-	server, balancer := startWithHost(t, current)
+	server, balancer := startWithBalancerHost(t, current)
 	addCheckedPeers(t, server)
 	bindings := []struct {
 		name, checkPort string

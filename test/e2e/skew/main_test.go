@@ -46,7 +46,7 @@ func (v version) restartServer(t *testing.T, server *framework.Server) {
 	server.Restart(t)
 	server.WaitReady(t)
 	if v == released {
-		// In a cluster, the release passes /readyz before it has loaded the host's client CAs.
+		// When aggregated, the release passes /readyz before it has loaded the host cluster's client CAs.
 		server.Await(t, "the release to know its admin", func() error {
 			_, err := server.Direct.Raw(t.Context(), "/metrics")
 			return err

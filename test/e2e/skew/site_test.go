@@ -22,7 +22,7 @@ const namespace = "default"
 type site struct {
 	// address is where clients reach the balancer.
 	address string
-	// steady has the time since which each of the two lasting peers has been Ready.
+	// steady maps the two peers that run for the whole test to the time when they became Ready.
 	steady  map[string]metav1.Time
 	traffic *framework.Load
 	joined  int
@@ -86,8 +86,8 @@ func awaitAnswers(t *testing.T, address string, want []string) {
 	framework.Eventually(t, fmt.Sprint("answers from ", want), func() error { return framework.Reaches("http://"+address, want...) })
 }
 
-// operate does a day's work through one replica, with the agent and plug-in of each
-// version: a peer joins, is drained by hand and leaves, and a binding comes and goes.
+// operate runs routine operations through one replica, with the agent and kubectl plug-in of each version: a
+// peer joins, is drained with the plug-in and leaves, and a binding is created and deleted.
 func (s *site) operate(t *testing.T, via *framework.Server) {
 	t.Helper()
 	for _, v := range []version{released, current} {
@@ -122,7 +122,7 @@ func (s *site) operate(t *testing.T, via *framework.Server) {
 	})
 }
 
-// finish checks that no request failed, no steady peer ever lapsed, and the binding is healthy.
+// finish checks that no request failed, that the steady peers stayed Ready, and that the binding is healthy.
 func (s *site) finish(t *testing.T, via *framework.Server) {
 	t.Helper()
 	t.Logf("%d requests succeeded", s.traffic.StopClean(t).Succeeded)

@@ -1,7 +1,7 @@
 //go:build e2e
 
-// Command etcd is the etcd server at the version in go.mod. Packaged builds are
-// too old for the watch cache.
+// Command etcd is the etcd server at the version in go.mod. The builds that distributions package are too old
+// for the API server's watch cache.
 package main
 
 import (
