@@ -9,9 +9,9 @@ import (
 	"google.golang.org/grpc"
 )
 
-// keepAliveStream is kept between keep-alives, since opening one costs several
-// times what using it does. It carries one at a time: etcd answers in order, so
-// the keep-alive of a lapsed lease would hold up those behind it.
+// keepAliveStream is a gRPC stream that is reused between keep-alives, because opening one costs
+// several times as much as using it. It carries one keep-alive at a time: etcd answers in order, so
+// the slow answer for a lapsed lease would delay all those behind it.
 type keepAliveStream struct {
 	ctx   context.Context
 	close context.CancelFunc
@@ -19,7 +19,7 @@ type keepAliveStream struct {
 	rpc etcdserverpb.Lease_LeaseKeepAliveClient
 }
 
-// keepAlive renews one etcd lease, as the client's KeepAliveOnce does.
+// keepAlive renews one etcd lease, like clientv3's KeepAliveOnce but on a pooled stream.
 func (s *Store) keepAlive(ctx context.Context, id clientv3.LeaseID) error {
 	var stream *keepAliveStream
 	select {
@@ -28,9 +28,11 @@ func (s *Store) keepAlive(ctx context.Context, id clientv3.LeaseID) error {
 		stream = &keepAliveStream{}
 		stream.ctx, stream.close = context.WithCancel(s.client.Ctx())
 	}
-	keepOpen := context.AfterFunc(ctx, stream.close)
+	// If the caller gives up, close the stream. Otherwise its next user would get the response to
+	// this request.
+	stopClosing := context.AfterFunc(ctx, stream.close)
 	answer, err := stream.exchange(s.client, id)
-	if keepOpen() && err == nil {
+	if stopClosing() && err == nil {
 		s.idleStreams <- stream
 	} else {
 		stream.close()
@@ -44,7 +46,8 @@ func (s *Store) keepAlive(ctx context.Context, id clientv3.LeaseID) error {
 	case ctx.Err() != nil:
 		return ctx.Err()
 	}
-	// The stream's member has gone. The client knows which errors are worth another try.
+	// The stream broke, as when its etcd member stops. Fall back to clientv3, which knows which
+	// errors to retry.
 	_, err = s.client.KeepAliveOnce(ctx, id)
 	return err
 }

@@ -18,16 +18,17 @@ import (
 const (
 	liveLease clientv3.LeaseID = iota + 1
 	endedLease
-	lateLease
-	lastLease
+	slowLease
+	streamEndingLease
 )
 
-// faultyEtcd answers for lateLease only after its caller has left, and ends the stream after lastLease.
+// faultyEtcd answers for slowLease only after its caller has given up, and ends the stream after it
+// has answered for streamEndingLease.
 type faultyEtcd struct {
 	etcdserverpb.UnimplementedLeaseServer
-	streams atomic.Int32
-	leave   context.CancelFunc
-	left    chan struct{}
+	streams      atomic.Int32
+	cancelCaller context.CancelFunc
+	callerGone   chan struct{}
 }
 
 func (e *faultyEtcd) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveServer) error {
@@ -41,20 +42,20 @@ func (e *faultyEtcd) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveServ
 		switch id {
 		case endedLease:
 			answer.TTL = 0
-		case lateLease:
-			e.leave()
-			<-e.left
+		case slowLease:
+			e.cancelCaller()
+			<-e.callerGone
 		}
-		if err := stream.Send(answer); err != nil || id == lastLease {
+		if err := stream.Send(answer); err != nil || id == streamEndingLease {
 			return err
 		}
 	}
 }
 
 func TestKeepAlivesShareAStreamButNeverAnAnswer(t *testing.T) {
-	impatient, leave := context.WithCancel(t.Context())
-	defer leave()
-	etcd := &faultyEtcd{leave: leave, left: make(chan struct{})}
+	impatient, cancelCaller := context.WithCancel(t.Context())
+	defer cancelCaller()
+	etcd := &faultyEtcd{cancelCaller: cancelCaller, callerGone: make(chan struct{})}
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
@@ -77,9 +78,9 @@ func TestKeepAlivesShareAStreamButNeverAnAnswer(t *testing.T) {
 	}
 	expect(t.Context(), liveLease, nil, 1)
 	expect(t.Context(), endedLease, rpctypes.ErrLeaseNotFound, 1)
-	expect(impatient, lateLease, context.Canceled, 1)
-	close(etcd.left)
+	expect(impatient, slowLease, context.Canceled, 1)
+	close(etcd.callerGone)
 	expect(t.Context(), endedLease, rpctypes.ErrLeaseNotFound, 2)
-	expect(t.Context(), lastLease, nil, 2)
+	expect(t.Context(), streamEndingLease, nil, 2)
 	expect(t.Context(), liveLease, nil, 3)
 }

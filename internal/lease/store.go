@@ -1,9 +1,13 @@
 // Package lease times peers' heartbeats with etcd leases.
 //
-// Who holds a peer's lease is recorded in the peer's status, not here. Each such
-// record is a tenure, and has an etcd lease with one empty key, PREFIX/UID/TENURE.
-// The etcd lease's ID is a hash of what it stands for, so any replica can renew it
-// in one call, with nothing to look up. A peer is alive while it has a key.
+// The holder of a peer's lease is not stored here, but in the peer's status.lease, which is called
+// its record. Each acquisition or change of state makes a new record. This package gives each
+// record one etcd lease, with one empty key attached: PREFIX/PEER-UID/RECORD-ID. When heartbeats
+// stop, the etcd lease lapses and etcd deletes the key. A peer is alive while it has at least one
+// key.
+//
+// The etcd lease's ID is a hash of the key and the TTL. So any replica can renew it in one call to
+// etcd, without looking the ID up.
 package lease
 
 import (
@@ -26,18 +30,21 @@ import (
 const (
 	// maxCallsInFlight is far below the number at which one gRPC connection deadlocks.
 	maxCallsInFlight = 64
-	// renewTimeout cuts short a keep-alive for a lease that has lapsed, which etcd
-	// holds until it gets round to revoking the lease.
+	// renewTimeout is short because of leases that have lapsed but that etcd has not revoked yet.
+	// etcd does not answer their keep-alives until it has.
 	renewTimeout = time.Second
 	callTimeout  = 5 * time.Second
 )
 
-// Store keeps leases in etcd. It has no state of its own, so replicas share it freely.
+// Store keeps leases in etcd. All its state is there, so any replica can renew or revoke a lease
+// that another granted.
 type Store struct {
-	client   *clientv3.Client
-	prefix   string
+	client *clientv3.Client
+	prefix string
+	// inFlight is a semaphore that limits the concurrent calls to etcd.
 	inFlight chan struct{}
-	// idleStreams has room for as many as can be in use at once.
+	// idleStreams is a pool. It has room for one stream per call in flight, so returning a stream
+	// to it never blocks.
 	idleStreams chan *keepAliveStream
 	renewals    *metrics.CounterVec
 }
@@ -62,28 +69,29 @@ func NewStore(client *clientv3.Client, keyPrefix string, register func(...metric
 	return s
 }
 
-// Grant starts a tenure that lasts for ttl after each renewal.
-func (s *Store) Grant(ctx context.Context, peer types.UID, tenure string, ttl time.Duration) error {
+// Grant creates the etcd lease and the key of a record. They last for ttl after each renewal.
+func (s *Store) Grant(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) error {
 	return s.call(ctx, callTimeout, func(ctx context.Context) error {
-		id := s.leaseID(peer, tenure, ttl)
+		id := s.leaseID(peer, recordID, ttl)
 		if err := s.grant(ctx, id, ttl); err != nil {
 			return fmt.Errorf("granting an etcd lease: %w", err)
 		}
-		if _, err := s.client.Put(ctx, s.key(peer, tenure), "", clientv3.WithLease(id)); err != nil {
+		if _, err := s.client.Put(ctx, s.key(peer, recordID), "", clientv3.WithLease(id)); err != nil {
 			return fmt.Errorf("writing a lease key: %w", err)
 		}
 		return nil
 	})
 }
 
-// Renew gives a tenure another ttl, and makes no etcd revision. It returns false
-// if the tenure has lapsed, was revoked, or was granted with another ttl.
-func (s *Store) Renew(ctx context.Context, peer types.UID, tenure string, ttl time.Duration) (bool, error) {
-	id := s.leaseID(peer, tenure, ttl)
+// Renew extends a record's etcd lease by ttl, without making an etcd revision. It returns false if
+// that lease has lapsed, was revoked, or was granted with another ttl.
+func (s *Store) Renew(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) (bool, error) {
+	id := s.leaseID(peer, recordID, ttl)
 	err := s.call(ctx, renewTimeout, func(ctx context.Context) error { return s.keepAlive(ctx, id) })
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
-		// Only a lapse justifies a new grant: to answer a slow etcd with writes
-		// would slow it further.
+		// The timeout means either that the lease has lapsed or that etcd is slow, so ask which.
+		// The caller answers false with a new grant, and those writes would slow a slow etcd
+		// further.
 		if left, ttlErr := s.timeToLive(ctx, id); ttlErr == nil && left <= 0 {
 			err = rpctypes.ErrLeaseNotFound
 		}
@@ -101,9 +109,9 @@ func (s *Store) Renew(ctx context.Context, peer types.UID, tenure string, ttl ti
 	}
 }
 
-// Revoke ends a tenure, if it has not ended. No replica can renew it afterwards.
-func (s *Store) Revoke(ctx context.Context, peer types.UID, tenure string) error {
-	id, err := s.lookUp(ctx, peer, tenure)
+// Revoke ends a record's etcd lease, if it still exists. No replica can renew it afterwards.
+func (s *Store) Revoke(ctx context.Context, peer types.UID, recordID string) error {
+	id, err := s.lookUp(ctx, peer, recordID)
 	if err != nil || id == clientv3.NoLease {
 		return err
 	}
@@ -115,53 +123,54 @@ func (s *Store) Revoke(ctx context.Context, peer types.UID, tenure string) error
 	})
 }
 
-// Remaining returns the whole seconds that a tenure has left.
-func (s *Store) Remaining(ctx context.Context, peer types.UID, tenure string) (time.Duration, error) {
-	id, err := s.lookUp(ctx, peer, tenure)
+// Remaining returns the time left on a record's etcd lease, in whole seconds.
+func (s *Store) Remaining(ctx context.Context, peer types.UID, recordID string) (time.Duration, error) {
+	id, err := s.lookUp(ctx, peer, recordID)
 	if err != nil || id == clientv3.NoLease {
 		return 0, err
 	}
 	return s.timeToLive(ctx, id)
 }
 
-// Alive reports whether any tenure of the peer is running, by a linearizable read.
+// Alive reports whether the peer has a key for any record. The read is linearizable.
 func (s *Store) Alive(ctx context.Context, peer types.UID) (bool, error) {
-	var alive bool
-	err := s.call(ctx, callTimeout, func(ctx context.Context) error {
-		resp, err := s.client.Get(ctx, s.key(peer, ""), clientv3.WithPrefix(), clientv3.WithCountOnly())
-		if err != nil {
-			return fmt.Errorf("reading lease keys: %w", err)
-		}
-		alive = resp.Count > 0
-		return nil
-	})
-	return alive, err
+	resp, err := s.get(ctx, callTimeout, s.key(peer, ""), clientv3.WithPrefix(), clientv3.WithCountOnly())
+	if err != nil {
+		return false, fmt.Errorf("reading lease keys: %w", err)
+	}
+	return resp.Count > 0, nil
 }
 
-// grant goes below the client library, which cannot choose a lease's ID.
+// grant calls etcd's gRPC API directly, because clientv3's Grant cannot choose the lease's ID.
 func (s *Store) grant(ctx context.Context, id clientv3.LeaseID, ttl time.Duration) error {
 	request := &etcdserverpb.LeaseGrantRequest{ID: int64(id), TTL: int64(ttl / time.Second)}
 	_, err := clientv3.RetryLeaseClient(s.client).LeaseGrant(ctx, request, grpc.WaitForReady(true))
-	// The lease exists if the client repeated a call whose answer was lost.
+	// The lease already exists if the client retried a call whose response was lost.
 	if err = clientv3.ContextError(ctx, err); errors.Is(err, rpctypes.ErrLeaseExist) {
 		return nil
 	}
 	return err
 }
 
-func (s *Store) lookUp(ctx context.Context, peer types.UID, tenure string) (clientv3.LeaseID, error) {
-	id := clientv3.NoLease
-	err := s.call(ctx, callTimeout, func(ctx context.Context) error {
-		resp, err := s.client.Get(ctx, s.key(peer, tenure))
-		if err != nil {
-			return fmt.Errorf("reading a lease key: %w", err)
-		}
-		if len(resp.Kvs) > 0 {
-			id = clientv3.LeaseID(resp.Kvs[0].Lease)
-		}
-		return nil
+// lookUp returns the etcd lease that a record's key is attached to, or NoLease if there is
+// no key. It cannot use leaseID, because the TTL may have changed since the grant.
+func (s *Store) lookUp(ctx context.Context, peer types.UID, recordID string) (clientv3.LeaseID, error) {
+	resp, err := s.get(ctx, callTimeout, s.key(peer, recordID))
+	if err != nil {
+		return clientv3.NoLease, fmt.Errorf("reading a lease key: %w", err)
+	}
+	if len(resp.Kvs) == 0 {
+		return clientv3.NoLease, nil
+	}
+	return clientv3.LeaseID(resp.Kvs[0].Lease), nil
+}
+
+func (s *Store) get(ctx context.Context, timeout time.Duration, key string, options ...clientv3.OpOption) (resp *clientv3.GetResponse, err error) {
+	err = s.call(ctx, timeout, func(ctx context.Context) error {
+		resp, err = s.client.Get(ctx, key, options...)
+		return err
 	})
-	return id, err
+	return resp, err
 }
 
 func (s *Store) timeToLive(ctx context.Context, id clientv3.LeaseID) (time.Duration, error) {
@@ -177,7 +186,8 @@ func (s *Store) timeToLive(ctx context.Context, id clientv3.LeaseID) (time.Durat
 	return left, err
 }
 
-// call runs f in one of the slots for calls to etcd. The timeout starts once it has the slot.
+// call runs f once fewer than maxCallsInFlight others are running. The timeout does not include
+// that wait.
 func (s *Store) call(ctx context.Context, timeout time.Duration, f func(context.Context) error) error {
 	select {
 	case s.inFlight <- struct{}{}:
@@ -190,13 +200,13 @@ func (s *Store) call(ctx context.Context, timeout time.Duration, f func(context.
 	return f(ctx)
 }
 
-func (s *Store) key(peer types.UID, tenure string) string {
-	return s.prefix + string(peer) + "/" + tenure
+func (s *Store) key(peer types.UID, recordID string) string {
+	return s.prefix + string(peer) + "/" + recordID
 }
 
-// leaseID is positive, as etcd's tools expect. The hash is a strong one because
-// holders choose part of its input, and must not be able to aim at another's lease.
-func (s *Store) leaseID(peer types.UID, tenure string, ttl time.Duration) clientv3.LeaseID {
-	sum := sha256.Sum256(binary.BigEndian.AppendUint64([]byte(s.key(peer, tenure)), uint64(ttl)))
+// leaseID is positive, as etcd's tools expect. The hash is cryptographic because holders choose
+// part of its input, and must not be able to make their ID collide with another peer's.
+func (s *Store) leaseID(peer types.UID, recordID string, ttl time.Duration) clientv3.LeaseID {
+	sum := sha256.Sum256(binary.BigEndian.AppendUint64([]byte(s.key(peer, recordID)), uint64(ttl)))
 	return clientv3.LeaseID(binary.BigEndian.Uint64(sum[:])>>1 | 1)
 }

@@ -8,7 +8,7 @@ import (
 	"k8s.io/component-base/metrics"
 )
 
-func TestEveryReleaseFindsALeaseAlike(t *testing.T) {
+func TestKeysAndLeaseIDsMatchThoseOfEarlierReleases(t *testing.T) {
 	store := NewStore(nil, "/registry/leases", metrics.NewKubeRegistry().MustRegister)
 	if got, want := store.key("uid", "tenure"), "/registry/leases/uid/tenure"; got != want {
 		t.Errorf("the key is %s, want %s", got, want)

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,35 +15,28 @@ import (
 
 // Ping succeeds if etcd has a quorum and this replica can reach it. It makes no revision.
 func (s *Store) Ping(ctx context.Context) error {
-	// Short, so that a frozen member costs one failed ping and not seconds of them.
-	return s.call(ctx, renewTimeout, func(ctx context.Context) error {
-		_, err := s.client.Get(ctx, s.prefix, clientv3.WithCountOnly())
-		return err
-	})
+	// The timeout is short, so that a frozen etcd member fails one ping and does not block
+	// the following ones for seconds.
+	_, err := s.get(ctx, renewTimeout, s.prefix, clientv3.WithCountOnly())
+	return err
 }
 
-// Watch passes listed the peers that are alive, and then tells changed of each
-// that gains its first tenure or loses its last. It returns when it cannot go on.
+// Watch calls listed once, with the peers that are alive. It then calls changed whenever a peer
+// gains its first key or loses its last. It returns when ctx ends or the watch breaks.
 func (s *Store) Watch(ctx context.Context, listed func([]types.UID), changed func(peer types.UID, alive bool)) error {
-	var list *clientv3.GetResponse
-	err := s.call(ctx, 30*time.Second, func(ctx context.Context) (err error) {
-		list, err = s.client.Get(ctx, s.prefix, clientv3.WithPrefix(), clientv3.WithKeysOnly())
-		return err
-	})
+	list, err := s.get(ctx, 30*time.Second, s.prefix, clientv3.WithPrefix(), clientv3.WithKeysOnly())
 	if err != nil {
 		return fmt.Errorf("listing lease keys: %w", err)
 	}
-	tenures := map[types.UID]int{}
-	var alive []types.UID
+	// A peer has two keys while one record replaces another.
+	keyCounts := map[types.UID]int{}
 	for _, kv := range list.Kvs {
-		peer := s.peerOf(kv.Key)
-		if tenures[peer]++; tenures[peer] == 1 {
-			alive = append(alive, peer)
-		}
+		keyCounts[s.peerOf(kv.Key)]++
 	}
-	listed(alive)
+	listed(slices.Collect(maps.Keys(keyCounts)))
 
-	// A member that is cut off from its leader would otherwise just fall silent.
+	// Without WithRequireLeader, a watch on an etcd member that is cut off from the others would
+	// stay open and deliver nothing.
 	ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(ctx))
 	defer cancel()
 	for response := range s.client.Watch(ctx, s.prefix, clientv3.WithPrefix(), clientv3.WithRev(list.Header.Revision+1)) {
@@ -51,12 +46,12 @@ func (s *Store) Watch(ctx context.Context, listed func([]types.UID), changed fun
 		for _, event := range response.Events {
 			switch peer := s.peerOf(event.Kv.Key); {
 			case event.IsCreate():
-				if tenures[peer]++; tenures[peer] == 1 {
+				if keyCounts[peer]++; keyCounts[peer] == 1 {
 					changed(peer, true)
 				}
 			case event.Type == clientv3.EventTypeDelete:
-				if tenures[peer]--; tenures[peer] <= 0 {
-					delete(tenures, peer)
+				if keyCounts[peer]--; keyCounts[peer] <= 0 {
+					delete(keyCounts, peer)
 					changed(peer, false)
 				}
 			}

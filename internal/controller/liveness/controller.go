@@ -1,5 +1,10 @@
-// Package liveness turns lapsed leases and probe results into peers' status, and
-// deletes the peers whose lease policy asks for it.
+// Package liveness writes lease expiries and probe results into peers' status, and deletes the
+// peers whose lease policy asks for it. It runs on the leader.
+//
+// A lease lapses when etcd drops it for lack of heartbeats. It expires when this controller records
+// that by setting status.lease.endTime. Normally one follows the other at once. But if an outage on
+// the server's side may have kept the heartbeats out, the holder first gets a grace period in which
+// to renew.
 package liveness
 
 import (
@@ -38,23 +43,25 @@ type Config struct {
 	Leases  *lease.Store
 	Metrics *Metrics
 
-	// Spared tells whether an expired peer must not be deleted yet.
+	// Spared reports whether a binding still needs an expired peer, which must then not be deleted
+	// yet.
 	Spared func(*v1alpha1.PeerEndpoint) bool
 	// ProbeCertificate, if set, supplies the client certificate of HTTPS probes.
 	ProbeCertificate func() *tls.Certificate
 }
 
-// Controller serves one term of leadership.
+// Controller runs for one term of leadership. The next term needs a new one.
 type Controller struct {
 	config  Config
 	queue   workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	synced  cache.InformerSynced
-	outages *outages
-	// running waits for the probes and the watches.
+	outages *outageTracker
+	// running counts the goroutines of the probes and the watches.
 	running sync.WaitGroup
 
 	mu sync.Mutex
-	// alive mirrors the lease store. It only saves asking: no peer expires on its word.
+	// alive caches which peers have an etcd lease. It only saves reads: a peer that is missing here
+	// is looked up in etcd before it is expired.
 	alive  sets.Set[types.UID]
 	lapses map[cache.ObjectName]lapse
 	probes map[cache.ObjectName]*runningProbe
@@ -67,7 +74,7 @@ func New(config Config) (*Controller, error) {
 		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
 			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](20*time.Millisecond, 2*time.Second),
 			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "liveness"}),
-		outages: &outages{},
+		outages: &outageTracker{},
 		alive:   sets.New[types.UID](),
 		lapses:  map[cache.ObjectName]lapse{},
 		probes:  map[cache.ObjectName]*runningProbe{},
@@ -79,13 +86,13 @@ func New(config Config) (*Controller, error) {
 		return nil, err
 	}
 	registration, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc:    func(peer any) { c.changed(nil, peer) },
-		UpdateFunc: c.changed,
+		AddFunc:    func(peer any) { c.peerChanged(nil, peer) },
+		UpdateFunc: c.peerChanged,
 		DeleteFunc: func(peer any) {
 			if tombstone, ok := peer.(cache.DeletedFinalStateUnknown); ok {
 				peer = tombstone.Obj
 			}
-			c.changed(peer, nil)
+			c.peerChanged(peer, nil)
 		},
 	})
 	if err != nil {
@@ -95,7 +102,9 @@ func New(config Config) (*Controller, error) {
 	return c, nil
 }
 
-func (c *Controller) changed(before, after any) {
+// peerChanged queues a peer and updates the gauge. before is nil for an addition, and after for a
+// deletion.
+func (c *Controller) peerChanged(before, after any) {
 	note := func(object any, count float64) {
 		if peer, ok := object.(*v1alpha1.PeerEndpoint); ok {
 			c.config.Metrics.countPeer(peer, count)
@@ -110,12 +119,14 @@ func (c *Controller) changed(before, after any) {
 func (c *Controller) Run(ctx context.Context) error {
 	defer c.running.Wait()
 	c.running.Go(func() { c.outages.watch(ctx, c.config.Leases.Ping) })
-	c.running.Go(func() { wait.UntilWithContext(ctx, c.followLeases, 250*time.Millisecond) })
+	c.running.Go(func() { wait.UntilWithContext(ctx, c.watchLeases, 250*time.Millisecond) })
 	worker.Run(ctx, c.queue, workers, c.work, c.synced)
 	return nil
 }
 
-func (c *Controller) followLeases(ctx context.Context) {
+// watchLeases keeps c.alive current, and queues each peer whose lease lapses. It returns when the
+// watch breaks.
+func (c *Controller) watchLeases(ctx context.Context) {
 	err := c.config.Leases.Watch(ctx,
 		func(peers []types.UID) {
 			alive := sets.New(peers...)
@@ -165,21 +176,21 @@ func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
 		c.forgetLapse(key)
 		return err
 	}
-	verdict := c.probeVerdict(ctx, key, peer)
+	verdict := c.syncProbe(ctx, key, peer)
 	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
 
 	switch record := peer.Status.Lease; {
 	case verdict != nil && (peer.Status.Probe == nil || peer.Status.Probe.Result != verdict.Result):
-		// The write brings the peer back here for the rest.
+		// The write queues the peer again, and its lease is handled then.
 		peer = peer.DeepCopy()
 		peer.Status.Probe = verdict
 		return c.writeStatus(ctx, peer)
 	case record == nil || peer.Spec.Lease == nil:
 		return nil
 	case record.EndTime == nil:
-		return c.expire(ctx, key, peer)
+		return c.expireIfLapsed(ctx, key, peer)
 	default:
-		return c.reap(ctx, key, peer)
+		return c.deleteIfDue(ctx, key, peer)
 	}
 }

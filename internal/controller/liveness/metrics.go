@@ -7,7 +7,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// Metrics outlast the terms of a process.
+// Metrics are registered once per process, and shared by the Controllers of all its terms.
 type Metrics struct {
 	peers    *metrics.GaugeVec
 	expiries *metrics.Counter
@@ -40,7 +40,8 @@ func (m *Metrics) Reset() {
 	}
 }
 
-// countPeer's label is bounded because the server derives the Ready condition.
+// countPeer uses the reason as a label. That has few values, because only the server sets the Ready
+// condition.
 func (m *Metrics) countPeer(peer *v1alpha1.PeerEndpoint, delta float64) {
 	if ready := meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionReady); ready != nil {
 		m.peers.WithLabelValues(ready.Reason).Add(delta)

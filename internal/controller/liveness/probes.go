@@ -13,49 +13,50 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// runningProbe checks one peer from a goroutine of its own, so that one that hangs delays no other.
+// runningProbe probes one peer in its own goroutine, so that a peer that hangs delays no other.
 type runningProbe struct {
-	subject probeSubject
-	stop    context.CancelFunc
-	// verdict is nil before the first.
+	inputs probeInputs
+	stop   context.CancelFunc
+	// verdict is nil until there is a result.
 	verdict atomic.Pointer[v1alpha1.ProbeStatus]
 }
 
-// probeSubject is all that a probe depends on.
-type probeSubject struct {
+// probeInputs is all that a probe depends on. When any of it changes, the probe is restarted.
+type probeInputs struct {
 	peer    types.UID
 	address netip.Addr
 	ports   []v1alpha1.PeerPort
 	spec    *v1alpha1.Probe
 }
 
-// probeVerdict keeps a peer's probe running as its spec says, and returns the verdict if there is one.
-func (c *Controller) probeVerdict(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) *v1alpha1.ProbeStatus {
+// syncProbe starts, restarts or stops a peer's probe to match its spec, and returns the latest
+// verdict, if any.
+func (c *Controller) syncProbe(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) *v1alpha1.ProbeStatus {
 	if peer.Spec.Probe == nil || len(peer.Spec.Addresses) == 0 {
 		c.stopProbe(key)
 		return nil
 	}
 	address, _ := netip.ParseAddr(peer.Spec.Addresses[0])
-	subject := probeSubject{peer: peer.UID, address: address.Unmap(), ports: peer.Spec.Ports, spec: peer.Spec.Probe}
+	inputs := probeInputs{peer: peer.UID, address: address.Unmap(), ports: peer.Spec.Ports, spec: peer.Spec.Probe}
 	c.mu.Lock()
 	running := c.probes[key]
 	c.mu.Unlock()
-	if running == nil || !reflect.DeepEqual(running.subject, subject) {
+	if running == nil || !reflect.DeepEqual(running.inputs, inputs) {
 		c.stopProbe(key)
-		running = c.startProbe(ctx, key, subject, peer.Status.Probe)
+		running = c.startProbe(ctx, key, inputs, peer.Status.Probe)
 	}
 	return running.verdict.Load()
 }
 
-// startProbe begins from the stored verdict, so that a new leader disturbs nobody.
-func (c *Controller) startProbe(ctx context.Context, key cache.ObjectName, subject probeSubject, stored *v1alpha1.ProbeStatus) *runningProbe {
+// startProbe starts from the stored verdict, so that a change of leader changes no peer's status.
+func (c *Controller) startProbe(ctx context.Context, key cache.ObjectName, inputs probeInputs, stored *v1alpha1.ProbeStatus) *runningProbe {
 	ctx, stop := context.WithCancel(ctx)
-	running := &runningProbe{subject: subject, stop: stop}
+	running := &runningProbe{inputs: inputs, stop: stop}
 	c.mu.Lock()
 	c.probes[key] = running
 	c.mu.Unlock()
 
-	prober, err := probe.New(subject.spec, probe.Target{Address: subject.address, Ports: subject.ports, ClientCertificate: c.config.ProbeCertificate})
+	prober, err := probe.New(inputs.spec, probe.Target{Address: inputs.address, Ports: inputs.ports, ClientCertificate: c.config.ProbeCertificate})
 	if err != nil {
 		running.verdict.Store(&v1alpha1.ProbeStatus{Result: v1alpha1.ProbeFailure, Message: err.Error()})
 		return running

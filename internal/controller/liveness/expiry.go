@@ -12,17 +12,20 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// sparedPoll is how often the reaper asks again after a peer that a binding keeps.
-const sparedPoll = 2 * time.Second
+// keptPeerRecheck is how often to ask again whether a binding still needs an expired peer.
+const keptPeerRecheck = 2 * time.Second
 
 // lapse is a lease that has run out in etcd, and is not yet recorded as expired.
 type lapse struct {
-	// acquired tells the lease from its peer's next.
+	// acquired identifies the lease, so that a later lapse of the same peer is not mistaken for
+	// this one.
 	acquired *metav1.MicroTime
-	uptime   time.Duration
+	// uptime is etcd's, at the moment when the lapse was first seen.
+	uptime time.Duration
 }
 
-// noteLapse returns etcd's uptime at the moment when the lease was first found lapsed.
+// noteLapse remembers a lapse if it is new, and returns etcd's uptime at the moment when it was
+// first seen.
 func (c *Controller) noteLapse(key cache.ObjectName, record *v1alpha1.LeaseRecord) time.Duration {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -38,8 +41,9 @@ func (c *Controller) forgetLapse(key cache.ObjectName) {
 	delete(c.lapses, key)
 }
 
-// expire ends the record of a peer whose lease has lapsed.
-func (c *Controller) expire(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) error {
+// expireIfLapsed sets status.lease.endTime if the peer's lease has lapsed and has no grace period
+// left.
+func (c *Controller) expireIfLapsed(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) error {
 	c.mu.Lock()
 	alive := c.alive.Has(peer.UID)
 	c.mu.Unlock()
@@ -60,14 +64,16 @@ func (c *Controller) expire(ctx context.Context, key cache.ObjectName, peer *v1a
 	if alive {
 		c.forgetLapse(key)
 	}
-	// Asked again, in case the answer was what an outage held up.
+	// Check the grace period again, because an outage may have begun during the read above.
 	if alive || c.outages.grace(duration, lapsedAt, time.Now()) > 0 {
-		// The mirror is behind, and might miss both ends of this tenure.
+		// Poll, because no event may come. c.alive has not seen this lease yet, and if the watch is
+		// broken the lease can lapse before it does.
 		c.queue.AddAfter(key, time.Second)
 		return nil
 	}
 
-	// A heartbeat since the peer was read has changed its resourceVersion, and fails this write.
+	// If a heartbeat has acquired the lease again since the peer was read, the resourceVersion has
+	// changed and this write fails with a conflict.
 	peer = peer.DeepCopy()
 	peer.Status.Lease.EndTime = ptr.To(metav1.NowMicro())
 	if err := c.writeStatus(ctx, peer); err != nil {
@@ -78,8 +84,9 @@ func (c *Controller) expire(ctx context.Context, key cache.ObjectName, peer *v1a
 	return nil
 }
 
-// reap deletes a peer whose lease ended as long ago as its policy allows.
-func (c *Controller) reap(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) error {
+// deleteIfDue deletes a peer once deleteAfterExpirySeconds or deleteAfterReleaseSeconds have passed
+// since its lease ended.
+func (c *Controller) deleteIfDue(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) error {
 	record, after := peer.Status.Lease, peer.Spec.Lease.DeleteAfterExpirySeconds
 	released := record.State == v1alpha1.LeaseStateReleased
 	if released {
@@ -93,10 +100,10 @@ func (c *Controller) reap(ctx context.Context, key cache.ObjectName, peer *v1alp
 		return nil
 	}
 	if !released && c.config.Spared(peer) {
-		c.queue.AddAfter(key, sparedPoll)
+		c.queue.AddAfter(key, keptPeerRecheck)
 		return nil
 	}
-	// The preconditions keep a peer that has just come back.
+	// The preconditions make the deletion fail if the peer has just come back.
 	return c.config.Client.PeeringV1alpha1().PeerEndpoints(key.Namespace).Delete(ctx, key.Name, metav1.DeleteOptions{
 		Preconditions: &metav1.Preconditions{UID: &peer.UID, ResourceVersion: &peer.ResourceVersion},
 	})
