@@ -11,22 +11,21 @@ import (
 	"k8s.io/apiserver/pkg/registry/generic/registry"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
 )
 
-// serviceGuard keeps spec.service for the server. Clouds name a balancer after
-// the UID in it, so a user who could set it could take over any Service's balancer.
+// serviceGuard lets only the server set spec.service. Clouds name a balancer after the Service UID
+// in that field, so a user who could set it could take over any Service's balancer.
 type serviceGuard struct {
 	isServer func(context.Context) bool
 }
 
-func finish(context.Context, bool) {}
-
 func (g serviceGuard) beginCreate(ctx context.Context, obj runtime.Object, _ *metav1.CreateOptions) (registry.FinishFunc, error) {
 	binding := obj.(*peering.LBBinding)
 	if binding.Spec.Service == nil {
-		return finish, nil
+		return restbase.NoFinish, nil
 	}
-	return finish, g.check(ctx, binding, "only the server may set spec.service")
+	return restbase.NoFinish, g.check(ctx, binding, "only the server may set spec.service")
 }
 
 func (g serviceGuard) beginUpdate(ctx context.Context, obj, oldObj runtime.Object, _ *metav1.UpdateOptions) (registry.FinishFunc, error) {
@@ -35,20 +34,21 @@ func (g serviceGuard) beginUpdate(ctx context.Context, obj, oldObj runtime.Objec
 		return g.beginCreate(ctx, obj, nil)
 	}
 	if equality.Semantic.DeepEqual(effectiveSpec(binding, old), old.Spec) {
-		return finish, nil
+		return restbase.NoFinish, nil
 	}
-	return finish, g.check(ctx, old, "its spec follows Service "+old.Spec.Service.Name+": change the Service instead")
+	return restbase.NoFinish, g.check(ctx, old, "its spec follows Service "+old.Spec.Service.Name+": change the Service instead")
 }
 
-// beginStatusUpdate guards appliedSpec, from which a balancer is updated and deleted too.
+// beginStatusUpdate guards status.appliedSpec in the same way, because the controller also updates
+// and deletes balancers from that copy of the spec.
 func (g serviceGuard) beginStatusUpdate(ctx context.Context, obj, oldObj runtime.Object, _ *metav1.UpdateOptions) (registry.FinishFunc, error) {
 	binding, old := obj.(*peering.LBBinding), oldObj.(*peering.LBBinding)
 	applied, was := binding.Status.AppliedSpec, old.Status.AppliedSpec
 	forService := old.Spec.Service != nil || applied != nil && applied.Service != nil
 	if !forService || equality.Semantic.DeepEqual(applied, was) {
-		return finish, nil
+		return restbase.NoFinish, nil
 	}
-	return finish, g.check(ctx, old, "only the server may write a status.appliedSpec that stands for a Service")
+	return restbase.NoFinish, g.check(ctx, old, "only the server may write a status.appliedSpec that stands for a Service")
 }
 
 func (g serviceGuard) check(ctx context.Context, binding *peering.LBBinding, reason string) error {

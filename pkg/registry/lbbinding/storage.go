@@ -12,11 +12,9 @@ import (
 	"k8s.io/apiserver/pkg/registry/generic"
 	"k8s.io/apiserver/pkg/registry/generic/registry"
 	"k8s.io/apiserver/pkg/registry/rest"
-	"k8s.io/apiserver/pkg/storage"
-	"k8s.io/apiserver/pkg/storage/names"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
-	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/subresource"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
 )
 
 var resource = peering.Resource("lbbindings")
@@ -34,12 +32,11 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	if options.IsServer == nil {
 		return nil, errors.New("the storage of lbbindings needs IsServer")
 	}
-	main := strategy{ObjectTyper: scheme, NameGenerator: names.SimpleNameGenerator, defaultProvider: options.DefaultProvider}
+	main := strategy{Strategy: restbase.Strategy{ObjectTyper: scheme}, defaultProvider: options.DefaultProvider}
 	guard := serviceGuard{isServer: options.IsServer}
 	store := &registry.Store{
 		NewFunc:                   func() runtime.Object { return &peering.LBBinding{} },
 		NewListFunc:               func() runtime.Object { return &peering.LBBindingList{} },
-		PredicateFunc:             predicate,
 		DefaultQualifiedResource:  resource,
 		SingularQualifiedResource: peering.Resource("lbbinding"),
 		CreateStrategy:            main,
@@ -53,34 +50,10 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter, AttrFunc: attributes}); err != nil {
 		return nil, fmt.Errorf("setting up the storage of lbbindings: %w", err)
 	}
-
-	statusStore := *store
-	statusStore.UpdateStrategy = statusStrategy{main}
-	statusStore.ResetFieldsStrategy = statusStrategy{main}
-	statusStore.BeginUpdate = guard.beginStatusUpdate
-
 	return map[string]rest.Storage{
-		"lbbindings":        bindingREST{store},
-		"lbbindings/status": subresource.Status{Store: &statusStore},
+		"lbbindings":        restbase.Resource{Store: store, ShortName: "lbb"},
+		"lbbindings/status": restbase.NewStatus(store, statusStrategy{main}, guard.beginStatusUpdate),
 	}, nil
-}
-
-type bindingREST struct {
-	*registry.Store
-}
-
-var (
-	_ rest.StandardStorage    = bindingREST{}
-	_ rest.ShortNamesProvider = bindingREST{}
-	_ rest.CategoriesProvider = bindingREST{}
-)
-
-func (bindingREST) ShortNames() []string { return []string{"lbb"} }
-
-func (bindingREST) Categories() []string { return []string{"peering"} }
-
-func predicate(label labels.Selector, field fields.Selector) storage.SelectionPredicate {
-	return storage.SelectionPredicate{Label: label, Field: field, GetAttrs: attributes}
 }
 
 func attributes(obj runtime.Object) (labels.Set, fields.Set, error) {

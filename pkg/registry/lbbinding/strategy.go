@@ -9,38 +9,17 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/validation/field"
-	"k8s.io/apiserver/pkg/registry/rest"
-	"k8s.io/apiserver/pkg/storage/names"
 	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
-	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/subresource"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
 )
 
 type strategy struct {
-	runtime.ObjectTyper
-	names.NameGenerator
+	restbase.Strategy
 	defaultProvider string
-}
-
-var (
-	_ rest.RESTCreateStrategy = strategy{}
-	_ rest.RESTUpdateStrategy = strategy{}
-	_ rest.RESTUpdateStrategy = statusStrategy{}
-)
-
-func (strategy) NamespaceScoped() bool { return true }
-
-func (strategy) AllowCreateOnUpdate(context.Context) bool { return false }
-
-func (strategy) AllowUnconditionalUpdate(context.Context) bool { return false }
-
-func (strategy) Canonicalize(runtime.Object) {}
-
-func (strategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
-	return subresource.ResetFields("status")
 }
 
 func (s strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
@@ -70,16 +49,16 @@ func (strategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) 
 	}
 }
 
-// effectiveSpec lets the manifest that relied on the default provider be used
-// again, even after the default has changed.
+// effectiveSpec keeps the stored provider if an update names none. So a manifest that relied on the
+// default provider can be applied again, even after the default has changed.
 func effectiveSpec(binding, old *peering.LBBinding) peering.LBBindingSpec {
 	spec := binding.Spec
 	spec.Provider = cmp.Or(spec.Provider, old.Spec.Provider)
 	return spec
 }
 
-// addFinalizer is done here and not by the controller, so that there is no moment
-// at which a binding has a balancer and can vanish unseen.
+// addFinalizer runs here and not in the controller, so that a binding can never have a balancer and
+// be deleted without the controller noticing.
 func addFinalizer(binding *peering.LBBinding) {
 	if !slices.Contains(binding.Finalizers, v1alpha1.FinalizerLoadBalancer) {
 		binding.Finalizers = append(slices.Clip(binding.Finalizers), v1alpha1.FinalizerLoadBalancer)
@@ -98,7 +77,8 @@ func (strategy) WarningsOnCreate(_ context.Context, obj runtime.Object) []string
 	return validation.WarningsForLBBinding(obj.(*peering.LBBinding))
 }
 
-// WarningsOnUpdate is silent unless the spec changes, so that the controller's own writes draw none.
+// WarningsOnUpdate warns only if the spec changes, so that the controller's own writes cause no
+// warnings.
 func (s strategy) WarningsOnUpdate(ctx context.Context, obj, old runtime.Object) []string {
 	if obj.(*peering.LBBinding).Generation == old.(*peering.LBBinding).Generation {
 		return nil
@@ -111,7 +91,7 @@ type statusStrategy struct {
 }
 
 func (statusStrategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
-	return subresource.ResetFields("metadata", "spec")
+	return restbase.ResetFields("metadata", "spec")
 }
 
 func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {

@@ -53,7 +53,7 @@ func formatSelector(binding *peering.LBBinding) string {
 	if binding.Spec.NodeSelector != nil {
 		prefix, selector = "nodes:", binding.Spec.NodeSelector
 	}
-	// An empty selector takes everything, which "<none>" would hide.
+	// An empty selector matches everything, so "<none>" would mislead.
 	if text := metav1.FormatLabelSelector(selector); text != table.None {
 		return prefix + text
 	}

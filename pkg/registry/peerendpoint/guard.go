@@ -12,15 +12,15 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
 )
 
-// roleGuard keeps peers with the role label for the server. Requests and
-// credentials are sent to their addresses, so RBAC on a namespace is not enough.
+// roleGuard lets only the server create or change peers that have the role label. Others may still
+// drain them and edit their other metadata. The server sends requests and credentials to the
+// addresses of such peers, so RBAC on their namespace is not protection enough.
 type roleGuard struct {
 	isServer func(context.Context) bool
 }
-
-func finish(context.Context, bool) {}
 
 func hasRole(peer *peering.PeerEndpoint) bool {
 	_, ok := peer.Labels[v1alpha1.LabelRole]
@@ -28,27 +28,27 @@ func hasRole(peer *peering.PeerEndpoint) bool {
 }
 
 func (g roleGuard) beginCreate(ctx context.Context, obj runtime.Object, _ *metav1.CreateOptions) (registry.FinishFunc, error) {
-	return finish, g.check(ctx, obj.(*peering.PeerEndpoint), "create")
+	return restbase.NoFinish, g.check(ctx, obj.(*peering.PeerEndpoint), "create")
 }
 
 func (g roleGuard) beginUpdate(ctx context.Context, obj, oldObj runtime.Object, _ *metav1.UpdateOptions) (registry.FinishFunc, error) {
 	peer, old := obj.(*peering.PeerEndpoint), oldObj.(*peering.PeerEndpoint)
 	if !hasRole(old) {
-		return finish, g.check(ctx, peer, "turn a peer into")
+		return restbase.NoFinish, g.check(ctx, peer, "turn a peer into")
 	}
 	if peer.Labels[v1alpha1.LabelRole] != old.Labels[v1alpha1.LabelRole] {
-		return finish, g.check(ctx, old, "change the role of")
+		return restbase.NoFinish, g.check(ctx, old, "change the role of")
 	}
 	spec := peer.Spec
 	spec.Drain = old.Spec.Drain
 	if !equality.Semantic.DeepEqual(spec, old.Spec) {
-		return finish, g.check(ctx, old, "change more than spec.drain in the spec of")
+		return restbase.NoFinish, g.check(ctx, old, "change more than spec.drain in the spec of")
 	}
-	return finish, nil
+	return restbase.NoFinish, nil
 }
 
 func (g roleGuard) beginStatusUpdate(ctx context.Context, _, old runtime.Object, _ *metav1.UpdateOptions) (registry.FinishFunc, error) {
-	return finish, g.check(ctx, old.(*peering.PeerEndpoint), "write the status of")
+	return restbase.NoFinish, g.check(ctx, old.(*peering.PeerEndpoint), "write the status of")
 }
 
 func (g roleGuard) check(ctx context.Context, peer *peering.PeerEndpoint, action string) error {

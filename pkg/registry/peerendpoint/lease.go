@@ -17,28 +17,29 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
 )
 
-// Leases times heartbeats for all replicas. A tenure is the life of one record in
-// a peer's status.lease; its name is safe in a path.
+// Leases times heartbeats for all replicas. It keeps one timer for each record that is written to a
+// peer's status.lease. A recordID identifies such a record, and is safe to use in a path.
 type Leases interface {
-	// Grant starts a tenure that lasts for ttl after each renewal.
-	Grant(ctx context.Context, peer types.UID, tenure string, ttl time.Duration) error
-	// Renew returns false if the tenure has ended, or was granted with another ttl.
-	Renew(ctx context.Context, peer types.UID, tenure string, ttl time.Duration) (bool, error)
-	// Revoke ends a tenure, if it has not ended. No replica can renew it afterwards.
-	Revoke(ctx context.Context, peer types.UID, tenure string) error
-	// Remaining returns the time that a tenure has left.
-	Remaining(ctx context.Context, peer types.UID, tenure string) (time.Duration, error)
+	// Grant starts the timer of a record. It runs out ttl after the last renewal.
+	Grant(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) error
+	// Renew restarts the timer. It returns false if the timer has run out, was revoked, or was
+	// granted with another ttl.
+	Renew(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) (bool, error)
+	// Revoke removes the timer, if it still exists. No replica can renew it afterwards.
+	Revoke(ctx context.Context, peer types.UID, recordID string) error
+	// Remaining returns the time left on the timer.
+	Remaining(ctx context.Context, peer types.UID, recordID string) (time.Duration, error)
 }
 
-// maxAttempts bounds how often a heartbeat may lose the race to write its peer.
+// maxAttempts limits how often a heartbeat tries to write its peer when the write conflicts.
 const maxAttempts = 8
 
 // leaseREST serves peerendpoints/lease.
 //
-// The record in the peer's status decides who holds the lease, and changes by
-// compare-and-swap. A record's tenure is revoked before the record is replaced,
-// so a renewal that succeeds proves its record current, however stale the cache
-// that it was read from.
+// The record in the peer's status.lease says who holds the lease, and is changed only by
+// compare-and-swap. A record's etcd lease is always revoked before the record is replaced. So if a
+// renewal succeeds, its record is still the current one, even if it was read from a stale cache.
+// That is why a renewal needs no read from etcd.
 type leaseREST struct {
 	peers  rest.Patcher
 	leases Leases
@@ -57,20 +58,20 @@ func (*leaseREST) Destroy() {}
 
 // Get shows the holder and the time left.
 func (r *leaseREST) Get(ctx context.Context, name string, options *metav1.GetOptions) (runtime.Object, error) {
-	peer, err := r.peer(ctx, name, options.ResourceVersion)
+	peer, err := r.getPeer(ctx, name, options.ResourceVersion)
 	if err != nil {
 		return nil, err
 	}
 	var left time.Duration
-	if held(peer.Status.Lease) {
-		if left, err = r.leases.Remaining(ctx, peer.UID, tenure(peer.Status.Lease)); err != nil {
+	if isHeld(peer.Status.Lease) {
+		if left, err = r.leases.Remaining(ctx, peer.UID, recordID(peer.Status.Lease)); err != nil {
 			return nil, unavailable(err)
 		}
 	}
 	return leaseOf(peer, left), nil
 }
 
-// Create takes a heartbeat.
+// Create handles a heartbeat.
 func (r *leaseREST) Create(ctx context.Context, name string, obj runtime.Object, admit rest.ValidateObjectFunc, options *metav1.CreateOptions) (runtime.Object, error) {
 	lease := obj.(*peering.PeerLease)
 	if lease.Name != "" && lease.Name != name {
@@ -88,28 +89,29 @@ func (r *leaseREST) Create(ctx context.Context, name string, obj runtime.Object,
 	if err != nil {
 		return nil, err
 	}
-	if !held(peer.Status.Lease) {
+	if !isHeld(peer.Status.Lease) {
 		return leaseOf(peer, 0), nil
 	}
 	return leaseOf(peer, duration(peer)), nil
 }
 
 func (r *leaseREST) heartbeat(ctx context.Context, name string, beat peering.PeerLeaseSpec, dryRun bool) (*peering.PeerEndpoint, error) {
-	// The watch cache is good enough for a renewal, but never for a refusal.
-	if peer, err := r.peer(ctx, name, "0"); err == nil && !dryRun && r.check(ctx, peer, beat) == nil {
+	// Try a renewal from the watch cache first. If the cached peer would refuse the heartbeat, the
+	// cache may be stale, so read from etcd before refusing.
+	if peer, err := r.getPeer(ctx, name, "0"); err == nil && !dryRun && r.check(ctx, peer, beat) == nil {
 		if renewed, err := r.renew(ctx, peer, beat); renewed || err != nil {
 			return peer, err
 		}
 	}
 	for range maxAttempts {
-		peer, err := r.peer(ctx, name, "")
+		peer, err := r.getPeer(ctx, name, "")
 		if err != nil {
 			return nil, err
 		}
 		if err := r.check(ctx, peer, beat); err != nil {
 			return nil, err
 		}
-		if beat.State == peering.LeaseStateReleased && repeats(peer.Status.Lease, beat) {
+		if beat.State == peering.LeaseStateReleased && matchesRecord(peer.Status.Lease, beat) {
 			return peer, nil
 		}
 		if dryRun {
@@ -119,7 +121,7 @@ func (r *leaseREST) heartbeat(ctx context.Context, name string, beat peering.Pee
 		if renewed, err := r.renew(ctx, peer, beat); renewed || err != nil {
 			return peer, err
 		}
-		if peer, err = r.replace(ctx, peer, beat); !apierrors.IsConflict(err) {
+		if peer, err = r.replaceRecord(ctx, peer, beat); !apierrors.IsConflict(err) {
 			return peer, err
 		}
 	}
@@ -131,34 +133,35 @@ func (r *leaseREST) check(ctx context.Context, peer *peering.PeerEndpoint, beat 
 	if err := r.guard.check(ctx, peer, "send heartbeats for"); err != nil {
 		return err
 	}
-	return refusal(peer, beat)
+	return checkHeartbeat(peer, beat)
 }
 
-// renew returns false if the heartbeat needs a new record.
+// renew extends the current record. It returns false if the heartbeat needs a new record.
 func (r *leaseREST) renew(ctx context.Context, peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) (bool, error) {
 	record := peer.Status.Lease
-	if !held(record) || !repeats(record, beat) {
+	if !isHeld(record) || !matchesRecord(record, beat) {
 		return false, nil
 	}
-	renewed, err := r.leases.Renew(ctx, peer.UID, tenure(record), duration(peer))
+	renewed, err := r.leases.Renew(ctx, peer.UID, recordID(record), duration(peer))
 	if err != nil {
 		return false, unavailable(err)
 	}
 	return renewed, nil
 }
 
-// replace records a heartbeat, unless the peer has changed since it was read.
-func (r *leaseREST) replace(ctx context.Context, peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) (*peering.PeerEndpoint, error) {
+// replaceRecord writes a new record for a heartbeat. It fails with a conflict if the peer has
+// changed since it was read.
+func (r *leaseREST) replaceRecord(ctx context.Context, peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) (*peering.PeerEndpoint, error) {
 	old := peer.Status.Lease
 	record := nextRecord(old, beat, time.Now())
-	// The grant comes first, even for a release, so that the liveness loop never
-	// finds the peer between tenures and calls it expired. If a later step fails,
-	// nobody can renew this one and it lapses.
-	if err := r.leases.Grant(ctx, peer.UID, tenure(record), duration(peer)); err != nil {
+	// Grant the new etcd lease before revoking the old one, even for a release. Otherwise the
+	// liveness controller could find the peer with neither, and expire it. If a later step fails,
+	// the new record is never stored, so nobody renews its etcd lease and that lapses.
+	if err := r.leases.Grant(ctx, peer.UID, recordID(record), duration(peer)); err != nil {
 		return nil, unavailable(err)
 	}
 	if old != nil {
-		if err := r.leases.Revoke(ctx, peer.UID, tenure(old)); err != nil {
+		if err := r.leases.Revoke(ctx, peer.UID, recordID(old)); err != nil {
 			return nil, unavailable(err)
 		}
 	}
@@ -167,16 +170,17 @@ func (r *leaseREST) replace(ctx context.Context, peer *peering.PeerEndpoint, bea
 	if err != nil {
 		return nil, err
 	}
-	if !held(record) {
-		if err := r.leases.Revoke(ctx, peer.UID, tenure(record)); err != nil {
+	if !isHeld(record) {
+		if err := r.leases.Revoke(ctx, peer.UID, recordID(record)); err != nil {
 			klog.FromContext(ctx).V(2).Info("Leaving a released lease to lapse", "peer", klog.KObj(peer), "err", err)
 		}
 	}
 	return updated.(*peering.PeerEndpoint), nil
 }
 
-// peer reads a peer. With a resourceVersion it comes from the watch cache, and must not be changed.
-func (r *leaseREST) peer(ctx context.Context, name, resourceVersion string) (*peering.PeerEndpoint, error) {
+// getPeer reads from etcd if resourceVersion is empty. Otherwise the result comes from the watch
+// cache, and must not be changed.
+func (r *leaseREST) getPeer(ctx context.Context, name, resourceVersion string) (*peering.PeerEndpoint, error) {
 	obj, err := r.peers.Get(ctx, name, &metav1.GetOptions{ResourceVersion: resourceVersion})
 	if err != nil {
 		return nil, err

@@ -10,21 +10,22 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// deriveStatus makes a peer's conditions follow from its spec and evidence. It
-// runs on every write, so no stored peer contradicts itself, and writers need not
-// know of each other. stored holds the conditions from before the write.
+// deriveStatus computes a peer's Ready and Drained conditions from its spec and from the lease,
+// probe and instance in its status. It runs on every write, so the conditions always agree with
+// those fields, and their different writers need not coordinate. stored is the conditions from
+// before the write.
 func deriveStatus(peer *peering.PeerEndpoint, stored []metav1.Condition, now metav1.Time) {
 	status := &peer.Status
 	status.ObservedGeneration = peer.Generation
 	if peer.Spec.Lease == nil {
 		status.Lease = nil
 	}
-	if !probed(peer) {
+	if !isProbed(peer) {
 		status.Probe = nil
 	}
 
 	own := []metav1.Condition{readyCondition(peer)}
-	if peer.Spec.Drain || held(status.Lease) && status.Lease.State == peering.LeaseStateDraining {
+	if peer.Spec.Drain || isHeld(status.Lease) && status.Lease.State == peering.LeaseStateDraining {
 		own = append(own, drainedCondition(status.Conditions, stored))
 	}
 	for i := range own {
@@ -40,13 +41,14 @@ func deriveStatus(peer *peering.PeerEndpoint, stored []metav1.Condition, now met
 	status.Conditions = slices.Concat(own, others)
 }
 
-// probed includes discovered peers, which discovery checks with credentials of its own.
-func probed(peer *peering.PeerEndpoint) bool {
+// isProbed is also true of discovered peers. They have no spec.probe, but discovery probes them
+// with its own credentials.
+func isProbed(peer *peering.PeerEndpoint) bool {
 	role := peer.Labels[v1alpha1.LabelRole]
 	return peer.Spec.Probe != nil || role == v1alpha1.RoleKubeAPIServer || role == v1alpha1.RoleEtcd
 }
 
-func held(record *peering.LeaseRecord) bool {
+func isHeld(record *peering.LeaseRecord) bool {
 	return record != nil && record.EndTime == nil && record.State != peering.LeaseStateReleased
 }
 
@@ -59,7 +61,7 @@ func readyCondition(peer *peering.PeerEndpoint) metav1.Condition {
 	return condition
 }
 
-// readiness returns the first reason that applies.
+// readiness returns the Ready condition's reason and message. The first case that applies wins.
 func readiness(peer *peering.PeerEndpoint) (reason, message string) {
 	lease, probe, instance := peer.Status.Lease, peer.Status.Probe, peer.Status.Instance
 	reported := func(state peering.LeaseState) bool { return lease != nil && lease.State == state }
@@ -69,7 +71,8 @@ func readiness(peer *peering.PeerEndpoint) (reason, message string) {
 	case peer.Spec.Drain:
 		return v1alpha1.ReasonDraining, "spec.drain is set."
 	case reported(peering.LeaseStateDraining):
-		// Even after an expiry: this peer left on purpose, and must not be kept as lost.
+		// This wins over an expiry. The peer left on purpose, so no binding may keep it as a lost
+		// peer.
 		return v1alpha1.ReasonDraining, "The holder reported that it is stopping."
 	case instance != nil && instance.Gone:
 		return v1alpha1.ReasonInstanceGone, "The cloud says that the machine is stopped or terminated."
@@ -77,7 +80,7 @@ func readiness(peer *peering.PeerEndpoint) (reason, message string) {
 		return v1alpha1.ReasonLeaseExpired, "Heartbeats have stopped."
 	case peer.Spec.Lease != nil && lease == nil:
 		return v1alpha1.ReasonPending, "Waiting for the first heartbeat."
-	case probed(peer) && probe == nil:
+	case isProbed(peer) && probe == nil:
 		return v1alpha1.ReasonPending, "Waiting for the first probe result."
 	case reported(peering.LeaseStateNotReady):
 		return v1alpha1.ReasonNotReady, "The holder reported that it is not ready."
@@ -97,8 +100,9 @@ func withDetail(summary, detail string) string {
 	return summary + ": " + detail
 }
 
-// drainedCondition lets a status write report on a drain that is under way. A
-// drain always starts as False, whatever the write that starts it says.
+// drainedCondition returns the Drained condition of a draining peer. The write that starts a drain
+// always gets False, whatever it says. Later status writes may change it, which is how the binding
+// controller reports progress.
 func drainedCondition(written, stored []metav1.Condition) metav1.Condition {
 	was := meta.FindStatusCondition(stored, v1alpha1.ConditionDrained)
 	if was == nil {
@@ -115,8 +119,9 @@ func drainedCondition(written, stored []metav1.Condition) metav1.Condition {
 	return *was
 }
 
-// dateVerdict fills in a verdict's history, so that its writers need not.
-func dateVerdict(verdict, old *peering.ProbeStatus, now metav1.MicroTime) {
+// setProbeTransition fills in a probe result's previousResult and lastTransitionTime, so that its
+// writers need not.
+func setProbeTransition(verdict, old *peering.ProbeStatus, now metav1.MicroTime) {
 	switch {
 	case verdict == nil:
 	case old == nil:

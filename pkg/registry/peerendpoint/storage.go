@@ -14,19 +14,17 @@ import (
 	"k8s.io/apiserver/pkg/registry/generic"
 	"k8s.io/apiserver/pkg/registry/generic/registry"
 	"k8s.io/apiserver/pkg/registry/rest"
-	"k8s.io/apiserver/pkg/storage"
-	"k8s.io/apiserver/pkg/storage/names"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
-	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/subresource"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
 )
 
 var resource = peering.Resource("peerendpoints")
 
 // Options are what the storage needs from the server.
 type Options struct {
-	// AllowedCIDRs holds every address that a peer may have. Empty allows all but loopback.
+	// AllowedCIDRs is the allow list for peers' addresses. Empty allows all but loopback.
 	AllowedCIDRs []netip.Prefix
 	// Leases times the heartbeats.
 	Leases Leases
@@ -40,12 +38,11 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 		return nil, errors.New("the storage of peerendpoints needs Leases and IsServer")
 	}
 	rules := validation.PeerEndpointOptions{AllowedCIDRs: options.AllowedCIDRs}
-	main := strategy{ObjectTyper: scheme, NameGenerator: names.SimpleNameGenerator, rules: rules}
+	main := strategy{Strategy: restbase.Strategy{ObjectTyper: scheme}, rules: rules}
 	guard := roleGuard{isServer: options.IsServer}
 	store := &registry.Store{
 		NewFunc:                   func() runtime.Object { return &peering.PeerEndpoint{} },
 		NewListFunc:               func() runtime.Object { return &peering.PeerEndpointList{} },
-		PredicateFunc:             predicate,
 		DefaultQualifiedResource:  resource,
 		SingularQualifiedResource: peering.Resource("peerendpoint"),
 		CreateStrategy:            main,
@@ -59,36 +56,12 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter, AttrFunc: attributes}); err != nil {
 		return nil, fmt.Errorf("setting up the storage of peerendpoints: %w", err)
 	}
-
-	statusStore := *store
-	statusStore.UpdateStrategy = statusStrategy{main}
-	statusStore.ResetFieldsStrategy = statusStrategy{main}
-	statusStore.BeginUpdate = guard.beginStatusUpdate
-	status := subresource.Status{Store: &statusStore}
-
+	status := restbase.NewStatus(store, statusStrategy{main}, guard.beginStatusUpdate)
 	return map[string]rest.Storage{
-		"peerendpoints":        peerREST{store},
+		"peerendpoints":        restbase.Resource{Store: store, ShortName: "pep"},
 		"peerendpoints/status": status,
 		"peerendpoints/lease":  &leaseREST{peers: status, leases: options.Leases, guard: guard},
 	}, nil
-}
-
-type peerREST struct {
-	*registry.Store
-}
-
-var (
-	_ rest.StandardStorage    = peerREST{}
-	_ rest.ShortNamesProvider = peerREST{}
-	_ rest.CategoriesProvider = peerREST{}
-)
-
-func (peerREST) ShortNames() []string { return []string{"pep"} }
-
-func (peerREST) Categories() []string { return []string{"peering"} }
-
-func predicate(label labels.Selector, field fields.Selector) storage.SelectionPredicate {
-	return storage.SelectionPredicate{Label: label, Field: field, GetAttrs: attributes}
 }
 
 func attributes(obj runtime.Object) (labels.Set, fields.Set, error) {

@@ -8,41 +8,18 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/validation/field"
-	"k8s.io/apiserver/pkg/registry/rest"
-	"k8s.io/apiserver/pkg/storage/names"
 	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
-	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/subresource"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
 )
 
 type strategy struct {
-	runtime.ObjectTyper
-	names.NameGenerator
+	restbase.Strategy
 	rules validation.PeerEndpointOptions
-}
-
-var (
-	_ rest.RESTCreateStrategy = strategy{}
-	_ rest.RESTUpdateStrategy = strategy{}
-	_ rest.RESTUpdateStrategy = statusStrategy{}
-)
-
-func (strategy) NamespaceScoped() bool { return true }
-
-func (strategy) AllowCreateOnUpdate(context.Context) bool { return false }
-
-// AllowUnconditionalUpdate is false so that a writer who has not seen an
-// operator's drain cannot undo it.
-func (strategy) AllowUnconditionalUpdate(context.Context) bool { return false }
-
-func (strategy) Canonicalize(runtime.Object) {}
-
-func (strategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
-	return subresource.ResetFields("status")
 }
 
 func (strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
@@ -58,8 +35,9 @@ func (strategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) 
 		peer.Generation = old.Generation + 1
 	}
 	peer.Status = *old.Status.DeepCopy()
-	// Evidence on one machine says nothing of another. A change to the probe
-	// itself keeps the verdict, or one edit to a fleet would take all of it out.
+	// A probe result or an instance describes one machine, so drop it when the peer moves. A change
+	// to spec.probe alone keeps the result, or one edit to a fleet would make all its peers not
+	// Ready.
 	if peer.Spec.Probe != nil && firstAddress(peer) != firstAddress(old) {
 		peer.Status.Probe = nil
 	}
@@ -88,9 +66,9 @@ func (s strategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) fie
 	return validation.ValidatePeerEndpointUpdate(peer, old.(*peering.PeerEndpoint), s.rulesFor(peer))
 }
 
-// rulesFor exempts a replica's own record from the allow-list, or replicas outside it
-// would never find each other. roleGuard keeps that label and its addresses for the
-// server. Discovered members stay bound: their addresses come from elsewhere.
+// rulesFor exempts a replica's own PeerEndpoint from the allow list, or replicas outside the list
+// could never find each other. That is safe because roleGuard lets only the server write such
+// peers. Discovered peers are not exempt, because their addresses come from outside the server.
 func (s strategy) rulesFor(peer *peering.PeerEndpoint) validation.PeerEndpointOptions {
 	rules := s.rules
 	if peer.Labels[v1alpha1.LabelRole] == v1alpha1.RolePeerAPIServer {
@@ -112,7 +90,7 @@ type statusStrategy struct {
 }
 
 func (statusStrategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
-	return subresource.ResetFields("metadata", "spec")
+	return restbase.ResetFields("metadata", "spec")
 }
 
 func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
@@ -120,7 +98,7 @@ func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Ob
 	peer.Spec = old.Spec
 	// Labels choose a peer's balancers, so the right to write status must not reach them.
 	metav1.ResetObjectMetaForStatus(peer, old)
-	dateVerdict(peer.Status.Probe, old.Status.Probe, metav1.NowMicro())
+	setProbeTransition(peer.Status.Probe, old.Status.Probe, metav1.NowMicro())
 	deriveStatus(peer, old.Status.Conditions, metav1.Now())
 }
 

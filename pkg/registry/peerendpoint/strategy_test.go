@@ -11,7 +11,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
 )
 
-func TestOfTheRolesOnlyAReplicaIsExemptFromTheAllowList(t *testing.T) {
+func TestOnlyTheReplicaRoleIsExemptFromTheAllowList(t *testing.T) {
 	s := strategy{rules: validation.PeerEndpointOptions{AllowedCIDRs: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}}}
 	for role, exempt := range map[string]bool{v1alpha1.RolePeerAPIServer: true, v1alpha1.RoleKubeAPIServer: false, v1alpha1.RoleEtcd: false} {
 		old := &peering.PeerEndpoint{

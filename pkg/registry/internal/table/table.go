@@ -83,7 +83,8 @@ func (c Convertor[T]) row(obj runtime.Object, _ metav1.Object, name, age string)
 	return append(narrow, rest...), nil
 }
 
-// Join lists the first few items, so that a long list leaves room for the other columns.
+// Join lists the first few items and counts the rest, so that a long list leaves room for the other
+// columns.
 func Join[T any](items []T, format func(T) string) string {
 	const limit = 4
 	var parts []string

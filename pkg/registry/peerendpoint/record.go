@@ -14,8 +14,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// refusal returns why a peer's record rules a heartbeat out, if it does.
-func refusal(peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) error {
+// checkHeartbeat returns an error if the peer's lease record does not allow the heartbeat.
+func checkHeartbeat(peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) error {
 	record := peer.Status.Lease
 	switch {
 	case peer.Spec.Lease == nil:
@@ -23,12 +23,13 @@ func refusal(peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) error {
 	case record == nil:
 		return nil
 	case beat.Holder == record.Holder && beat.Sequence != 0 && beat.Sequence < record.Sequence:
-		// Before takeOver, which a delayed first heartbeat still has set.
+		// This case comes before TakeOver, because a process's first heartbeat has that set, and
+		// may be the one that arrives late.
 		return conflict(peer, v1alpha1.CauseStaleSequence, "spec.sequence",
 			fmt.Sprintf("heartbeat %d arrived after heartbeat %d", beat.Sequence, record.Sequence))
 	case beat.TakeOver:
 		return nil
-	case record.State == peering.LeaseStateReleased && !repeats(record, beat):
+	case record.State == peering.LeaseStateReleased && !matchesRecord(record, beat):
 		return conflict(peer, v1alpha1.CauseLeaseHeld, "spec.holder",
 			fmt.Sprintf("the lease was released by %q; set spec.takeOver to acquire it", record.Holder))
 	case beat.Holder != record.Holder:
@@ -45,8 +46,8 @@ func conflict(peer *peering.PeerEndpoint, cause metav1.CauseType, field, message
 	return err
 }
 
-// repeats reports whether a heartbeat says nothing that the record does not.
-func repeats(record *peering.LeaseRecord, beat peering.PeerLeaseSpec) bool {
+// matchesRecord reports whether a heartbeat has the holder and state that are already recorded.
+func matchesRecord(record *peering.LeaseRecord, beat peering.PeerLeaseSpec) bool {
 	return record != nil && record.Holder == beat.Holder && record.State == beat.State
 }
 
@@ -67,9 +68,9 @@ func nextRecord(old *peering.LeaseRecord, beat peering.PeerLeaseSpec, now time.T
 	return record
 }
 
-// tenure names a record. Every held record has a new acquireTime, so a tenure
-// that has ended is never granted again.
-func tenure(record *peering.LeaseRecord) string {
+// recordID identifies a record in the lease store. Each record that has not ended got a fresh
+// acquireTime, so an ID whose etcd lease has ended is never granted again.
+func recordID(record *peering.LeaseRecord) string {
 	var acquired int64
 	if record.AcquireTime != nil {
 		acquired = record.AcquireTime.UnixMicro()
