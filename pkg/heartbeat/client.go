@@ -10,16 +10,16 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// ListWatcher is the part of a Client that is needed to follow the PeerEndpoints of
-// one namespace.
+// ListWatcher lists and watches the PeerEndpoints of one namespace. It is the part of Client that
+// WatchPeers needs.
 type ListWatcher interface {
 	List(ctx context.Context, options metav1.ListOptions) (*v1alpha1.PeerEndpointList, error)
 	Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error)
 }
 
-// Client reaches the PeerEndpoints of one namespace. The generated clientset's
-// PeeringV1alpha1().PeerEndpoints(namespace) is one. That type is not named here
-// because it links every Kubernetes API, which doubles the size of a small program.
+// Client reads and writes the PeerEndpoints of one namespace. The generated clientset's
+// PeeringV1alpha1().PeerEndpoints(namespace) implements it. This package does not import that
+// clientset, because it links every Kubernetes API and doubles the size of a small program.
 type Client interface {
 	ListWatcher
 	Get(ctx context.Context, name string, options metav1.GetOptions) (*v1alpha1.PeerEndpoint, error)

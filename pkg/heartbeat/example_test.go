@@ -27,7 +27,8 @@ func Example() {
 		log.Fatal(err)
 	}
 
-	// The lease must outlast the drain, so this context is not the one that SIGTERM ends.
+	// The lease must be held until the drain is over, so do not give Run the context that SIGTERM
+	// cancels.
 	holding, release := context.WithCancel(context.Background())
 	released := make(chan error)
 	go func() { released <- beat.Run(holding) }()

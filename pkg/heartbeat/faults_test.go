@@ -25,12 +25,12 @@ import (
 
 const testDuration = 6 * time.Second
 
-// faulty stands in for a server so that faults can be timed on a fake clock.
-type faulty struct {
+// faultyServer stands in for a server, so that faults can be timed on a fake clock.
+type faultyServer struct {
 	Client
 
 	mu sync.Mutex
-	// The fault of each kind of request, or nil.
+	// patch and lease, if set, make Patch and CreateLease fail.
 	patch, lease func(context.Context) error
 	stored       *v1alpha1.PeerEndpoint
 	beats        []v1alpha1.PeerLeaseSpec
@@ -44,20 +44,20 @@ func hang(ctx context.Context) error {
 
 func refuse(context.Context) error { return errors.New("connection refused") }
 
-func (f *faulty) Get(context.Context, string, metav1.GetOptions) (*v1alpha1.PeerEndpoint, error) {
+func (f *faultyServer) Get(context.Context, string, metav1.GetOptions) (*v1alpha1.PeerEndpoint, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.stored.DeepCopy(), nil
 }
 
-func (f *faulty) Patch(ctx context.Context, name string, _ types.PatchType, _ []byte, _ metav1.PatchOptions, _ ...string) (*v1alpha1.PeerEndpoint, error) {
+func (f *faultyServer) Patch(ctx context.Context, name string, _ types.PatchType, _ []byte, _ metav1.PatchOptions, _ ...string) (*v1alpha1.PeerEndpoint, error) {
 	if f.patch != nil {
 		return nil, f.patch(ctx)
 	}
 	return f.Get(ctx, name, metav1.GetOptions{})
 }
 
-func (f *faulty) CreateLease(ctx context.Context, _ string, beat *v1alpha1.PeerLease, _ metav1.CreateOptions) (*v1alpha1.PeerLease, error) {
+func (f *faultyServer) CreateLease(ctx context.Context, _ string, beat *v1alpha1.PeerLease, _ metav1.CreateOptions) (*v1alpha1.PeerLease, error) {
 	f.mu.Lock()
 	f.beats, f.times = append(f.beats, beat.Spec), append(f.times, time.Now())
 	fault := f.lease
@@ -69,7 +69,7 @@ func (f *faulty) CreateLease(ctx context.Context, _ string, beat *v1alpha1.PeerL
 }
 
 // during lets time pass under a fault, and returns the heartbeats sent meanwhile.
-func (f *faulty) during(d time.Duration, fault func(context.Context) error) ([]v1alpha1.PeerLeaseSpec, []time.Time) {
+func (f *faultyServer) during(d time.Duration, fault func(context.Context) error) ([]v1alpha1.PeerLeaseSpec, []time.Time) {
 	f.mu.Lock()
 	f.lease, f.beats, f.times = fault, nil, nil
 	f.mu.Unlock()
@@ -87,7 +87,7 @@ func testPeer() *v1alpha1.PeerEndpoint {
 	}
 }
 
-// start runs a Heartbeat. stop returns what Run did.
+// start runs a Heartbeat. stop cancels Run, and returns its error.
 func start(t *testing.T, config Config) (beat *Heartbeat, stop func() error) {
 	t.Helper()
 	if config.Peer == nil {
@@ -108,7 +108,7 @@ func start(t *testing.T, config Config) (beat *Heartbeat, stop func() error) {
 
 func TestRenewsAtAThirdOfTheServersDuration(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		server := &faulty{stored: testPeer()}
+		server := &faultyServer{stored: testPeer()}
 		beat, _ := start(t, Config{Client: server})
 		if beats, _ := server.during(10*testDuration, nil); len(beats) != 30 || len(slices.Compact(beats)) != 1 || beats[0].TakeOver {
 			t.Errorf("ten durations had the heartbeats %+v", beats)
@@ -121,11 +121,11 @@ func TestRenewsAtAThirdOfTheServersDuration(t *testing.T) {
 	})
 }
 
-func TestIsHeardWithinTheLeaseAfterAnyOutage(t *testing.T) {
+func TestRenewsWithinOneDurationAfterAnyOutage(t *testing.T) {
 	for name, fault := range map[string]func(context.Context) error{"refusing": refuse, "frozen": hang} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				server := &faulty{stored: testPeer()}
+				server := &faultyServer{stored: testPeer()}
 				start(t, Config{Client: server})
 				beats, times := server.during(time.Hour, fault)
 				if times[1].Sub(times[0]) >= testDuration*2/3 || len(beats) > 3700 {
@@ -144,7 +144,7 @@ func TestIsHeardWithinTheLeaseAfterAnyOutage(t *testing.T) {
 
 func TestStoppingIsBoundedWhileTheServerIsFrozen(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		server := &faulty{stored: testPeer(), lease: hang}
+		server := &faultyServer{stored: testPeer(), lease: hang}
 		beat, stop := start(t, Config{Client: server, ReleaseTimeout: time.Second})
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
@@ -163,7 +163,7 @@ func TestStoppingIsBoundedWhileTheServerIsFrozen(t *testing.T) {
 
 func TestPeerThatNeverBecameReadySendsNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		server := &faulty{patch: func(context.Context) error { t.Error("it registered"); return nil }}
+		server := &faultyServer{patch: func(context.Context) error { t.Error("it registered"); return nil }}
 		beat, stop := start(t, Config{Client: server, WaitReady: func(context.Context) bool { return false }})
 		time.Sleep(time.Minute)
 		if err := errors.Join(beat.Drain(t.Context()), stop()); err != nil || len(server.beats) > 0 {
@@ -177,7 +177,7 @@ func TestDeadWebhookKeepsOutOnlyAPeerThatHasMoved(t *testing.T) {
 	for _, fault := range []func(context.Context) error{failed, hang} {
 		for address, want := range map[string]bool{"192.0.2.1": true, "192.0.2.2": false} {
 			synctest.Test(t, func(t *testing.T) {
-				server := &faulty{stored: testPeer(), patch: fault}
+				server := &faultyServer{stored: testPeer(), patch: fault}
 				server.stored.Spec.Addresses[0] = address
 				start(t, Config{Client: server})
 				if beats, _ := server.during(time.Minute, nil); (len(beats) > 0) != want {
@@ -209,7 +209,7 @@ func TestBadConfigIsRefused(t *testing.T) {
 		"unknown registration": func(c *Config) { c.Registration = LeaseOnly + 1 },
 		"negative timeout":     func(c *Config) { c.ReleaseTimeout = -1 },
 	} {
-		config := Config{Client: &faulty{}, Peer: testPeer()}
+		config := Config{Client: &faultyServer{}, Peer: testPeer()}
 		change(&config)
 		if _, err := New(config); err == nil {
 			t.Errorf("%s: accepted", name)
@@ -217,10 +217,10 @@ func TestBadConfigIsRefused(t *testing.T) {
 	}
 }
 
-func TestAWriteThatFailedIsRetriedBesideTheHeartbeats(t *testing.T) {
+func TestAFailedWriteIsRetriedWithoutDelayingHeartbeats(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var attempts atomic.Int32
-		server := &faulty{stored: testPeer(), patch: func(ctx context.Context) error {
+		server := &faultyServer{stored: testPeer(), patch: func(ctx context.Context) error {
 			attempts.Add(1)
 			return hang(ctx)
 		}}
@@ -232,9 +232,9 @@ func TestAWriteThatFailedIsRetriedBesideTheHeartbeats(t *testing.T) {
 	})
 }
 
-func TestNoHeartbeatVouchesForAnotherPort(t *testing.T) {
+func TestNoHeartbeatIsSentIfTheStoredPortsDiffer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		server, peer := &faulty{stored: testPeer()}, testPeer()
+		server, peer := &faultyServer{stored: testPeer()}, testPeer()
 		server.stored.Spec.Ports, peer.Spec.Ports = []v1alpha1.PeerPort{{Port: 1}}, []v1alpha1.PeerPort{{Port: 2}}
 		start(t, Config{Client: server, Peer: peer})
 		if beats, _ := server.during(time.Minute, nil); len(beats) > 0 {
@@ -247,7 +247,7 @@ func TestFailuresNameTheProxy(t *testing.T) {
 	t.Setenv("HTTPS_PROXY", "http://proxy.test:3128")
 	t.Setenv("NO_PROXY", "other.test")
 	synctest.Test(t, func(t *testing.T) {
-		server := &faulty{stored: testPeer(), lease: func(context.Context) error {
+		server := &faultyServer{stored: testPeer(), lease: func(context.Context) error {
 			return &url.Error{Op: "Post", URL: "https://server.test/apis", Err: errors.New("Forbidden")}
 		}}
 		beat, err := New(Config{Client: server, Peer: testPeer()})

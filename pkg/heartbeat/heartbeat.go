@@ -1,6 +1,10 @@
-// Package heartbeat makes a Go program a peer: it registers a PeerEndpoint, holds
-// its lease, and reports whether the program wants traffic. Peers, from the same
-// package, follows the other live peers.
+// Package heartbeat makes a Go program a peer. It registers a PeerEndpoint, holds its lease, and
+// reports whether the program wants traffic.
+//
+// A program calls [New], and keeps [Heartbeat.Run] running while it serves. To stop without failing
+// a request, it calls [Heartbeat.Drain], closes its listeners, and then cancels Run's context.
+//
+// [WatchPeers] lets a program find the other live peers.
 package heartbeat
 
 import (
@@ -10,6 +14,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -17,8 +22,9 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// ErrSuperseded means that another process has taken the lease over. Starting a
-// new Heartbeat in answer would take it back, and the two would never settle.
+// ErrSuperseded means that another process has taken the lease over. Do not react by starting a new
+// Heartbeat: that would take the lease back, and the two processes would displace each other for
+// ever.
 var ErrSuperseded = errors.New("superseded by another holder of the lease")
 
 // Registration says how much of the PeerEndpoint a Heartbeat writes. No kind of
@@ -26,9 +32,9 @@ var ErrSuperseded = errors.New("superseded by another holder of the lease")
 type Registration int
 
 const (
-	// Apply creates the object, or sets the given fields by server-side apply. A
-	// field that someone else has set to another value stays theirs, and is logged.
-	// If their ports lack one of the given ones, the lease is not taken.
+	// Apply creates the object, or sets the given fields by server-side apply. If another field
+	// manager has set a field to a different value, that value is kept and the conflict is logged.
+	// If that leaves spec.ports without one of the given ports, the lease is not acquired.
 	Apply Registration = iota
 	// Replace creates the object, or overwrites its whole spec in one write,
 	// whoever made it. Labels and annotations that others added are kept.
@@ -42,21 +48,20 @@ const (
 type Config struct {
 	// Client is for the namespace of Peer.
 	Client Client
-	// Peer gives the namespace, name, labels, annotations and spec to register. An
-	// unset spec.lease stands for the server's default. LeaseOnly needs only the
-	// namespace and name.
+	// Peer gives the namespace, name, labels, annotations and spec to register. If spec.lease is
+	// unset, the server's default applies. LeaseOnly needs only the namespace and name.
 	Peer *v1alpha1.PeerEndpoint
 	// Registration is Apply unless set.
 	Registration Registration
-	// WaitReady, if set, holds registration back: it is called ten times a second
-	// until it returns true, and then never again.
+	// WaitReady, if set, delays registration until it returns true. It is called ten times a second
+	// until then, and never afterwards.
 	WaitReady func(context.Context) bool
 	// ReleaseTimeout bounds how long Run tries to release the lease. Zero means 3s.
 	ReleaseTimeout time.Duration
 }
 
-// Heartbeat holds the lease of one peer for one life of a process. Its methods may
-// be called from any goroutine.
+// Heartbeat holds the lease of one peer, from the start of a process to its end. Its methods may be
+// called from any goroutine.
 type Heartbeat struct {
 	config Config
 	holder string
@@ -65,12 +70,15 @@ type Heartbeat struct {
 	done    chan struct{} // closed when Run has returned
 	err     error         // what Run returned; read only after done
 
+	started atomic.Bool
+	// sent is set when the first heartbeat is sent. From then on the server may have
+	// recorded this holder, even if no response came.
+	sent atomic.Bool
+
 	mu        sync.Mutex
 	addresses []string // replaced, never changed in place
 	state     v1alpha1.LeaseState
 	sequence  int64
-	started   bool
-	sent      bool // a heartbeat has left, so the server may have it even if no answer came
 }
 
 // New returns a Heartbeat that will report Ready unless told otherwise. It does
@@ -108,25 +116,21 @@ func New(config Config) (*Heartbeat, error) {
 	}, nil
 }
 
-// Run registers the peer and renews its lease until ctx ends, then releases the
-// lease. It outlasts any failure of the server, which it logs through ctx, and
-// registers again if the object vanishes.
+// Run registers the peer and renews its lease until ctx ends, and then releases the lease. When a
+// request fails, it logs that to the logger in ctx and retries for as long as it takes. If the
+// object is deleted, it registers it again.
 //
-// It returns nil after a release, an error if the server could not be told in
-// ReleaseTimeout, or ErrSuperseded as soon as another process takes over. It may
-// be called once.
+// It returns nil after the release, or an error if the release did not reach the server within
+// ReleaseTimeout. If another process takes the lease over, it returns ErrSuperseded at once. Run
+// may be called only once.
 func (h *Heartbeat) Run(ctx context.Context) error {
-	h.mu.Lock()
-	again := h.started
-	h.started = true
-	h.mu.Unlock()
-	if again {
+	if h.started.Swap(true) {
 		return errors.New("heartbeat: Run was called twice")
 	}
 	defer close(h.done)
 
 	ctx = klog.NewContext(ctx, klog.FromContext(ctx).WithValues("peer", klog.KObj(h.config.Peer)))
-	if h.err = newSession(h).run(ctx); h.err == nil {
+	if h.err = newRenewer(h).run(ctx); h.err == nil {
 		h.err = h.release(ctx)
 	}
 	return h.err
@@ -142,9 +146,9 @@ func (h *Heartbeat) SetReady(ready bool) {
 	}
 }
 
-// SetAddresses replaces the peer's addresses, as after a change by DHCP. Run
-// registers them at once, and does not renew the lease until the server has taken
-// them. It is an error to give none, or to call it with LeaseOnly.
+// SetAddresses replaces the peer's addresses, for example after a change by DHCP. Run registers
+// them at once, and does not renew the lease until the server has accepted them. It is an error to
+// give none, or to call it with LeaseOnly.
 func (h *Heartbeat) SetAddresses(addresses ...string) error {
 	switch {
 	case h.config.Registration == LeaseOnly:
@@ -165,6 +169,7 @@ func (h *Heartbeat) currentAddresses() []string {
 	return h.addresses
 }
 
+// setState ignores a change back from Draining or Released.
 func (h *Heartbeat) setState(state v1alpha1.LeaseState) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -184,20 +189,14 @@ func (h *Heartbeat) wake() {
 	}
 }
 
-// next returns the heartbeat that is about to be sent.
-func (h *Heartbeat) next(takeOver bool) *v1alpha1.PeerLease {
+// nextHeartbeat returns the heartbeat that is about to be sent.
+func (h *Heartbeat) nextHeartbeat(takeOver bool) *v1alpha1.PeerLease {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.sent = true
+	h.sent.Store(true)
 	lease := &v1alpha1.PeerLease{
 		Spec: v1alpha1.PeerLeaseSpec{Holder: h.holder, State: h.state, Sequence: h.sequence, TakeOver: takeOver},
 	}
 	lease.Namespace, lease.Name = h.config.Peer.Namespace, h.config.Peer.Name
 	return lease
-}
-
-func (h *Heartbeat) everSent() bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.sent
 }

@@ -15,21 +15,21 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// Drain announces a planned stop, and waits until every balancer has stopped
-// sending to the peer and its connections have ended or timed out. Keep serving,
-// and keep Run running, until it returns. There is no way back to Ready.
+// Drain announces a planned stop. It waits until every balancer has stopped sending new connections
+// to the peer, and the open ones have ended or timed out. Keep serving, and keep Run running, until
+// it returns. The peer cannot become Ready again afterwards.
 //
-// It returns at once if the peer was never announced. While the server is away
-// only ctx ends the wait, so give it a deadline.
+// It returns at once if no heartbeat was ever sent. While the server is unreachable only ctx ends
+// the wait, so give it a deadline.
 func (h *Heartbeat) Drain(ctx context.Context) error {
 	h.setState(v1alpha1.LeaseStateDraining)
-	if !h.everSent() {
+	if !h.sent.Load() {
 		return nil
 	}
-	// Polling, since a drain is short and a watch on a replica that has frozen
-	// would stay silent for all of it.
+	// Poll and do not watch: a drain is short, and a watch on a frozen replica would deliver
+	// nothing for all of it.
 	for attempt := 0; ; attempt++ {
-		pending := h.drained(ctx)
+		pending := h.checkDrained(ctx)
 		if pending == nil {
 			return nil
 		}
@@ -38,24 +38,24 @@ func (h *Heartbeat) Drain(ctx context.Context) error {
 			return fmt.Errorf("waiting for the drain: %w (%w)", context.Cause(ctx), httpproxy.Explain(pending))
 		case <-h.done:
 			return errors.Join(errors.New("the heartbeat ended before the drain did"), h.err)
-		case <-time.After(min(firstRetry<<min(attempt, 10), 500*time.Millisecond)):
+		case <-time.After(min(minRetryDelay<<min(attempt, 10), 500*time.Millisecond)):
 		}
 	}
 }
 
-// drained returns nil if the drain is over, or else what it waits for.
-func (h *Heartbeat) drained(ctx context.Context) error {
+// checkDrained returns nil if the drain is over, or else an error that says what it is waiting for.
+func (h *Heartbeat) checkDrained(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
 	peer, err := h.config.Client.Get(ctx, h.config.Peer.Name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) && h.config.Registration == LeaseOnly {
-		return nil // nothing will bring the object back, or report on it
+		return nil // with LeaseOnly, Run will not create it again, so it will never be Drained
 	}
 	if err != nil {
 		return err
 	}
-	// Until our own report is stored, a true condition is that of an operator's
-	// drain, which could be lifted while we stop.
+	// Wait until our own Draining state is stored. Before that, Drained=True can only come from an
+	// operator's spec.drain, which could be unset while this process is stopping.
 	if record := peer.Status.Lease; record == nil || record.Holder != h.holder || record.State != v1alpha1.LeaseStateDraining {
 		return errors.New("the server has not recorded it")
 	}
@@ -68,13 +68,13 @@ func (h *Heartbeat) drained(ctx context.Context) error {
 // release gives the lease up after ctx has ended.
 func (h *Heartbeat) release(ctx context.Context) error {
 	h.setState(v1alpha1.LeaseStateReleased)
-	if !h.everSent() {
+	if !h.sent.Load() {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), h.config.ReleaseTimeout)
 	defer cancel()
-	// Never a takeover: a process on its way out must not displace its successor.
-	beat := h.next(false)
+	// Never set takeOver here: a process that is stopping must not displace its successor.
+	beat := h.nextHeartbeat(false)
 	for failures := 0; ; failures++ {
 		attempt, cancel := context.WithTimeout(ctx, h.config.ReleaseTimeout/2)
 		_, err := h.config.Client.CreateLease(attempt, beat.Name, beat, metav1.CreateOptions{})

@@ -17,18 +17,17 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// Peers is a cache of the live peers of one namespace: those that are Ready.
-// While the server is away it keeps what it last knew. The objects that it returns
-// are shared, and must not be changed.
+// Peers is a cache of the live peers of one namespace, which are those that are Ready. While the
+// server is unreachable it keeps its last contents. The objects that it returns are shared, and
+// must not be changed.
 type Peers struct {
 	store cache.Indexer
 }
 
 const byName = "name"
 
-// WatchPeers follows the peers that match selector until ctx ends. It returns once
-// it has read them all, so a partial or outdated set is never seen at first. While the
-// server or its etcd is away, it waits.
+// WatchPeers watches the peers that match selector until ctx ends. It returns once it has a
+// complete and current list of them. While the server or its etcd is unavailable, it waits.
 func WatchPeers(ctx context.Context, client ListWatcher, selector labels.Selector) (*Peers, error) {
 	if client == nil || selector == nil {
 		return nil, errors.New("heartbeat: WatchPeers needs a client and a selector, such as labels.Everything()")

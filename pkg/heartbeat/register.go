@@ -21,13 +21,15 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// fieldManager is the same for every process, so that a restart with fewer
-// settings removes those that it no longer gives.
+// fieldManager is the same for every process. So when a process restarts with fewer settings,
+// server-side apply removes the fields that it has dropped.
 const fieldManager = "peer-heartbeat"
 
-// register returns the UID of the object, unless it is not ours to write. With
-// unwritten, the object will do for now, but the write has yet to succeed.
-func (h *Heartbeat) register(ctx context.Context) (uid types.UID, unwritten bool, err error) {
+// register writes the object and returns its UID. With LeaseOnly it does nothing.
+//
+// writePending means that the write failed, but the stored object is close enough to hold the lease
+// on. The caller must then retry the write in the background.
+func (h *Heartbeat) register(ctx context.Context) (uid types.UID, writePending bool, err error) {
 	if h.config.Registration == LeaseOnly {
 		return "", false, nil
 	}
@@ -35,8 +37,9 @@ func (h *Heartbeat) register(ctx context.Context) (uid types.UID, unwritten bool
 	defer cancel()
 	peer, err := h.write(writing)
 	if apierrors.IsInternalError(err) || writing.Err() != nil && err != nil {
-		// Heartbeats bypass admission, so a dead webhook need not keep a restarted peer out.
-		if stored := h.alreadyStored(ctx); stored != nil {
+		// These are the errors of an admission webhook that is down. Heartbeats bypass admission,
+		// so a restarted peer whose object is still right can rejoin without the write.
+		if stored := h.storedIfEquivalent(ctx); stored != nil {
 			klog.FromContext(ctx).Error(err, "Cannot write the object; holding its lease as it is, since its labels, addresses and ports are right")
 			return stored.UID, true, nil
 		}
@@ -56,7 +59,8 @@ func (h *Heartbeat) write(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A heartbeat would vouch for a port of which this process knows nothing.
+	// If another field manager has set different ports, a heartbeat would make the peer Ready on a
+	// port that this process may not serve.
 	for _, want := range h.config.Peer.Spec.Ports {
 		if !slices.ContainsFunc(peer.Spec.Ports, func(have v1alpha1.PeerPort) bool { return have.Port == want.Port }) {
 			return nil, fmt.Errorf("someone else has set spec.ports, and without the port %d; make the two agree, or hold only the lease", want.Port)
@@ -66,9 +70,10 @@ func (h *Heartbeat) write(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
 	return peer, nil
 }
 
-// keepWriting tries until the write succeeds. It runs beside the heartbeats, which must not wait for it.
-func (h *Heartbeat) keepWriting(ctx context.Context) {
-	_ = wait.PollUntilContextCancel(ctx, maxRetry, false, func(ctx context.Context) (bool, error) {
+// retryWrite retries until the write succeeds. It runs in its own goroutine, so that it never
+// delays a heartbeat.
+func (h *Heartbeat) retryWrite(ctx context.Context) {
+	_ = wait.PollUntilContextCancel(ctx, maxRetryDelay, false, func(ctx context.Context) (bool, error) {
 		ctx, cancel := context.WithTimeout(ctx, maxTimeout)
 		defer cancel()
 		_, err := h.write(ctx)
@@ -76,9 +81,10 @@ func (h *Heartbeat) keepWriting(ctx context.Context) {
 	})
 }
 
-// alreadyStored returns the stored object if it sends traffic where Config.Peer would.
-func (h *Heartbeat) alreadyStored(ctx context.Context) *v1alpha1.PeerEndpoint {
-	ctx, cancel := context.WithTimeout(ctx, maxRetry)
+// storedIfEquivalent returns the stored object if it has a lease and the wanted labels, addresses
+// and ports, so that it gets the same traffic as Config.Peer would. Otherwise it returns nil.
+func (h *Heartbeat) storedIfEquivalent(ctx context.Context) *v1alpha1.PeerEndpoint {
+	ctx, cancel := context.WithTimeout(ctx, maxRetryDelay)
 	defer cancel()
 	want := h.desired()
 	have, err := h.config.Client.Get(ctx, want.Name, metav1.GetOptions{})
@@ -93,8 +99,8 @@ func samePort(a, b v1alpha1.PeerPort) bool {
 	return a.Name == b.Name && a.Port == b.Port && cmp.Or(a.Protocol, v1alpha1.ProtocolTCP) == cmp.Or(b.Protocol, v1alpha1.ProtocolTCP)
 }
 
-// desired is Config.Peer with the current addresses, and without what a caller may
-// have left in it from a read.
+// desired is Config.Peer with the current addresses. It leaves out status, resourceVersion and the
+// like, which are set if the caller read Config.Peer from the server.
 func (h *Heartbeat) desired() *v1alpha1.PeerEndpoint {
 	peer := h.config.Peer.DeepCopy()
 	peer.Spec.Addresses = slices.Clone(h.currentAddresses())
@@ -126,7 +132,8 @@ func (h *Heartbeat) apply(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
 	if !apierrors.HasStatusCause(err, metav1.CauseTypeFieldManagerConflict) || !errors.As(err, &status) {
 		return peer, err
 	}
-	// Forcing would start a fight with whatever keeps the object in step with Git.
+	// Drop the conflicting fields and apply the rest. Forcing them would start a fight with their
+	// other manager, such as a GitOps controller.
 	for _, cause := range status.Status().Details.Causes {
 		klog.FromContext(ctx).Info("Leaving a field as someone else has set it", "field", cause.Field, "detail", cause.Message)
 		unstructured.RemoveNestedField(fields, splitFieldPath(cause.Field)...)
@@ -154,7 +161,8 @@ func (h *Heartbeat) replace(ctx context.Context) (*v1alpha1.PeerEndpoint, error)
 		return nil, err
 	}
 	if !hasLabels(peer, desired.Labels) {
-		// With these, whoever made the object would still decide when it goes.
+		// Someone else made this object. With their finalizers and owner references, they would
+		// still control its deletion.
 		peer.Finalizers, peer.OwnerReferences = nil, nil
 	}
 	peer.Labels = labels.Merge(peer.Labels, desired.Labels)

@@ -11,7 +11,7 @@ func TestAFieldOfTheSpecIsSplitAtEveryDot(t *testing.T) {
 	}
 }
 
-func FuzzAKeyInMetadataComesBackWhole(f *testing.F) {
+func FuzzLabelAndAnnotationKeysAreNotSplit(f *testing.F) {
 	for _, key := range []string{"app", "app.kubernetes.io/name", "metadata.labels.a", "."} {
 		f.Add(key)
 	}
