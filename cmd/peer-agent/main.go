@@ -1,7 +1,7 @@
 //go:build linux
 
 // Command peer-agent makes an unmodified server a peer: it registers the server,
-// checks it, holds its lease, and drains it before it stops.
+// probes it, holds its lease, and drains it before it stops.
 package main
 
 import (

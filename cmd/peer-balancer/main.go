@@ -1,4 +1,4 @@
-// Command peer-balancer runs load balancers on this host for a peer-apiserver elsewhere.
+// Command peer-balancer runs load balancers on this machine for a peer-apiserver on another.
 package main
 
 import (

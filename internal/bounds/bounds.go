@@ -1,5 +1,5 @@
-// Package bounds holds the limits of the API that a writer must cut its values to.
-// Validation enforces the same constants, so that what was cut can be stored.
+// Package bounds has the API's size limits for values that the server's own writers must truncate.
+// Validation enforces the same constants, so a truncated value can always be stored.
 package bounds
 
 // The most items in a list.

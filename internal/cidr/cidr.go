@@ -1,5 +1,5 @@
-// Package cidr puts networks into the one form in which they are compared:
-// masked, and with IPv4 written as IPv4.
+// Package cidr puts networks into the canonical form in which they are compared: host bits are
+// cleared, and an IPv4-mapped network is written as IPv4.
 package cidr
 
 import (
@@ -34,8 +34,8 @@ func Canonical(prefix netip.Prefix) netip.Prefix {
 	return prefix.Masked()
 }
 
-// Any returns the allow-list of peers that refuses no address. Loopback counts
-// only where it is listed by itself.
+// Any returns an allow list that admits every peer address. It names the loopback networks too,
+// because validation does not take 0.0.0.0/0 or ::/0 to allow them.
 func Any() []netip.Prefix {
 	return []netip.Prefix{
 		netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0"),

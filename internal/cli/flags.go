@@ -1,4 +1,4 @@
-// Package cli holds what the programs' command lines have in common.
+// Package cli is what the programs' command lines have in common.
 package cli
 
 import (

@@ -5,8 +5,8 @@ import (
 	"strings"
 )
 
-// ParseLabels reads the KEY=VALUE pairs of --labels. It refuses two values for one
-// key, and leaves it to the caller to check what keys and values may hold.
+// ParseLabels reads the KEY=VALUE pairs of --labels. It refuses two values for one key. The caller
+// must validate the keys and values.
 func ParseLabels(pairs []string) (map[string]string, error) {
 	if len(pairs) == 0 {
 		return nil, nil

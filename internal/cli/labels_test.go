@@ -5,7 +5,7 @@ import (
 	"testing"
 )
 
-func FuzzNoLabelIsLostToAnother(f *testing.F) {
+func FuzzNoLabelOverwritesAnother(f *testing.F) {
 	f.Add("a=b", "a=c")
 	f.Add("a = b", "a=b")
 	f.Add(" a=", "b==")

@@ -1,4 +1,4 @@
-// Package listwatch shapes what informers load: which objects, and which of their fields.
+// Package listwatch limits what informers load: which objects, and which of their fields.
 package listwatch
 
 import (
@@ -17,13 +17,14 @@ import (
 type ListFunc func(context.Context, metav1.ListOptions) (*v1alpha1.PeerEndpointList, error)
 
 // PeersMatching narrows a client's List and Watch to selector.
-func PeersMatching(selector labels.Selector, list ListFunc, follow cache.WatchFuncWithContext) cache.ListerWatcher {
+func PeersMatching(selector labels.Selector, list ListFunc, watchFunc cache.WatchFuncWithContext) cache.ListerWatcher {
 	return listThenWatch{&cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			options.LabelSelector = selector.String()
-			// An informer's first list takes any age, and so may lack peers that were acknowledged.
-			// It must still come whole: after pages, the informer would relist at exactly its last
-			// version, from which a restarted server cannot watch.
+			// An informer first lists at resourceVersion 0, which a stale cache may answer without
+			// peers whose creation has already succeeded. Ask for a consistent list, and for one
+			// without pages. After a paginated list the informer would relist at exactly its last
+			// resourceVersion, from which a restarted server cannot start a watch.
 			if options.ResourceVersion == "0" {
 				options.ResourceVersion, options.Limit = "", 0
 			}
@@ -31,13 +32,14 @@ func PeersMatching(selector labels.Selector, list ListFunc, follow cache.WatchFu
 		},
 		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 			options.LabelSelector = selector.String()
-			return follow(ctx, options)
+			return watchFunc(ctx, options)
 		},
 	}}
 }
 
-// listThenWatch turns streamed lists off. The fake client never completes one, and
-// cannot be recognized through its methods.
+// listThenWatch turns off client-go's WatchList, which streams the first list over a watch. The
+// fake clientset never completes such a list, and cannot be told from a real client here, where
+// only its List and Watch are known.
 type listThenWatch struct{ *cache.ListWatch }
 
 func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }

@@ -12,7 +12,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-func TestTheFirstListIsCurrentAndWhole(t *testing.T) {
+func TestTheFirstListIsConsistentAndUnpaginated(t *testing.T) {
 	list := func(_ context.Context, options metav1.ListOptions) (*v1alpha1.PeerEndpointList, error) {
 		if options.Limit != 0 {
 			t.Errorf("the first list asks for pages of %d", options.Limit)
@@ -22,8 +22,8 @@ func TestTheFirstListIsCurrentAndWhole(t *testing.T) {
 		}
 		return &v1alpha1.PeerEndpointList{Items: []v1alpha1.PeerEndpoint{{ObjectMeta: metav1.ObjectMeta{Name: "new"}}}}, nil
 	}
-	follow := func(context.Context, metav1.ListOptions) (watch.Interface, error) { return watch.NewFake(), nil }
-	informer := cache.NewSharedInformer(PeersMatching(labels.Everything(), list, follow), &v1alpha1.PeerEndpoint{}, 0)
+	watchFunc := func(context.Context, metav1.ListOptions) (watch.Interface, error) { return watch.NewFake(), nil }
+	informer := cache.NewSharedInformer(PeersMatching(labels.Everything(), list, watchFunc), &v1alpha1.PeerEndpoint{}, 0)
 	go informer.RunWithContext(t.Context())
 	cache.WaitForCacheSync(t.Context().Done(), informer.HasSynced)
 	if got := informer.GetStore().ListKeys(); len(got) != 1 {

@@ -6,8 +6,8 @@ import "runtime/debug"
 // stamp is set by the linker in release builds.
 var stamp string
 
-// String returns the stamped version, or else the one that the Go toolchain
-// recorded, which makes it right after a plain go install.
+// String returns the version that the linker set, or else the module version that the Go toolchain
+// recorded, as a plain go install does.
 func String() string {
 	if stamp != "" {
 		return stamp

@@ -19,10 +19,10 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/command"
 )
 
-// Main runs peer-apiserver with the process's arguments, and exits. It sets the
-// pace of the garbage collector, unless GOGC does.
+// Main runs peer-apiserver with the process's arguments, and exits. It tunes the garbage collector,
+// unless GOGC is set.
 func Main() {
-	paceGC()
+	tuneGC()
 	logs.InitLogs()
 	err := command.New().ExecuteContext(genericapiserver.SetupSignalContext())
 	logs.FlushLogs()

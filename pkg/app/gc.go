@@ -7,20 +7,22 @@ import (
 	"runtime/metrics"
 )
 
-// baseGarbage may pile up however small the heap is.
+// baseGarbage is how much garbage may build up between collections, on top of the part that grows
+// with the heap.
 const baseGarbage = 48 << 20
 
-// gcPercent lets the heap grow by baseGarbage plus half of what is live.
+// gcPercent returns the GOGC that lets the heap grow by baseGarbage plus half of the live heap. It
+// is at most 450.
 func gcPercent(live uint64) int {
 	return 50 + int(100*baseGarbage/max(live, baseGarbage/4))
 }
 
-// paceGC fits GOGC to the size of the heap after every collection, unless the user has set it.
+// tuneGC fits GOGC to the size of the heap after every collection, unless the user has set it.
 //
 // By default the heap doubles between collections. A server with few peers then
 // collects many times a second under load, and one with thousands of connections,
 // all of which stay live, needs twice the memory that it uses.
-func paceGC() {
+func tuneGC() {
 	if os.Getenv("GOGC") == "" {
 		adjustGC(struct{}{})
 	}
@@ -30,6 +32,7 @@ func adjustGC(struct{}) {
 	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
 	metrics.Read(live)
 	debug.SetGCPercent(gcPercent(live[0].Value.Uint64()))
-	// The next collection frees this. It is a pointer because smaller objects share a slot.
+	// Run again when the next collection frees this object. It is a pointer because the runtime
+	// batches tiny pointer-free objects, whose cleanups may then never run.
 	runtime.AddCleanup(new(*byte), adjustGC, struct{}{})
 }

@@ -15,7 +15,7 @@ func TestASmallHeapMayGrowMoreThanALargeOne(t *testing.T) {
 	}
 }
 
-func TestThePaceFollowsTheHeapUnlessGOGCIsSet(t *testing.T) {
+func TestTheGCPercentFollowsTheHeapUnlessGOGCIsSet(t *testing.T) {
 	current := func() uint64 {
 		sample := []metrics.Sample{{Name: "/gc/gogc:percent"}}
 		metrics.Read(sample)
@@ -25,19 +25,19 @@ func TestThePaceFollowsTheHeapUnlessGOGCIsSet(t *testing.T) {
 		t.Helper()
 		for deadline := time.Now().Add(time.Minute); !reached(current()); time.Sleep(time.Millisecond) {
 			if runtime.GC(); time.Now().After(deadline) {
-				t.Fatalf("with %s the pace stays %d%%", what, current())
+				t.Fatalf("with %s the GC percent stays %d%%", what, current())
 			}
 		}
 	}
 	before := current()
 	t.Setenv("GOGC", "100")
-	if paceGC(); current() != before {
-		t.Fatalf("GOGC is set, yet the pace became %d%%", current())
+	if tuneGC(); current() != before {
+		t.Fatalf("GOGC is set, yet the GC percent became %d%%", current())
 	}
 	t.Setenv("GOGC", "")
-	paceGC()
-	held := make([]byte, 200<<20)
+	tuneGC()
+	ballast := make([]byte, 200<<20)
 	await("a large heap", func(percent uint64) bool { return percent < 80 })
-	runtime.KeepAlive(held)
+	runtime.KeepAlive(ballast)
 	await("a small heap", func(percent uint64) bool { return percent > 200 })
 }
