@@ -13,7 +13,7 @@ type localAddress struct {
 	created uint32 // in hundredths of a second since boot
 
 	expires    bool // it has a lifetime, as DHCP and SLAAC give
-	fleeting   bool // at most maxFloatingLifetimeSeconds of that are left
+	shortLived bool // at most maxFloatingLifetimeSeconds of the lifetime are left
 	deprecated bool
 	temporary  bool // an IPv6 privacy address
 	skippedDAD bool // it was added without duplicate address detection
@@ -24,53 +24,57 @@ const maxFloatingLifetimeSeconds = 10
 
 func (a localAddress) ip() netip.Addr { return a.prefix.Addr() }
 
-func (a localAddress) transient() bool { return a.temporary || a.deprecated || a.fleeting }
+func (a localAddress) transient() bool { return a.temporary || a.deprecated || a.shortLived }
 
-// origin is a guess at where an address came from, since nothing marks one as
-// floating. Lower values are likelier to be the machine's own.
+// origin is a guess at where an address came from. A floating address is a virtual IP that can move
+// to another machine, so the peer must not register it. The kernel does not mark one, hence the
+// guess. Lower values are more likely to be the machine's own.
 type origin int
 
 const (
-	leased origin = iota
+	// dynamic is an address from DHCP or SLAAC.
+	dynamic origin = iota
 	static
-	// floating is how keepalived, kube-vip and their kind add an address by default.
+	// floating is an address that looks like those that keepalived, kube-vip and similar tools add
+	// by default.
 	floating
 )
 
 func (a localAddress) origin() origin {
 	switch {
-	case a.deprecated, a.fleeting, !a.expires && a.prefix.IsSingleIP():
+	case a.deprecated, a.shortLived, !a.expires && a.prefix.IsSingleIP():
 		return floating
 	case a.expires:
-		return leased
+		return dynamic
 	}
 	return static
 }
 
-// ownAddress returns the machine's own address, given the one that the kernel sends
-// from. The kernel prefers the IPv6 address that was added last, which is often a
-// floating one. certified are the addresses in the peer's certificate.
-func ownAddress(source localAddress, all []localAddress, certified []netip.Addr) localAddress {
-	if source.ip().IsLoopback() && len(certified) == 0 {
+// ownAddress returns the machine's own address. source is the address that the kernel sends from,
+// which is not always right: the kernel prefers the IPv6 address that was added last, and that is
+// often a floating one. inCertificate is the addresses in the peer's certificate.
+func ownAddress(source localAddress, all []localAddress, inCertificate []netip.Addr) localAddress {
+	if source.ip().IsLoopback() && len(inCertificate) == 0 {
 		return source
 	}
 	sameSubnet := func(a localAddress) bool { return a.prefix.Overlaps(source.prefix) }
-	// Another subnet may not reach the balancers, so it is only for getting away from an
-	// address that looks floating. In IPv4 that is too often a static /32 of the machine's own.
+	// The balancers may not reach another subnet, so consider one only if source looks floating. In
+	// IPv4, a /32 that looks floating is often the machine's own, so there only a DHCP address may
+	// replace it.
 	mayLeaveSubnet := source.ip().IsGlobalUnicast() && (source.origin() == floating || source.skippedDAD)
 	candidates := []localAddress{source}
 	for _, a := range all {
 		sameLink := a.link == source.link && a.ip().Is4() == source.ip().Is4() && a.ip().IsGlobalUnicast()
 		// A VPN's subnet may lie inside the LAN's, so keep to the link that leads to the server.
 		nearby := sameSubnet(a) && (sameLink || source.isServer)
-		if slices.Contains(certified, a.ip()) || nearby || mayLeaveSubnet && sameLink && (a.ip().Is6() || a.origin() == leased) {
+		if slices.Contains(inCertificate, a.ip()) || nearby || mayLeaveSubnet && sameLink && (a.ip().Is6() || a.origin() == dynamic) {
 			candidates = append(candidates, a)
 		}
 	}
-	// Of equals, MinFunc returns the first.
+	// On a tie MinFunc returns the first candidate, which is source.
 	return slices.MinFunc(candidates, func(a, b localAddress) int {
 		return cmp.Or(
-			trueFirst(slices.Contains(certified, a.ip()), slices.Contains(certified, b.ip())),
+			trueFirst(slices.Contains(inCertificate, a.ip()), slices.Contains(inCertificate, b.ip())),
 			trueFirst(a.origin() != floating, b.origin() != floating),
 			trueFirst(!a.transient(), !b.transient()),
 			trueFirst(!a.skippedDAD, !b.skippedDAD),
@@ -81,6 +85,7 @@ func ownAddress(source localAddress, all []localAddress, certified []netip.Addr)
 	})
 }
 
+// trueFirst is a comparison function that sorts true before false.
 func trueFirst(a, b bool) int {
 	switch {
 	case a == b:
@@ -91,7 +96,7 @@ func trueFirst(a, b bool) int {
 	return 1
 }
 
-// findAddress returns false, with an address that has no subnet, if ip is not in the list.
+// findAddress looks ip up in all. If it is missing, it returns false and ip as a /32 or /128.
 func findAddress(all []localAddress, ip netip.Addr) (localAddress, bool) {
 	if i := slices.IndexFunc(all, func(a localAddress) bool { return a.ip() == ip }); i >= 0 {
 		return all[i], true

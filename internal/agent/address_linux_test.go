@@ -8,14 +8,14 @@ import (
 	"testing"
 )
 
-// machine reads addresses such as "192.0.2.1/24 expires", oldest first. The one marked
-// "source" is the kernel's choice.
-func machine(text string) (all []localAddress, source localAddress, certified []netip.Addr) {
+// parseAddresses reads a list of addresses such as "192.0.2.1/24 expires", oldest first. The one
+// marked "source" is the kernel's choice.
+func parseAddresses(text string) (all []localAddress, source localAddress, inCertificate []netip.Addr) {
 	for i, entry := range strings.Split(text, ",") {
 		words := strings.Fields(entry)
 		has := func(word string) bool { return slices.Contains(words, word) }
 		a := localAddress{
-			prefix: netip.MustParsePrefix(words[0]), created: uint32(i), expires: has("expires") || has("fleeting"), fleeting: has("fleeting"),
+			prefix: netip.MustParsePrefix(words[0]), created: uint32(i), expires: has("expires") || has("fleeting"), shortLived: has("fleeting"),
 			deprecated: has("deprecated"), temporary: has("temporary"), skippedDAD: has("nodad"), isServer: has("server"),
 		}
 		if has("eth1") {
@@ -25,14 +25,14 @@ func machine(text string) (all []localAddress, source localAddress, certified []
 			source = a
 		}
 		if has("certified") {
-			certified = append(certified, a.ip())
+			inCertificate = append(inCertificate, a.ip())
 		}
 		all = append(all, a)
 	}
-	return all, source, certified
+	return all, source, inCertificate
 }
 
-func TestOwnAddressIsToldFromAFloatingOne(t *testing.T) {
+func TestOwnAddressIsPreferredToAFloatingOne(t *testing.T) {
 	for addresses, want := range map[string]string{
 		"192.0.2.1/32 source":                                         "192.0.2.1",
 		"2001:db8::1/64, ::1/128 source":                              "::1",
@@ -55,8 +55,8 @@ func TestOwnAddressIsToldFromAFloatingOne(t *testing.T) {
 		"2001:db8::7/64 expires temporary source, 2001:db8::1/64":     "2001:db8::1",
 		"2001:db8:1::1/64 eth1, 192.0.2.1/24, 2001:db8::1/128 source": "2001:db8::1",
 	} {
-		all, source, certified := machine(addresses)
-		if got := ownAddress(source, all, certified).ip(); got.String() != want {
+		all, source, inCertificate := parseAddresses(addresses)
+		if got := ownAddress(source, all, inCertificate).ip(); got.String() != want {
 			t.Errorf("%s: got %s, want %s", addresses, got, want)
 		}
 	}
@@ -86,7 +86,7 @@ func TestAddressChangesOnlyToAnotherOfTheMachinesOwn(t *testing.T) {
 	} {
 		var tracker addressTracker
 		for _, step := range test.steps {
-			all, source, _ := machine(step)
+			all, source, _ := parseAddresses(step)
 			tracker.source = func(context.Context) (netip.Addr, netip.Addr, error) { return source.ip(), netip.Addr{}, nil }
 			err := tracker.update(t.Context(), all)
 			if _, present := findAddress(all, tracker.current.ip()); present != (err == nil) {

@@ -13,7 +13,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
 )
 
-// peerClient takes the place of the generated client, which would double the agent's size.
+// peerClient replaces the generated clientset, which would double the size of the agent's binary.
 type peerClient struct {
 	*gentype.ClientWithList[*v1alpha1.PeerEndpoint, *v1alpha1.PeerEndpointList]
 }

@@ -22,23 +22,23 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 )
 
-// connection is an http.RoundTripper over one or more servers. After a failure it
-// turns to the next, and reads the kubeconfig again, so that renewed credentials
-// need no restart of the service. It repeats no request: the heartbeat does that.
+// connection is an http.RoundTripper over one or more servers. After a failed request it switches
+// to the next server, and reads the kubeconfig again, so that renewed credentials need no restart
+// of the service. It never retries a request: package heartbeat does that.
 type connection struct {
 	kubeconfig, context string
 	servers             []string
-	// These are the kubeconfig's, at the start.
+	// namespace and identity are read from the kubeconfig once, at startup.
 	namespace string
 	identity  pki.Peer
 
 	mu       sync.Mutex
-	route    *route
-	failures int // selects the server
+	loaded   *loadedKubeconfig
+	failures int // modulo the number of servers, the index of the current one
 }
 
-// route is one reading of the kubeconfig.
-type route struct {
+// loadedKubeconfig is what was built from one version of the kubeconfig.
+type loadedKubeconfig struct {
 	config    *rest.Config
 	servers   []*url.URL
 	transport http.RoundTripper
@@ -57,7 +57,7 @@ func newConnection(kubeconfig, context string, servers []string) (*connection, e
 		return nil, errors.New("--kubeconfig: no server is configured; \"peer-apiserver issue peer\" writes such a file")
 	}
 	if err == nil {
-		c.identity = identityOf(c.route.config)
+		c.identity = identityOf(c.loaded.config)
 		c.namespace, _, err = loader.Namespace()
 	}
 	if err != nil {
@@ -76,7 +76,7 @@ func (c *connection) loader() clientcmd.ClientConfig {
 	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
 }
 
-// load replaces the route if the kubeconfig has changed.
+// load replaces c.loaded if the kubeconfig has changed.
 func (c *connection) load(loader clientcmd.ClientConfig) error {
 	config, err := loader.ClientConfig()
 	if err != nil {
@@ -85,11 +85,11 @@ func (c *connection) load(loader clientcmd.ClientConfig) error {
 	// HTTP/2 would keep using a dead connection after a request on it has timed out.
 	config.NextProtos = []string{"http/1.1"}
 	config.UserAgent = "peer-agent/" + version.String()
-	if c.route != nil && sameCredentials(c.route.config, config) {
+	if c.loaded != nil && sameCredentials(c.loaded.config, config) {
 		return nil
 	}
 
-	next := &route{config: config}
+	next := &loadedKubeconfig{config: config}
 	hosts := c.servers
 	if len(hosts) == 0 {
 		hosts = []string{config.Host}
@@ -106,7 +106,7 @@ func (c *connection) load(loader clientcmd.ClientConfig) error {
 	if next.transport, err = rest.TransportFor(named); err != nil {
 		return err
 	}
-	c.route = next
+	c.loaded = next
 	return nil
 }
 
@@ -117,12 +117,12 @@ func sameCredentials(a, b *rest.Config) bool {
 func (c *connection) current() (http.RoundTripper, *url.URL, int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.route.transport, c.route.servers[c.failures%len(c.route.servers)], c.failures
+	return c.loaded.transport, c.loaded.servers[c.failures%len(c.loaded.servers)], c.failures
 }
 
-// failed takes the count that current gave, so that requests which fail together
-// move on by one server and not by one each.
-func (c *connection) failed(ctx context.Context, failures int) {
+// failOver switches to the next server. failures is the count that current returned before the
+// request, so that concurrent requests that all fail cause only one switch.
+func (c *connection) failOver(ctx context.Context, failures int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.failures != failures {
@@ -137,25 +137,26 @@ func (c *connection) failed(ctx context.Context, failures int) {
 // RoundTrip sends a request to the current server.
 func (c *connection) RoundTrip(request *http.Request) (*http.Response, error) {
 	transport, server, failures := c.current()
-	asked := request.URL.Host
+	requestedHost := request.URL.Host
 	request = request.Clone(request.Context())
 	request.URL.Scheme, request.URL.Host, request.Host = server.Scheme, server.Host, ""
 	request.URL.Path = strings.TrimSuffix(server.Path, "/") + request.URL.Path
 	request.Header.Del("User-Agent")
 
 	response, err := transport.RoundTrip(request)
-	// A conflict comes from storage, so every replica would give it. Any other
-	// refusal may be this one's alone.
+	// A conflict comes from etcd, so every replica would return it. Any other error may be
+	// particular to this replica.
 	if err != nil || response.StatusCode >= http.StatusBadRequest && response.StatusCode != http.StatusConflict {
-		c.failed(request.Context(), failures)
+		c.failOver(request.Context(), failures)
 	}
-	if err != nil && server.Host != asked {
+	if err != nil && server.Host != requestedHost {
 		return nil, fmt.Errorf("through %s: %w", server.Host, err)
 	}
 	return response, err
 }
 
-// closeIdle drops the open connections, which go silent when their local address is gone.
+// closeIdle closes the idle connections. Once their local address is gone, a request on one would
+// hang.
 func (c *connection) closeIdle() {
 	transport, _, _ := c.current()
 	utilnet.CloseIdleConnectionsFor(transport)
@@ -167,7 +168,7 @@ func (c *connection) sourceAddress(ctx context.Context) (source, destination net
 	// Connecting a UDP socket picks the route and sends nothing.
 	conn, err := (&net.Dialer{}).DialContext(ctx, "udp", net.JoinHostPort(server.Hostname(), "443"))
 	if err != nil {
-		c.failed(ctx, failures)
+		c.failOver(ctx, failures)
 		return source, destination, fmt.Errorf("finding the route to the server, for lack of --address: %w", err)
 	}
 	defer conn.Close()

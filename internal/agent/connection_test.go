@@ -10,8 +10,9 @@ import (
 	"testing"
 )
 
-// answer starts a server that gives this status, and says what it was asked.
-func answer(t *testing.T, status int) *httptest.Server {
+// startServer starts a server that responds with this status, and echoes the path and the
+// credentials.
+func startServer(t *testing.T, status int) *httptest.Server {
 	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(status)
 		_, _ = io.WriteString(w, r.URL.Path+" "+r.Header.Get("Authorization"))
@@ -29,8 +30,8 @@ func connect(t *testing.T, kubeconfig string, servers ...string) *connection {
 	return c
 }
 
-// ask returns status 0 if no answer came.
-func ask(t *testing.T, c *connection) (status int, body string) {
+// get returns status 0 if there was no response.
+func get(t *testing.T, c *connection) (status int, body string) {
 	_, server, _ := c.current()
 	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "https://"+server.Host+"/apis", nil)
 	if err != nil {
@@ -49,10 +50,10 @@ func TestFailoverStopsAtTheServerThatWorks(t *testing.T) {
 	broken := httptest.NewTLSServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }))
 	defer broken.Close()
 	c := connect(t, writeFile(t, "", kubeconfigText(broken.URL, "a")),
-		broken.URL, answer(t, http.StatusServiceUnavailable).URL, answer(t, http.StatusConflict).URL, answer(t, http.StatusOK).URL)
+		broken.URL, startServer(t, http.StatusServiceUnavailable).URL, startServer(t, http.StatusConflict).URL, startServer(t, http.StatusOK).URL)
 	var got []int
 	for range 4 {
-		status, _ := ask(t, c)
+		status, _ := get(t, c)
 		got = append(got, status)
 	}
 	if want := []int{0, 503, 409, 409}; !slices.Equal(got, want) {
@@ -61,24 +62,24 @@ func TestFailoverStopsAtTheServerThatWorks(t *testing.T) {
 }
 
 func TestKubeconfigIsReadAgainAfterAFailure(t *testing.T) {
-	kubeconfig := writeFile(t, "", kubeconfigText(answer(t, http.StatusUnauthorized).URL, "old"))
+	kubeconfig := writeFile(t, "", kubeconfigText(startServer(t, http.StatusUnauthorized).URL, "old"))
 	c := connect(t, kubeconfig)
 
 	writeFile(t, kubeconfig, "half written: [")
 	for range 2 {
-		if _, body := ask(t, c); body != "/apis Bearer old" {
+		if _, body := get(t, c); body != "/apis Bearer old" {
 			t.Errorf("with a broken file, the server saw %q", body)
 		}
 	}
-	writeFile(t, kubeconfig, kubeconfigText(answer(t, http.StatusOK).URL+"/prefix", "new"))
-	ask(t, c)
-	if _, body := ask(t, c); body != "/prefix/apis Bearer new" {
+	writeFile(t, kubeconfig, kubeconfigText(startServer(t, http.StatusOK).URL+"/prefix", "new"))
+	get(t, c)
+	if _, body := get(t, c); body != "/prefix/apis Bearer new" {
 		t.Errorf("with a new file, the server saw %q", body)
 	}
 }
 
 func TestAddressIsTheOneThatRoutesToTheServer(t *testing.T) {
-	c := connect(t, writeFile(t, "", kubeconfigText(answer(t, http.StatusOK).URL, "a")))
+	c := connect(t, writeFile(t, "", kubeconfigText(startServer(t, http.StatusOK).URL, "a")))
 	if got, _, err := c.sourceAddress(t.Context()); got.String() != "127.0.0.1" {
 		t.Errorf("got %q, %v", got, err)
 	}

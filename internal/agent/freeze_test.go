@@ -7,8 +7,9 @@ import (
 	"time"
 )
 
-func TestSilenceCountsOnlyAgainstAServiceThatReacts(t *testing.T) {
-	// The service closes a connection (c), greets (g), or leaves it alone (-).
+func TestSilenceFailsOnlyAServiceThatHasReactedBefore(t *testing.T) {
+	// The service closes a connection (c), greets (g), or leaves it alone (-). A check passes (P)
+	// or fails (F).
 	for name, test := range map[string]struct{ service, want string }{
 		"frozen and resumed":                {"c--c", "PFFP"},
 		"greeting, then frozen":             {"g-", "PF"},
@@ -62,8 +63,9 @@ func exchangeWith(t *testing.T, detector *freezeDetector, behaviour rune) error 
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	defer cancel()
-	// As the probe does at its timeout, but only where no earlier deadline is in a race with it.
-	if detector.reactions > 0 {
+	// Close at the timeout, as the prober does. Skip that when the detector sets a read deadline,
+	// which could race with it.
+	if detector.confidence > 0 {
 		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	}
 	return detector.exchange(ctx, conn)

@@ -12,13 +12,13 @@ import (
 // identityOf returns the peer that a kubeconfig's certificate was issued for. It is
 // empty for any other credential.
 func identityOf(config *rest.Config) pki.Peer {
-	// With a second credential, the server may know the agent by that one.
+	// If there is a token or a plug-in too, the server may authenticate the agent by that instead.
 	if config.BearerToken != "" || config.BearerTokenFile != "" || config.ExecProvider != nil {
 		return pki.Peer{}
 	}
 	data := config.CertData
 	if len(data) == 0 {
-		data, _ = os.ReadFile(config.CertFile) // The transport reports a certificate that is of no use.
+		data, _ = os.ReadFile(config.CertFile) // rest.TransportFor reports an unreadable file.
 	}
 	chain, err := cert.ParseCertsPEM(data)
 	if err != nil {

@@ -39,7 +39,7 @@ func listAddresses() ([]localAddress, error) {
 	return addresses, nil
 }
 
-// parseAddress returns false for a message that holds no usable address.
+// parseAddress returns false for a message that has no usable address.
 func parseAddress(message *syscall.NetlinkMessage) (localAddress, bool) {
 	var header unix.IfAddrmsg
 	if message.Header.Type != unix.RTM_NEWADDR || binary.Read(bytes.NewReader(message.Data), binary.NativeEndian, &header) != nil {
@@ -57,7 +57,7 @@ func parseAddress(message *syscall.NetlinkMessage) (localAddress, bool) {
 		case kind == unix.IFA_LOCAL, kind == unix.IFA_ADDRESS && !ip.IsValid():
 			ip, _ = netip.AddrFromSlice(attribute.Value)
 		case kind == unix.IFA_CACHEINFO:
-			_, _ = binary.Decode(attribute.Value, binary.NativeEndian, &times) // Without it, the address is just not known to be old.
+			_, _ = binary.Decode(attribute.Value, binary.NativeEndian, &times) // On an error the times stay zero.
 		}
 	}
 	return localAddress{
@@ -66,7 +66,7 @@ func parseAddress(message *syscall.NetlinkMessage) (localAddress, bool) {
 		created: times.Cstamp,
 		expires: header.Flags&unix.IFA_F_PERMANENT == 0,
 		// A floating address may have a lifetime too, but one of a few seconds.
-		fleeting:   header.Flags&unix.IFA_F_PERMANENT == 0 && times.Valid <= maxFloatingLifetimeSeconds,
+		shortLived: header.Flags&unix.IFA_F_PERMANENT == 0 && times.Valid <= maxFloatingLifetimeSeconds,
 		deprecated: header.Flags&unix.IFA_F_DEPRECATED != 0,
 		// For IPv4, this bit marks a secondary address.
 		temporary:  ip.Is6() && header.Flags&unix.IFA_F_TEMPORARY != 0,

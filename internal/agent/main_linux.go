@@ -46,7 +46,7 @@ func Main(args []string, stdout, stderr io.Writer) int {
 
 	var o options
 	flags := cli.NewFlagSet("peer-agent", o.addFlags)
-	// A string, so that --version=16.4 can be answered with the flag that was meant.
+	// This is a string flag, so that --version=16.4 can get an error that points to --peer-version.
 	showVersion := flags.String("version", "", "Print the agent's own version.")
 	flags.Lookup("version").NoOptDefVal = "true"
 
@@ -71,7 +71,7 @@ func Main(args []string, stdout, stderr io.Writer) int {
 	if err != nil {
 		return fail(cli.ExitUsage, err)
 	}
-	member, err := newMember(config)
+	reporter, err := newReporter(config)
 	if err != nil {
 		return fail(cli.ExitUsage, err)
 	}
@@ -79,7 +79,7 @@ func Main(args []string, stdout, stderr io.Writer) int {
 	signals := catchSignals(flags.NArg() > 0)
 	var command *process
 	if flags.NArg() > 0 {
-		command, err = startProcess(flags.Args(), member.setStopped)
+		command, err = startProcess(flags.Args(), reporter.setStopped)
 		if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
 			return fail(exitNotFound, err)
 		} else if err != nil {
@@ -87,5 +87,5 @@ func Main(args []string, stdout, stderr io.Writer) int {
 		}
 	}
 	signals.catchIgnored()
-	return supervise(context.Background(), member, command, signals)
+	return supervise(context.Background(), reporter, command, signals)
 }

@@ -29,28 +29,28 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-// running is an agent whose server is out of order.
-type running struct {
+// agentProcess is a running agent whose server responds 503 to everything.
+type agentProcess struct {
 	*testing.T
 	cmd    *exec.Cmd
 	output *bufio.Reader
 	log    bytes.Buffer
 }
 
-func startAgent(t *testing.T, args ...string) *running {
+func startAgent(t *testing.T, args ...string) *agentProcess {
 	t.Helper()
 	// The tests may themselves have been started with signals ignored.
 	return startAgentUnder(t, []string{"env", "--default-signal"}, args...)
 }
 
 // startAgentUnder starts the agent through a launcher, which must end by executing it.
-func startAgentUnder(t *testing.T, launcher []string, args ...string) *running {
+func startAgentUnder(t *testing.T, launcher []string, args ...string) *agentProcess {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	t.Cleanup(cancel)
-	kubeconfig := writeFile(t, "", kubeconfigText(answer(t, http.StatusServiceUnavailable).URL, "a"))
+	kubeconfig := writeFile(t, "", kubeconfigText(startServer(t, http.StatusServiceUnavailable).URL, "a"))
 	argv := slices.Concat(launcher, []string{os.Args[0], "--kubeconfig", kubeconfig, "--name=a", "--probe=none"}, args)
-	r := &running{T: t, cmd: exec.CommandContext(ctx, argv[0], argv[1:]...)}
+	r := &agentProcess{T: t, cmd: exec.CommandContext(ctx, argv[0], argv[1:]...)}
 	// No terminal, whether or not the tests have one.
 	r.cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	// The race detector otherwise waits a second at each exit.
@@ -67,14 +67,14 @@ func startAgentUnder(t *testing.T, launcher []string, args ...string) *running {
 	return r
 }
 
-func (r *running) expectLine(want string) {
+func (r *agentProcess) expectLine(want string) {
 	r.Helper()
 	if line, err := r.output.ReadString('\n'); line != want+"\n" {
 		r.Fatalf("the command wrote %q, %v; want %q", line, err, want)
 	}
 }
 
-func (r *running) signal(signal syscall.Signal) {
+func (r *agentProcess) signal(signal syscall.Signal) {
 	r.Helper()
 	if err := r.cmd.Process.Signal(signal); err != nil {
 		r.Fatal(err)
@@ -82,7 +82,7 @@ func (r *running) signal(signal syscall.Signal) {
 }
 
 // expectEnd reads the output to its end, which comes only when no process has it open.
-func (r *running) expectEnd(status int, output string) {
+func (r *agentProcess) expectEnd(status int, output string) {
 	r.Helper()
 	rest, _ := io.ReadAll(r.output)
 	_ = r.cmd.Wait()
@@ -91,18 +91,18 @@ func (r *running) expectEnd(status int, output string) {
 	}
 }
 
-// survivor is a child that gives itself away if it is left running.
-const survivor = "(sleep 20; echo survived) & "
+// backgroundChild starts a child that prints a line if it is not killed.
+const backgroundChild = "(sleep 20; echo survived) & "
 
 func TestAgentExitsWithTheCommandsStatus(t *testing.T) {
 	t.Parallel()
-	startAgent(t, "--", "sh", "-c", survivor+"exit 7").expectEnd(7, "")
+	startAgent(t, "--", "sh", "-c", backgroundChild+"exit 7").expectEnd(7, "")
 	startAgent(t, "--", "sh", "-c", "kill -KILL $$").expectEnd(137, "")
 	startAgent(t, "--", "./no-such-program").expectEnd(exitNotFound, "")
 	startAgent(t, "--", writeFile(t, "", "not a program")).expectEnd(exitCannotRun, "")
 }
 
-func TestSignalsReachTheCommandWhileTheServerIsAway(t *testing.T) {
+func TestSignalsReachTheCommandWhileTheServerIsUnavailable(t *testing.T) {
 	t.Parallel()
 	r := startAgent(t, "--", "sh", "-c", `trap "echo reloaded" HUP; trap "exit 3" TERM; echo started; for i in $(seq 1000); do sleep 0.05; done`)
 	r.expectLine("started")
@@ -134,7 +134,7 @@ func TestEverySignalThatCanBeCaughtReachesTheCommand(t *testing.T) {
 
 func TestCommandIsStoppedByTheSignalThatTheAgentGot(t *testing.T) {
 	t.Parallel()
-	r := startAgent(t, "--", "sh", "-c", `trap "exit 2" INT; trap "exit 15" TERM; `+survivor+"echo started; wait")
+	r := startAgent(t, "--", "sh", "-c", `trap "exit 2" INT; trap "exit 15" TERM; `+backgroundChild+"echo started; wait")
 	r.expectLine("started")
 	r.signal(syscall.SIGINT)
 	r.expectEnd(2, "")
@@ -171,7 +171,7 @@ func TestChildOfAWrapperScriptStopsInItsOwnTime(t *testing.T) {
 
 func TestCommandThatIgnoresSIGTERMIsKilled(t *testing.T) {
 	t.Parallel()
-	r := startAgent(t, "--stop-timeout=50ms", "--", "sh", "-c", `trap "" TERM; echo started; `+survivor+"wait")
+	r := startAgent(t, "--stop-timeout=50ms", "--", "sh", "-c", `trap "" TERM; echo started; `+backgroundChild+"wait")
 	r.expectLine("started")
 	r.signal(syscall.SIGTERM)
 	r.expectEnd(137, "")
@@ -179,9 +179,9 @@ func TestCommandThatIgnoresSIGTERMIsKilled(t *testing.T) {
 
 func TestNothingOutlivesAKilledAgent(t *testing.T) {
 	t.Parallel()
-	r := startAgent(t, "--", "sh", "-c", `trap "echo supervised" USR1; `+survivor+"echo started; wait; wait")
+	r := startAgent(t, "--", "sh", "-c", `trap "echo supervised" USR1; `+backgroundChild+"echo started; wait; wait")
 	r.expectLine("started")
-	// Signals are passed on only once the guard knows the group.
+	// Wait for a forwarded signal, which shows that the guard has been told the process group.
 	r.signal(syscall.SIGUSR1)
 	r.expectLine("supervised")
 	r.signal(syscall.SIGKILL)

@@ -19,7 +19,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// options are the flags as typed.
+// options are the flags, before validation.
 type options struct {
 	flags *pflag.FlagSet
 
@@ -64,8 +64,8 @@ func (o *options) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&o.spec.NodeName, "node-name", "", "The Node of the host cluster that the peer runs on.")
 	f.StringVar(&o.spec.Hostname, "hostname", "", "The peer's own DNS label, where a provider publishes names.")
 
-	// Only the lease can tell that a machine has frozen with its agent, and the
-	// shortest is the only one that tells within three seconds.
+	// When a whole machine freezes, the agent cannot report it, and only the lease notices. The
+	// default is the shortest lease, the only one that notices within three seconds.
 	f.DurationVar(&o.leaseDuration, "lease-duration", 2*time.Second, "How long the peer keeps getting traffic after its last heartbeat: whole seconds, from 2s to 1h.")
 	f.DurationVar(&o.deleteAfterExpiry, "delete-after-expiry", 0, "Have the PeerEndpoint deleted this long after its lease expires. Unset keeps it.")
 	f.DurationVar(&o.deleteAfterRelease, "delete-after-release", 0, "Have the PeerEndpoint deleted this long after the agent stops. Unset keeps it.")
@@ -75,35 +75,34 @@ func (o *options) addFlags(f *pflag.FlagSet) {
 	f.DurationVar(&o.stopTimeout, "stop-timeout", 30*time.Second, "How long the command has to exit after the drain before it is killed.")
 }
 
-// config is the flags, checked.
+// config is what the validated flags describe.
 type config struct {
 	connection *connection
-	// peer has no address if that is to be found from the route to the server, and
-	// nothing but its name if leaseOnly.
+	// peer has no address if --address is unset. With leaseOnly it has only its namespace and name.
 	peer      *v1alpha1.PeerEndpoint
 	leaseOnly bool
-	// check is nil if the service is not probed.
-	check                     *check
+	// probe is nil with --probe=none.
+	probe                     *probeConfig
 	drainTimeout, stopTimeout time.Duration
 }
 
 // config reports all mistakes at once.
 func (o *options) config() (*config, error) {
 	c := &config{leaseOnly: o.leaseOnly, drainTimeout: o.drainTimeout, stopTimeout: o.stopTimeout}
-	var peerErr, checkErr, connectionErr error
+	var peerErr, probeErr, connectionErr error
 	c.connection, connectionErr = newConnection(o.kubeconfig, o.context, o.servers)
 	if connectionErr == nil {
 		o.name = cmp.Or(o.name, c.connection.identity.Name)
 		o.namespace = cmp.Or(o.namespace, c.connection.identity.Namespace, c.connection.namespace)
 	}
 	c.peer, peerErr = o.peer()
-	c.check, checkErr = o.probe.check()
-	if c.check != nil && peerErr == nil && !o.leaseOnly {
-		if _, err := c.check.prober(netip.IPv6Loopback(), c.peer.Spec.Ports); err != nil {
-			checkErr = fmt.Errorf("--probe: %w; give a --port, or --probe=none", err)
+	c.probe, probeErr = o.probe.config()
+	if c.probe != nil && peerErr == nil && !o.leaseOnly {
+		if _, err := c.probe.prober(netip.IPv6Loopback(), c.peer.Spec.Ports); err != nil {
+			probeErr = fmt.Errorf("--probe: %w; give a --port, or --probe=none", err)
 		}
 	}
-	errs := []error{connectionErr, peerErr, checkErr}
+	errs := []error{connectionErr, peerErr, probeErr}
 	if o.drainTimeout < 0 {
 		errs = append(errs, errors.New("--drain-timeout must not be negative"))
 	}
@@ -145,7 +144,7 @@ func (o *options) peer() (*v1alpha1.PeerEndpoint, error) {
 		}
 	}
 	peer.Spec.Addresses = o.addresses
-	// Left unset, the weight is the operator's to change.
+	// Without the flag, leave the field unset, so that an operator can set it without a conflict.
 	if o.flags.Changed("weight") {
 		peer.Spec.Weight = &o.weight
 	}
@@ -177,7 +176,8 @@ func wholeSeconds(d time.Duration) (int32, error) {
 
 // parsePort reads [NAME=]NUMBER[/PROTOCOL].
 func parsePort(text string) (v1alpha1.PeerPort, error) {
-	// The protocol stays unset, as in most manifests, so that the lists do not conflict.
+	// Do not default the protocol. Most manifests leave it unset, and server-side apply would see a
+	// conflict with their spec.ports.
 	var port v1alpha1.PeerPort
 	text = strings.TrimSpace(text)
 	if name, rest, found := strings.Cut(text, "="); found {

@@ -39,7 +39,7 @@ func writeFile(t *testing.T, file, text string) string {
 	return file
 }
 
-// configure makes no request.
+// configure parses and validates flags. It contacts no server.
 func configure(t *testing.T, args string) (*config, error) {
 	t.Helper()
 	var o options
@@ -78,8 +78,8 @@ func TestAPortIsEnough(t *testing.T) {
 		t.Fatal(err)
 	}
 	hostname, _ := os.Hostname()
-	if c.peer.Name != strings.ToLower(hostname) || c.peer.Namespace != "db" || c.peer.Spec.Weight != nil || c.check.spec.TCPSocket == nil {
-		t.Errorf("got the peer %+v and the check %+v", c.peer, c.check)
+	if c.peer.Name != strings.ToLower(hostname) || c.peer.Namespace != "db" || c.peer.Spec.Weight != nil || c.probe.spec.TCPSocket == nil {
+		t.Errorf("got the peer %+v and the check %+v", c.peer, c.probe)
 	}
 }
 

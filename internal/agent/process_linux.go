@@ -18,15 +18,15 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/cli"
 )
 
-// process is the supervised command with all that it starts: a process group. Being
-// a group of its own also keeps a terminal's Ctrl-C from reaching it before the drain.
+// process is the supervised command and its descendants, which form a process group. Having its own
+// group also keeps a terminal's Ctrl-C from reaching the command before the drain.
 type process struct {
-	pid    int
-	guard  *exec.Cmd
-	leash  io.Closer     // the guard's input, which must stay open
-	exited chan struct{} // closed when the command itself has exited
-	gone   chan struct{} // closed when the group has no child of ours left
-	status int           // valid after exited
+	pid         int
+	guard       *exec.Cmd
+	guardInput  io.Closer     // closing it makes the guard kill the group
+	exited      chan struct{} // closed when the command itself has exited
+	groupExited chan struct{} // closed when the agent has no child left in the group
+	status      int           // valid after exited
 
 	// These are for a shell's job control.
 	hasTerminal bool
@@ -39,7 +39,7 @@ func startProcess(argv []string, stopped func(bool)) (*process, error) {
 	guard := exec.Command("/proc/self/exe", guardArgument)
 	guard.Args[0] = "peer-guard"
 	guard.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
-	leash, err := guard.StdinPipe()
+	guardInput, err := guard.StdinPipe()
 	if err == nil {
 		err = guard.Start()
 	}
@@ -49,13 +49,14 @@ func startProcess(argv []string, stopped func(bool)) (*process, error) {
 
 	cmd := newCommand(argv)
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	// A background group that reads from the terminal is stopped.
+	// Pass stdin on only if it is not a terminal. The command's group is in the background, so
+	// reading from the terminal would stop it with SIGTTIN.
 	if _, err := unix.IoctlGetTermios(unix.Stdin, unix.TCGETS); err != nil {
 		cmd.Stdin = os.Stdin
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 
-	p := &process{guard: guard, leash: leash, exited: make(chan struct{}), gone: make(chan struct{})}
+	p := &process{guard: guard, guardInput: guardInput, exited: make(chan struct{}), groupExited: make(chan struct{})}
 	p.hasTerminal, p.suspended = hasTerminal(), make(chan struct{}, 1)
 	started := make(chan error)
 	go func() {
@@ -71,10 +72,10 @@ func startProcess(argv []string, stopped func(bool)) (*process, error) {
 		p.reap(stopped)
 	}()
 	if err := <-started; err != nil {
-		p.dismissGuard()
+		p.stopGuard()
 		return nil, err
 	}
-	if _, err := io.WriteString(leash, strconv.Itoa(p.pid)); err != nil {
+	if _, err := io.WriteString(guardInput, strconv.Itoa(p.pid)); err != nil {
 		p.kill()
 		return nil, fmt.Errorf("instructing the command's guard: %w", err)
 	}
@@ -83,8 +84,8 @@ func startProcess(argv []string, stopped func(bool)) (*process, error) {
 }
 
 func newCommand(argv []string) *exec.Cmd {
-	// A server uses systemd's sockets and watchdog only if these variables hold its own
-	// ID. That is known only after the fork, so a shell sets them and then becomes the server.
+	// A service uses systemd's sockets and watchdog only if these variables contain its own PID.
+	// That is known only after the fork, so a shell sets them and then execs the command.
 	var assignments string
 	for _, name := range []string{"LISTEN_PID", "WATCHDOG_PID"} {
 		if os.Getenv(name) == strconv.Itoa(os.Getpid()) {
@@ -105,9 +106,10 @@ func hasTerminal() bool {
 	return err == nil
 }
 
-// reap follows the command, and then whatever of its group has been left to us.
+// reap waits for the command to exit, and then for the processes of its group that the agent has
+// adopted.
 func (p *process) reap(stopped func(bool)) {
-	defer close(p.gone)
+	defer close(p.groupExited)
 	for !p.hasExited() {
 		var status unix.WaitStatus
 		_, err := unix.Wait4(p.pid, &status, unix.WUNTRACED|unix.WCONTINUED, nil)
@@ -152,12 +154,14 @@ func (p *process) hasExited() bool {
 	}
 }
 
-// signal passes a signal to the command alone. Like every kill here, it can fail
-// only for a process that is gone or out of our reach, and neither can be helped.
+// signal sends a signal to the command, but not to its group. Errors of kill are ignored throughout
+// this file: they mean that the process is gone or may not be signalled, and nothing can be done
+// about either.
 func (p *process) signal(number syscall.Signal) { _ = unix.Kill(p.pid, number) }
 
-// forward passes on a signal that the agent has received. Most go to the command
-// alone: a signal that tells a master to add a worker would stop the workers.
+// forward passes on a signal that the agent has received. Most go to the command and not to its
+// group. For example, the SIGTTIN that tells a master process to add a worker would suspend the
+// workers.
 func (p *process) forward(number syscall.Signal) {
 	if p.hasTerminal && (number == unix.SIGTSTP || number == unix.SIGCONT) {
 		// Ctrl-Z and fg act on a whole job.
@@ -170,19 +174,20 @@ func (p *process) forward(number syscall.Signal) {
 
 // terminate asks the group to stop, and waits until it has.
 func (p *process) terminate(number syscall.Signal) {
-	// A wrapper script dies at once, and only by adopting its children can we wait
-	// for them. Any sooner, and we would have to reap every daemon that it orphans.
+	// If the command is a wrapper script, it exits at once. Become a subreaper, to adopt its
+	// children and wait for them. Doing so any earlier would mean reaping every daemon that the
+	// command orphans.
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
 		klog.ErrorS(err, "Cannot wait for the command's children")
 	}
 	_ = unix.Kill(-p.pid, number)
 	_ = unix.Kill(-p.pid, unix.SIGCONT)
 	if number != unix.SIGTERM {
-		// What a script has started in the background ignores SIGINT.
+		// A script's background jobs ignore SIGINT, so follow it with SIGTERM.
 		<-p.exited
 		_ = unix.Kill(-p.pid, unix.SIGTERM)
 	}
-	<-p.gone
+	<-p.groupExited
 }
 
 // kill ends whatever is left of the group.
@@ -192,25 +197,26 @@ func (p *process) kill() {
 		p.signal(unix.SIGKILL) // it may have left its group
 	}
 	<-p.exited
-	p.dismissGuard()
+	p.stopGuard()
 }
 
-func (p *process) dismissGuard() {
+func (p *process) stopGuard() {
 	_ = p.guard.Process.Kill()
-	_ = p.guard.Wait() // says only that it was killed
-	_ = p.leash.Close()
+	_ = p.guard.Wait() // The error says only that it was killed.
+	_ = p.guardInput.Close()
 }
 
 const guardArgument = "--guard-process-group"
 
-// guard is a second process that kills the command's group if the agent dies
-// without warning. Pdeathsig alone would miss the command's children, and is lost
-// when the command changes its user. The input names the group, and ends with the agent.
+// guard runs as a second process, and kills the command's group if the agent dies without warning.
+// Pdeathsig alone would miss the command's children, and is cleared when the command changes its
+// user. input is a pipe on which the agent writes the group's ID. It reaches EOF when the agent
+// dies.
 func guard(input io.Reader) int {
 	signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	text, _ := io.ReadAll(io.LimitReader(input, 32)) // an error, too, means that the agent is gone
 	group, err := strconv.Atoi(string(text))
-	// To kill, -1 and 0 mean every process and our own group.
+	// kill(2) takes -1 to mean every process, and 0 to mean the caller's own group.
 	if err != nil || group <= 1 {
 		return cli.ExitUsage
 	}

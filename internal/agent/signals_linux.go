@@ -20,12 +20,14 @@ type signals struct {
 
 const lastRealTimeSignal = 64
 
-// catchSignals catches all that a command could get, or without a command those that
-// ask for a stop or a reload. Call catchIgnored once the command has started.
+// catchSignals catches every signal that can be forwarded to a command. Without a command, it
+// catches those that usually ask for a stop or a reload. Call catchIgnored once the command has
+// started.
 func catchSignals(forCommand bool) *signals {
 	s := &signals{received: make(chan os.Signal, 2*lastRealTimeSignal), childExited: make(chan os.Signal, 1)}
 	signal.Notify(s.childExited, unix.SIGCHLD)
-	// Left alone, SIGPIPE would end the agent, and so the command, when a log reader goes away.
+	// Uncaught, SIGPIPE would kill the agent, and with it the command, when the reader of the log
+	// goes away.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
 	if !forCommand {
 		signal.Notify(s.received, unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGUSR1, unix.SIGUSR2)
@@ -44,16 +46,18 @@ func catchSignals(forCommand bool) *signals {
 	return s
 }
 
-// catchIgnored comes after the command's start, since a command inherits an ignored
-// signal but not a caught one. They are still forwarded: it may set a handler of its own.
+// catchIgnored catches the signals that were ignored at startup. It must run after the command has
+// started, because a child inherits an ignored signal but not a caught one. They are forwarded all
+// the same, since the command may install its own handler.
 func (s *signals) catchIgnored() {
 	for _, number := range s.ignored {
 		signal.Notify(s.received, number)
 	}
 }
 
-// stopSignalFor returns the signal that stops the command after the drain. SIGINT and
-// SIGTERM mean different things to some servers, such as PostgreSQL.
+// stopSignalFor returns the signal that stops the command after the drain. That is the one that the
+// agent received, because SIGINT and SIGTERM mean different things to some services, such as
+// PostgreSQL. If the command inherited it as ignored, it is SIGTERM.
 func (s *signals) stopSignalFor(received syscall.Signal) syscall.Signal {
 	if slices.Contains(s.ignored, os.Signal(received)) {
 		return unix.SIGTERM
@@ -64,10 +68,10 @@ func (s *signals) stopSignalFor(received syscall.Signal) syscall.Signal {
 // reapOrphans needs the main goroutine to stay on the main thread.
 func init() { runtime.LockOSThread() }
 
-// reapOrphans collects the exited processes that the kernel has handed to the agent,
-// as it does to process 1. They become children of the main thread. WNOTHREAD leaves
-// alone the children of other threads, whose statuses someone is waiting for: the
-// command, and a kubeconfig's credential plug-in.
+// reapOrphans reaps exited processes that the kernel has reparented to the agent, as it does when
+// the agent is PID 1. They become children of the main thread. WNOTHREAD skips the children of
+// other threads, whose exit statuses other code waits for: the command, and a kubeconfig's
+// credential plug-in.
 func reapOrphans() {
 	for {
 		if pid, _ := unix.Wait4(-1, nil, unix.WNOHANG|unix.WNOTHREAD, nil); pid <= 0 {

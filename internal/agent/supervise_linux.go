@@ -9,15 +9,16 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// supervise runs the agent's whole life, and returns its exit status. command is
-// nil beside a service.
-func supervise(ctx context.Context, m *member, command *process, signals *signals) int {
+// supervise holds the lease until a signal asks for a stop or the command exits. After a signal it
+// drains the peer, stops the command and releases the lease, in that order. It returns the agent's
+// exit status. command is nil if the agent runs beside the service.
+func supervise(ctx context.Context, r *reporter, command *process, signals *signals) int {
 	logger := klog.FromContext(ctx)
 	holding, release := context.WithCancel(ctx)
 	released := make(chan struct{})
 	go func() {
 		defer close(released)
-		m.run(holding)
+		r.run(holding)
 	}()
 	defer func() {
 		release()
@@ -29,8 +30,9 @@ func supervise(ctx context.Context, m *member, command *process, signals *signal
 		exited, suspended = command.exited, command.suspended
 	}
 	var stopSignal syscall.Signal
-	// phase ends with its context, at a signal to stop, or when the command exits.
-	phase := func(ctx context.Context) error {
+	// handleSignalsUntil forwards signals until ctx ends, and then returns nil. At SIGTERM or
+	// SIGINT, or when the command exits, it returns early with the reason.
+	handleSignalsUntil := func(ctx context.Context) error {
 		for {
 			select {
 			case <-ctx.Done():
@@ -38,7 +40,8 @@ func supervise(ctx context.Context, m *member, command *process, signals *signal
 			case <-exited:
 				return errors.New("the command has exited")
 			case <-suspended:
-				// The shell takes the terminal back only once its own child has stopped.
+				// After Ctrl-Z, suspend the agent too. The shell takes the terminal back only once
+				// its own child has stopped.
 				_ = syscall.Kill(syscall.Getpid(), syscall.SIGSTOP)
 			case <-signals.childExited:
 				reapOrphans()
@@ -55,27 +58,27 @@ func supervise(ctx context.Context, m *member, command *process, signals *signal
 		}
 	}
 
-	reason := phase(ctx)
+	reason := handleSignalsUntil(ctx)
 	if command != nil && command.hasExited() {
 		logger.Info("The command exited by itself; releasing the lease", "status", command.status)
 		command.kill()
 		return command.status
 	}
 
-	logger.Info("Draining", "reason", reason, "timeout", m.config.drainTimeout)
-	draining, endDrain := context.WithTimeout(ctx, m.config.drainTimeout)
+	logger.Info("Draining", "reason", reason, "timeout", r.config.drainTimeout)
+	draining, endDrain := context.WithTimeout(ctx, r.config.drainTimeout)
 	defer endDrain()
 	drained := make(chan error, 1)
 	go func() {
 		defer endDrain()
-		drained <- m.drain(draining)
+		drained <- r.drain(draining)
 	}()
-	cut := phase(draining)
+	interruption := handleSignalsUntil(draining)
 	endDrain()
 	if err := <-drained; err == nil {
 		logger.Info("Drained")
-	} else if cut != nil {
-		logger.Info("No longer waiting for the drain", "reason", cut)
+	} else if interruption != nil {
+		logger.Info("No longer waiting for the drain", "reason", interruption)
 	} else {
 		logger.Error(err, "Stopping without a finished drain")
 	}
@@ -83,14 +86,14 @@ func supervise(ctx context.Context, m *member, command *process, signals *signal
 		return 0
 	}
 
-	stopping, endStop := context.WithTimeout(ctx, m.config.stopTimeout)
+	stopping, endStop := context.WithTimeout(ctx, r.config.stopTimeout)
 	defer endStop()
 	go func(number syscall.Signal) {
 		defer endStop()
 		command.terminate(number)
 	}(cmp.Or(stopSignal, syscall.SIGTERM))
-	exited = nil // its children have until the timeout too
-	_ = phase(stopping)
+	exited = nil // Keep waiting after the command exits: its children get the same timeout.
+	_ = handleSignalsUntil(stopping)
 	if !command.hasExited() {
 		logger.Info("Killing the command, which has not stopped")
 	}

@@ -31,20 +31,20 @@ var flagOfField = map[string]string{
 	"spec.lease.durationSeconds": "--lease-duration",
 }
 
-// validatePeer applies the server's rules before the command starts. The server
-// may be away, and its refusal would only be logged and retried.
+// validatePeer applies the server's validation before the command starts. Left to the server, a
+// mistake would only be logged and retried, and the server may be unreachable.
 func validatePeer(peer *v1alpha1.PeerEndpoint) error {
 	var internal peering.PeerEndpoint
 	if err := v1alpha1.Convert_v1alpha1_PeerEndpoint_To_peering_PeerEndpoint(peer, &internal, nil); err != nil {
 		return err
 	}
-	// Neither need be known yet.
+	// The namespace and the address may not be known yet, so validate with placeholders.
 	internal.Namespace = cmp.Or(internal.Namespace, metav1.NamespaceDefault)
 	if len(internal.Spec.Addresses) == 0 {
 		internal.Spec.Addresses = []string{netip.IPv6Loopback().String()}
 	}
 
-	// Only the server knows its allow-list.
+	// Only the server knows its allow list.
 	options := validation.PeerEndpointOptions{AllowedCIDRs: cidr.Any()}
 	var errs []error
 	for _, problem := range validation.ValidatePeerEndpoint(&internal, options) {

@@ -13,23 +13,23 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// autoCheck is the default check. MariaDB and MySQL block an address after a number
-// of connections that do not log in, unless it is loopback. So this check never lets
-// a service see a connection from any other address:
+// autoProbe implements --probe=auto, the default. MariaDB and MySQL block a client address after a
+// number of connections that do not log in, unless it is loopback. So this probe never lets a
+// service see a connection from any other address:
 //
-//   - It connects from loopback to the peer's address, and runs the test for a frozen process.
-//   - Where loopback does not reach the service, as behind NAT, it only tests that
-//     something listens, with a TCP handshake that it does not finish.
-//   - It does the same once the service has greeted as MySQL. That server logs every
-//     connection that does not log in, and a proxy in front of it would hide loopback.
-type autoCheck struct {
+//   - It connects from loopback to the peer's address, and runs the freezeDetector.
+//   - If loopback does not reach the service, as behind NAT, it only tests that something listens,
+//     with a TCP handshake that it does not finish.
+//   - It does the same once the service has sent a MySQL greeting. That server logs every
+//     connection that does not log in, and behind a proxy it would not see loopback as the client.
+type autoProbe struct {
 	freeze freezeDetector
 	mysql  atomic.Bool
-	// notFromLoopback counts the checks in a row that connected from another address.
+	// notFromLoopback counts the consecutive checks that had to connect from another address.
 	notFromLoopback atomic.Int64
 }
 
-func (c *autoCheck) dial(ctx context.Context, address netip.AddrPort) (*net.TCPConn, error) {
+func (c *autoProbe) dial(ctx context.Context, address netip.AddrPort) (*net.TCPConn, error) {
 	if isLocal(address.Addr()) {
 		loopback := netip.IPv6Loopback()
 		if address.Addr().Is4() {
@@ -47,8 +47,9 @@ func (c *autoCheck) dial(ctx context.Context, address netip.AddrPort) (*net.TCPC
 	return c.dialWith(ctx, net.Dialer{}, address)
 }
 
-// dialWith leaves the handshake unfinished unless the service may see the connection.
-func (c *autoCheck) dialWith(ctx context.Context, dialer net.Dialer, address netip.AddrPort) (*net.TCPConn, error) {
+// dialWith finishes the TCP handshake only if the connection comes from loopback and the service is
+// not known to be MySQL.
+func (c *autoProbe) dialWith(ctx context.Context, dialer net.Dialer, address netip.AddrPort) (*net.TCPConn, error) {
 	dialer.KeepAlive = -1
 	if dialer.LocalAddr == nil && !address.Addr().IsLoopback() || c.mysql.Load() {
 		dialer.Control = leaveHandshakeUnfinished
@@ -60,9 +61,9 @@ func (c *autoCheck) dialWith(ctx context.Context, dialer net.Dialer, address net
 	return conn.(*net.TCPConn), nil
 }
 
-// leaveHandshakeUnfinished makes the kernel hold back the handshake's last packet for
-// 200ms, and reset the connection when it is closed. Closed within that time, the
-// connection is never handed to the service.
+// leaveHandshakeUnfinished makes the kernel delay the handshake's final ACK for 200ms, and reset
+// the connection when it is closed. If it is closed within that time, the service's accept never
+// returns it.
 func leaveHandshakeUnfinished(_, _ string, socket syscall.RawConn) error {
 	var optionErr error
 	err := socket.Control(func(fd uintptr) {
@@ -74,21 +75,22 @@ func leaveHandshakeUnfinished(_, _ string, socket syscall.RawConn) error {
 	return errors.Join(err, optionErr)
 }
 
-func (c *autoCheck) exchange(ctx context.Context, conn *net.TCPConn) error {
+func (c *autoProbe) exchange(ctx context.Context, conn *net.TCPConn) error {
 	if c.mysql.Load() {
 		return nil
 	}
 	logger := klog.FromContext(ctx)
 	if !conn.LocalAddr().(*net.TCPAddr).IP.IsLoopback() {
-		_ = conn.Close() // at once, since writing to the log may block
-		// Once is no sign: the service may have started between the two attempts.
+		_ = conn.Close() // Close before the delayed ACK is sent: logging may block.
+		// Log at the second time, because the first may only mean that the service started between
+		// the two dials.
 		if c.notFromLoopback.Add(1) == 2 {
 			logger.Info("The service did not answer a connection from loopback; while that lasts, the check tells only whether it listens. Choose a --probe to find a frozen service")
 		}
 		return nil
 	}
 	c.notFromLoopback.Store(0)
-	greeting, err := c.freeze.provoke(ctx, conn)
+	greeting, err := c.freeze.halfClose(ctx, conn)
 	if isMySQLGreeting(greeting) {
 		c.mysql.Store(true)
 		logger.Info("The service is MariaDB or MySQL; from now on the check tells only whether it listens")

@@ -30,7 +30,8 @@ type probeOptions struct {
 func (o *probeOptions) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&o.target, "probe", "auto", "How to check the service, as `KIND[:PORT][/PATH]`: tcp, connect (tcp without the test for a frozen process), "+
 		"auto (tcp that is safe for MariaDB and MySQL), http, https, grpc (PATH is the service) or none. PORT is a name or number, by default the first port.")
-	// A service that freezes just after a check is out in period + 2 * timeout: 2.5s.
+	// With these defaults, a service that freezes just after a check is reported not ready in
+	// period + 2 * timeout, which is 2.5s.
 	f.DurationVar(&o.period, "probe-period", 500*time.Millisecond, "The time between checks, from 100ms to 1h.")
 	f.DurationVar(&o.timeout, "probe-timeout", time.Second, "How long one check may take: whole seconds, from 1s to 1h.")
 	f.Int32Var(&o.failureThreshold, "probe-failure-threshold", 2, "How many checks in a row must fail to take the peer out, from 1 to 100.")
@@ -41,8 +42,9 @@ func (o *probeOptions) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&o.keyFile, "probe-key-file", "", "The key of --probe-cert-file.")
 }
 
-// check is the probe that the flags describe. It becomes a Prober once the peer's address is known.
-type check struct {
+// probeConfig is the probe that the flags describe. It becomes a Prober once the peer's address is
+// known.
+type probeConfig struct {
 	spec   v1alpha1.Probe
 	period time.Duration
 	kind   string
@@ -51,7 +53,7 @@ type check struct {
 	clientCertificate func() *tls.Certificate
 }
 
-func (o *probeOptions) check() (*check, error) {
+func (o *probeOptions) config() (*probeConfig, error) {
 	var errs []error
 	c, err := parseProbe(o.target)
 	if err != nil {
@@ -82,7 +84,7 @@ func (o *probeOptions) check() (*check, error) {
 	return c, nil
 }
 
-func (o *probeOptions) addTLS(c *check) (err error) {
+func (o *probeOptions) addTLS(c *probeConfig) (err error) {
 	c.spec.HTTPGet.ServerName = o.serverName
 	if c.rootCAs, err = pki.FollowCAs(o.caFile); err != nil {
 		return fmt.Errorf("--probe-ca-file: %w", err)
@@ -94,7 +96,7 @@ func (o *probeOptions) addTLS(c *check) (err error) {
 }
 
 // parseProbe reads KIND[:PORT][/PATH], and returns nil for "none".
-func parseProbe(text string) (*check, error) {
+func parseProbe(text string) (*probeConfig, error) {
 	if text == "none" {
 		return nil, nil
 	}
@@ -115,21 +117,21 @@ func parseProbe(text string) (*check, error) {
 		if hasPath {
 			return nil, fmt.Errorf("the kind %s takes no path", kind)
 		}
-		return &check{spec: v1alpha1.Probe{TCPSocket: &v1alpha1.TCPSocketAction{Port: port}}, kind: kind}, nil
+		return &probeConfig{spec: v1alpha1.Probe{TCPSocket: &v1alpha1.TCPSocketAction{Port: port}}, kind: kind}, nil
 	case "http", "https":
 		action := &v1alpha1.HTTPGetAction{Port: port, Path: "/" + path, Scheme: v1alpha1.URIScheme(strings.ToUpper(kind))}
-		return &check{spec: v1alpha1.Probe{HTTPGet: action}, kind: kind}, nil
+		return &probeConfig{spec: v1alpha1.Probe{HTTPGet: action}, kind: kind}, nil
 	case "grpc":
-		return &check{spec: v1alpha1.Probe{GRPC: &v1alpha1.GRPCAction{Port: port, Service: path}}, kind: kind}, nil
+		return &probeConfig{spec: v1alpha1.Probe{GRPC: &v1alpha1.GRPCAction{Port: port, Service: path}}, kind: kind}, nil
 	}
 	return nil, errors.New("want none, or KIND[:PORT][/PATH] where KIND is auto, tcp, connect, http, https or grpc")
 }
 
-func (c *check) prober(address netip.Addr, ports []v1alpha1.PeerPort) (*probe.Prober, error) {
+func (c *probeConfig) prober(address netip.Addr, ports []v1alpha1.PeerPort) (*probe.Prober, error) {
 	target := probe.Target{Address: address, Ports: ports, Period: c.period, RootCAs: c.rootCAs, ClientCertificate: c.clientCertificate}
 	switch c.kind {
 	case "auto":
-		auto := &autoCheck{}
+		auto := &autoProbe{}
 		target.Dial, target.Exchange = auto.dial, auto.exchange
 	case "tcp":
 		target.Exchange = (&freezeDetector{}).exchange

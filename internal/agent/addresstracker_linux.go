@@ -11,18 +11,17 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// addressTracker finds the machine's own address for lack of --address. It keeps an
-// address for as long as the machine has it, so that a change of route or of server
-// does not move the peer.
+// addressTracker finds the machine's own address when --address is unset. It keeps an address for
+// as long as the machine has it, so that a change of route or of server does not move the peer.
 type addressTracker struct {
 	// source returns the address from which the kernel reaches the server, and the server's.
-	source    func(context.Context) (source, destination netip.Addr, err error)
-	certified []netip.Addr
+	source        func(context.Context) (source, destination netip.Addr, err error)
+	inCertificate []netip.Addr
 
 	current localAddress
-	// beside is the machine's addresses when current was last among them.
-	beside []localAddress
-	warned bool
+	// lastAddresses is all the machine's addresses, from the last time that current was among them.
+	lastAddresses []localAddress
+	warned        bool
 }
 
 // waitForChange returns the next address, or an error when ctx ends.
@@ -61,10 +60,10 @@ func (t *addressTracker) refresh(ctx context.Context) (netip.Addr, error) {
 // update chooses among the addresses that the machine has now.
 func (t *addressTracker) update(ctx context.Context, all []localAddress) error {
 	if present, ok := findAddress(all, t.current.ip()); ok {
-		t.beside = all
+		t.lastAddresses = all
 		if present.origin() != floating {
 			t.current = present
-		} else if better := ownAddress(present, all, t.certified); better.origin() != floating && t.mayMoveTo(better) {
+		} else if better := ownAddress(present, all, t.inCertificate); better.origin() != floating && t.looksOwn(better) {
 			t.current = better
 		}
 		return nil
@@ -76,36 +75,37 @@ func (t *addressTracker) update(ctx context.Context, all []localAddress) error {
 	}
 	source, _ := findAddress(all, ip)
 	source.isServer = ip == server
-	next := ownAddress(source, all, t.certified)
+	next := ownAddress(source, all, t.inCertificate)
 	switch {
 	case next.ip().IsLinkLocalUnicast():
 		return fmt.Errorf("the route to the server has only the link-local address %s", next.ip())
-	case t.current.ip().IsValid() && !t.mayMoveTo(next):
+	case t.current.ip().IsValid() && !t.looksOwn(next):
 		return fmt.Errorf("%s looks like a floating address; if it is the machine's own, restart the agent", next.ip())
-	case t.current.ip().IsValid() && !t.replacesCurrent(next):
+	case t.current.ip().IsValid() && !t.continuesNetwork(next):
 		return fmt.Errorf("%s is on another network; to move the peer there, restart the agent", next.ip())
 	}
-	t.current, t.beside = next, all
+	t.current, t.lastAddresses = next, all
 	return nil
 }
 
-// mayMoveTo keeps the peer off a floating address that is all the machine has left,
-// as between two DHCP leases.
-func (t *addressTracker) mayMoveTo(next localAddress) bool {
-	if next.origin() <= t.current.origin() || slices.Contains(t.certified, next.ip()) {
+// looksOwn reports whether next is probably the machine's own address. It keeps the peer from
+// moving to a floating address while that is all the machine has left, as between two DHCP leases.
+func (t *addressTracker) looksOwn(next localAddress) bool {
+	if next.origin() <= t.current.origin() || slices.Contains(t.inCertificate, next.ip()) {
 		return true
 	}
-	_, wasThere := findAddress(t.beside, next.ip())
+	_, wasThere := findAddress(t.lastAddresses, next.ip())
 	return next.origin() != floating && !wasThere
 }
 
-// replacesCurrent tells a new address from one that the route has only fallen back
-// to, such as the public address while a VPN or a private network is down.
-func (t *addressTracker) replacesCurrent(next localAddress) bool {
-	if next.prefix.Masked() == t.current.prefix.Masked() || slices.Contains(t.certified, next.ip()) {
+// continuesNetwork reports whether next replaces the current address on the same network. It is
+// false for an address that the route has only fallen back to, such as the public one while a VPN
+// or a private network is down.
+func (t *addressTracker) continuesNetwork(next localAddress) bool {
+	if next.prefix.Masked() == t.current.prefix.Masked() || slices.Contains(t.inCertificate, next.ip()) {
 		return true
 	}
-	// A new lease may be added before the old one is removed.
-	_, wasThere := findAddress(t.beside, next.ip())
-	return next.link == t.current.link && (!wasThere || t.current.origin() == leased)
+	// A DHCP client may add the new address before it removes the old one.
+	_, wasThere := findAddress(t.lastAddresses, next.ip())
+	return next.link == t.current.link && (!wasThere || t.current.origin() == dynamic)
 }
