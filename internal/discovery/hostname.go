@@ -7,8 +7,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 )
 
-// ShortHostname returns the first label of a machine's name, which is all that
-// spec.hostname can hold, or nothing if that is not a DNS label.
+// ShortHostname returns the first label of a machine's name, since spec.hostname must be a single
+// DNS label. It returns "" for an IP address or an invalid label.
 func ShortHostname(name string) string {
 	if _, err := netip.ParseAddr(name); err == nil {
 		return ""

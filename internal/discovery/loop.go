@@ -19,7 +19,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
 )
 
-// Namespace holds the PeerEndpoints of all sources.
+// Namespace is where the PeerEndpoints of all sources are kept.
 const Namespace = metav1.NamespaceSystem
 
 // Config describes a Loop.
@@ -37,19 +37,19 @@ type Config struct {
 	// ListPeriod is the time between calls of the source's List.
 	ListPeriod time.Duration
 
-	// KeepGone is how long the object of a member that has gone stays, not Ready.
+	// KeepGone is how long a PeerEndpoint is kept, as not Ready, after its member has left the
+	// list.
 	KeepGone time.Duration
 }
 
 // Loop publishes the members of one source. It runs on the leader.
 type Loop struct {
 	config Config
-	timing timing
 }
 
 // New returns a loop that has not started.
 func New(config Config) *Loop {
-	return &Loop{config: config, timing: defaultTiming}
+	return &Loop{config: config}
 }
 
 // Run publishes until ctx ends. Neither a failing source nor a refused write ends it.
@@ -79,39 +79,40 @@ func (l *Loop) Run(ctx context.Context) error {
 		trackers: map[string]*tracker{},
 	}
 	defer t.running.Wait()
-	// Members are checked even if no list ever succeeds: the list may be failing
-	// because of the very member that has died.
+	// Check the stored members even if no list ever succeeds. The list may be failing because one
+	// of them has died.
 	present, _ := t.store.members()
 	t.track(ctx, present)
-	wait.UntilWithContext(ctx, t.round, l.config.ListPeriod)
+	wait.UntilWithContext(ctx, t.listOnce, l.config.ListPeriod)
 	return nil
 }
 
-// term is the state of one call of Run.
+// term is the state of one call of Run, which lasts for one term of leadership.
 type term struct {
 	*Loop
 	store    *store
 	trackers map[string]*tracker
 	running  sync.WaitGroup
 
-	listFailure, retireFailure, noneHealthy notice
+	listFailure, goneFailure, noneHealthy failureLog
 	// anyHealthy is true once some member has passed a check.
 	anyHealthy atomic.Bool
 }
 
-func (t *term) round(ctx context.Context) {
+// listOnce brings the trackers and the stored objects into line with the source's list.
+func (t *term) listOnce(ctx context.Context) {
 	present, gone := t.store.members()
 	members, err := t.config.Source.List(ctx, append(present, gone...))
 	if err == nil && len(members) == 0 {
-		// Whoever answered is a member, so this cannot be true.
+		// The server that answered is itself a member, so an empty list must be wrong.
 		err = errors.New("the list is empty")
 	}
 	t.listFailure.report(ctx, err, "Cannot list the members; those already known are kept, and still checked")
 	if err == nil {
 		t.track(ctx, members)
 		listed := func(name string) bool { return t.trackers[name] != nil }
-		err = t.store.retire(ctx, listed, t.config.KeepGone)
-		t.retireFailure.report(ctx, err, "Cannot record that a member has gone; trying again")
+		err = t.store.handleGone(ctx, listed, t.config.KeepGone)
+		t.goneFailure.report(ctx, err, "Cannot record that a member has gone; trying again")
 	}
 	t.explainIfNoneHealthy(ctx)
 }
@@ -138,9 +139,9 @@ func (t *term) track(ctx context.Context, members []Member) {
 			member:     member,
 			checker:    t.config.Source.Checker(member),
 			store:      t.store,
-			timing:     t.timing,
 			anyHealthy: &t.anyHealthy,
-			// Waiting keeps a late write from undoing what the next writer does.
+			// stop waits, so that a late write by this tracker cannot undo one by its replacement
+			// or by handleGone.
 			stop: func() { cancel(); <-done },
 		}
 		t.trackers[name] = tracker
@@ -151,8 +152,8 @@ func (t *term) track(ctx context.Context, members []Member) {
 	}
 }
 
-// explainIfNoneHealthy speaks once for members that have never been reached,
-// which is the normal state of a managed cluster and not an outage.
+// explainIfNoneHealthy logs once if every member has failed all its checks so far. That is normal
+// in a managed cluster, whose control plane cannot be reached directly.
 func (t *term) explainIfNoneHealthy(ctx context.Context) {
 	if t.anyHealthy.Load() {
 		return
@@ -168,12 +169,12 @@ func (t *term) explainIfNoneHealthy(ctx context.Context) {
 	t.noneHealthy.report(ctx, example, "No member passes its check from here, so all are shown as not Ready; this is expected where the control plane is managed by a provider")
 }
 
-// notice logs the start of a run of failures, and not each one.
-type notice struct {
+// failureLog logs the first of consecutive failures, and the rest only at -v=4.
+type failureLog struct {
 	failing bool
 }
 
-func (n *notice) report(ctx context.Context, err error, message string) {
+func (n *failureLog) report(ctx context.Context, err error, message string) {
 	switch {
 	case ctx.Err() != nil:
 	case err == nil:

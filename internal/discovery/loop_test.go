@@ -19,130 +19,130 @@ import (
 )
 
 func TestSteadyMembersCauseNoRequests(t *testing.T) {
-	inWorld(t, func(w *world) {
-		stop := w.lead()
-		w.expect("Success Success")
-		if peer := w.peer("a"); peer.Spec.Version != "v1?" || peer.Labels[v1alpha1.LabelRole] != v1alpha1.RoleEtcd {
-			w.Errorf("got %+v", peer)
+	withFixture(t, func(f *fixture) {
+		stop := f.lead()
+		f.expect("Success Success")
+		if peer := f.peer("a"); peer.Spec.Version != "v1?" || peer.Labels[v1alpha1.LabelRole] != v1alpha1.RoleEtcd {
+			f.Errorf("got %+v", peer)
 		}
-		w.client.ClearActions()
+		f.client.ClearActions()
 		stop()
-		w.lead()
-		w.after(time.Minute, func() {})
-		for _, action := range w.client.Actions() {
+		f.lead()
+		f.after(time.Minute, func() {})
+		for _, action := range f.client.Actions() {
 			if action.GetVerb() != "list" && action.GetVerb() != "watch" {
-				w.Fatalf("a new leader made the request %+v", action)
+				f.Fatalf("a new leader made the request %+v", action)
 			}
 		}
 	})
 }
 
-func TestDeadOrFrozenMemberIsFoundInTimeAndAlone(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.lead()
-		w.after(2*time.Second, func() { w.faults["a"] = hang })
-		w.expect("Unreachable Success")
-		w.after(time.Second, func() { w.faults["b"] = refuse })
-		w.expect("Unreachable Failure")
-		w.after(2*time.Second, func() { clear(w.faults) })
-		w.expect("Success Success")
+func TestDeadOrFrozenMemberIsFoundInTimeAndDelaysNoOther(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		f.lead()
+		f.after(2*time.Second, func() { f.faults["a"] = hang })
+		f.expect("Unreachable Success")
+		f.after(time.Second, func() { f.faults["b"] = refuse })
+		f.expect("Unreachable Failure")
+		f.after(2*time.Second, func() { clear(f.faults) })
+		f.expect("Success Success")
 	})
 }
 
-func TestOneBadAnswerIsForgiven(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.lead()
-		w.after(defaultTiming.checkPeriod, func() { w.faults["a"] = refuse })
-		w.expect("Success Success")
+func TestOneFailedCheckIsTolerated(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		f.lead()
+		f.after(checkPeriod, func() { f.faults["a"] = refuse })
+		f.expect("Success Success")
 	})
 }
 
 func TestChangingMessageIsNotWrittenAtEveryCheck(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.faults["a"] = func(context.Context) error { return fmt.Errorf("failed at %v", time.Now()) }
-		w.lead()
-		w.after(2*messageInterval, w.client.ClearActions)
-		if writes := w.client.Actions(); len(writes) > 2 {
-			w.Errorf("%d requests", len(writes))
+	withFixture(t, func(f *fixture) {
+		f.faults["a"] = func(context.Context) error { return fmt.Errorf("failed at %v", time.Now()) }
+		f.lead()
+		f.after(2*messageInterval, f.client.ClearActions)
+		if writes := f.client.Actions(); len(writes) > 2 {
+			f.Errorf("%d requests", len(writes))
 		}
 	})
 }
 
 func TestFailedListIsNotAnEmptyOne(t *testing.T) {
 	for _, err := range []error{errors.New("no quorum"), nil} {
-		inWorld(t, func(w *world) {
-			stop := w.lead()
+		withFixture(t, func(f *fixture) {
+			stop := f.lead()
 			stop()
-			w.members, w.listErr = nil, err
-			w.lead()
-			w.after(keepGone+time.Minute, func() { w.faults["b"] = refuse })
-			w.expect("Success Failure")
-			w.expectLoggedOnce("Cannot list the members")
+			f.members, f.listErr = nil, err
+			f.lead()
+			f.after(keepGone+time.Minute, func() { f.faults["b"] = refuse })
+			f.expect("Success Failure")
+			f.expectLoggedOnce("Cannot list the members")
 		})
 	}
 }
 
-func TestGoneMemberLingersAcrossLeaders(t *testing.T) {
-	inWorld(t, func(w *world) {
-		stop := w.lead()
-		w.after(keepGone-time.Minute, func() { w.members = w.members[:1] })
-		w.expect("Success Failure")
+func TestKeepGoneRunsOnAcrossAChangeOfLeader(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		stop := f.lead()
+		f.after(keepGone-time.Minute, func() { f.members = f.members[:1] })
+		f.expect("Success Failure")
 		stop()
-		w.lead()
-		w.after(time.Minute+time.Second, func() {})
-		w.expect("Success -")
+		f.lead()
+		f.after(time.Minute+time.Second, func() {})
+		f.expect("Success -")
 	})
 }
 
 func TestOperatorsDrainAndLabelsAreKept(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.lead()
-		w.edit("b", func(peer *v1alpha1.PeerEndpoint) { peer.Spec.Drain, peer.Labels["rack"] = true, "1" })
-		w.after(keepGone+time.Minute, func() { w.members = []Member{member("a")} })
+	withFixture(t, func(f *fixture) {
+		f.lead()
+		f.edit("b", func(peer *v1alpha1.PeerEndpoint) { peer.Spec.Drain, peer.Labels["rack"] = true, "1" })
+		f.after(keepGone+time.Minute, func() { f.members = []Member{member("a")} })
 		back := member("b")
 		back.Hostname = "back"
-		w.after(2*time.Second, func() { w.members = []Member{member("a"), back} })
-		w.expect("Success Success")
-		if peer := w.peer("b"); !peer.Spec.Drain || peer.Labels["rack"] != "1" || peer.Spec.Hostname != "back" || len(peer.Annotations) > 0 {
-			w.Errorf("got %+v", peer)
+		f.after(2*time.Second, func() { f.members = []Member{member("a"), back} })
+		f.expect("Success Success")
+		if peer := f.peer("b"); !peer.Spec.Drain || peer.Labels["rack"] != "1" || peer.Spec.Hostname != "back" || len(peer.Annotations) > 0 {
+			f.Errorf("got %+v", peer)
 		}
 	})
 }
 
-func TestSquatterIsNeverTrusted(t *testing.T) {
-	inWorld(t, func(w *world) {
-		peers := w.client.PeeringV1alpha1().PeerEndpoints(Namespace)
-		_, _ = peers.Create(w.Context(), &v1alpha1.PeerEndpoint{ObjectMeta: metav1.ObjectMeta{Name: "a"}}, metav1.CreateOptions{})
-		w.lead()
-		w.after(time.Minute, func() {})
-		w.expect("- Success")
-		w.expectLoggedOnce("delete that object")
-		_ = peers.Delete(w.Context(), "a", metav1.DeleteOptions{})
-		w.after(defaultTiming.retryRefused+time.Second, func() {})
-		w.expect("Success Success")
+func TestAUsersPeerWithAMembersNameIsLeftAlone(t *testing.T) {
+	withFixture(t, func(f *fixture) {
+		peers := f.client.PeeringV1alpha1().PeerEndpoints(Namespace)
+		_, _ = peers.Create(f.Context(), &v1alpha1.PeerEndpoint{ObjectMeta: metav1.ObjectMeta{Name: "a"}}, metav1.CreateOptions{})
+		f.lead()
+		f.after(time.Minute, func() {})
+		f.expect("- Success")
+		f.expectLoggedOnce("delete that object")
+		_ = peers.Delete(f.Context(), "a", metav1.DeleteOptions{})
+		f.after(refusedWriteDelay+time.Second, func() {})
+		f.expect("Success Success")
 	})
 }
 
 func TestMemberAtARefusedAddressIsNotReadyAtItsOldOne(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.client.PrependReactor("update", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
+	withFixture(t, func(f *fixture) {
+		f.client.PrependReactor("update", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
 			return action.GetSubresource() == "", nil, apierrors.NewForbidden(action.GetResource().GroupResource(), "a", errors.New("not allowed"))
 		})
-		w.lead()
+		f.lead()
 		moved := member("a")
 		moved.Addresses[0] = netip.MustParseAddr("192.0.2.2")
-		w.after(2*time.Second, func() { w.members = []Member{moved, member("b")} })
-		w.expect("Failure Success")
+		f.after(2*time.Second, func() { f.members = []Member{moved, member("b")} })
+		f.expect("Failure Success")
 	})
 }
 
 func TestUnreachableClusterIsMentionedOnce(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.faults["a"], w.faults["b"] = hang, hang
-		w.lead()
-		w.after(10*time.Minute, func() {})
-		w.expect("Unreachable Unreachable")
-		w.expectLoggedOnce("managed")
+	withFixture(t, func(f *fixture) {
+		f.faults["a"], f.faults["b"] = hang, hang
+		f.lead()
+		f.after(10*time.Minute, func() {})
+		f.expect("Unreachable Unreachable")
+		f.expectLoggedOnce("managed")
 	})
 }
 

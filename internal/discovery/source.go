@@ -1,6 +1,6 @@
-// Package discovery keeps a PeerEndpoint for each member of a control-plane
-// component. A Source says who the members are and how each is doing; the Loop
-// does the rest in the same way for all sources.
+// Package discovery keeps a PeerEndpoint for each member of a control-plane component, such as
+// etcd. A Source lists the members and checks their health. The Loop, which is the same for all
+// sources, writes the PeerEndpoints.
 package discovery
 
 import (
@@ -12,7 +12,7 @@ import (
 
 // Member is one server of a component.
 type Member struct {
-	// Name is that of its PeerEndpoint.
+	// Name is the name of its PeerEndpoint.
 	Name string
 
 	// Addresses has at most one address of each family. The first is checked.
@@ -20,12 +20,12 @@ type Member struct {
 	Ports     []v1alpha1.PeerPort
 	Hostname  string
 
-	// Annotations hold what the spec has no field for. Only the keys that the
-	// loop's Config lists are stored. A user can edit them, so they must never
-	// decide where a connection goes.
+	// Annotations carry what the spec has no field for. Only the keys in Config.Annotations are
+	// stored. A user can edit them, so they must never decide where a connection goes.
 	Annotations map[string]string
 
-	// NotReady, if not empty, is why the list alone rules the member out.
+	// NotReady, if not empty, says why the member is not Ready whatever its check returns. For
+	// example, the member list may show it as an etcd learner.
 	NotReady string
 }
 
@@ -41,9 +41,9 @@ func (m Member) Endpoint(portName string) (netip.AddrPort, bool) {
 
 // Source knows the members of one component.
 type Source interface {
-	// List returns all the members, or an error. Known holds those that have a
-	// PeerEndpoint, so the source can ask them when its usual way is closed.
-	// Calls are never concurrent, and must bound their own time.
+	// List returns all the members, or an error. known is the members that already have a
+	// PeerEndpoint, which the source can ask when its configured address fails. Calls are never
+	// concurrent, and must set their own timeouts.
 	List(ctx context.Context, known []Member) ([]Member, error)
 
 	// Checker returns a checker for the member, without doing I/O.
@@ -52,8 +52,8 @@ type Source interface {
 
 // Checker checks one member, from one goroutine.
 type Checker interface {
-	// Check returns nil if the member is healthy. It also returns the member's
-	// version if it has learned it, whatever the verdict.
+	// Check returns a nil error if the member is healthy. It returns the member's version if it has
+	// learned it, even with an error.
 	Check(ctx context.Context) (version string, err error)
 
 	// Close drops the connection.

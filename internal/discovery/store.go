@@ -19,8 +19,8 @@ import (
 	listers "github.com/peer-apiserver/peer-apiserver/pkg/generated/listers/peering/v1alpha1"
 )
 
-// annotationGoneSince is when a member left its source's list. It is stored so
-// that a change of leader does not restart the wait.
+// annotationGoneSince is when a member left its source's list. It is stored so that a change of
+// leader does not restart Config.KeepGone.
 const annotationGoneSince = v1alpha1.GroupName + "/gone-since"
 
 const (
@@ -47,7 +47,7 @@ func (s *store) list() []*v1alpha1.PeerEndpoint {
 	return peers
 }
 
-// members returns the stored members that were last seen in the list, and the others.
+// members returns the stored members, split by whether they have annotationGoneSince.
 func (s *store) members() (present, gone []Member) {
 	for _, peer := range s.list() {
 		member := Member{Name: peer.Name, Ports: peer.Spec.Ports, Hostname: peer.Spec.Hostname, Annotations: map[string]string{}}
@@ -70,7 +70,8 @@ func (s *store) members() (present, gone []Member) {
 	return present, gone
 }
 
-// publish writes what differs. An empty version keeps the stored one.
+// publish creates or updates the member's object, and writes nothing if that is up to date. An
+// empty version keeps the stored one.
 func (s *store) publish(ctx context.Context, member Member, version string, verdict v1alpha1.ProbeStatus) error {
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
@@ -81,7 +82,7 @@ func (s *store) publish(ctx context.Context, member Member, version string, verd
 		}
 	}
 
-	var refused error
+	var updateErr error
 	if want := s.apply(have, member, version); !equality.Semantic.DeepEqual(have, want) {
 		updated, err := s.client.Update(ctx, want, metav1.UpdateOptions{FieldManager: fieldManager})
 		switch {
@@ -90,9 +91,10 @@ func (s *store) publish(ctx context.Context, member Member, version string, verd
 		case apierrors.IsConflict(err):
 			return err
 		default:
-			refused = err
+			updateErr = err
 			if !slices.Equal(have.Spec.Addresses, want.Spec.Addresses) || !slices.Equal(have.Spec.Ports, want.Spec.Ports) {
-				// The verdict is on a place that the object does not name.
+				// The check was of the new address, but the object still has the old one, which
+				// must not be shown as Ready.
 				verdict = failure("it has moved to an address that could not be stored")
 			}
 		}
@@ -100,7 +102,7 @@ func (s *store) publish(ctx context.Context, member Member, version string, verd
 	if _, err := s.setVerdict(ctx, have, verdict); err != nil {
 		return err
 	}
-	return refused
+	return updateErr
 }
 
 func (s *store) create(ctx context.Context, member Member, version string) (*v1alpha1.PeerEndpoint, error) {
@@ -155,9 +157,9 @@ func (s *store) setVerdict(ctx context.Context, peer *v1alpha1.PeerEndpoint, ver
 	return s.client.UpdateStatus(ctx, peer, metav1.UpdateOptions{FieldManager: fieldManager})
 }
 
-// retire marks the objects of members that are not listed, and deletes those that
+// handleGone marks the objects of unlisted members as gone and not Ready, and deletes those that
 // have been gone for keep.
-func (s *store) retire(ctx context.Context, listed func(name string) bool, keep time.Duration) error {
+func (s *store) handleGone(ctx context.Context, listed func(name string) bool, keep time.Duration) error {
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
 	var errs []error
@@ -165,14 +167,14 @@ func (s *store) retire(ctx context.Context, listed func(name string) bool, keep 
 		if listed(peer.Name) {
 			continue
 		}
-		if err := s.retireOne(ctx, peer, keep); err != nil && !apierrors.IsConflict(err) && !apierrors.IsNotFound(err) {
+		if err := s.handleOneGone(ctx, peer, keep); err != nil && !apierrors.IsConflict(err) && !apierrors.IsNotFound(err) {
 			errs = append(errs, fmt.Errorf("%s: %w", peer.Name, err))
 		}
 	}
 	return errors.Join(errs...)
 }
 
-func (s *store) retireOne(ctx context.Context, peer *v1alpha1.PeerEndpoint, keep time.Duration) error {
+func (s *store) handleOneGone(ctx context.Context, peer *v1alpha1.PeerEndpoint, keep time.Duration) error {
 	peer, err := s.setVerdict(ctx, peer, failure("it is no longer listed as a member"))
 	if err != nil {
 		return err
@@ -186,7 +188,8 @@ func (s *store) retireOne(ctx context.Context, peer *v1alpha1.PeerEndpoint, keep
 			return err
 		}
 	}
-	// Deleting a drained object would let its member come back undrained.
+	// Keep an object that has spec.drain set. Otherwise its member could come back without the
+	// drain.
 	if peer.Spec.Drain || peer.DeletionTimestamp != nil || time.Since(since) < keep {
 		return nil
 	}

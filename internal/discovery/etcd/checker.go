@@ -25,9 +25,8 @@ func (s *source) Checker(member discovery.Member) discovery.Checker {
 	return &checker{dialer: s.dialer, member: member}
 }
 
-// Check passes if the member serves a linearizable read, which takes a quorum.
-// Alarms are not asked for: a cluster that is out of space must stay reachable
-// for the deletes that mend it.
+// Check passes if the member serves a linearizable read, which needs a quorum. It ignores etcd's
+// alarms, because a cluster that is out of space must stay reachable for the deletes that free it.
 func (c *checker) Check(ctx context.Context) (string, error) {
 	if c.connection == nil {
 		t, ok := targetOf(c.member)
@@ -42,8 +41,8 @@ func (c *checker) Check(ctx context.Context) (string, error) {
 	}
 
 	state, err := etcdserverpb.NewMaintenanceClient(c.connection).Status(ctx, &etcdserverpb.StatusRequest{})
-	if err != nil && !denied(err) {
-		return "", c.failed(err)
+	if err != nil && !isDenied(err) {
+		return "", c.closeAfter(err)
 	}
 	if answered := nameFor(state.GetHeader().GetMemberId()); err == nil && answered != c.member.Name {
 		return "", fmt.Errorf("another member, %s, answers at its address", answered)
@@ -52,20 +51,22 @@ func (c *checker) Check(ctx context.Context) (string, error) {
 		return state.GetVersion(), errLearner
 	}
 	_, err = etcdserverpb.NewKVClient(c.connection).Range(ctx, &etcdserverpb.RangeRequest{Key: []byte("health"), CountOnly: true})
-	if err != nil && !denied(err) {
-		return state.GetVersion(), c.failed(err)
+	if err != nil && !isDenied(err) {
+		return state.GetVersion(), c.closeAfter(err)
 	}
 	return state.GetVersion(), nil
 }
 
-// denied reports whether the member works but lets this user see nothing.
-func denied(err error) bool {
+// isDenied reports whether etcd's authorization refused the request, which shows that the member
+// works.
+func isDenied(err error) bool {
 	err = rpctypes.Error(err)
 	return errors.Is(err, rpctypes.ErrPermissionDenied) || errors.Is(err, rpctypes.ErrUserEmpty)
 }
 
-// failed drops the connection, so that gRPC's backoff does not delay the next check.
-func (c *checker) failed(err error) error {
+// closeAfter closes the connection after a failure, so that gRPC's reconnect backoff does not delay
+// the next check. It returns err without gRPC's prefix.
+func (c *checker) closeAfter(err error) error {
 	c.Close()
 	return errors.New(status.Convert(err).Message())
 }

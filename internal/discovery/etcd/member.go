@@ -13,12 +13,13 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// nameFor names a member by its ID, since it has no name until it starts.
+// nameFor names a member's PeerEndpoint by the member's ID, since an etcd member has no name until
+// it starts.
 func nameFor(id uint64) string {
 	return fmt.Sprintf("etcd-%x", id)
 }
 
-// describeAll works on all members at once, so that slow name look-ups do not add up.
+// describeAll describes the members concurrently, so that slow DNS look-ups do not add up.
 func (s *source) describeAll(ctx context.Context, got answer, known []discovery.Member) []discovery.Member {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
@@ -38,8 +39,9 @@ func (s *source) describeAll(ctx context.Context, got answer, known []discovery.
 	return members
 }
 
-// describe keeps the stored addresses if none can be found: a failure of DNS says
-// nothing about the member.
+// describe converts an entry of etcd's member list. If DNS fails it keeps the stored addresses,
+// since that says nothing about the member. A peer URL is etcd's term for where a member listens to
+// the other members.
 func (s *source) describe(ctx context.Context, listed *etcdserverpb.Member, stored []netip.Addr) discovery.Member {
 	member := discovery.Member{
 		Name:        nameFor(listed.GetID()),
@@ -49,22 +51,23 @@ func (s *source) describe(ctx context.Context, listed *etcdserverpb.Member, stor
 	if listed.GetName() != "" {
 		member.Annotations[annotationMemberName] = listed.GetName()
 	}
-	client, clientAddresses := s.locate(ctx, listed.GetClientURLs(), stored)
-	peer, peerAddresses := s.locate(ctx, listed.GetPeerURLs(), stored)
-	member.Addresses = clientAddresses
+	clientURL, clientURLAddresses := s.bestURL(ctx, listed.GetClientURLs(), stored)
+	peerURL, peerURLAddresses := s.bestURL(ctx, listed.GetPeerURLs(), stored)
+	member.Addresses = clientURLAddresses
 	if len(member.Addresses) == 0 {
-		// It has not started, or advertises 0.0.0.0.
-		member.Addresses = peerAddresses
-		if _, err := netip.ParseAddr(client.host); err == nil {
-			client.host = peer.host
+		// The member has not started, or advertises 0.0.0.0 to clients. Use the host of its peer
+		// URL.
+		member.Addresses = peerURLAddresses
+		if _, err := netip.ParseAddr(clientURL.host); err == nil {
+			clientURL.host = peerURL.host
 		}
 	}
-	if client.port != 0 {
-		member.Ports = append(member.Ports, v1alpha1.PeerPort{Name: portClient, Port: int32(client.port), Protocol: v1alpha1.ProtocolTCP})
-		member.Annotations[annotationClientURL] = client.String()
+	if clientURL.port != 0 {
+		member.Ports = append(member.Ports, v1alpha1.PeerPort{Name: portClient, Port: int32(clientURL.port), Protocol: v1alpha1.ProtocolTCP})
+		member.Annotations[annotationClientURL] = clientURL.String()
 	}
-	if peer.port != 0 {
-		member.Ports = append(member.Ports, v1alpha1.PeerPort{Name: portPeer, Port: int32(peer.port), Protocol: v1alpha1.ProtocolTCP})
+	if peerURL.port != 0 {
+		member.Ports = append(member.Ports, v1alpha1.PeerPort{Name: portPeer, Port: int32(peerURL.port), Protocol: v1alpha1.ProtocolTCP})
 	}
 
 	switch {
@@ -74,14 +77,14 @@ func (s *source) describe(ctx context.Context, listed *etcdserverpb.Member, stor
 		member.NotReady = "it has been added but has not started"
 	case listed.GetIsLearner():
 		member.NotReady = errLearner.Error()
-	case client.port == 0:
+	case clientURL.port == 0:
 		member.NotReady = "it has no HTTP or HTTPS client URL"
 	}
 	return member
 }
 
-// locate picks the URL that is of most use to other machines, and resolves it.
-func (s *source) locate(ctx context.Context, urls []string, stored []netip.Addr) (best target, addresses []netip.Addr) {
+// bestURL returns the first of the URLs with the highest reachRank, and its addresses.
+func (s *source) bestURL(ctx context.Context, urls []string, stored []netip.Addr) (best target, addresses []netip.Addr) {
 	for _, text := range urls {
 		t, err := parseURL(text)
 		if err != nil {
@@ -93,15 +96,16 @@ func (s *source) locate(ctx context.Context, urls []string, stored []netip.Addr)
 		} else if found, err = s.resolve(ctx, t.host); err != nil {
 			found = stored
 		}
-		if found = choose(found, stored); best.port == 0 || reach(found) > reach(addresses) {
+		if found = chooseAddresses(found, stored); best.port == 0 || reachRank(found) > reachRank(addresses) {
 			best, addresses = t, found
 		}
 	}
 	return best, addresses
 }
 
-// reach ranks addresses by who can use them: nobody, their own machine, anybody.
-func reach(addresses []netip.Addr) int {
+// reachRank ranks addresses by who can reach them: 0 for nobody, 1 for their own machine, and 2 for
+// other machines.
+func reachRank(addresses []netip.Addr) int {
 	switch {
 	case len(addresses) == 0:
 		return 0
@@ -111,9 +115,9 @@ func reach(addresses []netip.Addr) int {
 	return 2
 }
 
-// choose returns one address of each family, IPv4 first. It keeps to the stored
-// ones while they are offered, so that rotating DNS answers cause no writes.
-func choose(offered, stored []netip.Addr) []netip.Addr {
+// chooseAddresses returns one address of each family, IPv4 first. It prefers the stored ones while
+// they are offered, so that rotating DNS answers cause no writes.
+func chooseAddresses(offered, stored []netip.Addr) []netip.Addr {
 	var usable, loopback []netip.Addr
 	for _, address := range offered {
 		switch address = address.Unmap().WithZone(""); {

@@ -69,9 +69,9 @@ func TestRotatingDNSAnswersChangeNothing(t *testing.T) {
 		return picked
 	}
 	property := func(first, more []uint8) bool {
-		chosen := choose(pick(first), nil)
+		chosen := chooseAddresses(pick(first), nil)
 		if len(chosen) == 2 {
-			return chosen[0].Is4() && chosen[1].Is6() && slices.Equal(choose(append(pick(more), pick(first)...), chosen), chosen)
+			return chosen[0].Is4() && chosen[1].Is6() && slices.Equal(chooseAddresses(append(pick(more), pick(first)...), chosen), chosen)
 		}
 		return len(chosen) < 2
 	}

@@ -14,8 +14,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery"
 )
 
-// server gives the answers of a lone member, including those that a real one will
-// not give on demand. test/e2e/controlplane has real ones.
+// server is a fake etcd cluster of one member. It can give answers that a real one will not give on
+// demand. test/e2e/controlplane uses real ones.
 type server struct {
 	etcdserverpb.UnimplementedClusterServer
 	etcdserverpb.UnimplementedMaintenanceServer

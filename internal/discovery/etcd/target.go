@@ -11,7 +11,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery"
 )
 
-// target is a place where an etcd member listens.
+// target is an address at which an etcd member listens.
 type target struct {
 	// host is the name or IP that its certificate must have.
 	host   string
@@ -36,7 +36,7 @@ func parseURL(text string) (target, error) {
 	return target{host: u.Hostname(), port: uint16(port), secure: u.Scheme == "https"}, nil
 }
 
-// parseSeed also takes HOST:PORT, as etcdctl does.
+// parseSeed parses an entry of --discover-etcd-servers. Like etcdctl, it also accepts HOST:PORT.
 func parseSeed(text string, secure bool) (target, error) {
 	text = strings.TrimSpace(text)
 	switch {
@@ -57,8 +57,9 @@ func (t target) String() string {
 	return u.String()
 }
 
-// targetOf returns a member's client port. The annotation gives only the scheme
-// and the name to verify; the address comes from the spec, which users cannot edit.
+// targetOf returns where a member listens for clients. Users can edit the annotation, so it gives
+// only the scheme and the name to verify. The address and port come from the spec, which they
+// cannot edit.
 func targetOf(member discovery.Member) (target, bool) {
 	endpoint, ok := member.Endpoint(portClient)
 	t, err := parseURL(member.Annotations[annotationClientURL])

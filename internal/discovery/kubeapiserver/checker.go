@@ -23,7 +23,8 @@ type checker struct {
 	source     *source
 	endpoint   netip.AddrPort
 	connection *connection
-	// reconnected says that the version may be stale: a restart ends the connection.
+	// reconnected is set by each new connection. The server may have restarted, so its version must
+	// be read again.
 	reconnected atomic.Bool
 }
 

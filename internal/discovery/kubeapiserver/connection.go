@@ -18,34 +18,35 @@ import (
 // inClusterName is in the certificate of every conforming kube-apiserver.
 const inClusterName = "kubernetes.default.svc"
 
-// connection reaches one server at its own address, with the host's credentials:
-// without them /readyz answers 401 where anonymous requests are off.
+// connection reaches one kube-apiserver at its own address. It uses the host cluster's credentials,
+// because /readyz answers 401 without them where anonymous requests are off.
 type connection struct {
 	url    string
 	client *http.Client
 	close  func()
 }
 
-// connect dials nothing yet. It calls verified with the certificate's DNS names
-// after each handshake. The server is verified even if the host's configuration
-// says not to, since its address was not chosen by the operator.
-func connect(host *rest.Config, endpoint netip.AddrPort, verified func(dnsNames []string)) (*connection, error) {
-	hostURL, _, err := rest.DefaultServerUrlFor(host)
+// connect prepares a connection, but does not dial. It calls verified with the certificate's DNS
+// names after each handshake. The server is verified even with insecure-skip-tls-verify, because
+// the operator did not choose its address.
+func connect(hostCluster *rest.Config, endpoint netip.AddrPort, verified func(dnsNames []string)) (*connection, error) {
+	configuredURL, _, err := rest.DefaultServerUrlFor(hostCluster)
 	if err != nil {
 		return nil, err
 	}
-	tlsConfig, err := rest.TLSConfigFor(host)
+	tlsConfig, err := rest.TLSConfigFor(hostCluster)
 	if err != nil {
 		return nil, err
 	}
 	if tlsConfig == nil {
 		tlsConfig = &tls.Config{MinVersion: tls.VersionTLS12}
 	}
-	// Asking for the configured name picks the certificate that the configured CA signed.
-	tlsConfig.ServerName = cmp.Or(host.ServerName, hostURL.Hostname())
+	// Send the configured name as SNI, so that the server picks the certificate that the configured
+	// CA signed.
+	tlsConfig.ServerName = cmp.Or(hostCluster.ServerName, configuredURL.Hostname())
 	tlsConfig.NextProtos = []string{"http/1.1"}
 	names := []string{inClusterName, tlsConfig.ServerName, endpoint.Addr().String()}
-	// The built-in verification takes one name. VerifyConnection replaces all of it.
+	// The built-in verification accepts only one name, so VerifyConnection replaces it.
 	tlsConfig.InsecureSkipVerify = true
 	tlsConfig.VerifyConnection = func(state tls.ConnectionState) error {
 		if err := verify(state.PeerCertificates, tlsConfig.RootCAs, names); err != nil {
@@ -55,14 +56,14 @@ func connect(host *rest.Config, endpoint netip.AddrPort, verified func(dnsNames 
 		return nil
 	}
 
-	// HTTP/1.1 drops the connection with a request that times out, so the next starts afresh.
+	// With HTTP/1.1, a request that times out closes its connection, so the next one dials again.
 	transport := &http.Transport{
 		TLSClientConfig: tlsConfig,
-		// A dial outlives the request that started it.
+		// A dial goes on after its request is cancelled, so it needs its own timeout.
 		DialContext:         (&net.Dialer{Timeout: listTimeout}).DialContext,
 		TLSHandshakeTimeout: listTimeout,
 	}
-	authenticated, err := rest.HTTPWrappersForConfig(host, transport)
+	authenticated, err := rest.HTTPWrappersForConfig(hostCluster, transport)
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package kubeapiserver
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -12,11 +13,12 @@ import (
 
 const (
 	identitySelector = "apiserver.kubernetes.io/identity=kube-apiserver"
-	// annotationPeerAddress is set only while the peer proxy gate is on.
+	// annotationPeerAddress is set only if the kube-apiserver has the feature gate
+	// UnknownVersionInteroperabilityProxy on.
 	annotationPeerAddress = "kubernetes.io/peer-advertise-address"
 
-	// liveWindow is four renewals. A Lease's own duration is an hour, and it
-	// outlasts its server.
+	// liveWindow is how recently an identity Lease must have been renewed to count: four renewal
+	// periods. The Lease's own duration is an hour, so it outlives its server.
 	liveWindow = 40 * time.Second
 )
 
@@ -24,14 +26,13 @@ type identity struct {
 	name, hostname string
 }
 
-// join finds the identity of each server for which the evidence leaves one
-// choice. A Lease matches a server if it gives the server's address, if its
-// hostname is in the server's certificate, or if each is the only one there is.
-// A match counts only if neither has another, so a stale address or a shared
-// certificate yields no name and not a wrong one.
-func join(endpoints []netip.AddrPort, leases []coordinationv1.Lease, certNames map[netip.AddrPort][]string) map[netip.AddrPort]identity {
+// matchIdentities finds each server's identity Lease. A Lease matches a server if it has the
+// server's address, if its hostname is in the server's certificate, or if there is only one Lease
+// and one server. A match counts only if neither side has another. So a stale address or a shared
+// certificate gives no identity, and never a wrong one.
+func matchIdentities(endpoints []netip.AddrPort, leases []coordinationv1.Lease, certNames map[netip.AddrPort][]string) map[netip.AddrPort]identity {
 	live := liveLeases(leases)
-	joined := map[netip.AddrPort]identity{}
+	matched := map[netip.AddrPort]identity{}
 	uses := map[identity]int{}
 	for _, endpoint := range endpoints {
 		var byAddress, byCertificate []identity
@@ -56,18 +57,15 @@ func join(endpoints []netip.AddrPort, leases []coordinationv1.Lease, certNames m
 			uses[id]++
 		}
 		if len(matches) == 1 {
-			joined[endpoint] = matches[0]
+			matched[endpoint] = matches[0]
 		}
 	}
-	for endpoint, id := range joined {
-		if uses[id] > 1 {
-			delete(joined, endpoint)
-		}
-	}
-	return joined
+	maps.DeleteFunc(matched, func(_ netip.AddrPort, id identity) bool { return uses[id] > 1 })
+	return matched
 }
 
-// liveLeases measures from the newest renewal, so this machine's clock does not matter.
+// liveLeases returns the Leases renewed within liveWindow of the newest renewal, so this machine's
+// clock does not matter.
 func liveLeases(leases []coordinationv1.Lease) []*coordinationv1.Lease {
 	var newest time.Time
 	for i := range leases {

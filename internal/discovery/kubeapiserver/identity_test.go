@@ -22,7 +22,7 @@ func lease(hostname, address string, age time.Duration) coordinationv1.Lease {
 	}
 }
 
-func TestIdentityIsJoinedOnlyWithCertainty(t *testing.T) {
+func TestIdentityIsMatchedOnlyIfUnambiguous(t *testing.T) {
 	one, two := netip.MustParseAddrPort("192.0.2.1:6443"), netip.MustParseAddrPort("192.0.2.2:6443")
 	type (
 		leases = []coordinationv1.Lease
@@ -53,7 +53,7 @@ func TestIdentityIsJoinedOnlyWithCertainty(t *testing.T) {
 				endpoints = endpoints[:1]
 			}
 			got := names{}
-			for endpoint, id := range join(endpoints, test.leases, test.certs) {
+			for endpoint, id := range matchIdentities(endpoints, test.leases, test.certs) {
 				got[endpoint] = id.hostname
 			}
 			if !maps.Equal(got, test.want) {

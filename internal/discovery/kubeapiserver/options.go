@@ -4,7 +4,7 @@ import "github.com/spf13/pflag"
 
 // Options are the flags of kube-apiserver discovery.
 type Options struct {
-	// Enabled is the flag's default until the flags are parsed.
+	// Enabled turns the discovery on. Its value when AddFlags is called is the flag's default.
 	Enabled bool
 }
 

@@ -1,8 +1,8 @@
 // Package kubeapiserver discovers the kube-apiservers of the host cluster.
 //
-// Addresses come from the EndpointSlice default/kubernetes, which the servers
-// keep themselves. That is slow to drop a dead server, so each one's /readyz
-// decides whether it is Ready. Names come from their identity Leases.
+// Addresses come from the EndpointSlice default/kubernetes, which the kube-apiservers maintain
+// themselves. A dead one stays in it for some time, so each one's /readyz decides whether it is
+// Ready. Hostnames come from their identity Leases.
 package kubeapiserver
 
 import (
@@ -64,13 +64,14 @@ func New(config Config) (*discovery.Loop, error) {
 }
 
 type source struct {
-	config *rest.Config
-	host   kubernetes.Interface
-	// fallback selects the known server to ask first, and moves on when that fails.
-	fallback int
+	config      *rest.Config
+	hostCluster kubernetes.Interface
+	// nextFallback, modulo their number, is the known server that List falls back to first. It
+	// advances when that server fails.
+	nextFallback int
 
 	mu sync.Mutex
-	// certNames holds the DNS names in the verified certificate of each checked server.
+	// certNames has the DNS names in the verified certificate of each checked server.
 	certNames map[netip.AddrPort][]string
 }
 
@@ -78,25 +79,26 @@ func newSource(config *rest.Config) (*source, error) {
 	if config == nil {
 		return nil, errors.New("there is no host cluster")
 	}
-	host, err := kubernetes.NewForConfig(config)
+	hostCluster, err := kubernetes.NewForConfig(config)
 	if err != nil {
 		return nil, err
 	}
-	return &source{config: config, host: host, certNames: map[netip.AddrPort][]string{}}, nil
+	return &source{config: config, hostCluster: hostCluster, certNames: map[netip.AddrPort][]string{}}, nil
 }
 
-// List asks the host, and failing that the known servers: the host's
-// address may be the server that died, or a balancer that waits for this list.
+// List asks the host cluster at its configured address, and if that fails, each known server
+// directly. The configured address may be that of the server that died, or of a balancer whose
+// backends come from this list.
 func (s *source) List(ctx context.Context, known []discovery.Member) ([]discovery.Member, error) {
-	members, err := s.listFrom(ctx, s.host, known)
+	members, err := s.listFrom(ctx, s.hostCluster, known)
 	if err == nil || apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
 		return members, err
 	}
 	for range known {
-		if members, err := s.listDirectly(ctx, known[s.fallback%len(known)], known); err == nil {
+		if members, err := s.listDirectly(ctx, known[s.nextFallback%len(known)], known); err == nil {
 			return members, nil
 		}
-		s.fallback++
+		s.nextFallback++
 	}
 	return nil, err
 }
@@ -118,7 +120,7 @@ func (s *source) listDirectly(ctx context.Context, server discovery.Member, know
 func (s *source) listFrom(ctx context.Context, client kubernetes.Interface, known []discovery.Member) ([]discovery.Member, error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	// By name: other slices can claim the Service by its label.
+	// Get the slice by name and not by the Service's label, which any other slice can have too.
 	slice, err := client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
 	if err != nil {
 		return nil, fmt.Errorf("reading the EndpointSlice default/kubernetes: %w", err)
@@ -132,7 +134,7 @@ func (s *source) listFrom(ctx context.Context, client kubernetes.Interface, know
 	} else {
 		s.mu.Lock()
 		maps.DeleteFunc(s.certNames, func(endpoint netip.AddrPort, _ []string) bool { return !slices.Contains(endpoints, endpoint) })
-		identities = join(endpoints, leases.Items, s.certNames)
+		identities = matchIdentities(endpoints, leases.Items, s.certNames)
 		s.mu.Unlock()
 	}
 
@@ -173,8 +175,8 @@ func endpointsOf(slice *discoveryv1.EndpointSlice) []netip.AddrPort {
 	return slices.Compact(endpoints)
 }
 
-// nameFor names a server by its address, which is the one thing always known of
-// it, so that a drain lasts through a restart.
+// nameFor names a server's PeerEndpoint by its address. That is always known and survives a
+// restart, so spec.drain survives too.
 func nameFor(address netip.Addr) string {
 	return "kube-apiserver-" + strings.NewReplacer(".", "-", ":", "-").Replace(address.StringExpanded())
 }

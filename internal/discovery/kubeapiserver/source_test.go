@@ -98,7 +98,7 @@ func TestCheckNamesWhatFailsAndRereadsTheVersionAfterARestart(t *testing.T) {
 	}
 }
 
-func TestListSurvivesADeadHostAndUnreadableLeases(t *testing.T) {
+func TestListSurvivesADeadKubeconfigServerAndUnreadableLeases(t *testing.T) {
 	t.Parallel()
 	s := startServer(t, inClusterName, func(w http.ResponseWriter, r *http.Request) {
 		if !strings.HasSuffix(r.URL.Path, "/default/endpointslices/kubernetes") {
