@@ -19,9 +19,9 @@ import (
 
 type descriptions map[schema.GroupVersionResource]apidiscoveryv2.APIResourceDiscovery
 
-// catalog holds what other replicas' discovery says of the resources that only they
-// serve. A description outlasts its replica, since a resource that drops out of
-// discovery is skipped when a namespace is emptied.
+// catalog caches the other replicas' discovery entries for the resources that only they serve. An
+// entry is kept while its replica is down. Otherwise the resource would drop out of discovery, and
+// the namespace controller would skip its objects when it deletes a namespace.
 type catalog struct {
 	mu           sync.Mutex
 	descriptions descriptions
@@ -29,12 +29,9 @@ type catalog struct {
 	read []string
 }
 
-func (c *catalog) add(from *replica, list *apidiscoveryv2.APIGroupDiscoveryList, wanted served) {
+func (c *catalog) add(from *replica, list *apidiscoveryv2.APIGroupDiscoveryList, wanted resourceSet) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.descriptions == nil {
-		c.descriptions = descriptions{}
-	}
 	for _, group := range list.Items {
 		for _, version := range group.Versions {
 			for _, resource := range version.Resources {
@@ -54,7 +51,7 @@ func (c *catalog) hasRead(r *replica) bool {
 	return slices.Contains(c.read, r.revision)
 }
 
-func (c *catalog) describe(resources served) descriptions {
+func (c *catalog) describe(resources resourceSet) descriptions {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	found := descriptions{}
@@ -66,19 +63,21 @@ func (c *catalog) describe(resources served) descriptions {
 	return found
 }
 
+// prune forgets the resources and replicas that r no longer has.
 func (c *catalog) prune(r *routes) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	maps.DeleteFunc(c.descriptions, func(gvr schema.GroupVersionResource, _ apidiscoveryv2.APIResourceDiscovery) bool {
-		return !r.foreign.has(gvr)
+		return !r.remoteOnly.has(gvr)
 	})
 	c.read = slices.DeleteFunc(c.read, func(revision string) bool {
 		return !slices.ContainsFunc(r.live, func(live *replica) bool { return live.revision == revision })
 	})
 }
 
-// keepDescribing tries until every live replica has been read, or the routes have changed.
-func (p *Proxy) keepDescribing(ctx context.Context, r *routes) {
+// fillCatalog retries until the discovery of every live replica has been read, or the routes have
+// changed.
+func (p *Proxy) fillCatalog(ctx context.Context, r *routes) {
 	_ = wait.PollUntilContextCancel(ctx, time.Second, true, func(ctx context.Context) (bool, error) {
 		p.readReplicas(ctx, r)
 		return p.routes.Load() != r || !slices.ContainsFunc(r.live, func(live *replica) bool { return !p.catalog.hasRead(live) }), nil
@@ -91,7 +90,7 @@ func (p *Proxy) readReplicas(ctx context.Context, r *routes) {
 	defer cancel()
 	var reads sync.WaitGroup
 	for _, replica := range r.live {
-		if p.catalog.hasRead(replica) || replica.suspect() {
+		if p.catalog.hasRead(replica) || replica.failedRecently() {
 			continue
 		}
 		reads.Go(func() {
@@ -101,7 +100,7 @@ func (p *Proxy) readReplicas(ctx context.Context, r *routes) {
 				klog.FromContext(ctx).Error(err, "Cannot read what another replica serves", "replica", replica.name, "address", replica.address)
 				return
 			}
-			p.catalog.add(replica, list, r.foreign)
+			p.catalog.add(replica, list, r.remoteOnly)
 		})
 	}
 	reads.Wait()
@@ -114,7 +113,7 @@ func (p *Proxy) fetchDiscovery(ctx context.Context, from *replica) (*apidiscover
 	}
 	req.Header.Set("Accept", discovery.AcceptV2)
 	req.Header.Set(userHeader, encodeUser(replicaUser))
-	response, err := attempts{p, []*replica{from}}.RoundTrip(req)
+	response, err := failoverTransport{p, []*replica{from}}.RoundTrip(req)
 	if err != nil {
 		return nil, err
 	}

@@ -51,20 +51,21 @@ func parseDocumentPath(path string) (in scope, openAPI, ok bool) {
 	return in, openAPI, ok && in.Group != "" && !strings.Contains(in.Version, "/")
 }
 
-// serveDocument serves discovery and OpenAPI. Those to which no other replica adds are left to local.
+// serveDocument serves discovery and OpenAPI. A document to which no other replica adds anything is
+// passed to local.
 func (p *Proxy) serveDocument(w http.ResponseWriter, req *http.Request, local http.Handler) {
 	in, openAPI, ok := parseDocumentPath(req.URL.Path)
 	if !ok {
 		local.ServeHTTP(w, req)
 		return
 	}
-	routes, err := p.routesFor(req.Context(), func(r *routes) bool { return p.local.count(in)+r.foreign.count(in) > 0 })
+	routes, err := p.routesFor(req.Context(), func(r *routes) bool { return p.local.count(in)+r.remoteOnly.count(in) > 0 })
 	switch {
 	case err != nil:
 		p.unavailable(w, req, reasonLookup, err)
 	case openAPI && in != scope{}:
 		p.serveOpenAPI(w, req, in, routes, local)
-	case routes.foreign.count(in) == 0:
+	case routes.remoteOnly.count(in) == 0:
 		local.ServeHTTP(w, req)
 	case openAPI:
 		serveOpenAPIIndex(w, req, routes, local)
@@ -80,7 +81,7 @@ func (p *Proxy) serveDiscovery(w http.ResponseWriter, req *http.Request, in scop
 		return
 	}
 	p.readReplicas(req.Context(), routes)
-	merge(&list, p.catalog.describe(routes.foreign))
+	merge(&list, p.catalog.describe(routes.remoteOnly))
 
 	media, _ := negotiation.NegotiateMediaTypeOptions(req.Header.Get("Accept"), codecs.SupportedMediaTypes(), aggregated.DiscoveryEndpointRestrictions)
 	if in == (scope{}) && media.Convert != nil {
@@ -96,7 +97,8 @@ func (p *Proxy) serveDiscovery(w http.ResponseWriter, req *http.Request, in scop
 	responsewriters.WriteObjectNegotiated(codecs, negotiation.DefaultEndpointRestrictions, unversioned, w, req, http.StatusOK, document, false)
 }
 
-// legacyDocument cuts one of the older, unaggregated documents from list. It is nil if list has nothing in the scope.
+// legacyDocument builds an unaggregated discovery document from list. It returns nil if list has
+// nothing in the scope.
 func legacyDocument(list apidiscoveryv2.APIGroupDiscoveryList, in scope) runtime.Object {
 	groups, resources, _ := discovery.SplitGroupsAndResources(list)
 	if in.Group == "" {
@@ -123,7 +125,7 @@ func merge(list *apidiscoveryv2.APIGroupDiscoveryList, resources descriptions) {
 		isVersion := func(v apidiscoveryv2.APIVersionDiscovery) bool { return v.Version == gvr.Version }
 		if !slices.ContainsFunc(group.Versions, isVersion) {
 			group.Versions = append(group.Versions, apidiscoveryv2.APIVersionDiscovery{Version: gvr.Version, Freshness: apidiscoveryv2.DiscoveryFreshnessCurrent})
-			// The first is the preferred one.
+			// Clients take the first version as the preferred one.
 			slices.SortFunc(group.Versions, func(a, b apidiscoveryv2.APIVersionDiscovery) int {
 				return version.CompareKubeAwareVersionStrings(b.Version, a.Version)
 			})
@@ -135,8 +137,8 @@ func merge(list *apidiscoveryv2.APIGroupDiscoveryList, resources descriptions) {
 }
 
 // readLocal gets a JSON document from this replica's own API.
-func readLocal[T any](local http.Handler, on *http.Request, path, accept string, document *T) error {
-	req := on.Clone(on.Context())
+func readLocal[T any](local http.Handler, original *http.Request, path, accept string, document *T) error {
+	req := original.Clone(original.Context())
 	req.URL.Path, req.URL.RawPath, req.URL.RawQuery = path, "", ""
 	req.Header = http.Header{"Accept": {accept}}
 	response := responsewriter.NewInMemoryResponseWriter()

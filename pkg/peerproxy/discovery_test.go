@@ -18,7 +18,7 @@ import (
 
 func (s *testServer) discover(legacy bool) (found []string) {
 	s.Helper()
-	client, err := discovery.NewDiscoveryClientForConfig(&rest.Config{Host: s.url, TLSClientConfig: rest.TLSClientConfig{CAData: s.authorities[pki.Serving].Cert}})
+	client, err := discovery.NewDiscoveryClientForConfig(&rest.Config{Host: s.url, TLSClientConfig: rest.TLSClientConfig{CAData: s.cas[pki.Serving].Cert}})
 	must(s.T, err)
 	client.UseLegacyDiscovery = legacy
 	groups, lists, err := client.ServerGroupsAndResources()
@@ -40,7 +40,7 @@ func TestDiscoveryIsMergedAndOutlastsAReplica(t *testing.T) {
 	old := c.start("old", cats)
 	// No discovery request is made until the other replica has gone.
 	eventually(t, func() error {
-		if len(old.catalog.describe(old.routes.Load().foreign)) != 3 {
+		if len(old.catalog.describe(old.routes.Load().remoteOnly)) != 3 {
 			return errors.New("the other replica has not been read")
 		}
 		return nil
@@ -76,7 +76,7 @@ func TestDiscoveryIsMergedAndOutlastsAReplica(t *testing.T) {
 	}
 }
 
-func TestReplicasOfOneVersionLeaveEachOtherAlone(t *testing.T) {
+func TestReplicasOfOneVersionNeverDialEachOther(t *testing.T) {
 	c := newCluster(t)
 	address, dials := hangUp(t)
 	c.publish(peerAt("twin", address, cats), true)
@@ -96,7 +96,7 @@ func TestOpenAPIComesFromTheReplicaThatServesMost(t *testing.T) {
 	index := decode[handler3.OpenAPIV3Discovery](t, old.get("/openapi/v3")).Paths
 	for path, want := range map[string]string{"apis/g/v1": "by new", "apis/g/v2": "by new", "apis/h/v1": "by old"} {
 		url := index[path].ServerRelativeURL
-		// The second stands for a client with the index of another replica.
+		// The second URL is that of a client that got the index from another replica.
 		for _, url := range []string{url, openAPIRoot + "/" + path + "?hash=other"} {
 			if got := old.get(url); got.code != http.StatusOK || !strings.Contains(got.body, want) {
 				t.Errorf("%s: got %d %s, want the document %s", url, got.code, got.body, want)

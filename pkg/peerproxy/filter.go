@@ -39,23 +39,24 @@ func (p *Proxy) serveResource(w http.ResponseWriter, req *http.Request, gvr sche
 		return
 	}
 	if rerouted(req.Context()) {
-		// The sender has the record of our predecessor at this address. It will try another.
+		// Never reroute twice. The sender's PeerEndpoint for this address is stale, probably from
+		// before a restart with another version. On 421 it tries another replica.
 		w.WriteHeader(http.StatusMisdirectedRequest)
 		return
 	}
-	routes, err := p.routesFor(req.Context(), func(r *routes) bool { return r.foreign.has(gvr) })
+	routes, err := p.routesFor(req.Context(), func(r *routes) bool { return r.remoteOnly.has(gvr) })
 	switch {
 	case err != nil:
 		p.unavailable(w, req, reasonLookup, err)
-	case routes.foreign.has(gvr):
+	case routes.remoteOnly.has(gvr):
 		p.forward(w, req, fmt.Sprintf("%s in %s", gvr.Resource, gvr.GroupVersion()),
-			routes.candidates(func(s served) bool { return s.has(gvr) }))
+			routes.candidates(func(s resourceSet) bool { return s.has(gvr) }))
 	default:
 		local.ServeHTTP(w, req)
 	}
 }
 
-// unavailable tells the client that nothing was done, and to try again.
+// unavailable responds 503 with Retry-After, which tells the client that nothing was done.
 func (p *Proxy) unavailable(w http.ResponseWriter, req *http.Request, reason string, cause error) {
 	p.metrics.errors.WithLabelValues(reason).Inc()
 	err := apierrors.NewServiceUnavailable(cause.Error())

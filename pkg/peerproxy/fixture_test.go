@@ -49,7 +49,8 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-// alice is every client. She has what separate headers would not carry intact.
+// alice is the user of every request. Her name, groups and extras would not survive being sent in
+// separate headers.
 var alice = user.DefaultInfo{
 	Name: " alice ", UID: "42", Groups: []string{"a,b", "ü"},
 	Extra: map[string][]string{"Example.com/Scope": {"x\ny", ""}},
@@ -58,16 +59,16 @@ var alice = user.DefaultInfo{
 // cluster is a set of real API servers with their PeerEndpoints in a fake client.
 type cluster struct {
 	*testing.T
-	client      *fake.Clientset
-	authorities pki.Set
+	client *fake.Clientset
+	cas    pki.Set
 }
 
 func newCluster(t *testing.T) *cluster {
 	t.Parallel()
-	return &cluster{T: t, client: fake.NewSimpleClientset(), authorities: newAuthorities(t)}
+	return &cluster{T: t, client: fake.NewSimpleClientset(), cas: newCAs(t)}
 }
 
-func newAuthorities(t *testing.T) pki.Set {
+func newCAs(t *testing.T) pki.Set {
 	set, err := pki.Open(t.TempDir(), time.Now())
 	must(t, err)
 	return set
@@ -110,13 +111,13 @@ func (c *cluster) serve(name string, resources ...string) *testServer {
 	s := &testServer{cluster: c, self: peerAt(name, listener.Addr(), resources...), url: "https://" + listener.Addr().String()}
 	dir := c.TempDir()
 	s.config = Config{Client: c.client.PeeringV1alpha1().PeerEndpoints(s.self.Namespace), Self: s.self, CAFile: filepath.Join(dir, "ca"), CertFile: filepath.Join(dir, "pair"), KeyFile: filepath.Join(dir, "pair")}
-	s.writeCertificates(c.authorities[pki.Replica], "replica")
+	s.writeCertificates(c.cas[pki.Replica], "replica")
 	var err error
 	s.Proxy, err = New(s.config)
 	must(c.T, err)
 	s.RegisterMetrics(metrics.NewKubeRegistry().MustRegister)
 
-	serving := issue(c.T, c.authorities[pki.Serving], pki.Subject{Name: name, Hosts: []string{"127.0.0.1"}})
+	serving := issue(c.T, c.cas[pki.Serving], pki.Subject{Name: name, Hosts: []string{"127.0.0.1"}})
 	config := genericapiserver.NewConfig(codecs)
 	config.SecureServing = &genericapiserver.SecureServingInfo{Listener: listener}
 	config.SecureServing.Cert, err = dynamiccertificates.NewStaticCertKeyContent("serving", serving.Cert, serving.Key)
@@ -225,7 +226,7 @@ type answer struct {
 
 func (s *testServer) httpClient(certificates ...tls.Certificate) *http.Client {
 	transport := &http.Transport{TLSClientConfig: &tls.Config{
-		RootCAs: s.authorities[pki.Serving].Pool(),
+		RootCAs: s.cas[pki.Serving].Pool(),
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
 			return &append(certificates, tls.Certificate{})[0], nil
 		},

@@ -13,40 +13,39 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
 	auditinternal "k8s.io/apiserver/pkg/apis/audit"
 	"k8s.io/apiserver/pkg/audit"
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/klog/v2"
 )
 
-// maxKeptBody is the largest body that is kept for a second attempt. Others are streamed.
-const maxKeptBody = 1 << 20
+// maxBufferedBody is the largest request body that is buffered, so that it can be sent to a second
+// replica. Larger ones are streamed.
+const maxBufferedBody = 1 << 20
 
-// errInDoubt marks a failure after which a write may or may not have taken effect.
-var errInDoubt = errors.New("the request may or may not have taken effect")
+// errOutcomeUnknown marks a failure after which a write may or may not have taken effect.
+var errOutcomeUnknown = errors.New("the request may or may not have taken effect")
 
-// forward has one of the replicas answer a request for what.
+// forward proxies a request to one of the replicas. what names the requested resource or path in
+// errors.
 func (p *Proxy) forward(w http.ResponseWriter, req *http.Request, what string, replicas []*replica) {
 	ctx, cancel := context.WithCancel(req.Context())
 	defer cancel()
-	// Only watches have this signal. A server cannot stop while one is open.
-	shutdown := request.ServerShutdownSignalFrom(ctx)
-	if shutdown != nil {
-		go func() {
-			select {
-			case <-shutdown.ShuttingDown():
-				cancel()
-			case <-ctx.Done():
-			}
-		}()
+	// End a watch when this server shuts down, which it cannot do while one is open. Other requests
+	// do not have this signal.
+	if shutdown := request.ServerShutdownSignalFrom(ctx); shutdown != nil {
+		stop := context.AfterFunc(wait.ContextForChannel(shutdown.ShuttingDown()), cancel)
+		defer stop()
 	}
 	proxy := httputil.ReverseProxy{
 		Rewrite:   rewrite,
-		Transport: attempts{p, replicas},
+		Transport: failoverTransport{p, replicas},
 		ErrorLog:  klog.NewStandardLogger("INFO"),
 		ModifyResponse: func(response *http.Response) error {
 			p.metrics.requests.WithLabelValues(strconv.Itoa(response.StatusCode)).Inc()
-			// Both replicas' chains set Audit-Id and the like.
+			// Both replicas' handler chains set headers such as Audit-Id. Keep only the other
+			// replica's values.
 			for name := range response.Header {
 				w.Header().Del(name)
 			}
@@ -56,8 +55,8 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request, what string, r
 			return nil
 		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
-			if errors.Is(err, errInDoubt) {
-				// No Retry-After, at which client-go would send the write again.
+			if errors.Is(err, errOutcomeUnknown) {
+				// Do not set Retry-After, which would make client-go send the write again.
 				writeError(w, req, &apierrors.StatusError{ErrStatus: metav1.Status{
 					Status: metav1.StatusFailure, Code: http.StatusBadGateway, Message: err.Error(),
 				}})
@@ -72,7 +71,8 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request, what string, r
 func rewrite(r *httputil.ProxyRequest) {
 	header := r.Out.Header
 	for name := range header {
-		// These have had their effect on the user. With an idempotency key, net/http repeats writes.
+		// Credentials and impersonation are already reflected in the user that is sent below. An
+		// idempotency key would let net/http retry a write by itself.
 		if name == "Authorization" || strings.HasPrefix(name, "Impersonate-") || strings.HasSuffix(name, "Idempotency-Key") {
 			delete(header, name)
 		}
@@ -98,36 +98,37 @@ func (b watchBody) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// attempts offers a request to each replica in turn, for as long as that is safe.
-type attempts struct {
+// failoverTransport sends a request to each replica in turn until one answers. It stops early if a
+// write may have arrived, or a streamed body may have been read.
+type failoverTransport struct {
 	*Proxy
 	replicas []*replica
 }
 
-func (a attempts) RoundTrip(req *http.Request) (*http.Response, error) {
-	if len(a.replicas) == 0 {
+func (f failoverTransport) RoundTrip(req *http.Request) (*http.Response, error) {
+	if len(f.replicas) == 0 {
 		return nil, errors.New("none of them is ready")
 	}
-	getBody, err := keepBody(req)
+	getBody, err := bufferBody(req)
 	if err != nil {
 		return nil, fmt.Errorf("reading the request: %w", err)
 	}
 	streamed := req.Body != nil && getBody == nil
 	write := req.Method != http.MethodGet && req.Method != http.MethodHead || req.Header.Get("Upgrade") != ""
 
-	for _, replica := range a.replicas {
-		response, reason, cause := a.send(req, getBody, replica)
+	for _, replica := range f.replicas {
+		response, reason, cause := f.send(req, getBody, replica)
 		if cause == nil {
 			return response, nil
 		}
 		err = fmt.Errorf("%s: %w", replica.name, cause)
 		if req.Context().Err() == nil {
 			replica.markFailed()
-			a.metrics.errors.WithLabelValues(reason).Inc()
+			f.metrics.errors.WithLabelValues(reason).Inc()
 			klog.FromContext(req.Context()).V(2).Info("Another replica did not answer", "replica", replica.name, "err", cause)
 		}
 		if write && reason == reasonInterrupted {
-			return nil, fmt.Errorf("%w: %w", errInDoubt, err)
+			return nil, fmt.Errorf("%w: %w", errOutcomeUnknown, err)
 		}
 		if streamed && reason != reasonDial || req.Context().Err() != nil {
 			break
@@ -136,15 +137,15 @@ func (a attempts) RoundTrip(req *http.Request) (*http.Response, error) {
 	return nil, err
 }
 
-func (a attempts) send(req *http.Request, getBody func() (io.ReadCloser, error), to *replica) (_ *http.Response, reason string, _ error) {
+func (f failoverTransport) send(req *http.Request, getBody func() (io.ReadCloser, error), to *replica) (_ *http.Response, reason string, _ error) {
 	out := req.Clone(req.Context())
 	out.URL.Scheme, out.URL.Host, out.GetBody = "https", to.address, getBody
 	if getBody != nil {
 		out.Body, _ = getBody()
 	} else if req.Body != nil {
-		out.Body = io.NopCloser(req.Body) // A failed dial closes it.
+		out.Body = io.NopCloser(req.Body) // Otherwise a failed dial would close it for the next replica too.
 	}
-	credentials := a.trust.current.Load()
+	credentials := f.trust.current.Load()
 	transport := credentials.transport
 	if req.Header.Get("Upgrade") != "" {
 		transport = credentials.upgrades
@@ -160,7 +161,7 @@ func (a attempts) send(req *http.Request, getBody func() (io.ReadCloser, error),
 	case http.StatusMisdirectedRequest:
 		err = errors.New("it no longer serves the resource")
 	case http.StatusUnauthorized:
-		// Passed on, this would blame the client's credentials.
+		// Do not pass the 401 on, or the client would take it to be about its own credentials.
 		err = errors.New("it does not accept this replica's certificate")
 	default:
 		return response, "", nil
@@ -169,9 +170,10 @@ func (a attempts) send(req *http.Request, getBody func() (io.ReadCloser, error),
 	return nil, reasonRefused, err
 }
 
-// keepBody returns nil if the request has no body, or one that must be streamed.
-func keepBody(req *http.Request) (func() (io.ReadCloser, error), error) {
-	if req.Body == nil || req.ContentLength <= 0 || req.ContentLength > maxKeptBody {
+// bufferBody reads the body, and returns a function for http.Request.GetBody. It returns nil if
+// there is no body, or one that must be streamed.
+func bufferBody(req *http.Request) (func() (io.ReadCloser, error), error) {
+	if req.Body == nil || req.ContentLength <= 0 || req.ContentLength > maxBufferedBody {
 		return nil, nil
 	}
 	data, err := io.ReadAll(req.Body)

@@ -20,11 +20,11 @@ import (
 // in protobuf. Separate headers would trim spaces and fold the case of extras' keys.
 const userHeader = "X-Peer-Proxy-User"
 
-// replicaUser is who a replica is when it reads the discovery document of another.
+// replicaUser is the user as whom a replica reads the discovery document of another.
 var replicaUser = &user.DefaultInfo{Name: "system:peer-proxy", Groups: []string{user.AllAuthenticated}}
 
-// reroutedUser is a user for whom another replica vouches. The type marks the
-// request as having made its one hop, and unlike a header no client can set it.
+// reroutedUser is a user whom another replica has authenticated. The type marks the request as
+// already rerouted, and unlike a header it cannot be set by a client.
 type reroutedUser struct{ user.DefaultInfo }
 
 func rerouted(ctx context.Context) bool {
@@ -71,10 +71,11 @@ func allowReplicaDiscovery(_ context.Context, a authorizer.Attributes) (authoriz
 }
 
 func (p *Proxy) authenticate(req *http.Request) (user.Info, error) {
-	// An aggregator passes on its clients' headers, and might have been given the same
-	// certificate. It never asks for this name.
+	// Require the SNI name that only replicas send. The certificate is not enough: the host
+	// cluster's aggregator might have been given the same one, and it passes its clients' headers
+	// on.
 	if req.TLS == nil || req.TLS.ServerName != serverName {
-		return nil, errors.New("the connection was not made by one")
+		return nil, errors.New("the connection was not made by a replica")
 	}
 	if err := p.trust.current.Load().verify(req.TLS.PeerCertificates); err != nil {
 		return nil, err

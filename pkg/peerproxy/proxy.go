@@ -8,7 +8,7 @@
 // and OpenAPI v3 show what all the replicas serve.
 //
 // A server calls ApplyTo on its configuration, puts WrapHandler innermost in its
-// handler chain, and keeps Run running. examples/mixed-version is a whole one.
+// handler chain, and keeps Run running. examples/mixed-version is a complete example.
 package peerproxy
 
 import (
@@ -28,8 +28,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
 )
 
-// lookupTimeout bounds what a request may wait for before it is routed. The host
-// cluster gives up on discovery after five seconds.
+// lookupTimeout limits how long a request waits for a list of the replicas, or for their discovery.
+// The host cluster gives up on discovery after five seconds.
 const lookupTimeout = 2 * time.Second
 
 // Config describes one replica to New.
@@ -43,12 +43,12 @@ type Config struct {
 	// They are dialled at their first address and their first port.
 	Self *v1alpha1.PeerEndpoint
 
-	// CAFile holds the authorities that sign the replicas' certificates.
+	// CAFile has the CAs that sign the replicas' certificates.
 	CAFile string
-	// CertFile and KeyFile hold this replica's client certificate, which it shows at
-	// both ends of a connection to another. Whoever has one from CAFile with the same
-	// common name is a replica, and may act as any user. All three files are read
-	// again when they change.
+	// CertFile and KeyFile are this replica's client certificate. It presents that to other
+	// replicas both as a client and as a server. Anyone with a certificate from CAFile and the same
+	// common name counts as a replica, and may act as any user. All three files are read again when
+	// they change.
 	CertFile, KeyFile string
 }
 
@@ -58,7 +58,7 @@ type Proxy struct {
 	namespace string
 	self      string
 	selector  labels.Selector
-	local     served
+	local     resourceSet
 
 	trust   *trust
 	catalog catalog
@@ -97,12 +97,13 @@ func New(config Config) (*Proxy, error) {
 		selector:  selector,
 		local:     servedBy(config.Self),
 		trust:     trust,
+		catalog:   catalog{descriptions: descriptions{}},
 		metrics:   newMetrics(),
 	}, nil
 }
 
-// Run follows the other replicas until ctx ends. Call it once. While the
-// PeerEndpoints cannot be read, routing goes by what was last known.
+// Run watches the other replicas until ctx ends. Call it once. While the PeerEndpoints cannot be
+// read, routing uses the last known ones.
 func (p *Proxy) Run(ctx context.Context) {
 	changed := make(chan struct{}, 1)
 	notify := func() {
@@ -124,7 +125,7 @@ func (p *Proxy) Run(ctx context.Context) {
 	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
 		return
 	}
-	known := roster{}
+	known := replicaMemory{}
 	for {
 		var stored []*v1alpha1.PeerEndpoint
 		for _, item := range store.List() {
@@ -134,8 +135,8 @@ func (p *Proxy) Run(ctx context.Context) {
 		routes := newRoutes(p.self, p.local, peers)
 		p.routes.Store(routes)
 		p.catalog.prune(routes)
-		// Now, and not at the first discovery request: by then the replica may be down.
-		go p.keepDescribing(ctx, routes)
+		// Read the replicas' discovery now. By the first discovery request, a replica may be down.
+		go p.fillCatalog(ctx, routes)
 		select {
 		case <-ctx.Done():
 			return
@@ -157,8 +158,8 @@ func (p *Proxy) WaitForSync(ctx context.Context) error {
 	return nil
 }
 
-// routesFor returns the cached routes if they are enough, and otherwise reads the
-// replicas afresh: a cache that lags behind a new replica must not cause a 404.
+// routesFor returns the cached routes if enough accepts them, and otherwise lists the replicas. A
+// cache that has not yet seen a new replica must not cause a 404.
 func (p *Proxy) routesFor(ctx context.Context, enough func(*routes) bool) (*routes, error) {
 	if cached := p.routes.Load(); cached != nil && enough(cached) {
 		return cached, nil
@@ -176,7 +177,8 @@ func (p *Proxy) routesFor(ctx context.Context, enough func(*routes) bool) (*rout
 	return newRoutes(p.self, p.local, p.inNamespace(peers)), nil
 }
 
-// inNamespace keeps tenants' peers out if the client lists every namespace.
+// inNamespace drops the peers of other namespaces, in case the client lists them all. Other users
+// could create those.
 func (p *Proxy) inNamespace(peers []*v1alpha1.PeerEndpoint) []*v1alpha1.PeerEndpoint {
 	return slices.DeleteFunc(peers, func(peer *v1alpha1.PeerEndpoint) bool { return peer.Namespace != p.namespace })
 }

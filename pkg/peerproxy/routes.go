@@ -15,15 +15,15 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// suspicion is how long a replica that has failed is tried last. It spares most
-// requests the timeout while a dead replica's lease runs out.
-const suspicion = 5 * time.Second
+// failurePenalty is how long a replica is tried last after it has failed. It saves most requests a
+// timeout while a dead replica's lease runs out.
+const failurePenalty = 5 * time.Second
 
-// served is a set of resources, by group and version.
-type served map[schema.GroupVersion]sets.Set[string]
+// resourceSet is a set of resources, by group and version.
+type resourceSet map[schema.GroupVersion]sets.Set[string]
 
-func servedBy(peer *v1alpha1.PeerEndpoint) served {
-	s := served{}
+func servedBy(peer *v1alpha1.PeerEndpoint) resourceSet {
+	s := resourceSet{}
 	for _, api := range peer.Spec.APIs {
 		for _, resource := range api.Resources {
 			s.add(schema.GroupVersion{Group: api.Group, Version: api.Version}, resource)
@@ -32,19 +32,19 @@ func servedBy(peer *v1alpha1.PeerEndpoint) served {
 	return s
 }
 
-func (s served) add(gv schema.GroupVersion, resource string) {
+func (s resourceSet) add(gv schema.GroupVersion, resource string) {
 	if s[gv] == nil {
 		s[gv] = sets.New[string]()
 	}
 	s[gv].Insert(resource)
 }
 
-func (s served) has(gvr schema.GroupVersionResource) bool {
+func (s resourceSet) has(gvr schema.GroupVersionResource) bool {
 	return s[gvr.GroupVersion()].Has(gvr.Resource)
 }
 
 // count counts the resources in a scope.
-func (s served) count(in scope) (n int) {
+func (s resourceSet) count(in scope) (n int) {
 	for gv, resources := range s {
 		if in.covers(gv) {
 			n += len(resources)
@@ -65,45 +65,46 @@ func (s scope) covers(gv schema.GroupVersion) bool {
 type replica struct {
 	name    string
 	address string
-	serves  served
-	// revision changes whenever what it serves may have.
+	serves  resourceSet
+	// revision changes whenever the replica may have begun to serve something else.
 	revision string
-	failed   atomic.Pointer[time.Time]
+	failedAt atomic.Pointer[time.Time]
 }
 
-func (r *replica) markFailed() { r.failed.Store(new(time.Now())) }
+func (r *replica) markFailed() { r.failedAt.Store(new(time.Now())) }
 
-func (r *replica) suspect() bool {
-	failed := r.failed.Load()
-	return failed != nil && time.Since(*failed) < suspicion
+func (r *replica) failedRecently() bool {
+	failed := r.failedAt.Load()
+	return failed != nil && time.Since(*failed) < failurePenalty
 }
 
-// routes is a snapshot of what the other replicas add to this one. While all serve
-// the same, it is empty.
+// routes is a snapshot of what the other replicas serve and this one does not. It is empty while
+// all replicas serve the same resources.
 type routes struct {
-	// foreign is what only others serve, whether or not they are live.
-	foreign served
-	live    []*replica
+	// remoteOnly is the resources that only other replicas serve, whether or not those are live.
+	remoteOnly resourceSet
+	live       []*replica
 }
 
-func newRoutes(self string, local served, peers []*v1alpha1.PeerEndpoint) *routes {
-	r := &routes{foreign: served{}}
+func newRoutes(self string, local resourceSet, peers []*v1alpha1.PeerEndpoint) *routes {
+	r := &routes{remoteOnly: resourceSet{}}
 	for _, peer := range peers {
-		// Our own record may still be that of the process before this one.
+		// Skip this replica's own PeerEndpoint, which may still describe the process before a
+		// restart.
 		if peer.Name == self {
 			continue
 		}
-		serves, adds := servedBy(peer), false
+		serves, servesMore := servedBy(peer), false
 		for gv, resources := range serves {
 			for resource := range resources {
 				if gv.Group != "" && !local[gv].Has(resource) {
-					r.foreign.add(gv, resource)
-					adds = true
+					r.remoteOnly.add(gv, resource)
+					servesMore = true
 				}
 			}
 		}
 		address, ok := addressOf(peer)
-		if adds && ok && meta.IsStatusConditionTrue(peer.Status.Conditions, v1alpha1.ConditionReady) {
+		if servesMore && ok && meta.IsStatusConditionTrue(peer.Status.Conditions, v1alpha1.ConditionReady) {
 			r.live = append(r.live, &replica{name: peer.Name, address: address, serves: serves, revision: revisionOf(peer)})
 		}
 	}
@@ -127,16 +128,16 @@ func revisionOf(peer *v1alpha1.PeerEndpoint) string {
 }
 
 // candidates returns the live replicas that qualify, in the order to try them.
-func (r *routes) candidates(qualifies func(served) bool) []*replica {
-	var sound, suspects []*replica
+func (r *routes) candidates(qualifies func(resourceSet) bool) []*replica {
+	var healthy, failed []*replica
 	for _, i := range rand.Perm(len(r.live)) {
 		switch replica := r.live[i]; {
 		case !qualifies(replica.serves):
-		case replica.suspect():
-			suspects = append(suspects, replica)
+		case replica.failedRecently():
+			failed = append(failed, replica)
 		default:
-			sound = append(sound, replica)
+			healthy = append(healthy, replica)
 		}
 	}
-	return slices.Concat(sound, suspects)
+	return slices.Concat(healthy, failed)
 }

@@ -45,11 +45,11 @@ func hangUp(t *testing.T) (net.Addr, *atomic.Int32) {
 	return listener.Addr(), dials
 }
 
-// tryFirst puts every other replica under suspicion.
+// tryFirst marks every other replica as failed, so that the named one is tried first.
 func (s *testServer) tryFirst(name string) {
 	routes := s.routes.Load()
 	for _, replica := range routes.live {
-		if replica.failed.Store(nil); replica.name != name {
+		if replica.failedAt.Store(nil); replica.name != name {
 			replica.markFailed()
 		}
 	}
@@ -83,7 +83,7 @@ func TestRequestsGoToAReplicaThatServesThem(t *testing.T) {
 	}
 }
 
-func TestKnownResourceIsUnavailableUntilItsRecordGoes(t *testing.T) {
+func TestKnownResourceIsUnavailableUntilItsPeerIsDeleted(t *testing.T) {
 	c := newCluster(t)
 	newer := c.start("new", cats, dogs)
 	c.publish(newer.self, false)
@@ -99,7 +99,7 @@ func TestKnownResourceIsUnavailableUntilItsRecordGoes(t *testing.T) {
 	old.await(dogsPath, http.StatusNotFound)
 }
 
-func TestOwnRecordFromBeforeARestartIsIgnored(t *testing.T) {
+func TestOwnPeerFromBeforeARestartIsIgnored(t *testing.T) {
 	c := newCluster(t)
 	address, dials := hangUp(t)
 	c.publish(peerAt("self", address, cats, dogs), true)
@@ -147,7 +147,7 @@ func TestNoFalseNotFoundWithoutACurrentCache(t *testing.T) {
 	}
 }
 
-func TestWriteMovesOnOnlyIfItCannotHaveArrived(t *testing.T) {
+func TestWriteIsRetriedOnlyIfItCannotHaveArrived(t *testing.T) {
 	bodies := map[string]func() io.Reader{
 		"kept":     func() io.Reader { return strings.NewReader("woof") },
 		"streamed": func() io.Reader { return io.MultiReader(strings.NewReader("woof")) },
@@ -185,11 +185,11 @@ func TestWriteMovesOnOnlyIfItCannotHaveArrived(t *testing.T) {
 }
 
 func TestReplicaThatFailedIsTriedLast(t *testing.T) {
-	failed, sound := &replica{name: "failed"}, &replica{name: "sound"}
+	failed, healthy := &replica{name: "failed"}, &replica{name: "healthy"}
 	failed.markFailed()
-	r := routes{live: []*replica{failed, sound}}
+	r := routes{live: []*replica{failed, healthy}}
 	for range 20 {
-		if got := r.candidates(func(served) bool { return true }); len(got) != 2 || got[0] != sound {
+		if got := r.candidates(func(resourceSet) bool { return true }); len(got) != 2 || got[0] != healthy {
 			t.Fatalf("got %d candidates, with %s first", len(got), got[0].name)
 		}
 	}

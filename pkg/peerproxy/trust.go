@@ -20,7 +20,8 @@ import (
 )
 
 const (
-	// serverName makes a replica answer with its replica certificate, whatever it shows to clients.
+	// serverName is the SNI name for which a replica presents its replica certificate, and not the
+	// one that clients see.
 	serverName = "replica.peer-apiserver.io"
 	// dialTimeout includes the handshake, which is where a frozen replica stalls.
 	dialTimeout = 3 * time.Second
@@ -114,7 +115,7 @@ func (c *credentials) verify(chain []*x509.Certificate) error {
 	return nil
 }
 
-// dialError proves that nothing of a request was sent.
+// dialError wraps an error from before any part of the request was sent.
 type dialError struct{ error }
 
 func (e dialError) Unwrap() error { return e.error }

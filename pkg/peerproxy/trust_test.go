@@ -30,7 +30,7 @@ func TestOnlyReplicasVouchForUsers(t *testing.T) {
 	} {
 		var certificate tls.Certificate
 		if test.role != "" {
-			pair := issue(t, c.authorities[test.role], pki.Subject{Name: test.name, Client: true})
+			pair := issue(t, c.cas[test.role], pki.Subject{Name: test.name, Client: true})
 			var err error
 			certificate, err = tls.X509KeyPair(pair.Cert, pair.Key)
 			must(t, err)
@@ -80,7 +80,7 @@ func TestCertificatesAreVerifiedAndReloaded(t *testing.T) {
 	old := c.start("old", cats)
 	old.await(dogsPath, http.StatusOK)
 
-	next := newAuthorities(t)[pki.Replica]
+	next := newCAs(t)[pki.Replica]
 	rotate := func(s *testServer, want int) {
 		t.Helper()
 		// Written again at each poll, since the server's watch on the files starts in the background.
@@ -102,7 +102,7 @@ func TestNewNamesWhatIsWrong(t *testing.T) {
 	s := c.serve("self", cats)
 	withPair := func(role pki.Role, subject pki.Subject) func(*Config) {
 		return func(config *Config) {
-			pair := issue(t, c.authorities[role], subject)
+			pair := issue(t, c.cas[role], subject)
 			config.CertFile = t.TempDir() + "/pair"
 			config.KeyFile = config.CertFile
 			must(t, atomicfile.Write(config.CertFile, append(pair.Cert, pair.Key...), 0o600))

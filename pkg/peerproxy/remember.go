@@ -9,20 +9,20 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// roster remembers, for one lease duration, a replica whose record was deleted while
-// it was live. It will register again at its next heartbeat, and meanwhile what only
-// it serves must not be 404.
-type roster map[string]rosterEntry
+// replicaMemory remembers, for one lease duration, a replica whose PeerEndpoint was deleted while
+// it was Ready. The replica will register again at its next heartbeat, and until then the resources
+// that only it serves must not be 404.
+type replicaMemory map[string]rememberedReplica
 
-type rosterEntry struct {
+type rememberedReplica struct {
 	peer *v1alpha1.PeerEndpoint
-	// until is zero while the record exists.
+	// until is zero while the PeerEndpoint exists.
 	until time.Time
 }
 
-// update returns the stored replicas and the remembered ones, and while there are
-// any of those, a channel that says when to ask again.
-func (r roster) update(stored []*v1alpha1.PeerEndpoint, now time.Time) (peers []*v1alpha1.PeerEndpoint, recheck <-chan time.Time) {
+// update returns the stored replicas and the remembered ones. If any are remembered, recheck fires
+// when update should be called again.
+func (r replicaMemory) update(stored []*v1alpha1.PeerEndpoint, now time.Time) (peers []*v1alpha1.PeerEndpoint, recheck <-chan time.Time) {
 	peers = stored
 	for name, entry := range r {
 		if slices.ContainsFunc(stored, func(peer *v1alpha1.PeerEndpoint) bool { return peer.Name == name }) {
@@ -38,7 +38,7 @@ func (r roster) update(stored []*v1alpha1.PeerEndpoint, now time.Time) (peers []
 		}
 	}
 	for _, peer := range stored {
-		r[peer.Name] = rosterEntry{peer: peer}
+		r[peer.Name] = rememberedReplica{peer: peer}
 	}
 	return peers, recheck
 }
