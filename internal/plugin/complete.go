@@ -18,8 +18,8 @@ import (
 const completionTimeout = 5 * time.Second
 
 func completeBindings(connect connector) cobra.CompletionFunc {
-	return firstArgument(fromServer(connect, func(ctx context.Context, s *session) (names []string, err error) {
-		bindings, err := s.client.LBBindings(s.namespace).List(ctx, metav1.ListOptions{})
+	return firstArgument(completeFromServer(connect, func(ctx context.Context, e *env) (names []string, err error) {
+		bindings, err := e.client.LBBindings(e.namespace).List(ctx, metav1.ListOptions{})
 		if err != nil {
 			return nil, err
 		}
@@ -32,8 +32,8 @@ func completeBindings(connect connector) cobra.CompletionFunc {
 
 // completePeers offers the peers whose spec.drain has the given value.
 func completePeers(connect connector, drain bool) cobra.CompletionFunc {
-	return firstArgument(fromServer(connect, func(ctx context.Context, s *session) (names []string, err error) {
-		peers, err := s.client.PeerEndpoints(s.namespace).List(ctx, metav1.ListOptions{})
+	return firstArgument(completeFromServer(connect, func(ctx context.Context, e *env) (names []string, err error) {
+		peers, err := e.client.PeerEndpoints(e.namespace).List(ctx, metav1.ListOptions{})
 		if err != nil {
 			return nil, err
 		}
@@ -46,11 +46,11 @@ func completePeers(connect connector, drain bool) cobra.CompletionFunc {
 	}))
 }
 
-// completeNamespaces offers those that have peers: a standalone server has no
+// completeNamespaces offers the namespaces that have peers, because a standalone server has no
 // Namespace objects to list.
 func completeNamespaces(connect connector) cobra.CompletionFunc {
-	return fromServer(connect, func(ctx context.Context, s *session) ([]string, error) {
-		peers, err := s.client.PeerEndpoints(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
+	return completeFromServer(connect, func(ctx context.Context, e *env) ([]string, error) {
+		peers, err := e.client.PeerEndpoints(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
 		if err != nil {
 			return nil, err
 		}
@@ -59,28 +59,36 @@ func completeNamespaces(connect connector) cobra.CompletionFunc {
 }
 
 func completeContexts(loader func() clientcmd.ClientConfig) cobra.CompletionFunc {
-	return func(_ *cobra.Command, _ []string, prefix string) ([]string, cobra.ShellCompDirective) {
+	return completeNames(func(context.Context) ([]string, error) {
 		config, err := loader().RawConfig()
-		if err != nil {
-			return nil, cobra.ShellCompDirectiveError
-		}
-		return matching(slices.Collect(maps.Keys(config.Contexts)), prefix)
-	}
+		return slices.Collect(maps.Keys(config.Contexts)), err
+	})
 }
 
-func fromServer(connect connector, list func(context.Context, *session) ([]string, error)) cobra.CompletionFunc {
+func completeFromServer(connect connector, list func(context.Context, *env) ([]string, error)) cobra.CompletionFunc {
+	return completeNames(func(ctx context.Context) ([]string, error) {
+		e, err := connect()
+		if err != nil {
+			return nil, err
+		}
+		return list(ctx, e)
+	})
+}
+
+// completeNames offers the listed names that start with what was typed and are safe to print.
+func completeNames(list func(context.Context) ([]string, error)) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, _ []string, prefix string) ([]string, cobra.ShellCompDirective) {
 		ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
 		defer cancel()
-		s, err := connect()
+		names, err := list(ctx)
 		if err != nil {
 			return nil, cobra.ShellCompDirectiveError
 		}
-		names, err := list(ctx, s)
-		if err != nil {
-			return nil, cobra.ShellCompDirectiveError
-		}
-		return matching(names, prefix)
+		names = slices.DeleteFunc(names, func(name string) bool {
+			return !strings.HasPrefix(name, prefix) || printable(name) != name
+		})
+		slices.Sort(names)
+		return names, cobra.ShellCompDirectiveNoFileComp
 	}
 }
 
@@ -91,14 +99,6 @@ func firstArgument(complete cobra.CompletionFunc) cobra.CompletionFunc {
 		}
 		return complete(cmd, args, prefix)
 	}
-}
-
-func matching(names []string, prefix string) ([]string, cobra.ShellCompDirective) {
-	names = slices.DeleteFunc(names, func(name string) bool {
-		return !strings.HasPrefix(name, prefix) || printable(name) != name
-	})
-	slices.Sort(names)
-	return names, cobra.ShellCompDirectiveNoFileComp
 }
 
 func byNamespace(peers []v1alpha1.PeerEndpoint) map[string][]*v1alpha1.PeerEndpoint {

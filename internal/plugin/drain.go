@@ -44,11 +44,11 @@ drainTimeoutSeconds. The peer stays out, across its own restarts, until undrain.
 			if options.timeout < 0 {
 				return errors.New("--timeout must not be negative")
 			}
-			s, err := connect()
+			e, err := connect()
 			if err != nil {
 				return err
 			}
-			return s.drain(cmd.Context(), peerName(args), options)
+			return e.drain(cmd.Context(), peerName(args), options)
 		},
 	}
 	cmd.Flags().BoolVar(&options.force, "force", false, "Drain the peer even if it is the last ready backend of a binding.")
@@ -64,11 +64,11 @@ func newUndrainCommand(connect connector) *cobra.Command {
 		Args:              onePeer,
 		ValidArgsFunction: completePeers(connect, true),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			s, err := connect()
+			e, err := connect()
 			if err != nil {
 				return err
 			}
-			return s.undrain(cmd.Context(), peerName(args))
+			return e.undrain(cmd.Context(), peerName(args))
 		},
 	}
 }
@@ -82,39 +82,40 @@ func onePeer(cmd *cobra.Command, args []string) error {
 
 func peerName(args []string) string { return trimKind(args[0], "pep", "peerendpoint", "peerendpoints") }
 
-func (s *session) setDrain(ctx context.Context, name string, drain bool) (*v1alpha1.PeerEndpoint, error) {
-	// null, not false, so that we own the field only while the drain lasts.
+func (e *env) setDrain(ctx context.Context, name string, drain bool) (*v1alpha1.PeerEndpoint, error) {
+	// Undrain with null and not false, so that our field manager owns the field only during the
+	// drain.
 	patch := `{"spec":{"drain":null}}`
 	if drain {
 		patch = `{"spec":{"drain":true}}`
 	}
-	return s.client.PeerEndpoints(s.namespace).Patch(ctx, name, types.MergePatchType, []byte(patch),
+	return e.client.PeerEndpoints(e.namespace).Patch(ctx, name, types.MergePatchType, []byte(patch),
 		metav1.PatchOptions{FieldManager: "kubectl-peering"})
 }
 
-func (s *session) undrain(ctx context.Context, name string) error {
-	peer, err := s.setDrain(ctx, name, false)
+func (e *env) undrain(ctx context.Context, name string) error {
+	peer, err := e.setDrain(ctx, name, false)
 	if err != nil {
 		return err
 	}
-	say(s.out, "peerendpoint/%s undrained", name)
+	printLine(e.out, "peerendpoint/%s undrained", name)
 	if ready := meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionReady); ready != nil && ready.Status != metav1.ConditionTrue {
-		say(s.errOut, "Warning: %s is still not Ready (%s): %s", name, ready.Reason, ready.Message)
+		printLine(e.errOut, "Warning: %s is still not Ready (%s): %s", name, ready.Reason, ready.Message)
 	}
 	return nil
 }
 
-func (s *session) drain(ctx context.Context, name string, options drainOptions) error {
+func (e *env) drain(ctx context.Context, name string, options drainOptions) error {
 	var err error
 	if options.force {
-		_, err = s.setDrain(ctx, name, true)
+		_, err = e.setDrain(ctx, name, true)
 	} else {
-		err = s.drainUnlessLast(ctx, name)
+		err = e.drainUnlessLast(ctx, name)
 	}
 	if err != nil {
 		return err
 	}
-	say(s.out, "peerendpoint/%s draining", name)
+	printLine(e.out, "peerendpoint/%s draining", name)
 	if !options.wait {
 		return nil
 	}
@@ -123,47 +124,47 @@ func (s *session) drain(ctx context.Context, name string, options drainOptions) 
 		ctx, cancel = context.WithTimeoutCause(ctx, options.timeout, fmt.Errorf("timed out after %s", options.timeout))
 		defer cancel()
 	}
-	return s.waitDrained(ctx, name)
+	return e.waitDrained(ctx, name)
 }
 
-func (s *session) drainUnlessLast(ctx context.Context, name string) error {
-	before, err := s.balancers(ctx, s.namespace, "")
+func (e *env) drainUnlessLast(ctx context.Context, name string) error {
+	before, err := e.readBindings(ctx, e.namespace, "")
 	if err != nil {
 		return fmt.Errorf("cannot tell whether %s is a last ready backend (--force skips this check): %w", name, err)
 	}
-	if last := bindingNames(before, func(b balancer) bool { return b.dependsOn(name) }); len(last) > 0 {
+	if last := bindingNames(before, func(b bindingView) bool { return b.isLastServing(name) }); len(last) > 0 {
 		return fmt.Errorf("%s is the last ready backend of %s; use --force to drain it anyway", name, strings.Join(last, ", "))
 	}
-	if _, err := s.setDrain(ctx, name, true); err != nil {
+	if _, err := e.setDrain(ctx, name, true); err != nil {
 		return err
 	}
 
-	// Two drains at once can each count on the other's peer. No write spans two
-	// objects, so look again, and step back if that has happened.
-	served := bindingNames(before, func(b balancer) bool { return slices.Contains(b.serving(), name) })
-	after, err := s.balancers(ctx, s.namespace, "")
+	// Two concurrent drains can each pass the check above by counting the other's peer. No write is
+	// atomic across two objects, so check again, and undo the drain if no backend is left.
+	served := bindingNames(before, func(b bindingView) bool { return slices.Contains(b.serving(), name) })
+	after, err := e.readBindings(ctx, e.namespace, "")
 	if err != nil {
-		say(s.errOut, "Warning: cannot confirm that other backends are still ready: %v", err)
+		printLine(e.errOut, "Warning: cannot confirm that other backends are still ready: %v", err)
 		return nil
 	}
-	emptied := bindingNames(after, func(b balancer) bool {
+	emptied := bindingNames(after, func(b bindingView) bool {
 		return slices.Contains(served, bindingName(b)) && len(b.serving()) == 0
 	})
 	if len(emptied) == 0 {
 		return nil
 	}
-	lost := fmt.Sprintf("the other backends of %s left at the same moment", strings.Join(emptied, ", "))
-	if _, err := s.setDrain(ctx, name, false); err != nil {
-		return fmt.Errorf("%s, and the drain of %s could not be undone: %w", lost, name, err)
+	problem := fmt.Sprintf("the other backends of %s left at the same moment", strings.Join(emptied, ", "))
+	if _, err := e.setDrain(ctx, name, false); err != nil {
+		return fmt.Errorf("%s, and the drain of %s could not be undone: %w", problem, name, err)
 	}
-	return fmt.Errorf("%s, so the drain of %s was undone; use --force to drain it anyway", lost, name)
+	return fmt.Errorf("%s, so the drain of %s was undone; use --force to drain it anyway", problem, name)
 }
 
-func bindingName(b balancer) string { return "lbbinding/" + b.binding.Name }
+func bindingName(b bindingView) string { return "lbbinding/" + b.binding.Name }
 
-func bindingNames(balancers []balancer, match func(balancer) bool) []string {
+func bindingNames(views []bindingView, match func(bindingView) bool) []string {
 	var names []string
-	for _, b := range balancers {
+	for _, b := range views {
 		if b.binding.DeletionTimestamp == nil && match(b) {
 			names = append(names, bindingName(b))
 		}
@@ -171,15 +172,15 @@ func bindingNames(balancers []balancer, match func(balancer) bool) []string {
 	return names
 }
 
-// waitDrained outlasts a failing server, since the peer being drained may be the
-// very one that we talk through.
-func (s *session) waitDrained(ctx context.Context, name string) error {
+// waitDrained retries when the server fails, because the peer being drained may be the API server
+// that this command talks to.
+func (e *env) waitDrained(ctx context.Context, name string) error {
 	start := time.Now()
 	shown, shownAt := "", start
 	err := wait.PollUntilContextCancel(ctx, pollInterval, true, func(ctx context.Context) (bool, error) {
 		poll, cancel := context.WithTimeout(ctx, pollTimeout)
 		defer cancel()
-		peer, err := s.client.PeerEndpoints(s.namespace).Get(poll, name, metav1.GetOptions{})
+		peer, err := e.client.PeerEndpoints(e.namespace).Get(poll, name, metav1.GetOptions{})
 		progress := "waiting for its connections to end"
 		switch {
 		case ctx.Err() != nil:
@@ -201,7 +202,7 @@ func (s *session) waitDrained(ctx context.Context, name string) error {
 		}
 		if progress != shown || time.Since(shownAt) >= progressInterval {
 			shown, shownAt = progress, time.Now()
-			say(s.errOut, "  %s: %s", time.Since(start).Round(time.Second), progress)
+			printLine(e.errOut, "  %s: %s", time.Since(start).Round(time.Second), progress)
 		}
 		return false, nil
 	})
@@ -211,6 +212,6 @@ func (s *session) waitDrained(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	say(s.out, "peerendpoint/%s drained", name)
+	printLine(e.out, "peerendpoint/%s drained", name)
 	return nil
 }

@@ -15,35 +15,35 @@ import (
 )
 
 func TestLastReadyBackendNeedsForce(t *testing.T) {
-	type world struct {
+	type objects struct {
 		binding     *v1alpha1.LBBinding
 		peer, other *v1alpha1.PeerEndpoint
 	}
 	for name, test := range map[string]struct {
-		change  func(*world)
+		change  func(*objects)
 		refused bool
 	}{
-		"another is ready":         {func(*world) {}, false},
-		"the other is not ready":   {func(w *world) { w.other = dbPeer("b", v1alpha1.ReasonLeaseExpired) }, true},
-		"the other has no weight":  {func(w *world) { w.other.Spec.Weight = new(int32(0)) }, true},
-		"the other is not chosen":  {func(w *world) { w.other.Labels = nil }, true},
-		"the other is a stranger":  {func(w *world) { w.other.Namespace = "test" }, true},
-		"the other is skipped":     {func(w *world) { w.binding.Status.Skipped = []v1alpha1.SkippedBackend{{Name: "b"}} }, true},
-		"neither is ready":         {func(w *world) { w.peer, w.other = dbPeer("a", "NotReady"), dbPeer("b", "NotReady") }, false},
-		"the binding is for nodes": {func(w *world) { w.binding.Spec.PeerSelector, w.other.Labels = nil, nil }, false},
-		"a refused edit moved the selector": {func(w *world) {
-			w.binding.Status.AppliedSpec = w.binding.Spec.DeepCopy()
-			w.binding.Spec.PeerSelector, w.other.Labels = &metav1.LabelSelector{}, nil
+		"another is ready":                  {func(*objects) {}, false},
+		"the other is not ready":            {func(o *objects) { o.other = dbPeer("b", v1alpha1.ReasonLeaseExpired) }, true},
+		"the other has no weight":           {func(o *objects) { o.other.Spec.Weight = new(int32(0)) }, true},
+		"the other is not chosen":           {func(o *objects) { o.other.Labels = nil }, true},
+		"the other is in another namespace": {func(o *objects) { o.other.Namespace = "test" }, true},
+		"the other is skipped":              {func(o *objects) { o.binding.Status.Skipped = []v1alpha1.SkippedBackend{{Name: "b"}} }, true},
+		"neither is ready":                  {func(o *objects) { o.peer, o.other = dbPeer("a", "NotReady"), dbPeer("b", "NotReady") }, false},
+		"the binding is for nodes":          {func(o *objects) { o.binding.Spec.PeerSelector, o.other.Labels = nil, nil }, false},
+		"a refused edit moved the selector": {func(o *objects) {
+			o.binding.Status.AppliedSpec = o.binding.Spec.DeepCopy()
+			o.binding.Spec.PeerSelector, o.other.Labels = &metav1.LabelSelector{}, nil
 		}, true},
-		"it is lost, and kept": {func(w *world) {
-			w.binding.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionDegraded, Status: "True", Reason: v1alpha1.ReasonLivenessLost}}
-			w.peer, w.other = dbPeer("a", v1alpha1.ReasonLeaseExpired), dbPeer("b", v1alpha1.ReasonReleased)
+		"it is lost, and kept": {func(o *objects) {
+			o.binding.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionDegraded, Status: "True", Reason: v1alpha1.ReasonLivenessLost}}
+			o.peer, o.other = dbPeer("a", v1alpha1.ReasonLeaseExpired), dbPeer("b", v1alpha1.ReasonReleased)
 		}, true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := world{dbBinding(), dbPeer("a", v1alpha1.ReasonReady), dbPeer("b", v1alpha1.ReasonReady)}
-			test.change(&w)
-			f := newFixture(w.binding, w.peer, w.other)
+			o := objects{dbBinding(), dbPeer("a", v1alpha1.ReasonReady), dbPeer("b", v1alpha1.ReasonReady)}
+			test.change(&o)
+			f := newFixture(o.binding, o.peer, o.other)
 			err := f.drain(t.Context(), "a", drainOptions{})
 			if test.refused {
 				expectError(t, err, "a is the last ready backend of lbbinding/db; use --force")
@@ -58,7 +58,7 @@ func TestLastReadyBackendNeedsForce(t *testing.T) {
 	}
 }
 
-func TestDrainStepsBackIfTheOthersLeftMeanwhile(t *testing.T) {
+func TestDrainIsUndoneIfTheOthersLeftMeanwhile(t *testing.T) {
 	f := newFixture(dbBinding(), dbPeer("a", v1alpha1.ReasonReady), dbPeer("b", v1alpha1.ReasonReady))
 	f.server.PrependReactor("patch", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
 		for _, name := range []string{"a", "b"} {
@@ -85,7 +85,7 @@ func TestDrainDoesNotGuessWhenBindingsCannotBeRead(t *testing.T) {
 	}
 }
 
-func TestWaitShowsProgressAndOutlastsTheServer(t *testing.T) {
+func TestWaitShowsProgressAndRetriesWhileTheServerIsDown(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f, start := newFixture(dbPeer("a", v1alpha1.ReasonReady)), time.Now()
 		f.server.PrependReactor("get", "*", func(clienttesting.Action) (bool, runtime.Object, error) {

@@ -12,17 +12,17 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/fake"
 )
 
-// fixture is a session over canned objects, for states and faults that a real
-// server does not hold still in. test/e2e/agent runs the plug-in against one.
+// fixture is an env with a fake client, for states and faults that do not last on a real server.
+// test/e2e/agent runs the plug-in against a real one.
 type fixture struct {
-	*session
+	*env
 	server         *fake.Clientset
 	stdout, stderr bytes.Buffer
 }
 
 func newFixture(objects ...runtime.Object) *fixture {
 	f := &fixture{server: fake.NewSimpleClientset(objects...)}
-	f.session = &session{client: f.server.PeeringV1alpha1(), namespace: "prod", out: &f.stdout, errOut: &f.stderr}
+	f.env = &env{client: f.server.PeeringV1alpha1(), namespace: "prod", out: &f.stdout, errOut: &f.stderr}
 	return f
 }
 

@@ -23,16 +23,16 @@ import (
 // link of that name to the plug-in itself is enough.
 const completerName = "kubectl_complete-peering"
 
-// session is what a subcommand works with.
-type session struct {
+// env is the client, namespace and output streams of a subcommand.
+type env struct {
 	client    peeringclient.PeeringV1alpha1Interface
 	namespace string
 	out       io.Writer
 	errOut    io.Writer
 }
 
-// connector opens a session, once the flags have been parsed.
-type connector func() (*session, error)
+// connector builds the env. Call it only after the flags have been parsed.
+type connector func() (*env, error)
 
 // Main runs the plug-in with a program's whole argument list, and returns its exit status.
 func Main(ctx context.Context, argv []string, streams genericiooptions.IOStreams) int {
@@ -45,7 +45,7 @@ func Main(ctx context.Context, argv []string, streams genericiooptions.IOStreams
 	if err := cmd.ExecuteContext(ctx); err != nil {
 		// Line by line, since cobra's suggestions take several.
 		for line := range strings.SplitSeq(strings.TrimSpace("error: "+err.Error()), "\n") {
-			say(streams.ErrOut, "%s", strings.ReplaceAll(line, "\t", "  "))
+			printLine(streams.ErrOut, "%s", strings.ReplaceAll(line, "\t", "  "))
 		}
 		return 1
 	}
@@ -54,7 +54,7 @@ func Main(ctx context.Context, argv []string, streams genericiooptions.IOStreams
 
 func newCommand(streams genericiooptions.IOStreams) *cobra.Command {
 	flags := genericclioptions.NewConfigFlags(true)
-	connect := func() (*session, error) {
+	connect := func() (*env, error) {
 		config, err := flags.ToRESTConfig()
 		if err != nil {
 			return nil, err
@@ -70,7 +70,7 @@ func newCommand(streams genericiooptions.IOStreams) *cobra.Command {
 		if err != nil {
 			return nil, err
 		}
-		return &session{client: client, namespace: namespace, out: streams.Out, errOut: streams.ErrOut}, nil
+		return &env{client: client, namespace: namespace, out: streams.Out, errOut: streams.ErrOut}, nil
 	}
 
 	cmd := &cobra.Command{
@@ -90,9 +90,9 @@ func newCommand(streams genericiooptions.IOStreams) *cobra.Command {
 	return cmd
 }
 
-// say prints one line that is safe for a terminal. A command whose reader has gone
-// should still finish what it began, so a failed write is dropped.
-func say(w io.Writer, format string, args ...any) {
+// printLine prints one line that is safe for a terminal. It ignores a failed write, because a drain
+// should finish even if the reader of its output has gone.
+func printLine(w io.Writer, format string, args ...any) {
 	_, _ = fmt.Fprintln(w, printable(fmt.Sprintf(format, args...)))
 }
 

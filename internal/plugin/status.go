@@ -47,14 +47,14 @@ left on each lease, and the mix of versions.`,
 			if name != "" && allNamespaces {
 				return errors.New("a binding cannot be found by name across all namespaces; use --namespace")
 			}
-			s, err := connect()
+			e, err := connect()
 			if err != nil {
 				return err
 			}
 			if allNamespaces {
-				s.namespace = metav1.NamespaceAll
+				e.namespace = metav1.NamespaceAll
 			}
-			return s.status(cmd.Context(), name)
+			return e.status(cmd.Context(), name)
 		},
 	}
 	cmd.Flags().BoolVarP(&allNamespaces, "all-namespaces", "A", false, "Show the bindings of every namespace.")
@@ -70,27 +70,27 @@ func trimKind(arg string, kinds ...string) string {
 	return arg
 }
 
-func (s *session) status(ctx context.Context, name string) error {
-	balancers, err := s.balancers(ctx, s.namespace, name)
+func (e *env) status(ctx context.Context, name string) error {
+	views, err := e.readBindings(ctx, e.namespace, name)
 	if err != nil {
 		return err
 	}
-	if len(balancers) == 0 {
-		say(s.errOut, "No bindings found in %s namespace.", cmp.Or(s.namespace, "any"))
+	if len(views) == 0 {
+		printLine(e.errOut, "No bindings found in %s namespace.", cmp.Or(e.namespace, "any"))
 		return nil
 	}
-	leases, err := s.readLeases(ctx, balancers)
+	leases, err := e.readLeases(ctx, views)
 	if err != nil {
-		say(s.errOut, "Warning: the time left on some leases is unknown: %v", err)
+		printLine(e.errOut, "Warning: the time left on some leases is unknown: %v", err)
 	}
 	var text bytes.Buffer
-	for i, b := range balancers {
+	for i, b := range views {
 		if i > 0 {
 			text.WriteByte('\n')
 		}
 		b.print(&text, leases)
 	}
-	_, err = text.WriteTo(s.out)
+	_, err = text.WriteTo(e.out)
 	return err
 }
 
@@ -98,7 +98,7 @@ func (s *session) status(ctx context.Context, name string) error {
 type secondsLeft map[*v1alpha1.PeerEndpoint]int32
 
 // readLeases returns what it could read, along with the first error.
-func (s *session) readLeases(ctx context.Context, balancers []balancer) (secondsLeft, error) {
+func (e *env) readLeases(ctx context.Context, views []bindingView) (secondsLeft, error) {
 	var (
 		group errgroup.Group
 		mu    sync.Mutex
@@ -106,7 +106,7 @@ func (s *session) readLeases(ctx context.Context, balancers []balancer) (seconds
 		seen  = map[*v1alpha1.PeerEndpoint]bool{}
 	)
 	group.SetLimit(leaseReaders)
-	for _, b := range balancers {
+	for _, b := range views {
 		for _, backend := range b.backends {
 			peer := backend.peer
 			if seen[peer] || !holdsLease(peer) {
@@ -114,7 +114,7 @@ func (s *session) readLeases(ctx context.Context, balancers []balancer) (seconds
 			}
 			seen[peer] = true
 			group.Go(func() error {
-				lease, err := s.client.PeerEndpoints(peer.Namespace).GetLease(ctx, peer.Name, metav1.GetOptions{})
+				lease, err := e.client.PeerEndpoints(peer.Namespace).GetLease(ctx, peer.Name, metav1.GetOptions{})
 				if apierrors.IsNotFound(err) {
 					return nil
 				}
@@ -135,27 +135,27 @@ func holdsLease(peer *v1alpha1.PeerEndpoint) bool {
 	return peer.Spec.Lease != nil && peer.Status.Lease != nil && peer.Status.Lease.EndTime == nil
 }
 
-func (b balancer) print(text *bytes.Buffer, leases secondsLeft) {
+func (b bindingView) print(text *bytes.Buffer, leases secondsLeft) {
 	status := &b.binding.Status
 	counts := ptr.Deref(status.Backends, v1alpha1.BackendCounts{})
-	say(text, "%s/%s", b.binding.Namespace, b.binding.Name)
-	say(text, "  Provider:  %s", b.binding.Spec.Provider)
-	say(text, "  Address:   %s", b.addresses())
-	say(text, "  Backends:  %d/%d ready, %d draining", counts.Ready, counts.Total, counts.Draining)
+	printLine(text, "%s/%s", b.binding.Namespace, b.binding.Name)
+	printLine(text, "  Provider:  %s", b.binding.Spec.Provider)
+	printLine(text, "  Address:   %s", b.addresses())
+	printLine(text, "  Backends:  %d/%d ready, %d draining", counts.Ready, counts.Total, counts.Draining)
 	if versions := b.versions(); versions != "" {
-		say(text, "  Versions:  %s", versions)
+		printLine(text, "  Versions:  %s", versions)
 	}
 	for _, c := range status.Conditions {
 		trueIsBad := c.Type == v1alpha1.ConditionDegraded || c.Type == v1alpha1.ConditionStalled
 		if (c.Status == metav1.ConditionTrue) == trueIsBad {
-			say(text, "  Problem:   %s=%s (%s) %s", c.Type, c.Status, c.Reason, c.Message)
+			printLine(text, "  Problem:   %s=%s (%s) %s", c.Type, c.Status, c.Reason, c.Message)
 		}
 	}
 	for _, skipped := range status.Skipped {
-		say(text, "  Skipped:   %s (%s) %s", skipped.Name, skipped.Reason, skipped.Message)
+		printLine(text, "  Skipped:   %s (%s) %s", skipped.Name, skipped.Reason, skipped.Message)
 	}
 	if selector := b.spec().NodeSelector; selector != nil {
-		say(text, "  Nodes:     %s", strings.Replace(metav1.FormatLabelSelector(selector), "<none>", "all", 1))
+		printLine(text, "  Nodes:     %s", strings.Replace(metav1.FormatLabelSelector(selector), "<none>", "all", 1))
 	}
 	if len(b.backends) == 0 {
 		return
@@ -183,7 +183,7 @@ func (b balancer) print(text *bytes.Buffer, leases secondsLeft) {
 	_ = table.Flush()
 }
 
-func (b balancer) addresses() string {
+func (b bindingView) addresses() string {
 	var addresses []string
 	for _, ingress := range b.binding.Status.Ingress {
 		for _, port := range b.spec().Ports {
@@ -193,8 +193,8 @@ func (b balancer) addresses() string {
 	return cmp.Or(strings.Join(addresses, ", "), none)
 }
 
-// versions counts the backends of each version, and is empty if none tells its own.
-func (b balancer) versions() string {
+// versions counts the backends of each version. It is empty if no peer has spec.version.
+func (b bindingView) versions() string {
 	counts := map[string]int{}
 	for _, backend := range b.backends {
 		counts[backend.peer.Spec.Version]++

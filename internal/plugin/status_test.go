@@ -64,7 +64,7 @@ Warning: the time left on some leases is unknown: no answer
 	}
 }
 
-func TestStatusOfNothing(t *testing.T) {
+func TestStatusWithNoBindings(t *testing.T) {
 	f := newFixture()
 	expectError(t, f.status(t.Context(), "db"), `"db" not found`)
 	if err := f.status(t.Context(), ""); err != nil || f.stderr.String() != "No bindings found in prod namespace.\n" {

@@ -24,8 +24,8 @@ const (
 	stateSkipped  = "Skipped"
 )
 
-// balancer is a binding with the peers that it selects, in order of name.
-type balancer struct {
+// bindingView is a binding with the peers that it selects, in order of name.
+type bindingView struct {
 	binding  *v1alpha1.LBBinding
 	backends []backend
 }
@@ -35,38 +35,38 @@ type backend struct {
 	state, reason string
 }
 
-// balancers reads one binding, or all if name is empty, with their peers.
-func (s *session) balancers(ctx context.Context, namespace, name string) ([]balancer, error) {
+// readBindings reads one binding, or all if name is empty, with their peers.
+func (e *env) readBindings(ctx context.Context, namespace, name string) ([]bindingView, error) {
 	var bindings []v1alpha1.LBBinding
 	if name != "" {
-		binding, err := s.client.LBBindings(namespace).Get(ctx, name, metav1.GetOptions{})
+		binding, err := e.client.LBBindings(namespace).Get(ctx, name, metav1.GetOptions{})
 		if err != nil {
 			return nil, err
 		}
 		bindings = append(bindings, *binding)
 	} else {
-		list, err := s.client.LBBindings(namespace).List(ctx, metav1.ListOptions{})
+		list, err := e.client.LBBindings(namespace).List(ctx, metav1.ListOptions{})
 		if err != nil {
 			return nil, err
 		}
 		bindings = list.Items
 	}
-	list, err := s.client.PeerEndpoints(namespace).List(ctx, metav1.ListOptions{})
+	list, err := e.client.PeerEndpoints(namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return nil, err
 	}
 	peers := byNamespace(list.Items)
-	balancers := make([]balancer, len(bindings))
+	views := make([]bindingView, len(bindings))
 	for i := range bindings {
-		if balancers[i], err = newBalancer(&bindings[i], peers[bindings[i].Namespace]); err != nil {
+		if views[i], err = newBindingView(&bindings[i], peers[bindings[i].Namespace]); err != nil {
 			return nil, err
 		}
 	}
-	return balancers, nil
+	return views, nil
 }
 
-func newBalancer(binding *v1alpha1.LBBinding, peers []*v1alpha1.PeerEndpoint) (balancer, error) {
-	b := balancer{binding: binding}
+func newBindingView(binding *v1alpha1.LBBinding, peers []*v1alpha1.PeerEndpoint) (bindingView, error) {
+	b := bindingView{binding: binding}
 	selector, err := metav1.LabelSelectorAsSelector(b.spec().PeerSelector)
 	if err != nil {
 		return b, fmt.Errorf("the peerSelector of lbbinding/%s: %w", binding.Name, err)
@@ -80,8 +80,9 @@ func newBalancer(binding *v1alpha1.LBBinding, peers []*v1alpha1.PeerEndpoint) (b
 	return b, nil
 }
 
-// spec is the one that traffic follows, which a refused edit does not change.
-func (b balancer) spec() *v1alpha1.LBBindingSpec {
+// spec returns the spec that the balancer runs with. It differs from binding.Spec after an edit
+// that the provider refused.
+func (b bindingView) spec() *v1alpha1.LBBindingSpec {
 	return cmp.Or(b.binding.Status.AppliedSpec, &b.binding.Spec)
 }
 
@@ -105,8 +106,9 @@ func newBackend(binding *v1alpha1.LBBinding, peer *v1alpha1.PeerEndpoint) backen
 	return backend{peer, stateNotReady, ready.Reason}
 }
 
-// serving names the backends that get new connections.
-func (b balancer) serving() []string {
+// serving returns the names of the peers that get new connections. That includes lost peers while
+// the binding keeps them under onLivenessLoss: KeepBackends.
+func (b bindingView) serving() []string {
 	degraded := meta.FindStatusCondition(b.binding.Status.Conditions, v1alpha1.ConditionDegraded)
 	keepsLost := degraded != nil && degraded.Reason == v1alpha1.ReasonLivenessLost
 	lost := []string{v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonUnreachable}
@@ -120,13 +122,14 @@ func (b balancer) serving() []string {
 	return names
 }
 
-// dependsOn reports whether the peer is the only backend that gets new connections.
-func (b balancer) dependsOn(peer string) bool {
+// isLastServing reports whether the peer is the only one that gets new connections.
+func (b bindingView) isLastServing(peer string) bool {
 	serving := b.serving()
 	if b.binding.DeletionTimestamp != nil || !slices.Contains(serving, peer) {
 		return false
 	}
-	// More peers may be skipped than are named, and then only the count tells.
+	// status.skipped is truncated. When it is full, serving may include skipped peers, so go by the
+	// server's count.
 	if status := b.binding.Status; len(status.Skipped) >= bounds.Skipped && status.Backends != nil && status.Backends.Ready <= 1 {
 		return true
 	}
