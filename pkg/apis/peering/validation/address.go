@@ -47,7 +47,7 @@ func parseCIDR(value string, path *field.Path) (netip.Prefix, *field.Error) {
 	return prefix, nil
 }
 
-// parseUnicastIP also refuses addresses that never stand for one server.
+// parseUnicastIP is parseIP, but refuses addresses that cannot be those of a single server.
 func parseUnicastIP(value string, path *field.Path) (netip.Addr, *field.Error) {
 	addr, err := parseIP(value, path)
 	if err != nil {
@@ -69,8 +69,8 @@ func parseUnicastIP(value string, path *field.Path) (netip.Addr, *field.Error) {
 	return netip.Addr{}, field.Invalid(path, value, fmt.Sprintf("must be the unicast address of a server, not %s", kind))
 }
 
-// peerAddresses holds only new addresses to the allow-list, so that narrowing the
-// list leaves existing peers free to be drained and relabelled.
+// peerAddresses checks only new addresses against the allow list, so that existing peers can still
+// be drained and relabelled after the list is narrowed.
 func peerAddresses(values, old []string, allowed []netip.Prefix, path *field.Path) field.ErrorList {
 	if len(values) == 0 {
 		return field.ErrorList{field.Required(path, "give one IP address, or one of each family")}
@@ -89,21 +89,22 @@ func peerAddresses(values, old []string, allowed []netip.Prefix, path *field.Pat
 			was, err := parseIP(value, path)
 			return err == nil && was == addr
 		})
-		if problem := outside(addr, allowed); problem != "" && !unchanged {
+		if problem := allowListProblem(addr, allowed); problem != "" && !unchanged {
 			return field.ErrorList{field.Invalid(path, value, problem)}
 		}
 		return nil
 	})
 }
 
-// outside says why the operator's allow-list refuses addr, if it does.
-func outside(addr netip.Addr, allowed []netip.Prefix) string {
+// allowListProblem says why --allowed-peer-cidrs refuses addr, or returns "" if it does not.
+func allowListProblem(addr netip.Addr, allowed []netip.Prefix) string {
 	if len(allowed) == 0 && !addr.IsLoopback() {
 		return ""
 	}
 	names := make([]string, len(allowed))
 	for i, prefix := range allowed {
-		// A network such as 0.0.0.0/0 holds loopback, but does not list it.
+		// Loopback must be allowed explicitly. A wider network that contains it, such as 0.0.0.0/0,
+		// does not count.
 		if prefix.Contains(addr) && (!addr.IsLoopback() || prefix.Addr().IsLoopback()) {
 			return ""
 		}

@@ -88,7 +88,7 @@ func selectorRequirement(term metav1.LabelSelectorRequirement, path *field.Path)
 		return field.ErrorList{field.TooMany(path.Child("values"), len(term.Values), maxSelectorValues)}
 	}
 	errs := metavalidation.ValidateLabelSelectorRequirement(term, metavalidation.LabelSelectorValidationOptions{}, path)
-	// The first few show what is wrong; thousands would bury it.
+	// The first few errors show what is wrong. Thousands would make the response unreadable.
 	return errs[:min(len(errs), 3)]
 }
 

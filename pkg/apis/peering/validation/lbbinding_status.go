@@ -11,8 +11,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
-// ValidateLBBindingStatusUpdate checks a change to a binding's status. The second
-// argument is the stored binding, for rules that keep a value but refuse to set it.
+// ValidateLBBindingStatusUpdate checks a change to a binding's status. The second argument is the
+// stored binding. No rule uses it: it lets a stricter rule accept a value that is already stored.
 func ValidateLBBindingStatusUpdate(binding, _ *peering.LBBinding) field.ErrorList {
 	status, path := &binding.Status, field.NewPath("status")
 	errs := slices.Concat(
@@ -35,8 +35,8 @@ func ValidateLBBindingStatusUpdate(binding, _ *peering.LBBinding) field.ErrorLis
 	return errs
 }
 
-// ingress is lenient with names: refusing what a cloud reports would only hide
-// the balancer's address.
+// ingress accepts any printable hostname. Refusing one that a cloud reports would only hide the
+// balancer's address.
 func ingress(in peering.Ingress, path *field.Path) field.ErrorList {
 	errs := slices.Concat(
 		printable(maxNameLength)(in.Hostname, path.Child("hostname")),
@@ -62,7 +62,7 @@ func ingressPort(port peering.IngressPort, path *field.Path) field.ErrorList {
 func skippedBackend(skipped peering.SkippedBackend, path *field.Path) field.ErrorList {
 	return slices.Concat(
 		required(printable(maxNameLength), skipped.Name, path.Child("name")),
-		required(form(bounds.Reason, metavalidation.IsValidConditionReason), skipped.Reason, path.Child("reason")),
+		required(newTextRule(bounds.Reason, metavalidation.IsValidConditionReason), skipped.Reason, path.Child("reason")),
 		anyText(bounds.Message)(skipped.Message, path.Child("message")),
 	)
 }

@@ -13,13 +13,13 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-var holder = printable(128)
+var holderName = printable(128)
 
 // PeerEndpointOptions are the rules for peers that differ between servers. The
 // zero value gives those of a server with no flags.
 type PeerEndpointOptions struct {
-	// AllowedCIDRs holds every address that a peer may have. Empty allows all but
-	// loopback, which is allowed only by a network within loopback.
+	// AllowedCIDRs is the allow list for peers' addresses. Empty allows all but loopback. A
+	// loopback address needs an entry that is itself loopback, such as 127.0.0.0/8.
 	AllowedCIDRs []netip.Prefix
 }
 
@@ -31,8 +31,8 @@ func ValidatePeerEndpoint(peer *peering.PeerEndpoint, options PeerEndpointOption
 	)
 }
 
-// ValidatePeerEndpointUpdate checks a change to a peer's labels and spec. Only
-// addresses that old lacks are held to AllowedCIDRs.
+// ValidatePeerEndpointUpdate checks a change to a peer's labels and spec. Only addresses that old
+// does not have are checked against AllowedCIDRs.
 func ValidatePeerEndpointUpdate(peer, old *peering.PeerEndpoint, options PeerEndpointOptions) field.ErrorList {
 	spec, path := &peer.Spec, field.NewPath("spec")
 	return slices.Concat(
@@ -80,7 +80,7 @@ func peerAPI(api peering.PeerAPI, path *field.Path) field.ErrorList {
 	resourceErrs := each(api.Resources, 256, path.Child("resources"), func(resource string, path *field.Path) field.ErrorList {
 		return required(dnsLabel, resource, path)
 	})
-	// 256 lists of 256 bad names would make an answer that nobody can read.
+	// Report one bad name per API, since there can be 256 APIs of 256 names.
 	return append(errs, resourceErrs[:min(len(resourceErrs), 1)]...)
 }
 
@@ -95,8 +95,8 @@ func leasePolicy(policy *peering.LeasePolicy, path *field.Path) field.ErrorList 
 	)
 }
 
-// ValidatePeerEndpointStatusUpdate checks a change to a peer's status. The second
-// argument is the stored peer, for rules that keep a value but refuse to set it.
+// ValidatePeerEndpointStatusUpdate checks a change to a peer's status. The second argument is the
+// stored peer. No rule uses it: it lets a stricter rule accept a value that is already stored.
 func ValidatePeerEndpointStatusUpdate(peer, _ *peering.PeerEndpoint) field.ErrorList {
 	status, path := &peer.Status, field.NewPath("status")
 	errs := peerConditions(status, path.Child("conditions"))
@@ -119,8 +119,8 @@ func ValidatePeerEndpointStatusUpdate(peer, _ *peering.PeerEndpoint) field.Error
 	return errs
 }
 
-// peerConditions keeps room for the server's own two conditions, or a full list
-// would stop the peer from draining.
+// peerConditions reserves room for Ready and Drained. Otherwise a full list would make the write
+// that starts a drain fail.
 func peerConditions(status *peering.PeerEndpointStatus, path *field.Path) field.ErrorList {
 	others := 0
 	for _, condition := range status.Conditions {
@@ -141,7 +141,7 @@ func ValidatePeerLease(lease *peering.PeerLease) field.ErrorList {
 
 func leaseFields(name string, state peering.LeaseState, sequence int64, path *field.Path) field.ErrorList {
 	return slices.Concat(
-		required(holder, name, path.Child("holder")),
+		required(holderName, name, path.Child("holder")),
 		oneOf(state, path.Child("state"),
 			peering.LeaseStateReady, peering.LeaseStateNotReady, peering.LeaseStateDraining, peering.LeaseStateReleased),
 		apivalidation.ValidateNonnegativeField(sequence, path.Child("sequence")),

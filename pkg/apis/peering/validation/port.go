@@ -29,7 +29,7 @@ func portReference(port *intstr.IntOrString, path *field.Path) field.ErrorList {
 	case port.Type != intstr.String || port.StrVal == "":
 		return field.ErrorList{field.Required(path, "give a port's name or number, or leave the field out")}
 	case isQuotedNumber(port):
-		return form(5, isPortNumber)(port.StrVal, path)
+		return newTextRule(5, isPortNumber)(port.StrVal, path)
 	default:
 		return portName(port.StrVal, path)
 	}

@@ -22,7 +22,7 @@ func probe(p *peering.Probe, path *field.Path) field.ErrorList {
 	if p == nil {
 		return nil
 	}
-	// Zero is unset in all four.
+	// In these four fields zero means the default, so it is checked as 1.
 	errs := slices.Concat(
 		between(cmp.Or(p.PeriodSeconds, 1), 1, 3600, path.Child("periodSeconds")),
 		between(cmp.Or(p.TimeoutSeconds, 1), 1, 3600, path.Child("timeoutSeconds")),
@@ -48,7 +48,7 @@ func probe(p *peering.Probe, path *field.Path) field.ErrorList {
 	return errs
 }
 
-// probePort returns the port that a probe gives, if any, and where it goes.
+// probePort returns the port that a probe names, if any, and the path of that field.
 func probePort(p *peering.Probe, path *field.Path) (*intstr.IntOrString, *field.Path) {
 	switch {
 	case p == nil:
@@ -64,7 +64,8 @@ func probePort(p *peering.Probe, path *field.Path) (*intstr.IntOrString, *field.
 	}
 }
 
-// probeTarget refuses a probe that could never pass for want of a port.
+// probeTarget refuses a probe that could never pass, because its port is missing from spec.ports or
+// is not TCP.
 func probeTarget(p *peering.Probe, ports []peering.PeerPort, probePath *field.Path) field.ErrorList {
 	port, path := probePort(p, probePath)
 	target := 0
@@ -90,11 +91,11 @@ func probeTarget(p *peering.Probe, ports []peering.PeerPort, probePath *field.Pa
 
 func httpGet(action *peering.HTTPGetAction, path *field.Path) field.ErrorList {
 	errs := slices.Concat(
-		form(1024, isRequestPath)(action.Path, path.Child("path")),
+		newTextRule(1024, isRequestPath)(action.Path, path.Child("path")),
 		optionalOneOf(action.Scheme, path.Child("scheme"), peering.URISchemeHTTP, peering.URISchemeHTTPS),
 		each(action.HTTPHeaders, 16, path.Child("httpHeaders"), httpHeader),
 		caBundle(action.CABundle, path.Child("caBundle")),
-		form(maxNameLength, isServerName)(action.ServerName, path.Child("serverName")),
+		newTextRule(maxNameLength, isServerName)(action.ServerName, path.Child("serverName")),
 	)
 	if action.Scheme != peering.URISchemeHTTPS {
 		if len(action.CABundle) > 0 {
@@ -133,7 +134,7 @@ func lowerASCII(r rune) rune {
 
 func httpHeader(header peering.HTTPHeader, path *field.Path) field.ErrorList {
 	return slices.Concat(
-		required(form(128, validation.IsHTTPHeaderName), header.Name, path.Child("name")),
+		required(newTextRule(128, validation.IsHTTPHeaderName), header.Name, path.Child("name")),
 		printable(1024)(header.Value, path.Child("value")),
 	)
 }

@@ -75,7 +75,7 @@ func TestPeerAddresses(t *testing.T) {
 	}
 }
 
-func TestANarrowedAllowListSparesUnchangedAddresses(t *testing.T) {
+func TestANarrowedAllowListStillAcceptsUnchangedAddresses(t *testing.T) {
 	options := PeerEndpointOptions{AllowedCIDRs: []netip.Prefix{netip.MustParsePrefix("198.51.100.0/24")}}
 	peer := validPeer()
 	peer.Spec.Addresses, peer.Spec.Drain = []string{"::ffff:192.0.2.1"}, true

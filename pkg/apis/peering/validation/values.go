@@ -29,9 +29,10 @@ const (
 // textRule checks a string that may be empty.
 type textRule func(value string, path *field.Path) field.ErrorList
 
-// form makes a rule from a length and a check of apimachinery's kind. The length
-// comes first so that an oversized value is neither scanned nor echoed.
-func form(limit int, check func(string) []string) textRule {
+// newTextRule makes a rule from a maximum length and a check that returns problems, such as
+// validation.IsDNS1123Label. The length is checked first, so that an oversized value is neither
+// passed to check nor echoed in the error.
+func newTextRule(limit int, check func(string) []string) textRule {
 	return func(value string, path *field.Path) field.ErrorList {
 		if value == "" {
 			return nil
@@ -48,18 +49,18 @@ func form(limit int, check func(string) []string) textRule {
 }
 
 var (
-	dnsLabel     = form(maxLabelLength, validation.IsDNS1123Label)
-	dnsSubdomain = form(maxNameLength, validation.IsDNS1123Subdomain)
-	labelValue   = form(maxLabelLength, content.IsLabelValue)
-	portName     = form(15, validation.IsValidPortName)
+	dnsLabel     = newTextRule(maxLabelLength, validation.IsDNS1123Label)
+	dnsSubdomain = newTextRule(maxNameLength, validation.IsDNS1123Subdomain)
+	labelValue   = newTextRule(maxLabelLength, content.IsLabelValue)
+	portName     = newTextRule(15, validation.IsValidPortName)
 )
 
 func anyText(limit int) textRule {
-	return form(limit, func(string) []string { return nil })
+	return newTextRule(limit, func(string) []string { return nil })
 }
 
 func printable(limit int) textRule {
-	return form(limit, isPrintable)
+	return newTextRule(limit, isPrintable)
 }
 
 func isPrintable(value string) []string {
@@ -104,7 +105,7 @@ func optionalOneOf[T ~string](value T, path *field.Path, allowed ...T) field.Err
 	return oneOf(value, path, allowed...)
 }
 
-// each checks the items of a list, unless there are too many to be worth it.
+// each checks the items of a list. If there are more than limit, it reports only that.
 func each[T any](items []T, limit int, path *field.Path, check func(T, *field.Path) field.ErrorList) field.ErrorList {
 	if len(items) > limit {
 		return field.ErrorList{field.TooMany(path, len(items), limit)}

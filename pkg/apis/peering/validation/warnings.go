@@ -10,30 +10,32 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
-// WarningsForPeerEndpoint gives the canonical spelling of values in a valid peer that have another.
+// WarningsForPeerEndpoint warns of values in a valid peer that are not in canonical form, such as
+// 2001:DB8::1, and says how each is read.
 func WarningsForPeerEndpoint(peer *peering.PeerEndpoint) []string {
 	path := field.NewPath("spec")
 	return slices.Concat(
-		spellings(peer.Spec.Addresses, path.Child("addresses"), parseIP),
-		portSpelling(probePort(peer.Spec.Probe, path.Child("probe"))),
+		spellingWarnings(peer.Spec.Addresses, path.Child("addresses"), parseIP),
+		portSpellingWarning(probePort(peer.Spec.Probe, path.Child("probe"))),
 	)
 }
 
-// WarningsForLBBinding gives the canonical spelling of values in a valid binding that have another.
+// WarningsForLBBinding warns of values in a valid binding that are not in canonical form, such as
+// 192.0.2.7/24, and says how each is read.
 func WarningsForLBBinding(binding *peering.LBBinding) []string {
 	path := field.NewPath("spec")
 	warnings := slices.Concat(
-		spellings(binding.Spec.Addresses, path.Child("addresses"), parseIP),
-		spellings(binding.Spec.SourceRanges, path.Child("sourceRanges"), parseCIDR),
-		portSpelling(probePort(binding.Spec.HealthCheck, path.Child("healthCheck"))),
+		spellingWarnings(binding.Spec.Addresses, path.Child("addresses"), parseIP),
+		spellingWarnings(binding.Spec.SourceRanges, path.Child("sourceRanges"), parseCIDR),
+		portSpellingWarning(probePort(binding.Spec.HealthCheck, path.Child("healthCheck"))),
 	)
 	for i, port := range binding.Spec.Ports {
-		warnings = append(warnings, portSpelling(port.TargetPort, path.Child("ports").Index(i).Child("targetPort"))...)
+		warnings = append(warnings, portSpellingWarning(port.TargetPort, path.Child("ports").Index(i).Child("targetPort"))...)
 	}
 	return warnings
 }
 
-func spellings[T fmt.Stringer](values []string, path *field.Path, parse func(string, *field.Path) (T, *field.Error)) []string {
+func spellingWarnings[T fmt.Stringer](values []string, path *field.Path, parse func(string, *field.Path) (T, *field.Error)) []string {
 	var warnings []string
 	for i, value := range values {
 		if parsed, err := parse(value, path); err == nil && parsed.String() != value {
@@ -43,7 +45,7 @@ func spellings[T fmt.Stringer](values []string, path *field.Path, parse func(str
 	return warnings
 }
 
-func portSpelling(port *intstr.IntOrString, path *field.Path) []string {
+func portSpellingWarning(port *intstr.IntOrString, path *field.Path) []string {
 	if !isQuotedNumber(port) {
 		return nil
 	}
