@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -21,7 +22,7 @@ type addressTracker struct {
 	current localAddress
 	// lastAddresses is all the machine's addresses, from the last time that current was among them.
 	lastAddresses []localAddress
-	warned        bool
+	warnOnce      sync.Once
 }
 
 // waitForChange returns the next address, or an error when ctx ends.
@@ -45,10 +46,9 @@ func (t *addressTracker) waitForChange(ctx context.Context) (netip.Addr, error) 
 func (t *addressTracker) refresh(ctx context.Context) (netip.Addr, error) {
 	all, err := listAddresses()
 	if err != nil {
-		if !t.warned {
-			t.warned = true
+		t.warnOnce.Do(func() {
 			klog.FromContext(ctx).Error(err, "Cannot follow the machine's address, or tell it from a floating one; give --address, or under systemd add AF_NETLINK to RestrictAddressFamilies")
-		}
+		})
 		if t.current.ip().IsValid() {
 			return t.current.ip(), nil
 		}

@@ -22,7 +22,7 @@ type freezeDetector struct {
 	// confidence is 1 once the service is known to react, 0 at first, and -1 after it has been
 	// silent.
 	confidence int
-	warned     bool
+	warnOnce   sync.Once
 }
 
 func (d *freezeDetector) exchange(ctx context.Context, conn *net.TCPConn) error {
@@ -53,10 +53,9 @@ func (d *freezeDetector) halfClose(ctx context.Context, conn *net.TCPConn) ([]by
 		// Even a service that never reacts closes its connections when it exits. So after silence,
 		// only two reactions in a row show that it reacts.
 		d.confidence = -1
-		if !d.warned {
-			d.warned = true
+		d.warnOnce.Do(func() {
 			klog.FromContext(ctx).Info("The service has not reacted to a closed connection; until it does, only an http or grpc probe can tell that it is frozen")
-		}
+		})
 	}
 	return greeting[:n], nil
 }

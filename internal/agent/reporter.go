@@ -157,7 +157,7 @@ func (r *reporter) drain(ctx context.Context) error {
 
 // waitForPeer retries findPeer, because at boot the route to the server, its name in DNS, or the
 // object of --lease-only may still be missing. It returns nil if ctx ends first.
-func (r *reporter) waitForPeer(ctx context.Context) (*v1alpha1.PeerEndpoint, *probe.Prober) {
+func (r *reporter) waitForPeer(ctx context.Context) (peer *v1alpha1.PeerEndpoint, prober *probe.Prober) {
 	var logged time.Time
 	for {
 		peer, prober, err := r.findPeer(ctx)

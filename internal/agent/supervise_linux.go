@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"sync"
 	"syscall"
 
 	"k8s.io/klog/v2"
@@ -15,15 +16,10 @@ import (
 func supervise(ctx context.Context, r *reporter, command *process, signals *signals) int {
 	logger := klog.FromContext(ctx)
 	holding, release := context.WithCancel(ctx)
-	released := make(chan struct{})
-	go func() {
-		defer close(released)
-		r.run(holding)
-	}()
-	defer func() {
-		release()
-		<-released
-	}()
+	var reporting sync.WaitGroup
+	reporting.Go(func() { r.run(holding) })
+	defer reporting.Wait()
+	defer release()
 
 	var exited, suspended <-chan struct{}
 	if command != nil {

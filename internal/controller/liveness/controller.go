@@ -54,6 +54,7 @@ type Config struct {
 type Controller struct {
 	config  Config
 	queue   workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	peers   cache.TypedIndexer[*v1alpha1.PeerEndpoint]
 	synced  cache.InformerSynced
 	outages *outageTracker
 	// running counts the goroutines of the probes and the watches.
@@ -79,21 +80,20 @@ func New(config Config) (*Controller, error) {
 		lapses:  map[cache.ObjectName]lapse{},
 		probes:  map[cache.ObjectName]*runningProbe{},
 	}
-	informer := config.Peers.Informer()
-	if err := informer.AddIndexers(cache.Indexers{byUID: func(object any) ([]string, error) {
-		return []string{string(object.(*v1alpha1.PeerEndpoint).UID)}, nil
-	}}); err != nil {
+	informer := peeringinformers.ToTypedPeerEndpointInformer(config.Peers).TypedInformer()
+	c.peers = informer.GetTypedIndexer()
+	if err := informer.AddTypedIndexers(peeringinformers.PeerEndpointIndexers{
+		byUID: func(peer *v1alpha1.PeerEndpoint) ([]string, error) { return []string{string(peer.UID)}, nil },
+	}); err != nil {
 		return nil, err
 	}
-	registration, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc:    func(peer any) { c.peerChanged(nil, peer) },
-		UpdateFunc: c.peerChanged,
-		DeleteFunc: func(peer any) {
-			if tombstone, ok := peer.(cache.DeletedFinalStateUnknown); ok {
-				peer = tombstone.Obj
-			}
-			c.peerChanged(peer, nil)
+	registration, err := informer.AddTypedEventHandler(peeringinformers.PeerEndpointHandlerFuncs{
+		AddFunc: func(peer *v1alpha1.PeerEndpoint) { c.countAndEnqueue(peer, 1) },
+		UpdateFunc: func(before, after *v1alpha1.PeerEndpoint) {
+			c.countAndEnqueue(before, -1)
+			c.countAndEnqueue(after, 1)
 		},
+		DeleteFunc: func(deleted peeringinformers.DeletedPeerEndpoint) { c.countAndEnqueue(deleted.OptionalObj, -1) },
 	})
 	if err != nil {
 		return nil, err
@@ -102,17 +102,13 @@ func New(config Config) (*Controller, error) {
 	return c, nil
 }
 
-// peerChanged queues a peer and updates the gauge. before is nil for an addition, and after for a
-// deletion.
-func (c *Controller) peerChanged(before, after any) {
-	note := func(object any, count float64) {
-		if peer, ok := object.(*v1alpha1.PeerEndpoint); ok {
-			c.config.Metrics.countPeer(peer, count)
-			c.queue.Add(cache.MetaObjectToName(peer))
-		}
+// countAndEnqueue adds delta to the gauge of peers, and queues the peer. peer is nil after a deletion
+// of an object that the informer never had.
+func (c *Controller) countAndEnqueue(peer *v1alpha1.PeerEndpoint, delta float64) {
+	if peer != nil {
+		c.config.Metrics.countPeer(peer, delta)
+		c.queue.Add(cache.MetaObjectToName(peer))
 	}
-	note(before, -1)
-	note(after, 1)
 }
 
 // Run works until ctx ends, and returns once its workers and probes have stopped.
@@ -152,9 +148,9 @@ func (c *Controller) watchLeases(ctx context.Context) {
 }
 
 func (c *Controller) enqueueUID(uid types.UID) {
-	peers, _ := c.config.Peers.Informer().GetIndexer().ByIndex(byUID, string(uid))
+	peers, _ := c.peers.ByTypedIndex(byUID, string(uid))
 	for _, peer := range peers {
-		c.queue.Add(cache.MetaObjectToName(peer.(*v1alpha1.PeerEndpoint)))
+		c.queue.Add(cache.MetaObjectToName(peer))
 	}
 }
 

@@ -9,7 +9,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/validation/field"
-	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -88,10 +87,6 @@ func (s strategy) WarningsOnUpdate(ctx context.Context, obj, old runtime.Object)
 
 type statusStrategy struct {
 	strategy
-}
-
-func (statusStrategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
-	return restbase.ResetFields("metadata", "spec")
 }
 
 func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {

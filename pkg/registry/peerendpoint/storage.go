@@ -48,7 +48,6 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 		CreateStrategy:            main,
 		UpdateStrategy:            main,
 		DeleteStrategy:            main,
-		ResetFieldsStrategy:       main,
 		BeginCreate:               guard.beginCreate,
 		BeginUpdate:               guard.beginUpdate,
 		TableConvertor:            columns,

@@ -8,7 +8,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/validation/field"
-	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
@@ -89,14 +88,11 @@ type statusStrategy struct {
 	strategy
 }
 
-func (statusStrategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
-	return restbase.ResetFields("metadata", "spec")
-}
-
 func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
 	peer, old := obj.(*peering.PeerEndpoint), oldObj.(*peering.PeerEndpoint)
 	peer.Spec = old.Spec
-	// Labels choose a peer's balancers, so the right to write status must not reach them.
+	// Labels decide which bindings select a peer, so permission to write status must not change
+	// them.
 	metav1.ResetObjectMetaForStatus(peer, old)
 	setProbeTransition(peer.Status.Probe, old.Status.Probe, metav1.NowMicro())
 	deriveStatus(peer, old.Status.Conditions, metav1.Now())

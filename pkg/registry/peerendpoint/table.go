@@ -41,10 +41,7 @@ var columns = table.Convertor[*peering.PeerEndpoint]{
 		return string(ptr.Deref(p.Status.Probe, peering.ProbeStatus{}).Result)
 	}},
 	{Name: "Zone", Wide: true, Description: "The peer's failure domain, or else its machine's.", Cell: func(p *peering.PeerEndpoint) string {
-		if p.Spec.Zone == "" && p.Status.Instance != nil {
-			return p.Status.Instance.Zone
-		}
-		return p.Spec.Zone
+		return cmp.Or(p.Spec.Zone, ptr.Deref(p.Status.Instance, peering.InstanceStatus{}).Zone)
 	}},
 	{Name: "Node", Wide: true, Description: "The Node that the peer runs on.", Cell: func(p *peering.PeerEndpoint) string {
 		return p.Spec.NodeName

@@ -31,6 +31,11 @@ func (r Resource) ShortNames() []string { return []string{r.ShortName} }
 // Categories makes "kubectl get peering" list the resource.
 func (Resource) Categories() []string { return []string{"peering"} }
 
+// GetResetFields tells server-side apply that a write to the resource never changes status.
+func (Resource) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
+	return resetFields("status")
+}
+
 // Strategy is embedded in the strategy of each resource.
 type Strategy struct {
 	runtime.ObjectTyper
@@ -52,13 +57,8 @@ func (Strategy) AllowUnconditionalUpdate(context.Context) bool { return false }
 // Canonicalize does nothing: values are stored as they were written.
 func (Strategy) Canonicalize(runtime.Object) {}
 
-// GetResetFields returns status, which only its subresource may change.
-func (Strategy) GetResetFields() map[fieldpath.APIVersion]*fieldpath.Set {
-	return ResetFields("status")
-}
-
-// ResetFields names the top-level fields that a strategy discards from a write.
-func ResetFields(fields ...string) map[fieldpath.APIVersion]*fieldpath.Set {
+// resetFields names the top-level fields that a strategy discards from a write.
+func resetFields(fields ...string) map[fieldpath.APIVersion]*fieldpath.Set {
 	set := fieldpath.NewSet()
 	for _, name := range fields {
 		set.Insert(fieldpath.MakePathOrDie(name))

@@ -2,6 +2,7 @@
 package table
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	metatable "k8s.io/apimachinery/pkg/api/meta/table"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/utils/ptr"
 )
 
 // None is what kubectl shows for a missing value.
@@ -70,10 +72,7 @@ func (c Convertor[T]) row(obj runtime.Object, _ metav1.Object, name, age string)
 	}
 	narrow, rest := []any{name}, []any{age}
 	for _, column := range c {
-		cell := column.Cell(typed)
-		if cell == "" {
-			cell = None
-		}
+		cell := cmp.Or(column.Cell(typed), None)
 		if column.Wide {
 			rest = append(rest, cell)
 		} else {
@@ -99,8 +98,5 @@ func Join[T any](items []T, format func(T) string) string {
 
 // Condition returns the condition of the given type, or an empty one.
 func Condition(conditions []metav1.Condition, conditionType string) metav1.Condition {
-	if condition := meta.FindStatusCondition(conditions, conditionType); condition != nil {
-		return *condition
-	}
-	return metav1.Condition{}
+	return ptr.Deref(meta.FindStatusCondition(conditions, conditionType), metav1.Condition{})
 }
