@@ -17,37 +17,39 @@ import (
 )
 
 const (
-	// patience is how long a client waits for one replica.
-	patience   = time.Second
-	churnLabel = "churn"
+	// requestTimeout is how long a client waits for one replica.
+	requestTimeout = time.Second
+	churnLabel     = "churn"
 )
 
 // repeat calls step, with a replica picked at random, until ctx ends.
 func (c *cluster) repeat(ctx context.Context, random *rand.Rand, pause time.Duration, step func(context.Context, *framework.Client, int)) {
 	for n := 0; ctx.Err() == nil; n++ {
-		c.quiet.RLock()
-		// Not ctx: a request that is cut short may take effect after the checks have begun.
-		request, cancel := context.WithTimeout(context.Background(), patience)
+		c.pauseClients.RLock()
+		// The request does not use ctx, because a cancelled request could still take effect after the final
+		// checks have begun.
+		request, cancel := context.WithTimeout(context.Background(), requestTimeout)
 		step(request, c.replicas[random.IntN(len(c.replicas))].Direct, n)
 		cancel()
-		c.quiet.RUnlock()
+		c.pauseClients.RUnlock()
 		time.Sleep(pause)
 	}
 }
 
-// remove deletes with no retry, which could find the work of its own first attempt.
+// remove deletes without retrying. A retry could get NotFound because the first attempt worked, which would
+// look like a lost object.
 func remove(ctx context.Context, client *framework.Client, resource string) func(name string) error {
 	return func(name string) error {
 		return client.Peering.RESTClient().Delete().Namespace(namespace).Resource(resource).Name(name).MaxRetries(0).Do(ctx).Error()
 	}
 }
 
-// churn makes and removes peers and bindings, and adds annotations to one peer.
-// Each field belongs to the one client that writes it.
+// churn creates and deletes peers and bindings, and adds annotations to the peer "ledger". Each field has only
+// one goroutine that writes it, so there is no lock.
 type churn struct {
 	*cluster
-	peerPromises, bindingPromises promises
-	annotations                   []string
+	peerWrites, bindingWrites ackedWrites
+	annotations               []string
 }
 
 func newChurn(t *testing.T, c *cluster) *churn {
@@ -72,11 +74,11 @@ func (c *churn) peers(ctx context.Context, random *rand.Rand) {
 	c.repeat(ctx, random, 200*time.Millisecond, func(ctx context.Context, client *framework.Client, n int) {
 		peers, peer := client.Peering.PeerEndpoints(namespace), c.spare.Peer("web")
 		if random.IntN(2) == 0 {
-			// A port of its own tells it apart in HAProxy. No traffic is sent to it.
+			// A unique port identifies this peer in HAProxy. No traffic is sent to it.
 			peer.Labels["app"], peer.Spec.Ports[0].Port = churnLabel, int32(1+n%20000)
 		}
 		peer.Name, peer.Labels[churnLabel] = fmt.Sprint("churn-", n), ""
-		c.peerPromises.step(random, peer.Name, func() error {
+		c.peerWrites.step(random, peer.Name, func() error {
 			_, err := peers.Create(ctx, peer, metav1.CreateOptions{})
 			return err
 		}, remove(ctx, client, "peerendpoints"))
@@ -86,17 +88,18 @@ func (c *churn) peers(ctx context.Context, random *rand.Rand) {
 func (c *churn) bindings(ctx context.Context, random *rand.Rand) {
 	c.repeat(ctx, random, 500*time.Millisecond, func(ctx context.Context, client *framework.Client, n int) {
 		bindings := client.Peering.LBBindings(namespace)
-		// One with no peer shows if a change of leader makes a new balancer count as adopted.
+		// A binding that selects no peer would turn Degraded if a new leader mistook its balancer for an
+		// adopted one.
 		binding := framework.NewBinding(fmt.Sprint("churn-", n), []string{"web", churnLabel, "nobody"}[random.IntN(3)])
 		binding.Labels = map[string]string{churnLabel: ""}
-		c.bindingPromises.step(random, binding.Name, func() error {
+		c.bindingWrites.step(random, binding.Name, func() error {
 			_, err := bindings.Create(ctx, binding, metav1.CreateOptions{})
 			return err
 		}, remove(ctx, client, "lbbindings"))
 	})
 }
 
-// check wants every acknowledged write on every replica.
+// check verifies that every replica shows every acknowledged write.
 func (c *churn) check(t *testing.T) {
 	for _, replica := range c.replicas {
 		var peers []v1alpha1.PeerEndpoint
@@ -115,10 +118,10 @@ func (c *churn) check(t *testing.T) {
 		for _, binding := range bindings {
 			storedBindings = append(storedBindings, binding.ObjectMeta)
 		}
-		for _, write := range c.peerPromises.broken(storedPeers) {
+		for _, write := range c.peerWrites.missing(storedPeers) {
 			t.Errorf("%s lost an acknowledged write to peers: %s", replica.Name, write)
 		}
-		for _, write := range c.bindingPromises.broken(storedBindings) {
+		for _, write := range c.bindingWrites.missing(storedBindings) {
 			t.Errorf("%s lost an acknowledged write to bindings: %s", replica.Name, write)
 		}
 		for _, key := range c.annotations {
@@ -127,10 +130,10 @@ func (c *churn) check(t *testing.T) {
 			}
 		}
 	}
-	if len(c.annotations) == 0 || len(c.peerPromises.deleted) == 0 || len(c.bindingPromises.deleted) == 0 {
+	if len(c.annotations) == 0 || len(c.peerWrites.deleted) == 0 || len(c.bindingWrites.deleted) == 0 {
 		t.Error("some kind of write was never acknowledged")
 	}
-	t.Logf("%d patches were kept; %d peers and %d bindings came and went", len(c.annotations), len(c.peerPromises.deleted), len(c.bindingPromises.deleted))
+	t.Logf("%d patches were kept; %d peers and %d bindings came and went", len(c.annotations), len(c.peerWrites.deleted), len(c.bindingWrites.deleted))
 }
 
 func (c *churn) cleanUp(t *testing.T) {

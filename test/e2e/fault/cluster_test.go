@@ -27,19 +27,20 @@ const (
 	leaseDuration = 3 * time.Second
 )
 
-// machine is a process on a host of its own, which faults happen to.
+// machine is a process that faults can be injected into.
 type machine struct {
 	*framework.Process
 	// haproxy is set on a balancer host.
 	haproxy framework.HAProxy
 	// ready waits until the process works again.
 	ready func(testing.TB)
-	// cuts counts each cut and each healing, so it is odd while no client can reach the host.
+	// cuts goes up when the machine becomes unreachable and again when it is back, so it is odd during an
+	// outage.
 	cuts atomic.Int32
 }
 
-// cluster is three aggregated replicas on three etcd members, two HAProxy hosts, and
-// three agents behind the binding "web".
+// cluster is three aggregated replicas on three etcd members, two balancer hosts with HAProxy, and three
+// agents behind the binding "web".
 type cluster struct {
 	kube      *framework.KubeAPIServer
 	etcd      *framework.Etcd
@@ -54,8 +55,8 @@ type cluster struct {
 	mortal mortal
 
 	machines map[part][]*machine
-	// quiet holds the clients back while it is locked.
-	quiet sync.RWMutex
+	// pauseClients is locked to pause the clients. Each request takes the read lock.
+	pauseClients sync.RWMutex
 }
 
 func startCluster(t *testing.T) *cluster {
@@ -123,7 +124,8 @@ func (c *cluster) webAt(balancer *framework.Balancer) string {
 	return balancer.At(int(c.web.Spec.Ports[0].Port))
 }
 
-// openSession connects to an agent's backend, which unlike the spare never leaves.
+// openSession connects to an agent's backend. It avoids the spare backend, whose peers are deleted during the
+// test.
 func (c *cluster) openSession(t *testing.T, balancer *framework.Balancer) (session *framework.Session) {
 	framework.Eventually(t, "a connection to an agent's backend", func() error {
 		if session = framework.OpenSession(t, c.webAt(balancer)); session.Backend == c.spare.Name {
@@ -134,8 +136,8 @@ func (c *cluster) openSession(t *testing.T, balancer *framework.Balancer) (sessi
 	return session
 }
 
-// startTraffic sends requests through each balancer host. Only a fault that takes
-// that whole host from its clients excuses a failure.
+// startTraffic sends requests through each balancer host. A failed request is excused only if a fault made
+// that whole balancer host unreachable.
 func (c *cluster) startTraffic(t *testing.T) []*framework.Load {
 	var loads []*framework.Load
 	for i, balancer := range c.balancers {

@@ -34,8 +34,8 @@ func list(ctx context.Context, replica *framework.Server) ([]v1alpha1.PeerEndpoi
 	return peers.Items, bindings.Items, nil
 }
 
-// awaitConvergence waits until the agents and replicas are Ready, and each HAProxy
-// runs the balancers that the objects call for and no others.
+// awaitConvergence waits until the agents and replicas are Ready, and each HAProxy runs exactly the balancers
+// and backends that the bindings and peers describe.
 func (c *cluster) awaitConvergence(t *testing.T) {
 	t.Helper()
 	framework.Eventually(t, "every balancer to equal its plan", func() error {
@@ -66,7 +66,8 @@ func (c *cluster) awaitConvergence(t *testing.T) {
 
 		want := map[string][]string{}
 		for _, b := range bindings {
-			// The churned peers of the spare share its address and port, and count once.
+			// The short-lived peers of the spare backend share its address and port, so they count as one
+			// backend.
 			planned := slices.Compact(slices.Sorted(slices.Values(targets[b.Spec.PeerSelector.MatchLabels["app"]])))
 			if b.DeletionTimestamp != nil || !meta.IsStatusConditionTrue(b.Status.Conditions, v1alpha1.ConditionProgrammed) ||
 				meta.IsStatusConditionTrue(b.Status.Conditions, v1alpha1.ConditionDegraded) || int(b.Status.Backends.Ready) != len(planned) {

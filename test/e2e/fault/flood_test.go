@@ -22,7 +22,7 @@ import (
 
 const fillers = 200
 
-// This one is not parallel: it takes all the CPU there is.
+// This test is not parallel, because it uses all the CPU.
 func TestFaultFloodDoesNotStarveHeartbeats(t *testing.T) {
 	t.Run("Standalone", func(t *testing.T) {
 		server := framework.StartServer(t, framework.ServerOptions{})
@@ -31,8 +31,8 @@ func TestFaultFloodDoesNotStarveHeartbeats(t *testing.T) {
 	t.Run("Aggregated", func(t *testing.T) {
 		kube := framework.StartKubeAPIServer(t, framework.KubeOptions{})
 		server := framework.StartServer(t, framework.ServerOptions{Kube: kube})
-		// Priority and fairness exempts administrators. The flood passes the host by,
-		// whose own limits would spare the server.
+		// The flood uses an ordinary user, because priority and fairness exempts system:masters. It goes
+		// straight to the server, because the host cluster's own limits would shield it.
 		kube.Kubectl(t, "create", "clusterrolebinding", "flooder", "--clusterrole=cluster-admin", "--user=flooder")
 		config := rest.CopyConfig(kube.User(t, "flooder").Config)
 		config.Host, config.CAFile = server.URL(), server.Direct.Config.CAFile
@@ -84,7 +84,7 @@ func expectHeartbeatsThroughFlood(t *testing.T, server *framework.Server, floode
 		t.Errorf("want some requests served, some refused and no other answer; got %v", codes)
 	}
 
-	// A lease that was starved to the end shows only when the next heartbeat acquires it anew.
+	// If the flood made a lease lapse, that may show only when the next heartbeat acquires it again.
 	time.Sleep(leaseDuration)
 	if diff := cmp.Diff(before, awaitLeases()); diff != "" {
 		t.Errorf("the agents' leases changed (-before +after):\n%s", diff)

@@ -12,7 +12,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// leaseState is the whole of a lease, as clients can know it.
+// leaseState is everything that clients can observe about a lease.
 type leaseState struct {
 	holder   string
 	released bool
@@ -31,7 +31,7 @@ type leaseResult struct {
 	seen    leaseState
 }
 
-// refusal is the cause for which a lease must refuse a call, if there is one.
+// refusal returns the cause with which the server must refuse a call, or "" if it must accept it.
 func (s leaseState) refusal(call leaseCall) metav1.CauseType {
 	switch same := s.holder == call.holder; {
 	case same && call.sequence != 0 && call.sequence < s.sequence:
@@ -54,7 +54,8 @@ func (s leaseState) after(call leaseCall) []any {
 	next := call.leaseState
 	next.sequence = max(s.sequence, call.sequence)
 	if s.released == call.released {
-		// A renewal stores its sequence only after a lapse, which clients cannot time.
+		// A renewal stores its sequence only if the lease had lapsed. Clients cannot tell whether it had, so
+		// both states are possible.
 		return []any{s, next}
 	}
 	return []any{next}

@@ -40,7 +40,7 @@ type leaseHistory struct {
 	takeOvers  []takeOver
 }
 
-// takeOver is one that was acknowledged.
+// takeOver is a take-over that the server acknowledged.
 type takeOver struct {
 	peer, holder string
 	at           time.Time
@@ -75,7 +75,7 @@ func (h *leaseHistory) contend(ctx context.Context, random *mathrand.Rand) {
 		case dice == 2:
 			call = leaseCall{}
 		case dice == 3:
-			// The holder's first attempt, which its second has overtaken.
+			// Simulate the holder's first heartbeat arriving after its second.
 			call.sequence, call.takeOver = 1, true
 		}
 		if !h.send(ctx, client, name, call) {
@@ -84,9 +84,9 @@ func (h *leaseHistory) contend(ctx context.Context, random *mathrand.Rand) {
 	})
 }
 
-// revisit has the holders from just before a fault, and those since, renew at every
-// replica, and reads their leases. The contenders have moved on by now, so nobody else
-// would meet a replica's stale cache or a take-over that etcd has lost.
+// revisit sends a renewal to every replica for each holder that took a lease during a fault or just before it,
+// and then reads those leases. The contenders have moved on to other peers, so nothing else would notice a
+// replica's stale cache or a take-over that etcd has lost.
 func (h *leaseHistory) revisit(t *testing.T, since time.Time) (wait func()) {
 	h.mu.Lock()
 	before, _ := slices.BinarySearchFunc(h.takeOvers, since, func(o takeOver, at time.Time) int { return o.at.Compare(at) })
@@ -98,9 +98,9 @@ func (h *leaseHistory) revisit(t *testing.T, since time.Time) (wait func()) {
 	for _, replica := range h.replicas {
 		replicas.Go(func() {
 			for i, o := range takeOvers {
-				h.insist(t, replica, o.peer, leaseCall{leaseState: leaseState{holder: o.holder}})
+				h.sendUntilAnswered(t, replica, o.peer, leaseCall{leaseState: leaseState{holder: o.holder}})
 				if i+1 == len(takeOvers) || takeOvers[i+1].peer != o.peer {
-					h.insist(t, replica, o.peer, leaseCall{})
+					h.sendUntilAnswered(t, replica, o.peer, leaseCall{})
 				}
 			}
 		})
@@ -108,10 +108,10 @@ func (h *leaseHistory) revisit(t *testing.T, since time.Time) (wait func()) {
 	return replicas.Wait
 }
 
-// insist sends a call until it is answered, or the test has failed.
-func (h *leaseHistory) insist(t *testing.T, replica *framework.Server, name string, call leaseCall) {
+// sendUntilAnswered sends a call until it is answered, or the test has failed.
+func (h *leaseHistory) sendUntilAnswered(t *testing.T, replica *framework.Server, name string, call leaseCall) {
 	for deadline := time.Now().Add(framework.Timeout); !t.Failed(); time.Sleep(100 * time.Millisecond) {
-		ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
+		ctx, cancel := context.WithTimeout(t.Context(), 2*requestTimeout)
 		answered := h.send(ctx, replica.Direct, name, call)
 		cancel()
 		if answered {
@@ -149,7 +149,8 @@ func (h *leaseHistory) send(ctx context.Context, client *framework.Client, name 
 		// Only reads and revisits have no sequence, and neither can change the state.
 		return false
 	default:
-		// It may take effect at any later time, or after all the others, which is never.
+		// The outcome is unknown: the call may take effect at any later time. With no return time, the checker
+		// may also order it after all other calls, which is the same as never.
 		result.unknown, operation.Return = true, math.MaxInt64
 	}
 	operation.Output = result
@@ -164,7 +165,7 @@ func (h *leaseHistory) send(ctx context.Context, client *framework.Client, name 
 
 func (h *leaseHistory) check(t *testing.T) {
 	for i := range contestedPeers {
-		h.insist(t, h.replicas[i%len(h.replicas)], contested(i), leaseCall{})
+		h.sendUntilAnswered(t, h.replicas[i%len(h.replicas)], contested(i), leaseCall{})
 	}
 	var total, unknown int
 	refusals := map[metav1.CauseType]int{}

@@ -51,7 +51,7 @@ func (spaces) Read(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func TestFaultAbsurdRequestsAreRefused(t *testing.T) {
+func TestFaultOversizedRequestsAreRefused(t *testing.T) {
 	t.Parallel()
 	server := framework.StartServer(t, framework.ServerOptions{})
 	_, err := server.Peering.PeerEndpoints(namespace).Create(t.Context(), paddedPeer("a", 1000), metav1.CreateOptions{})
@@ -103,7 +103,7 @@ func TestFaultAbsurdRequestsAreRefused(t *testing.T) {
 		}
 		t.Logf("%s: %d for %v of CPU time, with a peak of %d MiB", name, code, used.Round(time.Millisecond), server.PeakMiB(t))
 	}
-	// One of these costs over 50 MiB to decode.
+	// Decoding one manyPorts request takes over 50 MiB.
 	var clients sync.WaitGroup
 	var refused atomic.Int32
 	for range 100 {

@@ -17,7 +17,7 @@ import (
 
 // hasReason returns a peer's Ready condition, and an error unless it has that reason.
 func hasReason(ctx context.Context, replica *framework.Server, name, reason string) (*metav1.Condition, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	peer, err := replica.Direct.Peering.PeerEndpoints(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
@@ -30,7 +30,7 @@ func hasReason(ctx context.Context, replica *framework.Server, name, reason stri
 	return ready, nil
 }
 
-// awaitReady returns since when a peer has been Ready.
+// awaitReady waits until a peer is Ready, and returns when it became so.
 func awaitReady(t *testing.T, replica *framework.Server, name string) time.Time {
 	t.Helper()
 	var ready *metav1.Condition
@@ -41,9 +41,9 @@ func awaitReady(t *testing.T, replica *framework.Server, name string) time.Time 
 	return ready.LastTransitionTime.Time
 }
 
-// watchLiving returns a check that the peers have been Ready ever since this call.
-// It goes by the time of their last transition, so it cannot miss a short expiry.
-func watchLiving(t *testing.T, replica *framework.Server, names ...string) (check func()) {
+// watchStaysReady returns a check that the peers have been Ready ever since this call. It compares their
+// lastTransitionTime, so it cannot miss a short expiry.
+func watchStaysReady(t *testing.T, replica *framework.Server, names ...string) (check func()) {
 	t.Helper()
 	since := map[string]time.Time{}
 	for _, name := range names {

@@ -16,7 +16,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// Every watch is on some member, so the test harms each of the three in turn.
+// A watch may be served by any etcd member, so the test injects a fault into each of the three in turn.
 func TestFaultOneBadEtcdMemberChangesNothing(t *testing.T) {
 	t.Parallel()
 	c := &cluster{machines: map[part][]*machine{}}
@@ -33,7 +33,7 @@ func TestFaultOneBadEtcdMemberChangesNothing(t *testing.T) {
 	startAgent("at-first", first)
 	startAgent("at-second", second)
 	mortal := startAgent("mortal", second)
-	checkLiving := watchLiving(t, second, "at-first", "at-second")
+	checkStayedReady := watchStaysReady(t, second, "at-first", "at-second")
 	expectExpiry := func(limit time.Duration) {
 		t.Helper()
 		mortal.Kill(t)
@@ -51,7 +51,8 @@ func TestFaultOneBadEtcdMemberChangesNothing(t *testing.T) {
 	leader := c.etcdLeader(t)
 	for _, step := range []struct {
 		fault
-		// limit is about twice what is usual. etcd's new leader gives every lease 3 s more.
+		// limit is about twice the usual time to expiry. It is longer when etcd's leader fails, because the
+		// new leader extends every lease by 3 s.
 		limit time.Duration
 	}{
 		{fault{sever, etcdMember, 1}, 6 * time.Second},
@@ -60,12 +61,12 @@ func TestFaultOneBadEtcdMemberChangesNothing(t *testing.T) {
 	} {
 		t.Log(step.fault)
 		index := (leader + step.index) % len(c.etcd.Members)
-		heal := c.inflict(t, step.harm, c.machines[etcdMember][index])
+		heal := c.inject(t, step.harm, c.machines[etcdMember][index])
 		expectExpiry(step.limit)
 		for _, replica := range replicas {
 			expectWorkingStorage(t, replica)
 		}
-		checkLiving()
+		checkStayedReady()
 		if got := strings.Count(first.Log()+second.Log(), `"Leading"`); got != 1 {
 			t.Fatalf("there have been %d terms of leadership, want 1", got)
 		}
@@ -81,7 +82,7 @@ func TestFaultOneBadEtcdMemberChangesNothing(t *testing.T) {
 	// The last member is still cut off. A replica starts, and takes the lead, without it.
 	third := framework.StartServer(t, framework.ServerOptions{Join: first})
 	expectWorkingStorage(t, third)
-	checkLiving()
+	checkStayedReady()
 	first.Stop(t)
 	framework.Within(t, 4*time.Second, "another leader", func() error {
 		if !second.Leads(t) && !third.Leads(t) {
@@ -92,10 +93,10 @@ func TestFaultOneBadEtcdMemberChangesNothing(t *testing.T) {
 	expectExpiry(8 * time.Second)
 }
 
-// expectWorkingStorage makes enough calls to meet every member, and retries none.
+// expectWorkingStorage makes enough calls to reach every etcd member, and retries none.
 func expectWorkingStorage(t *testing.T, replica *framework.Server) {
 	t.Helper()
-	// Shorter than the 7 s after which a member gives a call up by itself.
+	// This is shorter than the 7 s after which an etcd member times a call out by itself.
 	ctx, cancel := context.WithTimeout(t.Context(), 6*time.Second)
 	defer cancel()
 	peers := replica.Direct.Peering.PeerEndpoints(namespace)
@@ -104,7 +105,7 @@ func expectWorkingStorage(t *testing.T, replica *framework.Server) {
 		peer.GenerateName = "written-"
 		peer, err := peers.Create(ctx, peer, metav1.CreateOptions{})
 		framework.Must(t, err)
-		// The watch cache answers this once its own watch has brought the write.
+		// The watch cache can answer this only after its etcd watch has delivered the write.
 		list, err := peers.List(ctx, metav1.ListOptions{ResourceVersion: peer.ResourceVersion, ResourceVersionMatch: metav1.ResourceVersionMatchNotOlderThan})
 		framework.Must(t, err)
 		if !slices.ContainsFunc(list.Items, func(p v1alpha1.PeerEndpoint) bool { return p.Name == peer.Name }) {

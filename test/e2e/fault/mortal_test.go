@@ -17,13 +17,14 @@ import (
 const (
 	mortalName   = "mortal"
 	survivorName = "survivor"
-	// leaveLimit allows for an election in etcd (3 s), a new leading replica (7 s) and its grace (3 s).
+	// leaveLimit allows for an election in etcd (3 s), a change of leader (7 s) and the new leader's grace
+	// period for leases (3 s).
 	leaveLimit = 20 * time.Second
 )
 
-// mortal is a backend that dies with its agent in every round. It has a binding of its
-// own, since its death may fail requests. The survivor beside it keeps that binding from
-// losing every peer, and so from keeping the dead one.
+// mortal is a backend that is killed with its agent in every round. It has its own binding, because its death
+// may fail requests. That binding also has the peer "survivor", because a binding that loses all its peers
+// keeps them as backends.
 type mortal struct {
 	backend *framework.Backend
 	agent   *framework.Process
@@ -40,7 +41,7 @@ func (c *cluster) startMortal(t *testing.T) {
 	awaitReady(t, c.replicas[0], mortalName)
 }
 
-// kill ends the agent first, so that only the lease can tell of the death.
+// kill ends the agent first, so that it cannot report the failure and only the lease's expiry reveals it.
 func (m *mortal) kill(t *testing.T) {
 	m.agent.Kill(t)
 	m.backend.Close()
@@ -53,7 +54,8 @@ func (m *mortal) revive(t *testing.T, replica *framework.Server) {
 	awaitReady(t, replica, mortalName)
 }
 
-// expectDeadToLeave waits until every replica and HAProxy knows, except on the harmed machines.
+// expectDeadToLeave waits until every replica shows the mortal peer as expired and no HAProxy sends to it. It
+// skips the machines in harmed.
 func (c *cluster) expectDeadToLeave(t *testing.T, harmed []*machine) {
 	t.Helper()
 	start, address := time.Now(), framework.HostPort(c.mortal.backend.Address, c.mortal.backend.Port)

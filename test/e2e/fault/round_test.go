@@ -27,15 +27,16 @@ const (
 type harm string
 
 const (
-	// kill and freeze touch one process: on a balancer host, peer-balancer.
+	// kill and freeze affect one process. On a balancer host that is peer-balancer, and HAProxy keeps running.
 	kill   harm = "kill"
 	freeze harm = "freeze"
-	// crash and stall are the same for a whole balancer host, with its HAProxy.
+	// crash kills, and stall freezes, both peer-balancer and HAProxy on a balancer host.
 	crash harm = "crash"
 	stall harm = "stall"
 	// partition cuts a machine off from everything.
 	partition harm = "partition"
-	// sever cuts it off from the etcd members alone, so it can still give wrong answers.
+	// sever cuts a machine off from the etcd members only. Clients still reach it, so it could give them wrong
+	// answers.
 	sever harm = "sever"
 )
 
@@ -50,11 +51,11 @@ type fault struct {
 
 func (f fault) String() string { return fmt.Sprintf("%s:%s+%d", f.harm, f.part, f.index) }
 
-// round is faults that hold at once.
+// round is a set of faults that are in effect at the same time.
 type round struct {
-	faults []fault
-	hold   time.Duration
-	// depose has the hold begin only once another replica leads.
+	faults   []fault
+	duration time.Duration
+	// depose starts the duration only once another replica has become the leader.
 	depose bool
 }
 
@@ -68,17 +69,17 @@ func (r round) count(p part) (n int) {
 	return n
 }
 
-// outlastsTheDead tells whether the faults hold until the dead backend has left. That
-// takes a quorum of etcd and one replica. Short rounds stay short, unless they sever a
-// member, which is the fault that etcd's clients cannot see.
-func (r round) outlastsTheDead() bool {
+// waitsForExpiry reports whether the faults stay in effect until the dead backend has left the balancers. That
+// needs an etcd quorum and one replica. Short rounds do not wait, unless they sever an etcd member, which is
+// the one fault that etcd's clients cannot detect.
+func (r round) waitsForExpiry() bool {
 	seversMember := slices.ContainsFunc(r.faults, func(f fault) bool { return f.harm == sever && f.part == etcdMember })
-	return r.count(etcdMember) <= 1 && r.count(serverReplica) <= 2 && (r.hold > leaseDuration || seversMember)
+	return r.count(etcdMember) <= 1 && r.count(serverReplica) <= 2 && (r.duration > leaseDuration || seversMember)
 }
 
-// hidesTheLeader tells whether both other replicas fail, and not both by refusing connections.
-// An agent that tries them in turn needs more than its lease to reach the leader, which has
-// seen no outage and gives no grace. docs/high-availability.md states this limit.
+// hidesTheLeader reports whether both followers fail, and at least one does so silently instead of refusing
+// connections. An agent that tries them in turn then needs longer than its lease to reach the leader. The
+// leader has seen no outage, so it gives no grace period. docs/high-availability.md states this limit.
 func (r round) hidesTheLeader() bool {
 	var followers, silent int
 	for _, f := range r.faults {
@@ -91,7 +92,7 @@ func (r round) hidesTheLeader() bool {
 	return r.count(serverReplica) == 2 && followers == 2 && silent > 0
 }
 
-// play does the harm, undoes it, and waits until all is as it should be again.
+// play injects a round's faults, heals them, and checks that the cluster recovers.
 func (c *cluster) play(t *testing.T, r round, agent *framework.Process, leases *leaseHistory) {
 	var sessions []*framework.Session
 	for _, balancer := range c.balancers {
@@ -106,29 +107,29 @@ func (c *cluster) play(t *testing.T, r round, agent *framework.Process, leases *
 			living = append(living, backend.Name)
 		}
 	}
-	checkLiving := watchLiving(t, c.replicas[0], living...)
+	checkStayedReady := watchStaysReady(t, c.replicas[0], living...)
 
 	began := time.Now()
-	t.Logf("%s %v for %v, counting from %v", began.Format(time.StampMilli), r.faults, r.hold, first)
+	t.Logf("%s %v for %v, counting from %v", began.Format(time.StampMilli), r.faults, r.duration, first)
 	var healings []func()
 	var harmed []*machine
 	for _, f := range r.faults {
 		machines := c.machines[f.part]
 		m := machines[(first[f.part]+f.index)%len(machines)]
-		healings, harmed = append(healings, c.inflict(t, f.harm, m)), append(harmed, m)
+		healings, harmed = append(healings, c.inject(t, f.harm, m)), append(harmed, m)
 	}
 	c.mortal.kill(t)
-	// Its successor has to take the lease over in the midst of all that.
+	// The restarted agent has to take its lease over while the faults are in effect.
 	agent.Kill(t)
 	agent.Start(t)
 	if r.depose {
 		framework.Leader(t, slices.DeleteFunc(slices.Clone(c.replicas), func(s *framework.Server) bool { return s == leader })...)
 	}
-	held := time.After(r.hold)
-	if r.outlastsTheDead() {
+	elapsed := time.After(r.duration)
+	if r.waitsForExpiry() {
 		c.expectDeadToLeave(t, harmed)
 	}
-	<-held
+	<-elapsed
 
 	for _, heal := range healings {
 		heal()
@@ -140,14 +141,15 @@ func (c *cluster) play(t *testing.T, r round, agent *framework.Process, leases *
 	ready := time.Now()
 	c.expectDeadToLeave(t, nil)
 	c.mortal.revive(t, c.replicas[0])
-	// Now, before a later change of leader repairs what this round has left wrong.
-	c.quiet.Lock()
-	defer c.quiet.Unlock()
+	// Check convergence in every round, because a later change of leader could repair a mistake and so hide
+	// it.
+	c.pauseClients.Lock()
+	defer c.pauseClients.Unlock()
 	c.awaitConvergence(t)
-	t.Logf("held for %v, ready after %v, converged after %v", healed.Sub(began).Round(time.Millisecond), ready.Sub(healed).Round(time.Millisecond), time.Since(healed).Round(time.Millisecond))
+	t.Logf("the faults lasted %v, ready after %v, converged after %v", healed.Sub(began).Round(time.Millisecond), ready.Sub(healed).Round(time.Millisecond), time.Since(healed).Round(time.Millisecond))
 
 	if !r.hidesTheLeader() {
-		checkLiving()
+		checkStayedReady()
 	}
 	for i, session := range sessions {
 		if !slices.Contains(r.faults, fault{crash, balancerHost, i}) {
@@ -157,7 +159,7 @@ func (c *cluster) play(t *testing.T, r round, agent *framework.Process, leases *
 	}
 }
 
-func (c *cluster) inflict(t *testing.T, harm harm, m *machine) (heal func()) {
+func (c *cluster) inject(t *testing.T, harm harm, m *machine) (heal func()) {
 	switch harm {
 	case kill:
 		m.Kill(t)
@@ -166,7 +168,7 @@ func (c *cluster) inflict(t *testing.T, harm harm, m *machine) (heal func()) {
 		m.Freeze(t)
 		return func() { m.Resume(t) }
 	case crash:
-		// It is back when its HAProxy is, which ready waits for.
+		// m.ready counts the end of this outage, once HAProxy is back.
 		m.cuts.Add(1)
 		m.Kill(t)
 		framework.Must(t, m.haproxy.Signal(syscall.SIGKILL))
@@ -202,7 +204,7 @@ func (c *cluster) awaitMachines(t *testing.T) {
 	for _, part := range []part{balancerHost, etcdMember, hostCluster, serverReplica} {
 		for _, m := range c.machines[part] {
 			if !m.Running() {
-				// On a busy machine the host can take longer to start than a replica waits for it.
+				// On a busy machine, kube-apiserver can take longer to start than a replica waits for it.
 				if log := strings.TrimSpace(m.Log()); !strings.HasPrefix(log[strings.LastIndex(log, "\n")+1:], "Error: cannot reach the host") {
 					t.Fatalf("%s ended by itself", m.Name)
 				}

@@ -23,18 +23,18 @@ var (
 
 const faultsPerRound = 3
 
-// newSchedule deals faults from shuffled decks, and ends with every replica, every
-// etcd member and the host down for three lease durations.
+// newSchedule shuffles the faults into rounds. The last round takes down every replica, every etcd member and
+// the host cluster for three lease durations.
 func newSchedule(random *rand.Rand, rounds int) []round {
 	var schedule []round
 	for len(schedule) < rounds {
 		for faults := range slices.Chunk(newDeck(random), faultsPerRound) {
-			hold := time.Second + time.Duration(random.Int64N(int64(7*time.Second)))
-			schedule = append(schedule, round{faults: faults, hold: hold.Round(10 * time.Millisecond)})
+			duration := time.Second + time.Duration(random.Int64N(int64(7*time.Second)))
+			schedule = append(schedule, round{faults: faults, duration: duration.Round(10 * time.Millisecond)})
 		}
 	}
 
-	outage := round{faults: []fault{{harm: []harm{kill, freeze}[random.IntN(2)], part: hostCluster}}, hold: 3 * leaseDuration}
+	outage := round{faults: []fault{{harm: []harm{kill, freeze}[random.IntN(2)], part: hostCluster}}, duration: 3 * leaseDuration}
 	for i := range 3 {
 		outage.faults = append(outage.faults, fault{basicHarms[random.IntN(3)], etcdMember, i}, fault{basicHarms[random.IntN(3)], serverReplica, i})
 	}
@@ -46,7 +46,7 @@ func newDeck(random *rand.Rand) []fault {
 	deck := []fault{
 		{kill, hostCluster, 0}, {freeze, hostCluster, 0},
 		{crash, balancerHost, random.IntN(2)}, {stall, balancerHost, random.IntN(2)},
-		// Of the members only the leader answers keep-alives by itself.
+		// etcd's leader answers lease keep-alives itself and its followers forward them, so sever one of each.
 		{sever, etcdMember, 0}, {sever, etcdMember, 1 + random.IntN(2)},
 		{sever, serverReplica, random.IntN(3)},
 	}
@@ -73,12 +73,12 @@ func clash(faults []fault) bool {
 	return false
 }
 
-// withLongOutage has the replicas run without etcd for over a minute, which is long
-// enough for their connections to be given up and their backoff to reach its limit.
+// withLongOutage adds a round in which etcd is down for over a minute. That is long enough for the replicas to
+// give up their connections and reach their maximum backoff.
 func withLongOutage(schedule []round, random *rand.Rand) []round {
-	outage := round{hold: 61 * time.Second}
+	outage := round{duration: 61 * time.Second}
 	for i := range 3 {
-		// No partition: after one this long etcd's members take most of a minute to find each other.
+		// Do not partition: after so long a partition, etcd's members take most of a minute to reconnect.
 		outage.faults = append(outage.faults, fault{[]harm{kill, freeze}[random.IntN(2)], etcdMember, i})
 	}
 	return append([]round{outage}, schedule...)
@@ -86,7 +86,7 @@ func withLongOutage(schedule []round, random *rand.Rand) []round {
 
 func TestFaultSchedule(t *testing.T) {
 	t.Parallel()
-	// First, since a panic or a timeout runs no cleanup.
+	// Log this first, because a panic or a timeout runs no cleanup.
 	t.Logf("to run this again: make soak SEEDS=%d FAULT_ROUNDS=%d", *seed, *rounds)
 	random := rand.New(rand.NewPCG(*seed, 0))
 	schedule := newSchedule(random, *rounds)
@@ -112,11 +112,11 @@ func TestFaultSchedule(t *testing.T) {
 		c.play(t, round, c.agents[random.IntN(len(c.agents))], leases)
 	}
 
-	// A kill would take a leak with it, so from here on the processes stay.
+	// The remaining rounds kill no replica, because a restart would hide a leak.
 	settled := c.measureProcesses(t)
 	t.Logf("processes: %+v", settled)
 	for _, i := range random.Perm(3) {
-		deposition := round{faults: []fault{{[]harm{freeze, partition, sever}[i], serverReplica, 0}}, depose: true, hold: 500 * time.Millisecond}
+		deposition := round{faults: []fault{{[]harm{freeze, partition, sever}[i], serverReplica, 0}}, depose: true, duration: 500 * time.Millisecond}
 		c.play(t, deposition, c.agents[random.IntN(len(c.agents))], leases)
 		t.Logf("processes: %+v", c.measureProcesses(t))
 	}

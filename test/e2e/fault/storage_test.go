@@ -113,7 +113,8 @@ func TestFaultKillDuringWrites(t *testing.T) {
 
 func TestFaultFullDisk(t *testing.T) {
 	t.Parallel()
-	// etcd reserves two log files of 64 MB. The mount is in the tests' own namespace.
+	// The disk must fit the two 64 MB WAL files that etcd preallocates. The mount is in the tests' own mount
+	// namespace.
 	disk := framework.TempDir(t)
 	framework.Must(t, unix.Mount("tmpfs", disk, "tmpfs", 0, "size=160m"))
 	t.Cleanup(func() { _ = unix.Unmount(disk, unix.MNT_DETACH) })

@@ -19,28 +19,29 @@ import (
 // processUsage is summed over the replicas, since any may lead, and over the balancer hosts.
 type processUsage struct {
 	Goroutines, Descriptors, BalancerDescriptors int
-	// LoopGoroutines leaves out those of connections and streams, whose number swings by dozens.
+	// LoopGoroutines excludes the goroutines of connections and streams, whose number varies by dozens.
 	LoopGoroutines int
 }
 
-// usage is what the system holds when it is at rest.
+// usage is the resources that the system uses when idle.
 type usage struct {
 	processUsage
 	HAProxyWorkers                  int
 	EtcdKeys, EtcdLeases, EtcdBytes int64
 }
 
-var ofConnection = regexp.MustCompile(`net/http|grpc|^context\.|NewStreamWatcher`)
+var connectionGoroutine = regexp.MustCompile(`net/http|grpc|^context\.|NewStreamWatcher`)
 
 func (c *cluster) measureProcesses(t *testing.T) (u processUsage) {
 	t.Helper()
 	for _, replica := range c.replicas {
-		// First, since the first scrape opens connections to etcd that stay.
+		// Scrape before counting anything else, because the first scrape opens connections to etcd that stay
+		// open.
 		u.Goroutines += int(replica.Metric(t, "go_goroutines"))
 		stacks, err := replica.Direct.Peering.RESTClient().Get().AbsPath("/debug/pprof/goroutine").Param("debug", "2").Timeout(framework.Timeout).DoRaw(t.Context())
 		framework.Must(t, err)
 		for line := range strings.Lines(string(stacks)) {
-			if creator, ok := strings.CutPrefix(line, "created by "); ok && !ofConnection.MatchString(creator) {
+			if creator, ok := strings.CutPrefix(line, "created by "); ok && !connectionGoroutine.MatchString(creator) {
 				u.LoopGoroutines++
 			}
 		}
@@ -73,8 +74,8 @@ func (c *cluster) measure(t *testing.T) usage {
 	return u
 }
 
-// within allows for idle connections, and in etcd for the ledger and the records of
-// the contested leases. The margins do not grow with the length of the schedule.
+// within returns an error if usage has grown by more than a fixed margin, however long the schedule was. The
+// margins allow for idle connections, and in etcd for the peer "ledger" and the contested leases.
 func (u usage) within(before usage) error {
 	if u.Goroutines > before.Goroutines+150 || u.Descriptors > before.Descriptors+30 || u.BalancerDescriptors > before.BalancerDescriptors+10 ||
 		u.HAProxyWorkers > before.HAProxyWorkers ||
@@ -84,8 +85,9 @@ func (u usage) within(before usage) error {
 	return nil
 }
 
-// near compares the same processes, three changes of leader apart. Just after an outage
-// some loops may still be backing off, so what was needed at the start is allowed too.
+// near returns an error if the same processes use more than they did three changes of leader ago. before was
+// measured just after an outage, when some loops may not have restarted yet, so the usage at the start is
+// allowed too.
 func (u processUsage) near(before, start processUsage) error {
 	if u.LoopGoroutines > max(before.LoopGoroutines, start.LoopGoroutines)+15 || u.Descriptors > max(before.Descriptors, start.Descriptors)+12 ||
 		u.BalancerDescriptors > max(before.BalancerDescriptors, start.BalancerDescriptors)+5 {
