@@ -22,9 +22,9 @@ import (
 type scenario struct {
 	size    int
 	latency time.Duration
-	// tuned gives the service controller 32 workers and no rate limit, which are our defaults.
+	// tuned gives the service controller 32 workers and no rate limit, to match our defaults.
 	tuned bool
-	// burst is how many Nodes join at once in the end.
+	// burst is how many Nodes join at once in the last step.
 	burst int
 }
 
@@ -97,7 +97,7 @@ func (s scenario) through(start func(*testing.T, scenario, *framework.KubeAPISer
 
 // create returns the time from the first request until a watcher has seen every address.
 func (s scenario) create(t *testing.T, c controller) time.Duration {
-	// A server ends a watch that falls behind.
+	// Use a retrying watcher, because a server ends a watch that falls behind.
 	watcher, err := watchtools.NewRetryWatcherWithContext(t.Context(), c.version, &cache.ListWatch{WatchFuncWithContext: c.watch})
 	framework.Must(t, err)
 	defer watcher.Stop()

@@ -18,7 +18,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/recordingcloud"
 )
 
-// controller is a running program that makes balancers, and the way to ask it for one.
+// controller is a running program that creates balancers, with functions to request and watch them.
 type controller struct {
 	*framework.Process
 	create     func(name string) error
@@ -26,7 +26,7 @@ type controller struct {
 	watch      cache.WatchFuncWithContext
 	hasAddress func(runtime.Object) bool
 
-	// The rest is nil for the peer, which does not report on Nodes.
+	// These are nil for Kubernetes' service controller, whose Services do not report their Nodes.
 	api           *rest.Config
 	checkReported func(nodes int) error
 }
@@ -35,7 +35,7 @@ func cloudFlags(configFile string) []string {
 	return []string{"--cloud-provider=" + recordingcloud.Name, "--cloud-config=" + configFile}
 }
 
-// bindings reaches the server as users do, through the host's APIService.
+// bindings starts our server, and calls it as users do: through the host cluster's APIService.
 func bindings(t *testing.T, _ scenario, kube *framework.KubeAPIServer, cloudConfig string) controller {
 	server := framework.StartServer(t, framework.ServerOptions{Kube: kube, Path: framework.Build(t, "./examples/custom-cloud"), Flags: cloudFlags(cloudConfig)})
 	client := peeringClient(kube.Config).PeeringV1alpha1().LBBindings(namespace)

@@ -21,11 +21,12 @@ const (
 	streams = 4
 	mebi    = 1 << 20
 
-	// A client's byte asks the backend for that byte back and a close, or for a mebibyte.
+	// A client sends one of these bytes. The backend answers ping with that byte and closes, and download with
+	// a mebibyte.
 	ping, download = 'p', 'd'
 )
 
-// balancer is a data plane that is running. Only ours has an API.
+// balancer is a running load balancer. api is nil for plain HAProxy.
 type balancer struct {
 	address string
 	process *framework.Process
@@ -39,7 +40,7 @@ func startProxy(t *testing.T, backendPort int) balancer {
 	return balancer{address: listen(t, server), process: server.Process, api: server.Direct.Config}
 }
 
-// startHAProxy runs HAProxy at its best: no log, no checks, and splicing.
+// startHAProxy runs HAProxy in its fastest configuration: no log, no health checks, and splicing.
 func startHAProxy(t *testing.T, backendPort int) balancer {
 	address := framework.HostPort(framework.Loopback, framework.FreePort())
 	config := framework.WriteFile(t, "haproxy.cfg", fmt.Sprintf(`global

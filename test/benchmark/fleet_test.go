@@ -37,7 +37,7 @@ func fleet(size int) func(*testing.T) figures {
 		server := framework.StartServer(t, framework.ServerOptions{
 			Path: framework.Build(t, "./examples/custom-cloud"), Flags: []string{"--cloud-provider=" + recordingcloud.Name},
 		})
-		authority, err := pki.Load(server.PKI(""), pki.PeerRole)
+		ca, err := pki.Load(server.PKI(""), pki.PeerRole)
 		framework.Must(t, err)
 		group := func(n int) labels.Set { return labels.Set{"group": fmt.Sprint(n)} }
 		forEach(t, size/peersPerBinding, func(n int) error {
@@ -57,13 +57,13 @@ func fleet(size int) func(*testing.T) figures {
 			peer.Labels = group(n / peersPerBinding)
 			peer.Spec.Addresses[0] = netip.AddrFrom4([4]byte{127, 1, byte(n >> 8), byte(n)}).String()
 			peer.Spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: leaseSeconds}
-			pair, err := authority.Issue(pki.Peer{Namespace: namespace, Name: peer.Name, Labels: peer.Labels}.Subject(), time.Hour)
+			pair, err := ca.Issue(pki.Peer{Namespace: namespace, Name: peer.Name, Labels: peer.Labels}.Subject(), time.Hour)
 			framework.Must(t, err)
 			config := rest.AnonymousClientConfig(server.Config)
 			config.CertData, config.KeyData = pair.Cert, pair.Key
 			_, err = runHeartbeat(t.Context(), &running, config, peer)
 			framework.Must(t, err)
-			// Peers come a few at a time, as machines do.
+			// Limit how many peers join at once, as in a real fleet.
 			for ; n-int(joined.Load()) >= clients; time.Sleep(time.Millisecond) {
 				if time.Now().After(deadline) {
 					t.Fatalf("only %d peers became Ready in %v", joined.Load(), joinTimeout)
@@ -89,7 +89,7 @@ func fleet(size int) func(*testing.T) figures {
 		renewed, cpu := renewals(), processes{server.Process}.cpu(t)
 		time.Sleep(fleetDuration)
 		cpu = processes{server.Process}.cpu(t) - cpu
-		// A server that fell behind would have spent less, and must not pass for that.
+		// A server that fell behind on renewals would use less CPU, which must not count as a good result.
 		if renewed = renewals() - renewed; renewed < 0.98*float64(size)*fleetDuration.Seconds()/(leaseSeconds/3) {
 			t.Errorf("%d peers renewed only %.0f times in %v", size, renewed, fleetDuration)
 		}
@@ -101,7 +101,7 @@ func fleet(size int) func(*testing.T) figures {
 	}
 }
 
-// followFleet counts how often peers have become Ready, and ceased to be.
+// followFleet counts how often a peer became Ready, and how often one stopped being Ready.
 func followFleet(t *testing.T, server *framework.Server) (joined, lost *atomic.Int64) {
 	joined, lost = new(atomic.Int64), new(atomic.Int64)
 	ready := func(object any) bool {

@@ -3,16 +3,16 @@
 package benchmark_test
 
 var experiments = []experiment{
-	{name: "renewals", ours: ourRenewals, peer: leaseUpdates, rows: []row{
+	{name: "renewals", ours: ourRenewals, baseline: leaseUpdates, rows: []row{
 		{name: "renew-direct", unit: "/s", goal: atLeast(3)},
 		{name: "renew-revisions", unit: "revisions", goal: none},
 		{name: "renew-aggregated", unit: "/s", goal: atLeast(2)},
 	}},
-	{name: "100 balancers", ours: slowCloud.through(bindings), peer: slowCloud.through(serviceController), rows: []row{
+	{name: "100 balancers", ours: slowCloud.through(bindings), baseline: slowCloud.through(serviceController), rows: []row{
 		{name: "create-100", unit: "ms", goal: faster(15)},
 		{name: "join-100", unit: "ms", goal: faster(10)},
 	}},
-	{name: "1000 balancers", ours: instantCloud.through(bindings), peer: instantCloud.through(serviceController), rows: []row{
+	{name: "1000 balancers", ours: instantCloud.through(bindings), baseline: instantCloud.through(serviceController), rows: []row{
 		{name: "create-1000", unit: "ms", goal: faster(2)},
 		{name: "join-1000", unit: "ms", goal: faster(3)},
 		{name: "burst-cpu", unit: "s", goal: atMost(0.1)},
@@ -21,17 +21,17 @@ var experiments = []experiment{
 	{name: "reaction", ours: reaction, rows: []row{
 		{name: "reaction-p99", unit: "ms", goal: under(50)},
 	}},
-	{name: "fleet", ours: fleet(10000), peer: fleet(1000), once: true, rows: []row{
+	{name: "fleet", ours: fleet(10000), baseline: fleet(1000), once: true, rows: []row{
 		{name: "fleet-expiries", unit: "peers", goal: none},
 		{name: "fleet-peak", unit: "MiB", goal: under(1024)},
 		{name: "fleet-memory", unit: "MiB", goal: atMost(12)},
 		{name: "fleet-cpu", unit: "s", goal: atMost(12)},
 	}},
-	{name: "data plane", ours: dataPlane(startProxy), peer: dataPlane(startHAProxy), rows: []row{
+	{name: "data plane", ours: dataPlane(startProxy), baseline: dataPlane(startHAProxy), rows: []row{
 		{name: "proxy-throughput", unit: "MiB/s", goal: atLeast(0.8)},
 		{name: "proxy-connections", unit: "/s", goal: atLeast(0.8)},
 	}},
-	{name: "mixed versions", ours: ourRerouting, peer: kubeRerouting, rows: []row{
+	{name: "mixed versions", ours: ourRerouting, baseline: kubeRerouting, rows: []row{
 		{name: "reroute-latency", unit: "ms", goal: atMost(1)},
 	}},
 }

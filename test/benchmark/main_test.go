@@ -1,6 +1,7 @@
 //go:build e2e && benchmark
 
-// Package benchmark_test measures this project beside its peers. Run it with `make bench`.
+// Package benchmark_test measures this project against a baseline, such as Kubernetes or HAProxy. The printed
+// table calls the baseline PEER. Run it with `make bench`.
 package benchmark_test
 
 import (
@@ -31,15 +32,15 @@ func TestMain(m *testing.M) {
 	framework.Main(m)
 }
 
-// figures are what one run of one side measured, by the names that rows use.
+// figures are the measurements from one run of one side, keyed by row name.
 type figures map[string]float64
 
-// experiment is work that each side does in turn, on programs started afresh.
+// experiment is a workload that our side and the baseline each run in turn, on newly started programs.
 type experiment struct {
 	name string
-	// peer is nil if the goals are absolute.
-	ours, peer func(*testing.T) figures
-	// once is set if a single round takes minutes.
+	// baseline is nil if the goals are absolute numbers and not ratios.
+	ours, baseline func(*testing.T) figures
+	// once limits the experiment to one round, because a round takes minutes.
 	once bool
 	rows []row
 }
@@ -68,15 +69,15 @@ func TestBenchmark(t *testing.T) {
 }
 
 func (e experiment) run(t *testing.T) []result {
-	var ours, peer []figures
+	var ours, baseline []figures
 	type side struct {
 		name    string
 		measure func(*testing.T) figures
 		into    *[]figures
 	}
 	sides := []side{{"ours", e.ours, &ours}}
-	if e.peer != nil {
-		sides = append(sides, side{"peer", e.peer, &peer})
+	if e.baseline != nil {
+		sides = append(sides, side{"peer", e.baseline, &baseline})
 	}
 	passed := true
 	for round := 1; passed && round <= *rounds && (round == 1 || !e.once); round++ {
@@ -88,12 +89,12 @@ func (e experiment) run(t *testing.T) []result {
 				fmt.Printf("%s, round %d, %s (%.0f s): %v\n", e.name, round, side.name, time.Since(start).Seconds(), measured)
 			})
 		}
-		// Neither side always gets the warmer machine.
+		// Alternate the order, so that the same side does not always run on a warmed-up machine.
 		slices.Reverse(sides)
 	}
 	var results []result
 	for _, row := range e.rows {
-		results = append(results, result{row: row, ours: ours, peer: peer, failed: !passed})
+		results = append(results, result{row: row, ours: ours, baseline: baseline, failed: !passed})
 	}
 	return results
 }

@@ -66,12 +66,11 @@ func forEach(t *testing.T, n int, job func(i int) error) {
 	framework.Must(t, errors.Join(errs...))
 }
 
-// programs are those that take part in some work, by name.
+// programs are the processes that take part in a workload, by name.
 type programs map[string]*framework.Process
 
-// rate has each worker repeat its operation, and records their joint rate once warm.
-// Under NAME/PROGRAM it records the microseconds of CPU time that an operation cost
-// each program, which shows whose the limit is.
+// rate has each worker repeat its operation, and records their combined rate after a warm-up. Under
+// NAME/PROGRAM it records each program's CPU time per operation in microseconds, which shows the bottleneck.
 func (f figures) rate(t *testing.T, name string, workers []func() error, involved programs) {
 	t.Helper()
 	spent := func() map[string]time.Duration {
@@ -106,7 +105,7 @@ func (f figures) rate(t *testing.T, name string, workers []func() error, involve
 	}
 }
 
-// processes are the programs that are charged for some work. The load generator is not among them.
+// processes are the programs whose CPU time counts towards a workload. The load generator is not among them.
 type processes []*framework.Process
 
 // cpu returns the user and system time used so far.
@@ -118,7 +117,7 @@ func (all processes) cpu(t *testing.T) (total time.Duration) {
 	return total
 }
 
-// ownCPUTime is that of the load generator.
+// ownCPUTime returns the CPU time of the test process, which is the load generator.
 func ownCPUTime(t *testing.T) time.Duration {
 	t.Helper()
 	var used syscall.Rusage
@@ -126,8 +125,8 @@ func ownCPUTime(t *testing.T) time.Duration {
 	return time.Duration(used.Utime.Nano() + used.Stime.Nano())
 }
 
-// awaitIdle returns once the processes have used under a tenth of a core for
-// longer than either side puts any work off.
+// awaitIdle returns once the processes have used under a tenth of a core for 1.5 s, which is longer than
+// either side defers any work.
 func (all processes) awaitIdle(t *testing.T) {
 	t.Helper()
 	const step, steps = 250 * time.Millisecond, 6
@@ -141,8 +140,8 @@ func (all processes) awaitIdle(t *testing.T) {
 	t.Fatal("the processes never went idle")
 }
 
-// profile records an API server's next seconds of CPU time under -profiles. The wait
-// that it returns must be called before the next one begins.
+// profile starts a CPU profile of an API server, and saves it in the -profiles directory. Call wait before
+// starting the next one.
 func profile(t *testing.T, server *rest.Config, name string, seconds int) (wait func()) {
 	var group sync.WaitGroup
 	if *profiles != "" && server != nil {

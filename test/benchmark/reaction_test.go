@@ -52,8 +52,8 @@ func listen(t *testing.T, server *framework.Server) string {
 	return address
 }
 
-// reaction times one of two peers as it reports that it is ready or not, until
-// the answers through HAProxy prove that traffic has followed.
+// reaction measures the time from a peer's report that it is ready, or not ready, until the answers through
+// HAProxy show that traffic has followed.
 func reaction(t *testing.T) figures {
 	const reports = 300
 	server := framework.StartServer(t, framework.ServerOptions{ProviderConfig: fmt.Sprintf(
@@ -80,7 +80,8 @@ func reaction(t *testing.T) figures {
 	defer profile(t, server.Direct.Config, "reaction", 3)()
 	var delays []float64
 	for i := range reports {
-		// Round robin may pass a server over just after a change, but never three times.
+		// Round robin may skip a server just after a change, but never three times. So four answers in a row
+		// from "steady" prove that "flapping" is out.
 		ready, want, needed := false, "steady", 4
 		if i%2 == 1 {
 			ready, want, needed = true, "flapping", 1

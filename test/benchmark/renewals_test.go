@@ -96,7 +96,8 @@ func countRevisions(t *testing.T, etcd *framework.Etcd) (since func() float64) {
 	return func() float64 { return float64(revision() - before) }
 }
 
-// watch opens the watches. They do not decode: real watchers do that on other machines.
+// watch opens the watches and discards their events undecoded, because real watchers would decode on other
+// machines.
 func watch(t *testing.T, config *rest.Config, path string) {
 	ctx, cancel := context.WithCancel(t.Context())
 	t.Cleanup(cancel)

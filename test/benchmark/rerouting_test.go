@@ -35,7 +35,7 @@ func kubeRerouting(t *testing.T) figures {
 			"--runtime-config=" + runtimeConfig,
 		}})
 	}
-	// The first server never dials the second, so any CA does for it.
+	// The first server never dials the second, so it can be given any CA.
 	serving := start(nil, framework.NewCA(t, "unused").File, "autoscaling/v1=true")
 	other := start(serving, serving.CA.File, "autoscaling/v1=false")
 	_, err := serving.Kube.AutoscalingV1().HorizontalPodAutoscalers(namespace).Create(t.Context(), &autoscalingv1.HorizontalPodAutoscaler{
@@ -49,8 +49,8 @@ func kubeRerouting(t *testing.T) figures {
 	return addedLatency(t, serving.Config, other.Config, "/apis/autoscaling/v1/namespaces/"+namespace+"/horizontalpodautoscalers/web")
 }
 
-// addedLatency gets one object from the server that has it and from one that must
-// pass the request on, in turn, and returns the difference of the medians.
+// addedLatency gets one object alternately from the server that serves it and from one that must proxy the
+// request, and returns the difference of the medians.
 func addedLatency(t *testing.T, serving, other *rest.Config, path string) figures {
 	const warm, timed = 200, 1000
 	routes := [2]rest.Interface{kubeClient(serving).CoreV1().RESTClient(), kubeClient(other).CoreV1().RESTClient()}

@@ -16,26 +16,26 @@ type row struct {
 	goal       goal
 }
 
-// goal judges the two sides' medians.
+// goal is the condition that the two sides' medians must meet.
 type goal struct {
 	text string
-	// inverse says that the ratio is the peer's figure over ours.
+	// inverse makes the ratio the baseline's figure divided by ours.
 	inverse bool
 	// worst says that our highest figure counts, and not the median.
 	worst bool
-	met   func(ours, peer float64) bool
+	met   func(ours, baseline float64) bool
 }
 
 func atLeast(times float64) goal {
-	return goal{text: fmt.Sprintf("at least %g times", times), met: func(ours, peer float64) bool { return ours >= times*peer }}
+	return goal{text: fmt.Sprintf("at least %g times", times), met: func(ours, baseline float64) bool { return ours >= times*baseline }}
 }
 
 func atMost(times float64) goal {
-	return goal{text: fmt.Sprintf("at most %g times", times), met: func(ours, peer float64) bool { return ours <= times*peer }}
+	return goal{text: fmt.Sprintf("at most %g times", times), met: func(ours, baseline float64) bool { return ours <= times*baseline }}
 }
 
 func faster(times float64) goal {
-	return goal{text: fmt.Sprintf("%g times faster", times), inverse: true, met: func(ours, peer float64) bool { return ours*times <= peer }}
+	return goal{text: fmt.Sprintf("%g times faster", times), inverse: true, met: func(ours, baseline float64) bool { return ours*times <= baseline }}
 }
 
 func under(limit float64) goal {
@@ -46,7 +46,7 @@ var none = goal{text: "none", worst: true, met: func(ours, _ float64) bool { ret
 
 type result struct {
 	row
-	ours, peer []figures
+	ours, baseline []figures
 	// failed says that a side did not finish its work.
 	failed bool
 }
@@ -75,18 +75,18 @@ func printTable(out io.Writer, results []result) {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(table, "\nROW\tUNIT\tOURS\tPEER\tRATIO\tGOAL\tRESULT")
 	for _, r := range results {
-		ours, peer := quantileOf(r.ours, r.name, 0.5), quantileOf(r.peer, r.name, 0.5)
+		ours, baseline := quantileOf(r.ours, r.name, 0.5), quantileOf(r.baseline, r.name, 0.5)
 		if r.goal.worst {
 			ours = quantileOf(r.ours, r.name, 1)
 		}
-		ratio, verdict := ours/peer, "missed"
+		ratio, verdict := ours/baseline, "missed"
 		if r.goal.inverse {
-			ratio = peer / ours
+			ratio = baseline / ours
 		}
-		if !r.failed && r.goal.met(ours, peer) {
+		if !r.failed && r.goal.met(ours, baseline) {
 			verdict = "met"
 		}
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", r.name, r.unit, number(ours), number(peer), number(ratio), r.goal.text, verdict)
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", r.name, r.unit, number(ours), number(baseline), number(ratio), r.goal.text, verdict)
 	}
 	_ = table.Flush()
 }

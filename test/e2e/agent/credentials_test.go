@@ -16,52 +16,53 @@ import (
 
 func TestPeerCertificateIsGoodOnlyForItsOwnPeer(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
-	w.wrapped("a")
-	w.wrapped("b")
-	w.expectAnswers(w.bind("web", ""), "a", "b")
-	admin := framework.NewClient(t, framework.LoadConfig(t, w.server.Issue(t, "admin", "alice")))
+	f := newFixture(t, framework.ServerOptions{})
+	f.startWrapped("a")
+	f.startWrapped("b")
+	f.expectAnswers(f.bind("web", ""), "a", "b")
+	admin := framework.NewClient(t, framework.LoadConfig(t, f.server.Issue(t, "admin", "alice")))
 	admin.Kubectl(t, "peering", "drain", "a")
-	expectConfined(w)
+	expectConfined(f)
 }
 
-func TestPeerCertificateWorksWhileTheHostIsDown(t *testing.T) {
+func TestPeerCertificateWorksWhileTheHostClusterIsDown(t *testing.T) {
 	t.Parallel()
 	kube := framework.StartKubeAPIServer(t, framework.KubeOptions{})
-	w := newWorld(t, framework.ServerOptions{Kube: kube})
-	w.bind("web", "")
-	w.declare(&web{name: "b", port: 1}, "lease: {}")
+	f := newFixture(t, framework.ServerOptions{Kube: kube})
+	f.bind("web", "")
+	f.declare(&web{name: "b", port: 1}, "lease: {}")
 	kube.Kill(t)
 
-	a := w.wrapped("a")
-	w.expect("a", v1alpha1.ReasonReady)
+	a := f.startWrapped("a")
+	f.expect("a", v1alpha1.ReasonReady)
 	a.Kill(t)
-	w.expect("a", v1alpha1.ReasonLeaseExpired)
+	f.expect("a", v1alpha1.ReasonLeaseExpired)
 	a.Start(t)
-	w.expect("a", v1alpha1.ReasonReady)
-	_, err := w.peers.Patch(t.Context(), "a", types.MergePatchType, []byte(`{"spec": {"drain": true}}`), metav1.PatchOptions{})
+	f.expect("a", v1alpha1.ReasonReady)
+	_, err := f.peers.Patch(t.Context(), "a", types.MergePatchType, []byte(`{"spec": {"drain": true}}`), metav1.PatchOptions{})
 	framework.Must(t, err)
-	expectConfined(w)
+	expectConfined(f)
 }
 
-func TestAgentIsNamedByAPeersCertificateAndByNoOther(t *testing.T) {
+func TestAgentTakesItsNameOnlyFromAPeerCertificate(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
+	f := newFixture(t, framework.ServerOptions{})
 	for want, kubeconfig := range map[string]string{
-		"db-1":    w.server.Issue(t, "peer", "db-1", "--namespace=default"),
-		"machine": w.server.Issue(t, "admin", "alice"),
+		"db-1":    f.server.Issue(t, "peer", "db-1", "--namespace=default"),
+		"machine": f.server.Issue(t, "admin", "alice"),
 	} {
 		framework.Start(t, framework.Command{
 			Path: framework.Binary(t, "peer-agent"), Hostname: "Machine", Args: []string{"--kubeconfig=" + kubeconfig, "--probe=none"},
 		})
-		w.expect(want, v1alpha1.ReasonReady)
+		f.expect(want, v1alpha1.ReasonReady)
 	}
 }
 
-// expectConfined needs a drained peer a, a peer b, and a binding web.
-func expectConfined(w *world) {
-	kubeconfig := w.server.Issue(w, "peer", "a", "--namespace=default", "--labels=app=web", "--address=127.0.0.1")
-	client := framework.NewClient(w, framework.LoadConfig(w, kubeconfig)).Peering.RESTClient()
+// expectConfined checks which requests peer a's certificate may make. It needs a drained peer a, a peer b and
+// a binding web.
+func expectConfined(f *fixture) {
+	kubeconfig := f.server.Issue(f, "peer", "a", "--namespace=default", "--labels=app=web", "--address=127.0.0.1")
+	client := framework.NewClient(f, framework.LoadConfig(f, kubeconfig)).Peering.RESTClient()
 	const peer = `{"apiVersion": "peering.peer-apiserver.io/v1alpha1", "kind": "PeerEndpoint", "metadata": {"name": "c"}, "spec": {"addresses": ["127.0.0.1"]}}`
 	const beat = `{"apiVersion": "peering.peer-apiserver.io/v1alpha1", "kind": "PeerLease", "spec": {"holder": "x", "takeOver": true}}`
 	for _, test := range []struct {
@@ -98,8 +99,8 @@ func expectConfined(w *world) {
 		if verb == "PATCH" {
 			request.SetHeader("Content-Type", string(types.MergePatchType))
 		}
-		if err := request.Do(w.Context()).Error(); test.allowed && err != nil || !test.allowed && !apierrors.IsForbidden(err) {
-			w.Errorf("%s %s: got error %v", test.request, test.body, err)
+		if err := request.Do(f.Context()).Error(); test.allowed && err != nil || !test.allowed && !apierrors.IsForbidden(err) {
+			f.Errorf("%s %s: got error %v", test.request, test.body, err)
 		}
 	}
 }

@@ -17,67 +17,67 @@ import (
 
 func TestDrainedWaitsForAnOpenConnectionEvenAfterARelabel(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
-	a := w.plain("a")
-	w.declare(a, "")
-	w.declare(w.plain("b"), "")
-	url := w.bind("web", "drainTimeoutSeconds: 600")
-	w.expectAnswers(url, "a", "b")
-	draining := w.is("a", v1alpha1.ConditionDrained, v1alpha1.ReasonDraining)
+	f := newFixture(t, framework.ServerOptions{})
+	a := f.startPlain("a")
+	f.declare(a, "")
+	f.declare(f.startPlain("b"), "")
+	url := f.bind("web", "drainTimeoutSeconds: 600")
+	f.expectAnswers(url, "a", "b")
+	draining := f.hasReason("a", v1alpha1.ConditionDrained, v1alpha1.ReasonDraining)
 
 	for _, relabelFirst := range []bool{false, true} {
-		held := w.hold(url, a)
+		pending := f.openResponse(url, a)
 		if relabelFirst {
-			w.server.Kubectl(t, "label", "pep", "a", "app=other", "--overwrite")
-			w.expectAnswers(url, "b")
+			f.server.Kubectl(t, "label", "pep", "a", "app=other", "--overwrite")
+			f.expectAnswers(url, "b")
 		}
-		drain := framework.Start(t, w.server.KubectlCommand(t, "peering", "drain", "a"))
+		drain := framework.Start(t, f.server.KubectlCommand(t, "peering", "drain", "a"))
 		framework.Eventually(t, "the drain to begin", draining)
-		w.server.Kubectl(t, "label", "pep", "a", "app=other", "--overwrite")
-		w.expectAnswers(url, "b")
+		f.server.Kubectl(t, "label", "pep", "a", "app=other", "--overwrite")
+		f.expectAnswers(url, "b")
 		framework.Consistently(t, 2*time.Second, "the drain to last", draining)
 
-		w.finish(a, held)
+		f.finish(a, pending)
 		if status := drain.Wait(t); status != 0 || !strings.Contains(drain.Log(), "s: Waiting ") || !strings.HasSuffix(drain.Log(), "peerendpoint/a drained\n") {
 			t.Errorf("the plug-in ended with status %d", status)
 		}
-		w.server.Kubectl(t, "peering", "undrain", "a")
-		w.server.Kubectl(t, "label", "pep", "a", "app=web", "--overwrite")
+		f.server.Kubectl(t, "peering", "undrain", "a")
+		f.server.Kubectl(t, "label", "pep", "a", "app=web", "--overwrite")
 	}
 }
 
 func TestDrainEndsAtTheBindingsTimeout(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
-	a := w.wrapped("a")
-	held := w.hold(w.bind("web", "drainTimeoutSeconds: 2"), a)
+	f := newFixture(t, framework.ServerOptions{})
+	a := f.startWrapped("a")
+	pending := f.openResponse(f.bind("web", "drainTimeoutSeconds: 2"), a)
 	began := time.Now()
 	a.Stop(t)
-	if err := <-held; err == nil || time.Since(began) < 2*time.Second {
+	if err := <-pending; err == nil || time.Since(began) < 2*time.Second {
 		t.Errorf("the response ended with error %v after %v", err, time.Since(began))
 	}
 	framework.Must(t, logged(a.Process, `"Drained"`)())
 }
 
-func TestPluginDrainOutlastsTheAgentAndSparesTheLastBackend(t *testing.T) {
+func TestPluginDrainSurvivesAnAgentRestartAndRefusesTheLastBackend(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
-	a := w.wrapped("a", "--peer-version=1.0", "--lease-duration=60s")
-	w.wrapped("b", "--peer-version=2.0", "--lease-duration=60s")
-	url := w.bind("web", "")
-	w.expectAnswers(url, "a", "b")
+	f := newFixture(t, framework.ServerOptions{})
+	a := f.startWrapped("a", "--peer-version=1.0", "--lease-duration=60s")
+	f.startWrapped("b", "--peer-version=2.0", "--lease-duration=60s")
+	url := f.bind("web", "")
+	f.expectAnswers(url, "a", "b")
 
-	w.server.Kubectl(t, "peering", "drain", "a")
+	f.server.Kubectl(t, "peering", "drain", "a")
 	a.Restart(t)
 	framework.Eventually(t, "the new agent", func() error {
-		if lease := w.peer("a").Status.Lease; lease.State != v1alpha1.LeaseStateReady {
+		if lease := f.peer("a").Status.Lease; lease.State != v1alpha1.LeaseStateReady {
 			return fmt.Errorf("the lease is %+v", lease)
 		}
-		return w.is("a", v1alpha1.ConditionDrained, v1alpha1.ReasonDrained)()
+		return f.hasReason("a", v1alpha1.ConditionDrained, v1alpha1.ReasonDrained)()
 	})
 	framework.Must(t, framework.Reaches(url, "b"))
 
-	status := w.server.Kubectl(t, "peering", "status", "web")
+	status := f.server.Kubectl(t, "peering", "status", "web")
 	for _, want := range []string{`Versions: +1\.0 \(1\), 2\.0 \(1\)`, `a +127\.0\.0\.1 +Drained +Draining +\d\ds +1 +1\.0`, `b +127\.0\.0\.1 +Ready +- +\d\ds`} {
 		if !regexp.MustCompile(want).MatchString(status) {
 			t.Errorf("no match for %s in:\n%s", want, status)
@@ -88,17 +88,17 @@ func TestPluginDrainOutlastsTheAgentAndSparesTheLastBackend(t *testing.T) {
 	dir := framework.TempDir(t)
 	framework.Must(t, os.Symlink(framework.Binary(t, "kubectl-peering"), filepath.Join(dir, "kubectl_complete-peering")))
 	for line, want := range map[string]string{"drain ": "b", "undrain ": "a", "status w": "web", "status -n d": "default"} {
-		complete := w.server.KubectlCommand(t, strings.Split("__complete peering "+line, " ")...)
+		complete := f.server.KubectlCommand(t, strings.Split("__complete peering "+line, " ")...)
 		complete.Env = append(complete.Env, "PATH="+dir+":"+filepath.Join(framework.Root(t), "bin"))
 		if out, err := framework.Run(complete, ""); out != want+"\n:4\n" {
 			t.Errorf("%q completes to %q, %v", line, out, err)
 		}
 	}
 
-	if _, err := w.server.TryKubectl(t, "", "peering", "drain", "b"); err == nil || !strings.Contains(err.Error(), "last ready backend of lbbinding/web") {
+	if _, err := f.server.TryKubectl(t, "", "peering", "drain", "b"); err == nil || !strings.Contains(err.Error(), "last ready backend of lbbinding/web") {
 		t.Errorf("draining the last backend gave error %v", err)
 	}
-	w.server.Kubectl(t, "peering", "drain", "b", "--force")
-	w.server.Kubectl(t, "peering", "undrain", "a")
-	w.expectAnswers(url, "a")
+	f.server.Kubectl(t, "peering", "drain", "b", "--force")
+	f.server.Kubectl(t, "peering", "undrain", "a")
+	f.expectAnswers(url, "a")
 }

@@ -18,21 +18,21 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// Not parallel, since it has a deadline.
+// This test is not parallel, because it has a deadline.
 func TestAgentTakesOutAKilledOrFrozenServerWithinThreeSeconds(t *testing.T) {
 	framework.Exclusive(t)
-	w := newWorld(t, framework.ServerOptions{})
-	w.wrapped("healthy")
-	killed, frozen, machine, beside := w.wrapped("killed"), w.wrapped("frozen"), w.wrapped("machine"), w.plain("beside")
-	w.agent("beside", "--port="+strconv.Itoa(beside.port))
-	plain := w.bind("plain", "")
-	checked := w.bind("checked", "healthCheck: {httpGet: {path: /healthz}, periodSeconds: 1, failureThreshold: 2}")
+	f := newFixture(t, framework.ServerOptions{})
+	f.startWrapped("healthy")
+	killed, frozen, machine, beside := f.startWrapped("killed"), f.startWrapped("frozen"), f.startWrapped("machine"), f.startPlain("beside")
+	f.agent("beside", "--port="+strconv.Itoa(beside.port))
+	plain := f.bind("plain", "")
+	checked := f.bind("checked", "healthCheck: {httpGet: {path: /healthz}, periodSeconds: 1, failureThreshold: 2}")
 	for _, url := range []string{plain, checked} {
-		w.expectAnswers(url, "healthy", "killed", "frozen", "machine", "beside")
+		f.expectAnswers(url, "healthy", "killed", "frozen", "machine", "beside")
 	}
-	kept, cut := w.hold(plain, frozen), w.hold(checked, frozen)
+	kept, cut := f.openResponse(plain, frozen), f.openResponse(checked, frozen)
 
-	// "machine" freezes along with its agent, so only its lease can tell.
+	// "machine" freezes together with its agent, so only the expiry of its lease reveals the failure.
 	stopped := []int{frozen.pid(t), beside.pid(t), machine.pid(t), machine.PID()}
 	victim := killed.pid(t)
 	began := time.Now()
@@ -43,7 +43,8 @@ func TestAgentTakesOutAKilledOrFrozenServerWithinThreeSeconds(t *testing.T) {
 	if status := killed.Wait(t); status != 128+int(syscall.SIGKILL) {
 		t.Errorf("the agent exited with status %d", status)
 	}
-	// The balancer would hide a refused connection by trying another backend.
+	// Answer 404 on the killed server's port. The balancer would hide a refused connection by trying another
+	// backend.
 	listener, err := net.Listen("tcp", killed.address())
 	framework.Must(t, err)
 	defer listener.Close()
@@ -52,7 +53,7 @@ func TestAgentTakesOutAKilledOrFrozenServerWithinThreeSeconds(t *testing.T) {
 	for _, want := range [][2]string{
 		{"killed", v1alpha1.ReasonReleased}, {"frozen", v1alpha1.ReasonNotReady}, {"machine", v1alpha1.ReasonLeaseExpired}, {"beside", v1alpha1.ReasonNotReady},
 	} {
-		w.expect(want[0], want[1])
+		f.expect(want[0], want[1])
 		t.Logf("%s was %s by %v", want[0], want[1], time.Since(began).Round(10*time.Millisecond))
 	}
 	if late := time.Since(began); late > 3*time.Second {
@@ -74,27 +75,27 @@ func TestAgentTakesOutAKilledOrFrozenServerWithinThreeSeconds(t *testing.T) {
 	for _, pid := range stopped {
 		framework.Must(t, syscall.Kill(pid, syscall.SIGCONT))
 	}
-	w.expectAnswers(plain, "healthy", "frozen", "machine", "beside")
+	f.expectAnswers(plain, "healthy", "frozen", "machine", "beside")
 	frozen.get(t, "/finish")
-	w.finish(frozen, kept)
+	f.finish(frozen, kept)
 }
 
 func TestAgentStartsFirstAndRegistersAgainAfterAWipe(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
-	w.server.Stop(t)
-	a := w.wrapped("a", "--zone=z", "--peer-version=1.2")
+	f := newFixture(t, framework.ServerOptions{})
+	f.server.Stop(t)
+	a := f.startWrapped("a", "--zone=z", "--peer-version=1.2")
 	pid := a.pid(t)
 	a.Await(t, "a failed attempt", logged(a.Process, "retrying"))
-	w.server.Start(t)
-	w.expect("a", v1alpha1.ReasonReady)
-	before := w.peer("a")
+	f.server.Start(t)
+	f.expect("a", v1alpha1.ReasonReady)
+	before := f.peer("a")
 
-	w.server.Kill(t)
-	framework.Must(t, os.RemoveAll(filepath.Join(w.server.DataDir, "etcd")))
-	w.server.Start(t)
-	w.expect("a", v1alpha1.ReasonReady)
-	if after := w.peer("a"); after.UID == before.UID || after.Spec.Zone != "z" || after.Spec.Version != "1.2" || after.Labels["app"] != "web" {
+	f.server.Kill(t)
+	framework.Must(t, os.RemoveAll(filepath.Join(f.server.DataDir, "etcd")))
+	f.server.Start(t)
+	f.expect("a", v1alpha1.ReasonReady)
+	if after := f.peer("a"); after.UID == before.UID || after.Spec.Zone != "z" || after.Spec.Version != "1.2" || after.Labels["app"] != "web" {
 		t.Errorf("the peer came back as %+v", after)
 	}
 	if a.pid(t) != pid {
@@ -104,62 +105,63 @@ func TestAgentStartsFirstAndRegistersAgainAfterAWipe(t *testing.T) {
 
 func TestAgentFailsOverFromAFrozenReplica(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{Etcd: framework.StartEtcd(t)})
-	// The first leads, so it goes on judging leases.
-	second := framework.StartServer(t, framework.ServerOptions{Join: w.server})
-	a := w.wrapped("a", "--server="+second.URL()+","+w.server.URL(), "--lease-duration=4s")
-	w.expect("a", v1alpha1.ReasonReady)
-	// The agent follows its first heartbeat with a read, from which it would fail over in silence.
+	f := newFixture(t, framework.ServerOptions{Etcd: framework.StartEtcd(t)})
+	// The first replica is the leader, so leases can still expire while the second is frozen.
+	second := framework.StartServer(t, framework.ServerOptions{Join: f.server})
+	a := f.startWrapped("a", "--server="+second.URL()+","+f.server.URL(), "--lease-duration=4s")
+	f.expect("a", v1alpha1.ReasonReady)
+	// Wait for a renewal before freezing. After its first heartbeat the agent reads its peer, and a failover
+	// during that read is not logged.
 	first := second.Heartbeats(t)
 	framework.Eventually(t, "a renewal", func() error {
-		// One may be the replica's own, and one the first, counted late.
+		// Wait for three: one may be the replica's own heartbeat, and one the agent's first, counted late.
 		if count := second.Heartbeats(t) - first; count < 3 {
 			return fmt.Errorf("%v heartbeats have come", count)
 		}
 		return nil
 	})
 	second.Freeze(t)
-	framework.Consistently(t, 6*time.Second, "a to stay Ready", w.is("a", v1alpha1.ConditionReady, v1alpha1.ReasonReady))
+	framework.Consistently(t, 6*time.Second, "a to stay Ready", f.hasReason("a", v1alpha1.ConditionReady, v1alpha1.ReasonReady))
 	framework.Must(t, logged(a.Process, "Heartbeats are getting through")())
 }
 
 func TestAgentThatIsSupersededSaysSoAndStopsRenewing(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
-	old := w.wrapped("a")
-	w.expect("a", v1alpha1.ReasonReady)
-	successor := w.wrapped("a")
+	f := newFixture(t, framework.ServerOptions{})
+	old := f.startWrapped("a")
+	f.expect("a", v1alpha1.ReasonReady)
+	successor := f.startWrapped("a")
 	old.Await(t, "the notice", logged(old.Process, "no longer renewing"))
-	w.expect("a", v1alpha1.ReasonReady)
+	f.expect("a", v1alpha1.ReasonReady)
 	old.get(t, "/")
 
-	holder := w.peer("a").Status.Lease.Holder
+	holder := f.peer("a").Status.Lease.Holder
 	old.Stop(t)
-	if peer := w.peer("a"); peer.Status.Lease.Holder != holder || peer.Status.Lease.State != v1alpha1.LeaseStateReady || !strings.Contains(successor.Log(), holder) {
+	if peer := f.peer("a"); peer.Status.Lease.Holder != holder || peer.Status.Lease.State != v1alpha1.LeaseStateReady || !strings.Contains(successor.Log(), holder) {
 		t.Errorf("after the old agent stopped, the lease is %+v", peer.Status.Lease)
 	}
 }
 
 func TestAgentHoldsTheLeaseOfAPeerDeclaredInGit(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
-	s := w.plain("a")
-	agent := w.agent("a", "--lease-only", "--probe=http/healthz")
+	f := newFixture(t, framework.ServerOptions{})
+	s := f.startPlain("a")
+	agent := f.agent("a", "--lease-only", "--probe=http/healthz")
 	agent.Await(t, "the wait for the object", logged(agent, "not found"))
 	const spec = "lease: {durationSeconds: 30}\n  weight: 5"
-	w.declare(s, spec)
-	w.expect("a", v1alpha1.ReasonReady)
+	f.declare(s, spec)
+	f.expect("a", v1alpha1.ReasonReady)
 	s.get(t, "/toggle-health")
-	w.expect("a", v1alpha1.ReasonNotReady)
+	f.expect("a", v1alpha1.ReasonNotReady)
 	if status := agent.Stop(t); status != 0 {
 		t.Errorf("the agent exited with status %d", status)
 	}
 
-	// Without --lease-only it yields every field that Git has.
-	w.agent("a", "--port="+strconv.Itoa(s.port), "--weight=1")
-	w.expect("a", v1alpha1.ReasonReady)
-	w.declare(s, spec)
-	if peer := w.peer("a"); peer.Generation != 1 {
+	// Even without --lease-only, the agent must not change a field that the field manager "git" owns.
+	f.agent("a", "--port="+strconv.Itoa(s.port), "--weight=1")
+	f.expect("a", v1alpha1.ReasonReady)
+	f.declare(s, spec)
+	if peer := f.peer("a"); peer.Generation != 1 {
 		t.Errorf("the spec has been changed, and is now %+v", peer.Spec)
 	}
 }

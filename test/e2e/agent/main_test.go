@@ -21,28 +21,28 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	// The tests mostly wait, so the number of cores is no guide.
+	// The tests mostly wait, so more of them can run at once than there are cores.
 	if err := flag.Set("test.parallel", "4"); err != nil {
 		panic(err)
 	}
 	framework.Main(m)
 }
 
-// world is a server, and the test's peers and bindings in its namespace "default".
-type world struct {
+// fixture is a server, with helpers for the test's peers and bindings in the namespace "default".
+type fixture struct {
 	*testing.T
 	server *framework.Server
 	peers  peering.PeerEndpointInterface
 }
 
-func newWorld(t *testing.T, options framework.ServerOptions) *world {
+func newFixture(t *testing.T, options framework.ServerOptions) *fixture {
 	server := framework.StartServer(t, options)
-	return &world{T: t, server: server, peers: server.Direct.Peering.PeerEndpoints("default")}
+	return &fixture{T: t, server: server, peers: server.Direct.Peering.PeerEndpoints("default")}
 }
 
-// web is a webserver.
+// web is a running instance of the webserver command.
 type web struct {
-	// Process is the agent if that wraps the webserver.
+	// Process is the agent if the webserver runs under one, and otherwise the webserver itself.
 	*framework.Process
 	name string
 	port int
@@ -66,40 +66,40 @@ func (s *web) pid(t *testing.T) int {
 	return pid
 }
 
-func (w *world) webserver() string { return framework.Build(w, "./test/e2e/agent/webserver") }
+func (f *fixture) webserver() string { return framework.Build(f, "./test/e2e/agent/webserver") }
 
-// plain starts a webserver by itself.
-func (w *world) plain(name string) *web {
+// startPlain starts a webserver with no agent.
+func (f *fixture) startPlain(name string) *web {
 	s := &web{name: name, port: framework.FreePort()}
-	s.Process = framework.Start(w, framework.Command{Name: name, Path: w.webserver(), Args: []string{name, s.address()}})
+	s.Process = framework.Start(f, framework.Command{Name: name, Path: f.webserver(), Args: []string{name, s.address()}})
 	return s
 }
 
 // agent starts an agent with a peer's certificate. Its name, its namespace and the
 // label app=web come from the certificate.
-func (w *world) agent(name string, args ...string) *framework.Process {
-	return framework.Start(w, w.agentCommand(name, args...))
+func (f *fixture) agent(name string, args ...string) *framework.Process {
+	return framework.Start(f, f.agentCommand(name, args...))
 }
 
-func (w *world) agentCommand(name string, args ...string) framework.Command {
-	kubeconfig := w.server.Issue(w, "peer", name, "--namespace=default", "--labels=app=web")
+func (f *fixture) agentCommand(name string, args ...string) framework.Command {
+	kubeconfig := f.server.Issue(f, "peer", name, "--namespace=default", "--labels=app=web")
 	return framework.Command{
-		Name: "agent-" + name, Hostname: "not-" + name, Path: framework.Binary(w, "peer-agent"),
+		Name: "agent-" + name, Hostname: "not-" + name, Path: framework.Binary(f, "peer-agent"),
 		Args: append([]string{"--kubeconfig=" + kubeconfig}, args...),
 	}
 }
 
-// wrapped starts a webserver under an agent.
-func (w *world) wrapped(name string, flags ...string) *web {
+// startWrapped starts an agent with a webserver as its command.
+func (f *fixture) startWrapped(name string, flags ...string) *web {
 	s := &web{name: name, port: framework.FreePort()}
-	s.Process = w.agent(name, append(flags, "--port="+strconv.Itoa(s.port), "--", w.webserver(), name, s.address())...)
+	s.Process = f.agent(name, append(flags, "--port="+strconv.Itoa(s.port), "--", f.webserver(), name, s.address())...)
 	return s
 }
 
-// bind makes a binding over app=web, with more lines of spec, and returns its URL.
-func (w *world) bind(name, spec string) string {
+// bind creates a binding that selects app=web, and returns its URL. spec is YAML to add to its spec.
+func (f *fixture) bind(name, spec string) string {
 	port := framework.FreePort()
-	w.server.Apply(w, fmt.Sprintf(`
+	f.server.Apply(f, fmt.Sprintf(`
 apiVersion: peering.peer-apiserver.io/v1alpha1
 kind: LBBinding
 metadata: {name: %s}
@@ -110,9 +110,9 @@ spec:
 	return "http://" + framework.HostPort(framework.Loopback, port)
 }
 
-// declare applies a peer for a webserver, with more lines of spec.
-func (w *world) declare(s *web, spec string) {
-	w.server.Apply(w, fmt.Sprintf(`
+// declare applies a PeerEndpoint for a webserver, as a GitOps tool would. spec is YAML to add to its spec.
+func (f *fixture) declare(s *web, spec string) {
+	f.server.Apply(f, fmt.Sprintf(`
 apiVersion: peering.peer-apiserver.io/v1alpha1
 kind: PeerEndpoint
 metadata: {name: %s, labels: {app: web}}
@@ -122,17 +122,17 @@ spec:
   %s`, s.name, s.port, spec), "--server-side", "--field-manager=git")
 }
 
-func (w *world) peer(name string) *v1alpha1.PeerEndpoint {
-	w.Helper()
-	peer, err := w.peers.Get(w.Context(), name, metav1.GetOptions{})
-	framework.Must(w, err)
+func (f *fixture) peer(name string) *v1alpha1.PeerEndpoint {
+	f.Helper()
+	peer, err := f.peers.Get(f.Context(), name, metav1.GetOptions{})
+	framework.Must(f, err)
 	return peer
 }
 
-// is returns a check of the reason in one of a peer's conditions.
-func (w *world) is(name, condition, reason string) func() error {
+// hasReason returns a check that one of a peer's conditions has this reason.
+func (f *fixture) hasReason(name, condition, reason string) func() error {
 	return func() error {
-		peer, err := w.peers.Get(w.Context(), name, metav1.GetOptions{})
+		peer, err := f.peers.Get(f.Context(), name, metav1.GetOptions{})
 		if err != nil {
 			return err
 		}
@@ -143,23 +143,25 @@ func (w *world) is(name, condition, reason string) func() error {
 	}
 }
 
-func (w *world) expect(name, reason string) {
-	w.Helper()
-	framework.Eventually(w, name+" to be "+reason, w.is(name, v1alpha1.ConditionReady, reason))
+// expect waits until the peer's Ready condition has this reason.
+func (f *fixture) expect(name, reason string) {
+	f.Helper()
+	framework.Eventually(f, name+" to be "+reason, f.hasReason(name, v1alpha1.ConditionReady, reason))
 }
 
 // expectAnswers waits until a run of requests is answered by all of these servers and no other.
-func (w *world) expectAnswers(url string, names ...string) {
-	w.Helper()
-	framework.Eventually(w, fmt.Sprint("answers from ", names), func() error { return framework.Reaches(url, names...) })
+func (f *fixture) expectAnswers(url string, names ...string) {
+	f.Helper()
+	framework.Eventually(f, fmt.Sprint("answers from ", names), func() error { return framework.Reaches(url, names...) })
 }
 
-// hold starts a response from one server through a balancer. The channel tells how it ended.
-func (w *world) hold(url string, s *web) <-chan error {
-	w.Helper()
+// openResponse requests a response from s through a balancer. It stays open until finish is called. The
+// channel receives nil if it ended intact, and an error if it was cut.
+func (f *fixture) openResponse(url string, s *web) <-chan error {
+	f.Helper()
 	client := &http.Client{Timeout: framework.Timeout, Transport: &http.Transport{DisableKeepAlives: true}}
 	ended := make(chan error, 1)
-	framework.Eventually(w, "a connection to "+s.name, func() error {
+	framework.Eventually(f, "a connection to "+s.name, func() error {
 		response, err := client.Get(url + "/long?of=" + s.name) //nolint:bodyclose // The goroutine closes it.
 		if err != nil {
 			return err
@@ -179,15 +181,15 @@ func (w *world) hold(url string, s *web) <-chan error {
 	return ended
 }
 
-// finish lets a held response end, which it must do intact.
-func (w *world) finish(s *web, held ...<-chan error) {
-	w.Helper()
-	for range held {
-		s.get(w.T, "/finish")
+// finish lets responses from openResponse end, and fails the test if one was cut.
+func (f *fixture) finish(s *web, pending ...<-chan error) {
+	f.Helper()
+	for range pending {
+		s.get(f.T, "/finish")
 	}
-	for _, ended := range held {
+	for _, ended := range pending {
 		if err := <-ended; err != nil {
-			w.Errorf("a long response from %s was cut: %v", s.name, err)
+			f.Errorf("a long response from %s was cut: %v", s.name, err)
 		}
 	}
 }

@@ -21,7 +21,7 @@ func startMariaDB(t *testing.T, host, client *framework.Host) *framework.Process
 	_, err := framework.Run(framework.Command{Path: framework.Tool(t, "mariadb-install-db", ""), Args: append(common, "--skip-test-db", "--force")}, "")
 	framework.Must(t, err)
 	socket := filepath.Join(dir, "socket")
-	// MariaDB blocks no address whose lookup fails, so it gets a hosts file of its own.
+	// MariaDB only blocks addresses whose reverse lookup works, so give it its own /etc/hosts.
 	hosts := framework.WriteFile(t, "hosts", "127.0.0.1 localhost\n"+host.Address+" db\n"+client.Address+" client\n")
 	db := framework.Start(t, framework.Command{Name: "mariadbd", Path: "unshare", Host: host, Args: slices.Concat(
 		[]string{"--mount", "sh", "-c", `mount --bind "$0" /etc/hosts && exec "$@"`, hosts, framework.Tool(t, "mariadbd", "")},
@@ -41,7 +41,7 @@ func query(t *testing.T, from *framework.Host, statement string, flags ...string
 
 func TestDefaultProbeNeverGetsAMachineBlockedByMariaDB(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{Address: framework.NewAddress(t)})
+	f := newFixture(t, framework.ServerOptions{Address: framework.NewAddress(t)})
 	machine, other := framework.NewHost(t), framework.NewHost(t)
 	db := startMariaDB(t, machine, other)
 	// A login that succeeded would reset the count of errors, so this gives a wrong password.
@@ -53,10 +53,10 @@ func TestDefaultProbeNeverGetsAMachineBlockedByMariaDB(t *testing.T) {
 		return err
 	}
 	start := func(name string, host *framework.Host, flags ...string) *framework.Process {
-		command := w.agentCommand(name, append(flags, "--name="+name, "--port=3306", "--probe-period=100ms", "--probe-timeout=10s")...)
+		command := f.agentCommand(name, append(flags, "--name="+name, "--port=3306", "--probe-period=100ms", "--probe-timeout=10s")...)
 		command.Host = host
 		agent := framework.Start(t, command)
-		w.expect(name, v1alpha1.ReasonReady)
+		f.expect(name, v1alpha1.ReasonReady)
 		return agent
 	}
 
@@ -65,27 +65,29 @@ func TestDefaultProbeNeverGetsAMachineBlockedByMariaDB(t *testing.T) {
 	const restarts = 4
 	for range restarts {
 		beside.Stop(t)
-		w.expect("beside", v1alpha1.ReasonReleased)
+		f.expect("beside", v1alpha1.ReasonReleased)
 		beside.Start(t)
-		w.expect("beside", v1alpha1.ReasonReady)
+		f.expect("beside", v1alpha1.ReasonReady)
 	}
 	start("remote", other, "--address="+machine.Address)
 	framework.Consistently(t, 3*time.Second, "both machines to be let in", func() error {
 		return errors.Join(blocked(machine), blocked(other))
 	})
-	// Each start shows once in MariaDB's log. A busy machine may also be too slow to abandon a handshake or two.
+	// Each start of the agent logs one aborted connection. On a busy machine the probe may also abandon one or
+	// two handshakes too late.
 	if count := strings.Count(db.Log(), "Aborted connection"); count == 0 || count > 1+restarts+2 {
 		t.Errorf("MariaDB has logged %d aborted connections", count)
 	}
 
 	db.Kill(t)
-	w.expect("beside", v1alpha1.ReasonNotReady)
-	w.expect("remote", v1alpha1.ReasonNotReady)
+	f.expect("beside", v1alpha1.ReasonNotReady)
+	f.expect("remote", v1alpha1.ReasonNotReady)
 	db.Start(t)
-	w.expect("beside", v1alpha1.ReasonReady)
-	w.expect("remote", v1alpha1.ReasonReady)
+	f.expect("beside", v1alpha1.ReasonReady)
+	f.expect("remote", v1alpha1.ReasonReady)
 
-	// The manual's warning, which also shows that this MariaDB does block.
+	// The docs warn that --probe=tcp gets the machine blocked. This also shows that blocking works in this
+	// MariaDB.
 	start("explicit", machine, "--probe=tcp")
 	framework.Eventually(t, "--probe=tcp to get the machine blocked", func() error {
 		if err := blocked(machine); err == nil || !strings.Contains(err.Error(), "1129") {

@@ -19,49 +19,50 @@ const httpProbe = "probe: {httpGet: {port: http, path: /healthz}, periodSeconds:
 
 func TestProbedServersLeaveAndReturn(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
-	url := w.bind("web", "")
-	steady, sick, killed, frozen := w.plain("steady"), w.plain("sick"), w.plain("killed"), w.plain("frozen")
+	f := newFixture(t, framework.ServerOptions{})
+	url := f.bind("web", "")
+	steady, sick, killed, frozen := f.startPlain("steady"), f.startPlain("sick"), f.startPlain("killed"), f.startPlain("frozen")
 	sick.get(t, "/toggle-health")
 	steady.get(t, "/")
-	w.declare(sick, httpProbe)
-	w.declare(steady, "probe: {periodSeconds: 1, timeoutSeconds: 30}")
-	w.declare(killed, "probe: {periodSeconds: 1, failureThreshold: 1}")
-	w.declare(frozen, httpProbe)
-	w.expectAnswers(url, "steady", "killed", "frozen")
-	version := w.peer("steady").ResourceVersion
+	f.declare(sick, httpProbe)
+	f.declare(steady, "probe: {periodSeconds: 1, timeoutSeconds: 30}")
+	f.declare(killed, "probe: {periodSeconds: 1, failureThreshold: 1}")
+	f.declare(frozen, httpProbe)
+	f.expectAnswers(url, "steady", "killed", "frozen")
+	version := f.peer("steady").ResourceVersion
 
 	sick.get(t, "/toggle-health")
-	w.expectAnswers(url, "steady", "sick", "killed", "frozen")
+	f.expectAnswers(url, "steady", "sick", "killed", "frozen")
 
 	sick.get(t, "/toggle-health")
 	killed.Kill(t)
 	frozen.Freeze(t)
-	w.expect("sick", v1alpha1.ReasonNotReady)
-	w.expect("killed", v1alpha1.ReasonNotReady)
-	w.expect("frozen", v1alpha1.ReasonUnreachable)
-	w.expectAnswers(url, "steady")
+	f.expect("sick", v1alpha1.ReasonNotReady)
+	f.expect("killed", v1alpha1.ReasonNotReady)
+	f.expect("frozen", v1alpha1.ReasonUnreachable)
+	f.expectAnswers(url, "steady")
 
 	sick.get(t, "/toggle-health")
 	killed.Start(t)
 	frozen.Resume(t)
-	w.expectAnswers(url, "steady", "sick", "killed", "frozen")
-	if w.peer("steady").ResourceVersion != version {
+	f.expectAnswers(url, "steady", "sick", "killed", "frozen")
+	if f.peer("steady").ResourceVersion != version {
 		t.Error("a peer whose verdict never changed was written")
 	}
 }
 
-// Not parallel, since it takes the cores from tests that have deadlines.
+// This test is not parallel, because it would take the CPU from tests that have deadlines.
 func TestProbesThatHangDelayNoOthers(t *testing.T) {
 	const total, hanging = 5000, 500
-	w := newWorld(t, framework.ServerOptions{})
+	f := newFixture(t, framework.ServerOptions{})
 	answering := framework.StartBackend(t, "ok", framework.Loopback)
 	silentPort := framework.FreePort()
 	silent, err := net.Listen("tcp", framework.HostPort(framework.Loopback, silentPort))
 	framework.Must(t, err)
 	defer silent.Close()
 
-	// The hanging ones come first, and never time out: any that held a worker would hold it for good.
+	// The hanging probes are created first and never time out, so any that occupied a worker would block it
+	// for the whole test.
 	began := time.Now()
 	var creates errgroup.Group
 	creates.SetLimit(32)
@@ -71,7 +72,7 @@ func TestProbesThatHangDelayNoOthers(t *testing.T) {
 			port = silentPort
 		}
 		creates.Go(func() error {
-			_, err := w.server.Peering.PeerEndpoints("fleet").Create(t.Context(), &v1alpha1.PeerEndpoint{
+			_, err := f.server.Peering.PeerEndpoints("fleet").Create(t.Context(), &v1alpha1.PeerEndpoint{
 				ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("p", i)},
 				Spec: v1alpha1.PeerEndpointSpec{
 					Addresses: []string{framework.Loopback}, Ports: []v1alpha1.PeerPort{{Port: int32(port)}},
@@ -84,7 +85,7 @@ func TestProbesThatHangDelayNoOthers(t *testing.T) {
 	framework.Must(t, creates.Wait())
 	framework.Eventually(t, "a verdict on each peer that answers", func() error {
 		time.Sleep(time.Second)
-		list, err := w.server.Peering.PeerEndpoints("fleet").List(t.Context(), metav1.ListOptions{})
+		list, err := f.server.Peering.PeerEndpoints("fleet").List(t.Context(), metav1.ListOptions{})
 		if err != nil {
 			return err
 		}
@@ -99,11 +100,11 @@ func TestProbesThatHangDelayNoOthers(t *testing.T) {
 	})
 	t.Logf("%d peers were created and judged in %v", total, time.Since(began).Round(time.Second))
 
-	s := w.plain("watched")
-	w.declare(s, httpProbe)
-	w.expect("watched", v1alpha1.ReasonReady)
+	s := f.startPlain("watched")
+	f.declare(s, httpProbe)
+	f.expect("watched", v1alpha1.ReasonReady)
 	s.get(t, "/toggle-health")
 	began = time.Now()
-	w.expect("watched", v1alpha1.ReasonNotReady)
+	f.expect("watched", v1alpha1.ReasonNotReady)
 	t.Logf("among them, a failure with a period of 1s showed in %v", time.Since(began).Round(10*time.Millisecond))
 }

@@ -19,9 +19,9 @@ import (
 
 func TestAgentAsProcessOneLeavesNoZombies(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
+	f := newFixture(t, framework.ServerOptions{})
 	// kill -0 succeeds for a zombie. The second orphan has left the command's process group.
-	command := w.agentCommand("a", "--name=a", "--probe=none", "--", "sh", "-c", `
+	command := f.agentCommand("a", "--name=a", "--probe=none", "--", "sh", "-c", `
 		[ $PPID = 1 ] || exit 1
 		for orphan in $(sleep 0.1 & echo $!; setsid sleep 0.1 & echo $!); do
 			tries=0
@@ -62,21 +62,21 @@ func isStopped(pid int, want bool) func() error {
 
 func TestJobControlActsOnTheAgentAndItsCommandTogether(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, framework.ServerOptions{})
+	f := newFixture(t, framework.ServerOptions{})
 	address := framework.HostPort(framework.Loopback, framework.FreePort())
-	command := w.agentCommand("a", "--name=a", "--probe=none", "--", w.webserver(), "a", address)
+	command := f.agentCommand("a", "--name=a", "--probe=none", "--", f.webserver(), "a", address)
 	keyboard, terminal := openTerminal(t)
 	press := func(keys string) {
 		_, err := keyboard.WriteString(keys)
 		framework.Must(t, err)
 	}
-	// The shell gets to its read only when it sees the job stop.
+	// The shell reaches "read" only after it has seen the job stop.
 	shell := exec.CommandContext(t.Context(), "env", append([]string{"--default-signal", "sh", "-mc", `"$@"; read line; fg`, "sh", command.Path}, command.Args...)...)
 	shell.Stdin, shell.Stdout, shell.Stderr = terminal, terminal, terminal
 	shell.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
 	framework.Must(t, shell.Start())
 	t.Cleanup(func() { _ = shell.Wait() })
-	w.expect("a", v1alpha1.ReasonReady)
+	f.expect("a", v1alpha1.ReasonReady)
 	var pid int
 	framework.Eventually(t, "the command", func() error {
 		body, err := framework.Get(nil, "http://"+address+"/pid")
@@ -90,7 +90,7 @@ func TestJobControlActsOnTheAgentAndItsCommandTogether(t *testing.T) {
 	framework.Eventually(t, "the command to stop", isStopped(pid, true))
 	press("\n")
 	framework.Eventually(t, "the command to continue", isStopped(pid, false))
-	w.expect("a", v1alpha1.ReasonReady)
+	f.expect("a", v1alpha1.ReasonReady)
 	press("\x03") // Ctrl-C
-	w.expect("a", v1alpha1.ReasonReleased)
+	f.expect("a", v1alpha1.ReasonReleased)
 }

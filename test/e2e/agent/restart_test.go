@@ -29,33 +29,33 @@ func keepCoresBusy(t *testing.T) {
 	}
 }
 
-// Not parallel, since it takes the cores from tests that have deadlines.
+// This test is not parallel, because it would take the CPU from tests that have deadlines.
 func TestAgentRollingRestartFailsNoRequest(t *testing.T) {
 	framework.Exclusive(t)
-	w := newWorld(t, framework.ServerOptions{
+	f := newFixture(t, framework.ServerOptions{
 		ProviderConfig: "providers: [{name: proxy, proxy: {}}, {name: haproxy, haproxy: {stateDir: " + framework.TempDir(t) + "}}]",
 	})
-	servers := []*web{w.wrapped("a"), w.wrapped("b"), w.wrapped("c")}
-	urls := []string{w.bind("proxy", "provider: proxy"), w.bind("haproxy", "provider: haproxy")}
+	servers := []*web{f.startWrapped("a"), f.startWrapped("b"), f.startWrapped("c")}
+	urls := []string{f.bind("proxy", "provider: proxy"), f.bind("haproxy", "provider: haproxy")}
 	var loads []*framework.Load
 	for _, url := range urls {
-		w.expectAnswers(url, "a", "b", "c")
+		f.expectAnswers(url, "a", "b", "c")
 		loads = append(loads, framework.StartHTTPLoad(t, 100, url))
 	}
 	keepCoresBusy(t)
 
 	for _, s := range servers {
-		held := []<-chan error{w.hold(urls[0], s), w.hold(urls[1], s)}
+		pending := []<-chan error{f.openResponse(urls[0], s), f.openResponse(urls[1], s)}
 		s.Signal(t, syscall.SIGTERM)
-		w.expect(s.name, v1alpha1.ReasonDraining)
-		framework.Consistently(t, time.Second, "the drain to last", w.is(s.name, v1alpha1.ConditionDrained, v1alpha1.ReasonDraining))
-		w.finish(s, held...)
+		f.expect(s.name, v1alpha1.ReasonDraining)
+		framework.Consistently(t, time.Second, "the drain to last", f.hasReason(s.name, v1alpha1.ConditionDrained, v1alpha1.ReasonDraining))
+		f.finish(s, pending...)
 		if status := s.Wait(t); status != 128+int(syscall.SIGTERM) {
 			t.Errorf("the agent exited with status %d", status)
 		}
-		framework.Must(t, w.is(s.name, v1alpha1.ConditionReady, v1alpha1.ReasonReleased)())
+		framework.Must(t, f.hasReason(s.name, v1alpha1.ConditionReady, v1alpha1.ReasonReleased)())
 		s.Start(t)
-		w.expect(s.name, v1alpha1.ReasonReady)
+		f.expect(s.name, v1alpha1.ReasonReady)
 	}
 	for i, load := range loads {
 		result := load.StopClean(t)

@@ -65,8 +65,9 @@ func createPeer(t *testing.T, client *framework.Client, namespace, name string) 
 	return err
 }
 
-// awaitVerdict waits until a dry run of creating the peer gives an error that matches. Success is "<nil>".
-func (c cluster) awaitVerdict(t *testing.T, namespace, name, pattern string) {
+// awaitAdmission waits until a dry-run create of the peer returns an error that matches pattern. Success is
+// matched as "<nil>".
+func (c cluster) awaitAdmission(t *testing.T, namespace, name, pattern string) {
 	t.Helper()
 	framework.Eventually(t, "the verdict on "+name, func() error {
 		_, err := c.Peering.PeerEndpoints(namespace).Create(t.Context(), newPeer(name), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
@@ -150,7 +151,7 @@ func startWebhook(t *testing.T, decide func(*admissionv1.AdmissionRequest) admis
 	return fmt.Sprintf(`{url: "https://%s", caBundle: %s}`, address, base64.StdEncoding.EncodeToString(bundle))
 }
 
-// requiredLabelsCRD stands for the kind that Gatekeeper makes from a ConstraintTemplate.
+// requiredLabelsCRD imitates the kind that Gatekeeper generates from a ConstraintTemplate.
 const requiredLabelsCRD = `---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -162,7 +163,7 @@ spec:
   versions: [{name: v1beta1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]
 `
 
-func TestHostAdmission(t *testing.T) {
+func TestHostClusterAdmission(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, readFile(t, rbacFile)+requiredLabelsCRD)
 	c.StartControllerManager(t, "resourcequota")
@@ -194,7 +195,7 @@ func (c cluster) testWebhooks(t *testing.T) {
 		}
 	})
 	c.Apply(t, webhookManifest("Mutating", mutating, inNamespace(namespace))+webhookManifest("Validating", validating, inNamespace(namespace)))
-	c.awaitVerdict(t, namespace, "bad", `"test.example.com" denied the request: no CREATE for admin`)
+	c.awaitAdmission(t, namespace, "bad", `"test.example.com" denied the request: no CREATE for admin`)
 	framework.Eventually(t, "the mutation", func() error {
 		peer, err := c.Peering.PeerEndpoints(namespace).Create(t.Context(), newPeer("good"), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
 		return errors.Join(err, match(peer.Spec.Zone, "west"))
@@ -212,7 +213,7 @@ func (c cluster) testCustomParameters(t *testing.T) {
 	c.Apply(t, policyManifest("custom", "object.metadata.name == params.spec.name",
 		"paramKind: {apiVersion: constraints.gatekeeper.sh/v1beta1, kind: K8sRequiredLabels}",
 		"paramRef: {name: rule, parameterNotFoundAction: Allow}, matchResources: {"+inNamespace(namespace)+"}"))
-	c.awaitVerdict(t, namespace, "good",
+	c.awaitAdmission(t, namespace, "good",
 		`'custom'.*grant it get, list and watch on k8srequiredlabels.constraints.gatekeeper.sh.*system:serviceaccount:peer-system:peer-apiserver`)
 
 	role := regexp.MustCompile("(?s)\n## Policies with parameters\n.*?```yaml\n(.*?)```").FindStringSubmatch(readFile(t, "docs/admission.md"))
@@ -220,8 +221,8 @@ func (c cluster) testCustomParameters(t *testing.T) {
 		t.Fatal("docs/admission.md has no role for parameters")
 	}
 	c.Apply(t, role[1])
-	c.awaitVerdict(t, namespace, "good", `^<nil>$`)
-	c.awaitVerdict(t, namespace, "bad", `refused by custom`)
+	c.awaitAdmission(t, namespace, "good", `^<nil>$`)
+	c.awaitAdmission(t, namespace, "bad", `refused by custom`)
 }
 
 func (c cluster) testBuiltInParameters(t *testing.T) {
@@ -234,29 +235,29 @@ func (c cluster) testBuiltInParameters(t *testing.T) {
 	policy := policyManifest("built-in", "object.metadata.name == params.data.name", "paramKind: {apiVersion: v1, kind: ConfigMap}",
 		"paramRef: {selector: {matchLabels: {rule: name}}, parameterNotFoundAction: Deny}, matchResources: {"+inNamespace(namespace)+"}")
 	c.Apply(t, policy)
-	c.awaitVerdict(t, namespace, "good", `denied request`)
+	c.awaitAdmission(t, namespace, "good", `denied request`)
 	if body, err := c.server.Direct.Raw(t.Context(), "/readyz"); err != nil {
 		t.Errorf("a policy has made the server unready: %v\n%s", err, body)
 	}
-	c.awaitVerdict(t, namespace, "good", `grant it get, list and watch on configmaps`)
+	c.awaitAdmission(t, namespace, "good", `grant it get, list and watch on configmaps`)
 
 	grant := func(kind string, where ...string) {
 		c.Kubectl(t, append([]string{"create", kind, "parameters", "--clusterrole=parameters", "--serviceaccount=peer-system:peer-apiserver"}, where...)...)
 	}
 	c.Kubectl(t, "create", "clusterrole", "parameters", "--verb=get,list,watch", "--resource=configmaps")
 	grant("rolebinding", "-n", namespace)
-	c.awaitVerdict(t, namespace, "good", `^<nil>$`)
-	c.awaitVerdict(t, namespace, "bad", `refused by built-in`)
+	c.awaitAdmission(t, namespace, "good", `^<nil>$`)
+	c.awaitAdmission(t, namespace, "bad", `refused by built-in`)
 
 	t.Log("a policy that is made again follows its parameters")
 	grant("clusterrolebinding")
 	_, err := c.TryKubectl(t, policy, "delete", "-f", "-")
 	framework.Must(t, err)
-	c.awaitVerdict(t, namespace, "bad", `^<nil>$`)
+	c.awaitAdmission(t, namespace, "bad", `^<nil>$`)
 	c.Apply(t, policy)
-	c.awaitVerdict(t, namespace, "bad", `refused by built-in`)
+	c.awaitAdmission(t, namespace, "bad", `refused by built-in`)
 	allowOnly("bad")
-	c.awaitVerdict(t, namespace, "bad", `^<nil>$`)
+	c.awaitAdmission(t, namespace, "bad", `^<nil>$`)
 }
 
 func (c cluster) testOwnWrites(t *testing.T) {
@@ -274,7 +275,7 @@ func (c cluster) testOwnWrites(t *testing.T) {
 
 	t.Log("a policy that looks only at creates and updates")
 	c.Apply(t, policyManifest("late", "request.operation == 'DELETE'", "", ""))
-	c.awaitVerdict(t, namespace, "any", `refused by late`)
+	c.awaitAdmission(t, namespace, "any", `refused by late`)
 	c.Kubectl(t, "delete", "lbb", "web", in, "--timeout=60s")
 	c.Apply(t, serviceManifest("refused"), in)
 	c.awaitOutput(t, `service/refused .*refused by late`, "get", "events", in)
@@ -286,9 +287,9 @@ func (c cluster) testOwnWrites(t *testing.T) {
 	c.Kubectl(t, "delete", "pep", "--all", "-n", "kube-system", "--wait=false")
 	down := fmt.Sprintf(`{url: "https://%s", caBundle: ""}`, framework.HostPort(framework.Loopback, framework.FreePort()))
 	c.Apply(t, webhookManifest("Validating", down, "")+webhookManifest("Mutating", down, ""))
-	c.awaitVerdict(t, namespace, "any", `failed calling webhook`)
+	c.awaitAdmission(t, namespace, "any", `failed calling webhook`)
 
-	// With an option, a heartbeat takes the library's handler, which runs admission.
+	// A heartbeat with an option skips the fast path and goes to the generic handler, which runs admission.
 	_, err = peers.CreateLease(t.Context(), peer.Name, &v1alpha1.PeerLease{Spec: v1alpha1.PeerLeaseSpec{Holder: "a"}}, metav1.CreateOptions{FieldManager: "test"})
 	framework.Must(t, err)
 	c.awaitOutput(t, `^$`, "get", "pep", "-o", "name", in)

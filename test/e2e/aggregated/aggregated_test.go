@@ -31,7 +31,8 @@ func TestAggregated(t *testing.T) {
 			for _, namespace := range []string{"tour", "typed", "rbac", "doomed"} {
 				kube.CreateNamespace(t, namespace)
 			}
-			// The others would not notice an OpenAPI document that the host has yet to fetch.
+			// This runs first, because it waits until the host cluster has fetched our OpenAPI document, and
+			// the other subtests do not.
 			t.Run("openapi v2", func(t *testing.T) { testOpenAPIV2(t, kube.Client) })
 			t.Run("namespace deletion", func(t *testing.T) { testNamespaceDeletion(t, kube) })
 			t.Run("kubectl", func(t *testing.T) { tourKubectl(t, framework.NewClient(t, kube.Config), "tour") })
@@ -58,7 +59,8 @@ roleRef: {kind: Role, name: reader}
 subjects: [{kind: User, name: alice}]
 `, "--namespace=rbac")
 
-	// The server must not count on the host to have asked: its port can be reached.
+	// Clients can reach the server's port directly, so it must authorize requests itself and not rely on the
+	// host cluster.
 	viaHost := kube.User(t, "alice")
 	direct := rest.CopyConfig(viaHost.Config)
 	direct.Host, direct.CAFile = server.URL(), server.Direct.Config.CAFile
@@ -121,7 +123,7 @@ func testGarbageCollection(t *testing.T, kube *framework.KubeAPIServer) {
 	})
 }
 
-// testWrongCA shows that the host has been checking the server's certificate.
+// testWrongCA shows that the host cluster verifies the server's certificate.
 func testWrongCA(t *testing.T, kube *framework.KubeAPIServer, server *framework.Server) {
 	other, err := os.ReadFile(server.PKI("admin-ca.crt"))
 	framework.Must(t, err)

@@ -62,8 +62,8 @@ func testTypedClient(t *testing.T, admin *framework.Client, namespace string) {
 	}
 }
 
-// testOpenAPIV2 reads the document as Argo CD and Helm do. In a host, one bad
-// definition fails them for every application.
+// testOpenAPIV2 reads the document as Argo CD and Helm do. One bad definition in the host cluster's document
+// would break them for every application.
 func testOpenAPIV2(t *testing.T, client *framework.Client) {
 	var swagger spec.Swagger
 	var ours []string

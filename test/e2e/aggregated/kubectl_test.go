@@ -24,7 +24,8 @@ func TestStandaloneKubectl(t *testing.T) {
 		t.Run(namespace, func(t *testing.T) { tourKubectl(t, framework.NewClient(t, server.Config), namespace) })
 	}
 	t.Run("foreground delete", func(t *testing.T) {
-		// With no collector to finish it, this would hang.
+		// A standalone server has no garbage collector, so this would hang if the server added the
+		// foregroundDeletion finalizer.
 		server.Apply(t, peerManifest(framework.StartBackend(t, "web-1", framework.Loopback)))
 		server.Kubectl(t, "delete", "pep", "web-1", "--cascade=foreground", "--timeout=30s")
 	})
@@ -112,7 +113,8 @@ func tourKubectl(t *testing.T, client *framework.Client, namespace string) {
 	framework.Must(t, err)
 }
 
-// testCoreGroup checks that the little of /api that a standalone server has misleads no command.
+// testCoreGroup checks that kubectl gives sensible answers, although a standalone server serves only a small
+// part of /api.
 func testCoreGroup(t *testing.T, client *framework.Client) {
 	const refusal = `a standalone server has every namespace already`
 	for command, want := range map[string]string{

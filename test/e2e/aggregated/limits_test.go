@@ -35,7 +35,7 @@ func tlsConfig(t *testing.T, config *rest.Config) *tls.Config {
 	return result
 }
 
-func TestRefusedRequestsCostTheHostFewReviews(t *testing.T) {
+func TestRefusedRequestsCostTheHostClusterFewReviews(t *testing.T) {
 	t.Parallel()
 	kube := framework.StartKubeAPIServer(t, framework.KubeOptions{Audit: true})
 	server := framework.StartServer(t, framework.ServerOptions{Kube: kube})
@@ -79,7 +79,8 @@ func TestRefusedRequestsCostTheHostFewReviews(t *testing.T) {
 		"others' leases":       {http.MethodPost, leasePath, func(int) string { return agent.BearerToken }, http.StatusForbidden},
 	} {
 		t.Run(name, func(t *testing.T) {
-			// There are more senders than may wait for the budget, so the flood stays fast.
+			// There are more senders than the limit on reviews lets wait, so the rest are refused at once and
+			// the flood stays fast.
 			const requests, senders = 1000, 12
 			before, start := reviews(), time.Now()
 			send := func(i int) error {
@@ -99,7 +100,8 @@ func TestRefusedRequestsCostTheHostFewReviews(t *testing.T) {
 					for i := int(sent.Add(1)); i <= requests; i = int(sent.Add(1)) {
 						err := send(i)
 						if i%100 == 99 {
-							// This has the address of every flood, and the user of one.
+							// The heartbeat must get through, although it comes from the same address as every
+							// flood, and from the same user as one.
 							err = errors.Join(err, heartbeat())
 						}
 						if err != nil {
@@ -110,7 +112,8 @@ func TestRefusedRequestsCostTheHostFewReviews(t *testing.T) {
 				})
 			}
 			group.Wait()
-			// The manual promises 100 at once and 10 a second. The rest is for reviews under way, the heartbeats and the host's own requests.
+			// The docs promise a burst of 100 and then 10 a second. The extra 60 allows for reviews in flight,
+			// the heartbeats and the host cluster's own requests.
 			got, limit := reviews()-before, 100+int(10*time.Since(start).Seconds())+60
 			t.Logf("%d requests cost %d reviews", requests, got)
 			if got > limit {
@@ -199,7 +202,7 @@ func wantAnswer(client *http.Client, req *http.Request, code int, pattern string
 	return match(string(body), pattern)
 }
 
-// largeBody is the size of the largest body that the server takes. Two are its whole budget.
+// largeBody is the largest body that the server accepts. It processes at most two of that size at once.
 const largeBody = 2 << 20
 
 func newRequest(ctx context.Context, t *testing.T, method, url string, body io.Reader, length int64) *http.Request {
@@ -210,7 +213,7 @@ func newRequest(ctx context.Context, t *testing.T, method, url string, body io.R
 	return req
 }
 
-// http2Client buffers little of an answer that nobody reads.
+// http2Client has a small receive buffer, so that an unread response soon blocks the server's write.
 func http2Client(t *testing.T, config *rest.Config) *http.Client {
 	return &http.Client{Transport: &http.Transport{
 		TLSClientConfig: tlsConfig(t, config), ForceAttemptHTTP2: true, HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 16 << 10},
@@ -244,7 +247,7 @@ func TestSlowClientsLeaveRoomForLargeBodies(t *testing.T) {
 			t.Cleanup(func() { _ = writer.Close() })
 			req := newRequest(t.Context(), t, http.MethodPost, url, reader, largeBody)
 			go func() { _ = reader.CloseWithError(wantAnswer(client, req, http.StatusRequestTimeout, "")) }()
-			// Flow control holds this back until the server reads.
+			// HTTP/2 flow control blocks this write until the server reads the body.
 			_, err := writer.Write(body[:largeBody-1])
 			framework.Must(t, err)
 		},
@@ -262,10 +265,10 @@ func TestSlowClientsLeaveRoomForLargeBodies(t *testing.T) {
 
 func TestUnfinishedBodiesTakeBoundedMemory(t *testing.T) {
 	t.Parallel()
-	// With this, no body is cut off while the test runs.
+	// The long timeout keeps the server from cutting off any body while the test runs.
 	server := framework.StartServer(t, framework.ServerOptions{Flags: []string{"--request-timeout=10m"}})
 	client, url := http2Client(t, server.Config), server.URL()+peersPath
-	// The manual promises that 32 MiB of them are kept.
+	// The docs promise that the server buffers at most 32 MiB of unfinished bodies.
 	const bodies, kept = 40, 16
 	answers, body := make(chan error, bodies), make([]byte, largeBody-1)
 	ctx, hangUp := context.WithCancel(t.Context())
@@ -275,7 +278,7 @@ func TestUnfinishedBodiesTakeBoundedMemory(t *testing.T) {
 		context.AfterFunc(ctx, func() { _ = writer.Close() })
 		req := newRequest(ctx, t, http.MethodPost, url, reader, largeBody)
 		go func() { answers <- wantAnswer(client, req, http.StatusTooManyRequests, "too many large requests") }()
-		// This fails for a request that is refused.
+		// The write fails if the server has refused the request, which is expected.
 		_, _ = writer.Write(body)
 	}
 	for i := range bodies - kept {
@@ -296,7 +299,7 @@ func TestUnfinishedBodiesTakeBoundedMemory(t *testing.T) {
 
 func TestSlowBodiesAreCutOff(t *testing.T) {
 	t.Parallel()
-	// Bodies get half of this.
+	// The server allows half of the request timeout for reading a body.
 	server := framework.StartServer(t, framework.ServerOptions{Flags: []string{"--request-timeout=16s"}})
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
@@ -320,7 +323,7 @@ func TestSlowBodiesAreCutOff(t *testing.T) {
 			framework.Must(t, err)
 			t.Cleanup(func() { _ = conn.Close() })
 			framework.Must(t, conn.SetDeadline(deadline))
-			// One byte a second would outlast any limit on idleness alone.
+			// Send one byte a second, which an idle timeout alone would never cut off.
 			go func() {
 				_, err := fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: server\r\nContent-Type: application/json\r\nContent-Length: 1000\r\n\r\n", path)
 				for ; err == nil; time.Sleep(time.Second) {

@@ -19,16 +19,16 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// limit makes a namespace with a quota, and waits until the server has seen it.
-func (c cluster) limit(t *testing.T, namespace string, peers, bindings int) {
+// createQuotaNamespace creates a namespace with a quota, and waits until the server enforces it.
+func (c cluster) createQuotaNamespace(t *testing.T, namespace string, peers, bindings int) {
 	t.Helper()
 	c.CreateNamespace(t, namespace)
 	c.setQuota(t, namespace, 0, bindings)
-	c.awaitVerdict(t, namespace, "any", `exceeded quota`)
+	c.awaitAdmission(t, namespace, "any", `exceeded quota`)
 	c.setQuota(t, namespace, peers, bindings)
 }
 
-// setQuota waits until kube-controller-manager has counted.
+// setQuota applies a ResourceQuota, and waits until kube-controller-manager has filled in its status.
 func (c cluster) setQuota(t *testing.T, namespace string, peers, bindings int) {
 	t.Helper()
 	c.Apply(t, fmt.Sprintf(`
@@ -43,8 +43,8 @@ spec: {hard: {count/peerendpoints.peering.peer-apiserver.io: %d, count/lbbinding
 func (c cluster) testQuota(t *testing.T) {
 	const namespace = "quota"
 	in := "--namespace=" + namespace
-	c.limit(t, namespace, 1, 1)
-	c.awaitVerdict(t, namespace, "dry-run", `^<nil>$`)
+	c.createQuotaNamespace(t, namespace, 1, 1)
+	c.awaitAdmission(t, namespace, "dry-run", `^<nil>$`)
 	peer := newPeer("first")
 	peer.Spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: 600}
 	_, err := c.Peering.PeerEndpoints(namespace).Create(t.Context(), peer, metav1.CreateOptions{})
@@ -88,7 +88,7 @@ func (c cluster) testQuota(t *testing.T) {
 func (c cluster) testServiceQuota(t *testing.T) {
 	const namespace = "service-quota"
 	in := "--namespace=" + namespace
-	c.limit(t, namespace, 0, 0)
+	c.createQuotaNamespace(t, namespace, 0, 0)
 	c.Apply(t, serviceManifest("over"), in)
 	c.awaitOutput(t, `service/over .*exceeded quota`, "get", "events", in)
 	wantMatch(t, c.Kubectl(t, "get", "lbb", in), `^$`)
@@ -101,7 +101,7 @@ func (c cluster) testQuotaAcrossReplicas(t *testing.T) {
 	options.Join = c.server
 	other := framework.StartServer(t, options)
 	defer other.Stop(t)
-	c.limit(t, namespace, allowed, 0)
+	c.createQuotaNamespace(t, namespace, allowed, 0)
 	replicas := []*framework.Server{c.server, other}
 
 	var created atomic.Int32
@@ -149,5 +149,5 @@ func TestReleasedRolesWorkWithoutQuotas(t *testing.T) {
 
 	t.Log("today's roles take effect with no restart")
 	c.Apply(t, readFile(t, rbacFile))
-	c.awaitVerdict(t, "default", "any", `exceeded quota`)
+	c.awaitAdmission(t, "default", "any", `exceeded quota`)
 }

@@ -10,14 +10,15 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// The host's CAs load in the background. Until they have, its users and its front proxy are strangers.
-func TestAReadyServerKnowsTheHostsUsers(t *testing.T) {
+// The server loads the host cluster's client CAs in the background. Until then it cannot authenticate that
+// cluster's users or front proxy, so it must not be ready.
+func TestAReadyServerAuthenticatesTheHostClustersUsers(t *testing.T) {
 	t.Parallel()
 	server := framework.StartServer(t, framework.ServerOptions{Kube: framework.StartKubeAPIServer(t, framework.KubeOptions{})})
 	for range 8 {
 		server.Kill(t)
 		server.Start(t)
-		// The gap was tens of milliseconds, which WaitReady polls too slowly to see.
+		// Poll faster than WaitReady does, because the CAs take only tens of milliseconds to load.
 		for deadline := time.Now().Add(framework.Timeout); ; time.Sleep(2 * time.Millisecond) {
 			_, err := server.Direct.Raw(t.Context(), "/readyz")
 			if err == nil {

@@ -14,8 +14,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// Only the host that is away could tell whether there is a balancer to adopt.
-func TestABindingMadeWhileAHostIsAwayIsNotAdopted(t *testing.T) {
+// Only the unreachable balancer host could say whether there is an existing balancer to adopt.
+func TestABindingMadeWhileABalancerHostIsDownIsNotAdopted(t *testing.T) {
 	t.Parallel()
 	present, away := framework.NewBalancer(t, framework.NewHost(t)), framework.NewBalancer(t, framework.NewHost(t))
 	server := framework.StartServer(t, framework.ServerOptions{ProviderConfig: framework.RemoteProvider(present, away)})
@@ -40,7 +40,8 @@ func TestABindingMadeWhileAHostIsAwayIsNotAdopted(t *testing.T) {
 		await(name, metav1.ConditionFalse, away.URL())
 	}
 
-	// With a Ready peer there is nothing to preserve, so that binding waits no longer.
+	// A binding with a Ready peer would replace any existing backends anyway, so it stops waiting for that
+	// balancer host.
 	createPeer(t, server, framework.StartBackend(t, "web", framework.NewAddress(t)).Peer("web"))
 	await("web", metav1.ConditionTrue, "")
 

@@ -60,7 +60,7 @@ providers:
 		return server.HasReadyBackends(t.Context(), namespace, "existing", 2)
 	})
 
-	// The deletion needs nothing of the provider, so it also ends while that is away.
+	// This deletion makes no provider call, so it finishes even while the balancer host is down.
 	balancer.Stop(t)
 	createAndDelete()
 	if calls := server.Metric(t, "peer_apiserver_provider_calls_total", `call="delete"`); calls != 0 {

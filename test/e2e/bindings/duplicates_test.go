@@ -23,7 +23,8 @@ func TestTwoPeersWithOneAddressTakeOneShare(t *testing.T) {
 			server := framework.StartServer(t, framework.ServerOptions{ProviderConfig: "providers: [{name: lb, " + provider(t) + "}]"})
 			twice := framework.StartBackend(t, "twice", framework.NewAddress(t))
 			createPeer(t, server, twice.Peer("web"))
-			// Creation times are in whole seconds. The names alone would give the other order.
+			// The older peer wins, and creation times are in whole seconds. Without the wait, "again" would
+			// win by name.
 			time.Sleep(time.Second)
 			again := twice.Peer("web")
 			again.Name = "again"
@@ -59,7 +60,8 @@ func TestTwoPeersWithOneAddressTakeOneShare(t *testing.T) {
 			server.Kubectl(t, "patch", "peerendpoint", "twice", "--type=merge", `-p={"spec":{"drain":true}}`)
 			expectSkipped("twice")
 
-			// The older peer takes its place back, and that cuts no connection to the server that both name.
+			// When the older peer becomes the backend again, connections to the address that both peers share
+			// must stay open.
 			session := framework.OpenSession(t, address)
 			if session.Backend != "twice" {
 				session = framework.OpenSession(t, address)

@@ -16,7 +16,8 @@ import (
 func TestABindingSaysWhoseCertificateIsOutOfDate(t *testing.T) {
 	t.Parallel()
 	host := framework.NewBalancer(t, nil)
-	// The server's certificate for hosts is the operator's here, since it would renew its own.
+	// The server calls the balancer host with a certificate from the operator, because it would renew a
+	// self-issued one that had expired.
 	ca := framework.NewCA(t, "operator")
 	pair := ca.Issue(t, "server", nil)
 	server := framework.StartServer(t, framework.ServerOptions{ProviderConfig: fmt.Sprintf(

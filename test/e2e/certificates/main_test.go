@@ -28,7 +28,7 @@ import (
 const year = 365 * 24 * time.Hour
 
 func TestMain(m *testing.M) {
-	// The tests mostly wait, so the number of cores is no guide.
+	// The tests mostly wait, so more of them can run at once than there are cores.
 	if err := flag.Set("test.parallel", "4"); err != nil {
 		panic(err)
 	}
@@ -42,8 +42,8 @@ func read(t *testing.T, path string) []byte {
 	return content
 }
 
-// shifted returns a certificate as it would be had it been issued with the clock
-// off by that much. The CA is given as the path of its files, less the extension.
+// shifted signs a certificate again with its validity period moved by the given duration, as if the issuer's
+// clock had been wrong. ca is the path of the CA's files without the extension.
 func shifted(t *testing.T, certPEM []byte, ca string, by time.Duration) []byte {
 	t.Helper()
 	certs, err := certutil.ParseCertsPEM(certPEM)
@@ -64,7 +64,8 @@ func encode(t *testing.T, der []byte) []byte {
 	return content
 }
 
-// futureCAs returns a data directory with the CAs that the first release made when the clock was a year ahead.
+// futureCAs returns a data directory with CAs like those that the first release creates when the clock is a
+// year ahead.
 func futureCAs(t *testing.T) string {
 	dataDir := framework.TempDir(t)
 	framework.Must(t, os.Mkdir(filepath.Join(dataDir, "pki"), 0o700))

@@ -26,7 +26,7 @@ func testEtcd(t *testing.T, kube *framework.KubeAPIServer, server *framework.Ser
 	kube.Kubectl(t, "apply", "-f", example(t, "etcd-service.yaml"))
 	expect(endpoint(0), endpoint(1), endpoint(2))
 
-	// This client knows no address but those that are published as ready.
+	// This client uses only the addresses that are published as ready.
 	client, err := clientv3.New(clientv3.Config{Endpoints: published(t, kube, "kube-system", "etcd")})
 	framework.Must(t, err)
 	defer client.Close()
@@ -54,7 +54,8 @@ func testEtcd(t *testing.T, kube *framework.KubeAPIServer, server *framework.Ser
 	})
 	step("promoted", endpoint(0), endpoint(1), endpoint(2), endpoint(3))
 
-	// The one to go is the only seed. etcd drops writes during an election, so it must not lead.
+	// Kill member 0, the only one named in --discover-etcd-servers. Move leadership away from it first,
+	// because etcd drops writes during an election.
 	seed, err := client.Status(t.Context(), endpoint(0))
 	framework.Must(t, err)
 	if seed.Leader == seed.Header.MemberId {
@@ -65,7 +66,7 @@ func testEtcd(t *testing.T, kube *framework.KubeAPIServer, server *framework.Ser
 	etcd.Members[0].Kill(t)
 	step("killed", "!"+endpoint(0), endpoint(1), endpoint(2), endpoint(3))
 
-	// A new process, too, finds the cluster without its seed.
+	// A restarted server must still find the cluster, although the only member in its flags is dead.
 	server.Restart(t)
 	framework.Eventually(t, "the removal", func() error {
 		_, err := client.MemberRemove(t.Context(), seed.Header.MemberId)

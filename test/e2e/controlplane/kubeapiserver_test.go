@@ -21,7 +21,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// balancerURL follows from examples/manifests/kube-apiserver-balancer.yaml.
+// balancerURL has the port that examples/manifests/kube-apiserver-balancer.yaml sets.
 const balancerURL = "https://127.0.0.1:6443"
 
 type controlPlane struct {
@@ -40,7 +40,7 @@ func TestControlPlaneKubeAPIServers(t *testing.T) {
 			options.Join = c.kubes[0]
 		}
 		options.Flags = []string{"--goaway-chance=0.02"}
-		// The last has the gate off, so nothing ties its Lease to its address.
+		// The last kube-apiserver has the feature gate off, so its identity Lease does not name its address.
 		if i < 2 {
 			options.Flags = append(options.Flags, "--feature-gates=UnknownVersionInteroperabilityProxy=true")
 		}
@@ -54,12 +54,12 @@ func TestControlPlaneKubeAPIServers(t *testing.T) {
 	t.Run("AreListed", c.expectListed)
 	c.server.Direct.Kubectl(t, "apply", "-f", example(t, "kube-apiserver-balancer.yaml"))
 	c.expectAllReady(t)
-	// From here on, a server that is starved for two seconds fails the test.
+	// From here on, the test fails if a kube-apiserver gets no CPU for two seconds.
 	framework.Exclusive(t)
 	t.Run("RollingUpgradeFailsNoRequest", c.upgradeInTurn)
 	t.Run("VersionsFollow", c.expectListed)
 	t.Run("FrozenIsNotReadyInTime", c.freezeOne)
-	// This is the one that peer-apiserver itself talks to.
+	// kubes[0] is the kube-apiserver that peer-apiserver itself talks to.
 	t.Run("KilledIsNotReadyInTime", func(t *testing.T) { c.expectNotReadyInTime(t, c.kubes[0], "killed", c.kubes[0].Kill) })
 }
 
@@ -70,7 +70,8 @@ func peerName(kube *framework.KubeAPIServer) string {
 func (c *controlPlane) expectListed(t *testing.T) {
 	var want []string
 	for i, kube := range c.kubes {
-		// Asked of the program, so that the expectation does not come the same way as the answer.
+		// Ask the binary for its version, so that the expected value does not come from the same source as
+		// discovery's.
 		out, err := framework.Run(framework.Command{Path: kube.Path, Args: []string{"--version"}}, "")
 		framework.Must(t, err)
 		hostname := []string{"cp-0", "cp-1", ""}[i]
@@ -87,8 +88,8 @@ func (c *controlPlane) expectAllReady(t *testing.T) {
 	c.server.Direct.Kubectl(t, "wait", "-n", "kube-system", "lbbinding/kube-apiserver", "--for=jsonpath={.status.backends.ready}=3", "--timeout=100s")
 }
 
-// startLoad sends 20 requests a second through the balancer: each on a new
-// connection, or all on one of HTTP/2.
+// startLoad sends 20 requests a second through the balancer. If persistent, they share one HTTP/2 connection.
+// Otherwise each uses a new connection.
 func (c *controlPlane) startLoad(t *testing.T, persistent bool, timeout time.Duration) *framework.Load {
 	config, err := rest.TLSConfigFor(c.kubes[0].Config)
 	framework.Must(t, err)

@@ -34,7 +34,8 @@ func startKubeProxy(t *testing.T, kube *framework.KubeAPIServer) *framework.Host
 		Env: []string{"PATH=" + filepath.Dir(framework.Tool(t, "nft", "")) + ":" + os.Getenv("PATH")},
 		Args: []string{
 			"--kubeconfig=" + kube.Kubeconfig, "--hostname-override=node", "--proxy-mode=nftables",
-			// With these it leaves the kernel's settings alone. Some belong to the whole machine.
+			// These flags keep kube-proxy from changing kernel settings, some of which apply to the whole
+			// machine.
 			"--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0", "--oom-score-adj=0",
 		},
 	})
@@ -54,7 +55,8 @@ func clientOn(node *framework.Host) *http.Client {
 	}}
 }
 
-// The peer is the only one, since kube-proxy falls back only when no endpoint is ready.
+// The binding has only one peer, because kube-proxy falls back to terminating endpoints only when none is
+// ready.
 func TestKubeProxySendsNoNewConnectionToAPeerThatLeaves(t *testing.T) {
 	t.Parallel()
 	kube := framework.StartKubeAPIServer(t, framework.KubeOptions{Address: framework.NewAddress(t)})

@@ -10,7 +10,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-func TestServicesOnAProxySaySoAndWarnOfMissingNodePorts(t *testing.T) {
+func TestProxiedServicesSetIPModeAndWarnOfMissingNodePorts(t *testing.T) {
 	t.Parallel()
 	kube := framework.StartKubeAPIServer(t, framework.KubeOptions{})
 	start := func(t *testing.T, class, config string) *framework.Server {

@@ -21,7 +21,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	// The tests mostly wait, so the number of cores is no guide.
+	// The tests mostly wait, so more of them can run at once than there are cores.
 	if err := flag.Set("test.parallel", "8"); err != nil {
 		panic(err)
 	}
@@ -44,7 +44,8 @@ func reason(peer *v1alpha1.PeerEndpoint) string {
 	return meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionReady).Reason
 }
 
-// expectDiscovered waits until the peers of a role, each put into words by describe, are these.
+// expectDiscovered waits until describe, applied to each peer with this role, gives exactly the strings in
+// want.
 func expectDiscovered(t *testing.T, server *framework.Server, role string, describe func(*v1alpha1.PeerEndpoint) string, want ...string) {
 	t.Helper()
 	framework.Eventually(t, "the discovered peers", func() error {
@@ -88,8 +89,8 @@ func expectPublished(t *testing.T, kube *framework.KubeAPIServer, namespace, ser
 	framework.Eventually(t, "the slices of "+service, func() error { return same(published(t, kube, namespace, service), want...) })
 }
 
-// writes returns the writes that a host has seen from one user agent, leaving out the
-// reviews of credentials and rights, which store nothing.
+// writes returns the writes by one user agent in the host cluster's audit log. It leaves out TokenReviews and
+// SubjectAccessReviews, which store nothing.
 func writes(t *testing.T, kube *framework.KubeAPIServer, userAgent string) []string {
 	t.Helper()
 	var seen []string

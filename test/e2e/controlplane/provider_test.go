@@ -48,7 +48,8 @@ func testConformance(t *testing.T, kube *framework.KubeAPIServer) {
 	})
 }
 
-// direct calls the provider itself, for a balancer in "default" that no binding has.
+// direct calls the service provider directly, with no server and no binding, for a balancer in the namespace
+// "default".
 type direct struct {
 	*testing.T
 	kube     *framework.KubeAPIServer
@@ -103,7 +104,7 @@ func testExactWrites(t *testing.T, kube *framework.KubeAPIServer) {
 		t.Helper()
 		d.ensure()
 		want = append(want, more...)
-		// The audit log is written after the answer. An extra write shows at the next step.
+		// The audit log is written after the response, so an unexpected write may only show at the next step.
 		framework.Eventually(t, "the writes", func() error {
 			if diff := cmp.Diff(want, writes(t, kube, t.Name())); diff != "" {
 				return errors.New(diff)

@@ -11,7 +11,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// TestControlPlaneServices shares one host, which takes seconds to start.
+// The subtests share one host cluster, because it takes seconds to start.
 func TestControlPlaneServices(t *testing.T) {
 	t.Parallel()
 	kube := framework.StartKubeAPIServer(t, framework.KubeOptions{Audit: true})
@@ -36,7 +36,8 @@ func TestControlPlaneServices(t *testing.T) {
 	t.Run("CoreDNSAnswers", func(t *testing.T) { testDNS(t, kube) })
 }
 
-// testRepair ends long before the first resync, so only the provider's watch can pass it.
+// testRepair ends long before the first resync, so it passes only if the provider's watch triggers the
+// repairs.
 func testRepair(t *testing.T, kube *framework.KubeAPIServer) {
 	const slice = "--selector=kubernetes.io/service-name=db-primary"
 	expectPublished(t, kube, "db", "db-primary", "192.0.2.11:5432")

@@ -14,7 +14,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// sharing is a server with several providers, which looks for orphans every second.
+// sharing is a server with several providers. It looks for orphaned balancers every second.
 type sharing struct {
 	*testing.T
 	server *framework.Server
@@ -46,14 +46,15 @@ func (s sharing) unbind(name string) {
 	})
 }
 
-// expectOrphans waits until the provider has looked anew, and counts that many.
+// expectOrphans waits until the provider's balancers have been listed again and the orphan metric equals want.
 func (s sharing) expectOrphans(provider string, want float64) {
 	s.Helper()
 	label := fmt.Sprintf("provider=%q", provider)
 	lists := func() float64 {
 		return s.server.Metric(s, "peer_apiserver_provider_call_duration_seconds_count", label, `call="list"`)
 	}
-	// Other providers' searches for orphans make such calls too.
+	// Wait for several list calls, because looking for another provider's orphans also lists this provider's
+	// balancers.
 	enough := lists() + 4
 	framework.Eventually(s, "the orphans of "+provider, func() error {
 		if lists() < enough {
@@ -95,7 +96,7 @@ func TestTwoProvidersShareABalancerHost(t *testing.T) {
 		s.expectOrphans("second", 0)
 		s.unbind("c")
 
-		// A binding of its name on another host does not make a balancer any less an orphan.
+		// The retained balancer is still an orphan if a binding with the same name uses another balancer host.
 		s.unbind("a")
 		s.bind("a", "elsewhere", v1alpha1.DeletionPolicyDelete)
 		s.expectOrphans("first", 1)

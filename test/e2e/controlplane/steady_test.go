@@ -12,9 +12,10 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-func TestControlPlaneSteadyHeartbeatsWriteNothingToTheHost(t *testing.T) {
+func TestControlPlaneSteadyHeartbeatsWriteNothingToTheHostCluster(t *testing.T) {
 	t.Parallel()
-	// The oldest host, whose defaults are the likeliest to read back as differences.
+	// Use the oldest supported host cluster. Its defaults are the most likely to differ from what the provider
+	// wrote.
 	kube := framework.StartKubeAPIServer(t, framework.KubeOptions{Version: "1.30", Address: framework.NewAddress(t), Audit: true})
 	server := framework.StartServer(t, framework.ServerOptions{Kube: kube, Flags: []string{"--resync-period=10s"}})
 	var want []string
@@ -39,7 +40,7 @@ spec:
 		return peer.Spec.Hostname + " " + reason(peer)
 	}, kube.Hostname+" Ready")
 
-	// Events follow the status, and the last is for the binding's turning Ready.
+	// Events are written after the status. The last one says that the binding is Ready.
 	kube.AwaitEvent(t, "LBBinding", "default", "web", v1alpha1.ReasonReady)
 	var before []string
 	framework.Eventually(t, "a quiet second", func() error {

@@ -30,7 +30,7 @@ const (
 type cluster struct{ *framework.KubeAPIServer }
 
 func startCluster(t *testing.T) cluster {
-	// With no kube-proxy, the host must dial the pods itself.
+	// There is no kube-proxy, so the host cluster must dial the pods directly.
 	return cluster{framework.StartKubeAPIServer(t, framework.KubeOptions{
 		Address: framework.NewAddress(t), Audit: true, Flags: []string{"--enable-aggregator-routing=true"},
 	})}
@@ -42,7 +42,8 @@ type pod struct {
 	address, dataDir string
 }
 
-// startPod changes only paths and addresses: each volume is a directory, filled from its Secret if it has one.
+// startPod runs the Deployment's container as a process, changing only its paths and addresses. Each volume is
+// a directory, filled from its Secret if it has one.
 func (c cluster) startPod(t *testing.T, env []string, moreArgs ...string) pod {
 	t.Helper()
 	deployment, err := c.Kube.AppsV1().Deployments(system).Get(t.Context(), "peer-apiserver", metav1.GetOptions{})
@@ -89,8 +90,9 @@ func (c cluster) volume(t *testing.T, deployment *appsv1.Deployment, name string
 	return dir
 }
 
-// mountToken gives processes the ServiceAccount's credentials where a pod has them, and returns
-// the rest of a pod's environment. The mount is private to this package, and serves one cluster.
+// mountToken puts the ServiceAccount's credentials at the path where a pod has them, and returns a pod's
+// environment variables. The mount is visible to this whole test package and to nothing else, so only one
+// cluster can use it at a time.
 func (c cluster) mountToken(t *testing.T) []string {
 	const dir = "/var/run/secrets/kubernetes.io/serviceaccount"
 	framework.Must(t, unix.Mount("tmpfs", "/var/run", "tmpfs", 0, ""))
@@ -156,7 +158,8 @@ func (c cluster) awaitOutput(t *testing.T, want string, args ...string) {
 	})
 }
 
-// checkNothingForbidden reads the host's audit log.
+// checkNothingForbidden fails the test if the host cluster's audit log shows that it forbade one of the
+// server's requests.
 func (c cluster) checkNothingForbidden(t *testing.T) {
 	t.Helper()
 	made, forbidden := 0, map[string]bool{}

@@ -33,8 +33,8 @@ func read(t *testing.T, path string) string {
 	return string(data)
 }
 
-// printed returns the first code block after a heading of a page.
-func printed(t *testing.T, page, heading, language string) string {
+// codeBlock returns the first code block in this language after a heading of a page.
+func codeBlock(t *testing.T, page, heading, language string) string {
 	t.Helper()
 	match := regexp.MustCompile("(?ms)^#+ " + regexp.QuoteMeta(heading) + "\n.*?^```" + language + "\n(.*?)^```").FindStringSubmatch(read(t, page))
 	if match == nil {

@@ -33,7 +33,8 @@ func (m manifests) builtIn() manifests {
 func TestInstallEveryOverlayIsAccepted(t *testing.T) {
 	t.Parallel()
 	kube, root := framework.StartKubeAPIServer(t, framework.KubeOptions{}), framework.Root(t)
-	// The namespace alone: with no controller to count for it, its quota would refuse every pod.
+	// Apply only the Namespace. Its ResourceQuota would refuse every pod, because no quota controller runs
+	// here.
 	kube.Apply(t, parse(t, read(t, "artifacts/default/namespace.yaml"))[:1].text(t))
 	kube.ServiceAccount(t, system, "peer-apiserver")
 
@@ -42,7 +43,7 @@ func TestInstallEveryOverlayIsAccepted(t *testing.T) {
 	own := filepath.Join(framework.TempDir(t), "own")
 	framework.Must(t, os.CopyFS(filepath.Join(own, "..", "artifacts"), os.DirFS(filepath.Join(root, "artifacts"))))
 	framework.Must(t, os.Mkdir(own, 0o700))
-	framework.Must(t, os.WriteFile(filepath.Join(own, "kustomization.yaml"), []byte(printed(t, "docs/install.md", "In a cluster", "yaml")), 0o600))
+	framework.Must(t, os.WriteFile(filepath.Join(own, "kustomization.yaml"), []byte(codeBlock(t, "docs/install.md", "In a cluster", "yaml")), 0o600))
 
 	for _, dir := range append(dirs, filepath.Join(root, "artifacts", "default"), own) {
 		objects := kustomize(t, dir)
@@ -68,7 +69,7 @@ func TestInstallDefaultFromApplyToUninstall(t *testing.T) {
 	c, root := startCluster(t), framework.Root(t)
 	c.StartControllerManager(t, "namespace-controller", "garbage-collector-controller", "clusterrole-aggregation-controller", "persistentvolumeclaim-protection-controller")
 	admin := "KUBECONFIG=" + c.Kubeconfig
-	apply, rest, _ := strings.Cut(printed(t, "README.md", "Install", "sh"), "\n")
+	apply, rest, _ := strings.Cut(codeBlock(t, "README.md", "Install", "sh"), "\n")
 	shell(t, root, apply, admin)
 	server := c.startPod(t, c.mountToken(t))
 	c.publish(t, pod.servingCA, server)
@@ -102,7 +103,7 @@ func TestInstallDefaultFromApplyToUninstall(t *testing.T) {
 	t.Log("backup, wipe, restore")
 	list := []string{"get", "peerendpoints,lbbindings,services", "-o", "jsonpath={range .items[*]}{.metadata.name}={.metadata.uid} {end}"}
 	before := c.Kubectl(t, list...)
-	manual := strings.ReplaceAll(printed(t, "docs/operations.md", "Backup and restore", "sh"), "/var/lib/peer-apiserver", server.dataDir)
+	manual := strings.ReplaceAll(codeBlock(t, "docs/operations.md", "Backup and restore", "sh"), "/var/lib/peer-apiserver", server.dataDir)
 	backup, restore, _ := strings.Cut(manual, "\n")
 	work, path := framework.TempDir(t), "PATH="+filepath.Join(root, "bin")
 	shell(t, work, backup, path)
@@ -117,15 +118,15 @@ func TestInstallDefaultFromApplyToUninstall(t *testing.T) {
 		t.Errorf("before the restore: %s\nafter: %s", before, after)
 	}
 
-	t.Log("replacing an authority")
-	shell(t, work, printed(t, "docs/security.md", "Certificates", "sh"), admin)
+	t.Log("replacing a CA")
+	shell(t, work, codeBlock(t, "docs/security.md", "Certificates", "sh"), admin)
 	server.Restart(t)
 	c.awaitOutput(t, "^"+before+"$", list...)
 	shell(t, work, "cmp ca.crt "+filepath.Join(server.dataDir, "pki", "peer-ca.crt"))
 	c.checkNothingForbidden(t)
 
 	t.Log("uninstall")
-	shell(t, root, printed(t, "docs/install.md", "Uninstall", "sh"), admin)
+	shell(t, root, codeBlock(t, "docs/install.md", "Uninstall", "sh"), admin)
 	server.Kill(t)
 	if left := c.Kubectl(t, "get", "services,endpointslices", "-A", "-o", "name"); strings.Count(left, "\n") != strings.Count(left, "/kubernetes\n") {
 		t.Errorf("left behind:\n%s", left)
@@ -211,7 +212,7 @@ func TestInstallReplicasAgreeOnACAAndRotateUnderLoad(t *testing.T) {
 	})
 	throughHost.StopClean(t)
 
-	t.Log("the host's front-proxy CA changes")
+	t.Log("the host cluster's front-proxy CA changes")
 	ca := framework.NewCA(t, "front-proxy-2")
 	pair := ca.Issue(t, "front-proxy-client", nil)
 	c.SetFlags("--requestheader-client-ca-file="+ca.File, "--proxy-client-cert-file="+pair.CertFile, "--proxy-client-key-file="+pair.KeyFile)
@@ -229,7 +230,7 @@ func TestInstallWithACertificateFromElsewhere(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t)
 	c.Apply(t, kustomize(t, filepath.Join(framework.Root(t), "artifacts", "overlays", "cert-manager")).builtIn().text(t))
-	// This is cert-manager's part.
+	// Do what cert-manager would: issue the certificate and inject the CA.
 	ca := framework.NewCA(t, "cert-manager")
 	pair := ca.Issue(t, "server", nil, "peer-apiserver.peer-system.svc")
 	c.Kubectl(t, "-n", system, "create", "secret", "tls", "peer-apiserver-tls", "--cert", pair.CertFile, "--key", pair.KeyFile)

@@ -27,7 +27,7 @@ func TestInstallAlertsFireWhenTheyShould(t *testing.T) {
 		wantText(t, read(t, monitoring+"alerts_test.yaml"), "alertname: "+alert[1])
 	}
 
-	// As recording rules, the dashboard's queries get checked too.
+	// Wrap the dashboard's queries in recording rules, so that promtool checks them too.
 	queries := "groups:\n- name: dashboard\n  rules:\n"
 	for i, query := range dashboardQueries(t) {
 		queries += fmt.Sprintf("  - {record: query%d, expr: %q}\n", i, regexp.MustCompile(`\$__\w+`).ReplaceAllString(query, "5m"))
@@ -49,7 +49,8 @@ func dashboardQueries(t *testing.T) (queries []string) {
 	return queries
 }
 
-// checkMonitoring scrapes as the ServiceMonitor does, and wants every metric that the alerts and the dashboard name.
+// checkMonitoring scrapes as the ServiceMonitor does, and checks that every metric used by the alerts and the
+// dashboard is served.
 func (c cluster) checkMonitoring(t *testing.T, server pod) {
 	c.Apply(t, parse(t, read(t, monitoring+"scrape.yaml")).builtIn().text(t))
 	prometheus := server.direct(t, c.ServiceAccount(t, system, "peer-apiserver-metrics").Config, server.servingCA())

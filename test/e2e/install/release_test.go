@@ -45,7 +45,7 @@ func listen(t *testing.T, address string) {
 	}()
 }
 
-// build is shell for what may take minutes.
+// build is like shell, but allows buildTime for the script.
 func build(t *testing.T, dir, text string, env ...string) string {
 	t.Helper()
 	process := framework.Start(t, script(t, dir, text, env...))
@@ -72,7 +72,7 @@ tar -c --exclude=./.git --exclude=./.tools --exclude=./.data --exclude=./bin --e
 cd "$REPO"; git init -q; git add -A; git -c user.name=test -c user.email=test@example.com commit -qm test; git tag "$TAG"`, "REPO="+repo, "TAG="+version)
 
 	t.Run("the README", func(t *testing.T) {
-		wantText(t, printed(t, "README.md", "peer-apiserver", "sh"), "make demo ", "make run ", "make test ")
+		wantText(t, codeBlock(t, "README.md", "peer-apiserver", "sh"), "make demo ", "make run ", "make test ")
 		build(t, repo, "make demo")
 		tryIt(t, repo, framework.Start(t, script(t, repo, "exec make run")))
 	})
@@ -106,7 +106,7 @@ cd "$REPO"; git init -q; git add -A; git -c user.name=test -c user.email=test@ex
 		checkBinaries(t, version, `GOBIN=$PWD/bin go install `+module+`/cmd/...@`+version, env...)
 
 		dir := framework.TempDir(t)
-		framework.Must(t, os.WriteFile(filepath.Join(dir, "main.go"), []byte(printed(t, "docs/go-clients.md", "Go clients", "go")), 0o600))
+		framework.Must(t, os.WriteFile(filepath.Join(dir, "main.go"), []byte(codeBlock(t, "docs/go-clients.md", "Go clients", "go")), 0o600))
 		build(t, dir, `go mod init example.com/client; go mod edit -require `+module+`@`+version+`; go build -mod=mod`, env...)
 		server := framework.StartServer(t, framework.ServerOptions{})
 		client := framework.Start(t, framework.Command{Path: filepath.Join(dir, "client"), Env: []string{"KUBECONFIG=" + server.Kubeconfig}})
@@ -136,11 +136,12 @@ func awaitLog(t *testing.T, process *framework.Process, text string) {
 func tryIt(t *testing.T, dir string, server *framework.Process) {
 	t.Helper()
 	awaitLog(t, server, "export KUBECONFIG=")
-	out := build(t, dir, printed(t, "README.md", "Try it", "sh")+"wait $! || true; kubectl get peerendpoints -o name")
+	out := build(t, dir, codeBlock(t, "README.md", "Try it", "sh")+"wait $! || true; kubectl get peerendpoints -o name")
 	wantText(t, out, "Directory listing", "web-1", "1/1")
 }
 
-// checkBinaries runs the main job outside the checkout, with what install puts into bin/.
+// checkBinaries runs the script install outside the checkout, and then the README's tour with the programs
+// that it put into bin/.
 func checkBinaries(t *testing.T, version, install string, env ...string) {
 	t.Helper()
 	dir := framework.TempDir(t)

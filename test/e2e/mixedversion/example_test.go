@@ -63,6 +63,6 @@ func TestMixedVersionExampleServer(t *testing.T) {
 		t.Errorf("exit code %d", code)
 	}
 	framework.Must(t, get(t, kube.Client, "/apis/"+group+"/v2/greetings/hello").is(http.StatusServiceUnavailable))
-	// This is what the host asks to tell whether the APIService is Available.
+	// The host cluster requests this path to decide whether the APIService is Available.
 	framework.Must(t, get(t, kube.Client, "/apis/"+group+"/v2").is(http.StatusOK))
 }

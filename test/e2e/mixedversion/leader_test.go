@@ -43,7 +43,8 @@ func TestMixedVersionLeaderLoss(t *testing.T) {
 	})
 	t.Logf("traffic reached a new peer %v after the leader was killed", time.Since(start).Round(time.Millisecond))
 
-	// The new peer waits in the frozen leader's socket, to be acted on when it resumes.
+	// The watch event for the new peer waits in the frozen leader's socket. When it resumes, it must not act
+	// on that event and recreate the deleted balancer.
 	frozen := framework.Leader(t, replicas...)
 	last := others(frozen)[0]
 	frozen.Freeze(t)
@@ -75,7 +76,7 @@ func TestMixedVersionDeposedLeaderStopsItsProxy(t *testing.T) {
 	}
 	framework.Eventually(t, "the balancer", listening)
 
-	// A term that ends with no successor leaves the balancer alone.
+	// If a term ends and no other replica takes over, the balancer keeps running.
 	etcd.Members[0].Freeze(t)
 	first.Await(t, "the term to end", func() error {
 		if framework.Must(t, listening()); !strings.Contains(first.Log(), "Campaigning for leadership again") {

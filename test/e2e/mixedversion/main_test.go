@@ -25,7 +25,7 @@ func TestMain(m *testing.M) {
 }
 
 const (
-	// withoutBindings makes a replica stand for a release from before LBBinding.
+	// withoutBindings makes a replica behave like a release that does not have LBBinding.
 	withoutBindings = "--runtime-config=peering.peer-apiserver.io/v1alpha1/lbbindings=false"
 
 	apiPath      = "/apis/peering.peer-apiserver.io/v1alpha1"
@@ -34,16 +34,16 @@ const (
 	reroutedRequests = "peer_apiserver_rerouted_requests_total"
 )
 
-func recordName(address string, port int) string {
+func replicaPeerName(address string, port int) string {
 	return fmt.Sprintf("peer-apiserver-%s-%d", strings.ReplaceAll(address, ".", "-"), port)
 }
 
-// awaitRegistered waits until the replicas' records are Ready.
+// awaitRegistered waits until the replicas' own PeerEndpoints are Ready.
 func awaitRegistered(t *testing.T, replicas ...*framework.Server) {
 	t.Helper()
 	for _, replica := range replicas {
 		replica.Await(t, replica.Name+" to register", func() error {
-			peer, err := replica.Direct.Peering.PeerEndpoints("peer-system").Get(t.Context(), recordName(replica.Address, replica.Port), metav1.GetOptions{})
+			peer, err := replica.Direct.Peering.PeerEndpoints("peer-system").Get(t.Context(), replicaPeerName(replica.Address, replica.Port), metav1.GetOptions{})
 			if err == nil && (peer.Labels[v1alpha1.LabelRole] == "" || !meta.IsStatusConditionTrue(peer.Status.Conditions, v1alpha1.ConditionReady)) {
 				err = fmt.Errorf("it has the labels %v and the conditions %+v", peer.Labels, peer.Status.Conditions)
 			}
@@ -58,7 +58,7 @@ type answer struct {
 	body   string
 }
 
-// get makes one request with no retry. Headers are name and value in turn.
+// get makes one request with no retry. headers alternates names and values.
 func get(t *testing.T, client *framework.Client, path string, headers ...string) answer {
 	t.Helper()
 	httpClient, err := rest.HTTPClientFor(client.Config)

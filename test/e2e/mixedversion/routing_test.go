@@ -25,7 +25,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// mixed is one replica that lacks lbbindings, behind the host's APIService, and two that have them.
+// mixed is three replicas. The host cluster's APIService points at old, which does not serve lbbindings. The
+// two newer ones do.
 type mixed struct {
 	kube  *framework.KubeAPIServer
 	old   *framework.Server
@@ -43,7 +44,7 @@ func TestMixedVersionRouting(t *testing.T) {
 		return append(flags, "--audit-log-path="+file, "--audit-policy-file="+framework.WriteFile(t, "policy", framework.AuditPolicy))
 	}
 	m.old = framework.StartServer(t, framework.ServerOptions{Kube: m.kube, Etcd: m.kube.Etcd, Flags: audited(withoutBindings)})
-	for _, client := range m.ways() {
+	for _, client := range m.clients() {
 		framework.Must(t, get(t, client, bindingsPath).is(http.StatusNotFound))
 	}
 	for range 2 {
@@ -51,11 +52,12 @@ func TestMixedVersionRouting(t *testing.T) {
 	}
 	awaitRegistered(t, m.newer...)
 	awaitStatus(t, m.old.Direct, bindingsPath, http.StatusOK)
-	// The host reads discovery and OpenAPI once a minute, or when the APIService changes.
+	// The host cluster reads discovery and OpenAPI once a minute, or when the APIService changes. Recreate it
+	// to avoid the wait.
 	m.kube.Kubectl(t, "delete", "apiservice", "v1alpha1."+v1alpha1.GroupName)
 	m.old.Register(t)
 
-	for way, client := range m.ways() {
+	for way, client := range m.clients() {
 		t.Run("verbs "+way, func(t *testing.T) { m.testVerbs(t, client, way) })
 		t.Run("kubectl "+way, func(t *testing.T) { testKubectl(t, client) })
 		t.Run("identity "+way, func(t *testing.T) { m.testIdentity(t, client) })
@@ -63,7 +65,7 @@ func TestMixedVersionRouting(t *testing.T) {
 	m.testOutage(t)
 }
 
-func (m *mixed) ways() map[string]*framework.Client {
+func (m *mixed) clients() map[string]*framework.Client {
 	return map[string]*framework.Client{"direct": m.old.Direct, "through-host": m.kube.Client}
 }
 
@@ -143,7 +145,7 @@ func (m *mixed) testIdentity(t *testing.T, client *framework.Client) {
 	config.BearerToken = m.kube.ServiceAccount(t, "default", "reader").Config.BearerToken
 	reader := framework.NewClient(t, config)
 	awaitStatus(t, reader, bindingsPath, http.StatusOK)
-	// This is a member of system:masters, as a replica would send it.
+	// The header claims a user in system:masters, encoded as a replica would send it.
 	framework.Must(t, get(t, reader, bindingsPath, "X-Peer-Proxy-User", "CgFhGg5zeXN0ZW06bWFzdGVycw==").is(http.StatusUnauthorized))
 	id := types.UID(get(t, reader, bindingsPath, "X-Remote-User", "admin").header.Get("Audit-Id"))
 
@@ -161,7 +163,7 @@ func (m *mixed) testIdentity(t *testing.T, client *framework.Client) {
 		}
 		return nil
 	})
-	// The host passes a UID on only if it is configured to.
+	// The host cluster forwards a UID only if it is configured to.
 	if first := users[0]; first.Username != "system:serviceaccount:default:reader" || len(first.Extra) == 0 || first.UID == "" && client == m.old.Direct {
 		t.Errorf("the first replica saw %+v", first)
 	}
@@ -171,12 +173,13 @@ func (m *mixed) testIdentity(t *testing.T, client *framework.Client) {
 }
 
 func (m *mixed) testOutage(t *testing.T) {
-	// The record of a killed replica stays Ready until its lease lapses.
+	// A killed replica's PeerEndpoint stays Ready until its lease expires.
 	m.newer[0].Kill(t)
 	inDoubt := 0
 	framework.Eventually(t, "a write to be tried at the dead replica", func() error {
 		_, err := m.old.Direct.Peering.LBBindings("default").Create(t.Context(), framework.NewBinding("dry", "web"), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
-		// One may go out on the old connection before its end is noticed, and must not be repeated.
+		// One write may be sent on the old connection before the proxy notices that it is closed. The proxy
+		// must not retry that write.
 		if err != nil && strings.Contains(err.Error(), "may or may not have taken effect") {
 			if inDoubt++; inDoubt == 1 {
 				return err
@@ -211,7 +214,7 @@ func (m *mixed) testOutage(t *testing.T) {
 	})
 	m.old.WaitReady(t)
 	m.old.Register(t)
-	for _, client := range m.ways() {
+	for _, client := range m.clients() {
 		got := get(t, client, bindingsPath)
 		framework.Must(t, got.is(http.StatusServiceUnavailable))
 		wantText(t, got.body, "only other replicas serve lbbindings")
@@ -219,9 +222,9 @@ func (m *mixed) testOutage(t *testing.T) {
 	}
 
 	for _, replica := range m.newer {
-		m.kube.Kubectl(t, "delete", "peerendpoint", "-n", "peer-system", recordName(replica.Address, replica.Port))
+		m.kube.Kubectl(t, "delete", "peerendpoint", "-n", "peer-system", replicaPeerName(replica.Address, replica.Port))
 	}
-	for _, client := range m.ways() {
+	for _, client := range m.clients() {
 		awaitStatus(t, client, bindingsPath, http.StatusNotFound)
 	}
 }

@@ -31,7 +31,7 @@ func TestMixedVersionNeverDialsALookAlike(t *testing.T) {
 		}
 	}()
 
-	// These replicas have an operator's certificates, and the others in this package their own.
+	// These replicas use certificates from an operator. Those in this package's other tests issue their own.
 	ca := framework.NewCA(t, "replicas")
 	flags := func(more ...string) []string {
 		pair := ca.Issue(t, "replica", nil)
@@ -50,10 +50,10 @@ func TestMixedVersionNeverDialsALookAlike(t *testing.T) {
 		return peers.Patch(t.Context(), name, types.MergePatchType, []byte(patch), metav1.PatchOptions{})
 	}
 
-	// It has the name that the next replica will take.
+	// The look-alike has the name that the next replica will use for its PeerEndpoint.
 	newPort := framework.FreePort()
 	lookAlike := &v1alpha1.PeerEndpoint{
-		ObjectMeta: metav1.ObjectMeta{Name: recordName(framework.Loopback, newPort), Labels: map[string]string{v1alpha1.LabelRole: v1alpha1.RolePeerAPIServer}},
+		ObjectMeta: metav1.ObjectMeta{Name: replicaPeerName(framework.Loopback, newPort), Labels: map[string]string{v1alpha1.LabelRole: v1alpha1.RolePeerAPIServer}},
 		Spec: v1alpha1.PeerEndpointSpec{
 			Addresses: []string{framework.Loopback},
 			Ports:     []v1alpha1.PeerPort{{Name: "https", Port: int32(port)}},

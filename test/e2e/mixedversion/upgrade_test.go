@@ -83,7 +83,7 @@ func TestMixedVersionRollingUpgrade(t *testing.T) {
 	}
 	upgrade(replicas[0])
 	leader := framework.Leader(t, replicas...)
-	// A whole lease, in which a false expiry would show.
+	// Watch for longer than one lease duration, so that a false expiry would show.
 	framework.Consistently(t, 5*time.Second, "no call but the new leader's one check for drift", func() error {
 		if got := ensures(leader); got > 1 {
 			return fmt.Errorf("%v calls", got)
@@ -96,7 +96,7 @@ func TestMixedVersionRollingUpgrade(t *testing.T) {
 	}
 	traffic.StopClean(t)
 	for _, peer := range listPeers(t, leader) {
-		// An expiry, however brief, would have moved this.
+		// Even a brief expiry would have changed lastTransitionTime.
 		if ready := meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionReady); ready.Status != metav1.ConditionTrue || !ready.LastTransitionTime.Time.Equal(peersBefore[peer.Name]) {
 			t.Errorf("%s did not stay Ready: %+v", peer.Name, ready)
 		}
