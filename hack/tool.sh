@@ -37,7 +37,8 @@ if [[ -e $installed/.complete ]]; then
   exit
 fi
 
-# moto_server cannot tell its version, so one on PATH is not trusted. MariaDB's programs must come from one installation.
+# moto_server cannot print its version, so one on PATH is not trusted. MariaDB's programs must come from one
+# installation.
 if [[ $name != moto_server && $name != mariadb* ]] && found=$(PATH=$PATH:/usr/sbin:/sbin command -v "$name"); then
   # shellcheck disable=SC2086 # the flag may be two words
   if [[ -z $version || $("$found" $version_flag 2>&1) == *[\ v]"$version".* ]]; then
@@ -48,7 +49,8 @@ fi
 
 ((${#packages[@]})) || die "$name is not on PATH; on Debian: apt-get install iproute2 nftables"
 
-# Runs an apt program on Debian's suites, with state of its own, as if nothing were installed.
+# Runs an apt program against Debian's suites with a private state directory, so that it sees no package as
+# installed.
 private_apt() {
   local state=$tools/apt
   "$1" -qq -o Dir::Etc::SourceList="$state/sources.list" -o Dir::Etc::SourceParts=/dev/null -o Dir::State="$state" \
@@ -78,7 +80,8 @@ unpack_debian() {
   mkdir "$installed/bin"
   libraries=$installed/usr/lib/$(uname -m)-linux-gnu:$installed/lib/$(uname -m)-linux-gnu
   loader=$(find "$installed" -name 'ld-linux*.so.*' -type f -print -quit)
-  # The programs are patched, because a wrapper script would not survive HAProxy executing itself at a reload.
+  # Patch the programs to use the unpacked libraries. A wrapper script would not work, because HAProxy
+  # re-executes itself at a reload.
   for program in "$installed"/usr/{bin,sbin}/{haproxy,mariadbd,mariadb,my_print_defaults,resolveip}; do
     [[ -f $program ]] || continue
     "$loader" --library-path "$libraries" "$installed/usr/bin/patchelf" --set-interpreter "$loader" --force-rpath --set-rpath "$libraries" "$program"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Regenerates everything that follows from the types in pkg/apis.
+# Regenerates all code that is derived from the types in pkg/apis.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -38,13 +38,14 @@ shared=("$meta/apis/meta/v1" "$meta/runtime" "$meta/version" "$meta/api/resource
 go tool openapi-gen --output-file zz_generated.openapi.go --output-model-name-file zz_generated.model_name.go \
   --output-dir pkg/generated/openapi --output-pkg "$generated/openapi" --report-filename "$scratch/violations" \
   "${shared[@]/#/--readonly-pkg=}" "${shared[@]}" "$versioned"
-# names_match takes the initialism in "APIs" for three words.
+# Ignore one false positive: the rule names_match reads the initialism in "APIs" as three words.
 if grep "$module" "$scratch/violations" | grep -v 'names_match,.*,APIs$'; then
   echo "The types break the API conventions above." >&2
   exit 1
 fi
 
-# This finds a type by its import path, so the model package in v1alpha1/doc.go must spell that.
+# applyconfiguration-gen looks up a type's schema by its import path, so the model package in v1alpha1/doc.go
+# must match that path.
 go tool applyconfiguration-gen --output-dir pkg/generated/applyconfiguration \
   --output-pkg "$generated/applyconfiguration" --openapi-schema <(go run ./hack/openapi-schema) "$versioned"
 go tool client-gen --output-dir pkg/generated --output-pkg "$generated" --clientset-name clientset \

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Regenerates the API and flag references. The latter is the help of the programs in bin/.
+# Regenerates docs/api.md, and docs/flags.md from the --help of the programs in bin/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

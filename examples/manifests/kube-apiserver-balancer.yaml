@@ -13,9 +13,9 @@ spec:
   ports:
   - name: https
     port: 6443
-  # Clients keep their connections, so this refills a server after its restart.
+  # Clients keep their connections, so a restarted server has the fewest. This sends new ones to it.
   algorithm: LeastConnections
-  # Discovery follows /readyz. This check is for cutting the connections to a frozen
+  # Discovery already stops new connections when /readyz fails. This check only cuts the connections to a frozen
   # server, so it must pass during a graceful shutdown and while etcd is slow.
   healthCheck:
     httpGet:
@@ -24,7 +24,7 @@ spec:
     periodSeconds: 1
     timeoutSeconds: 1
     failureThreshold: 2
-  # Time for --goaway-chance to move a drained server's clients. Watches are then cut.
+  # This gives --goaway-chance time to move a drained server's clients. Watches still open then are cut.
   drainTimeoutSeconds: 60
   # Deleting this object by mistake must not take the control plane's address away.
   deletionPolicy: Retain

@@ -45,7 +45,7 @@ spec:
   peerSelector:
     matchLabels: {app: db, role: primary}
   ports: [{name: pg, port: 5432}]
-  # A primary that has been lost may have been replaced, and must get no writes.
+  # An unreachable primary may have been replaced by a failover, so it must get no more writes.
   onLivenessLoss: RemoveBackends
 ---
 apiVersion: peering.peer-apiserver.io/v1alpha1

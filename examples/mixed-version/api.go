@@ -30,13 +30,14 @@ var (
 	codecs   = serializer.NewCodecFactory(scheme)
 )
 
-// Greeting exists under any name, and is not stored. It looks the same in both versions.
+// Greeting is the example's resource. It is not stored: a get succeeds for any name. It is the same in both
+// versions.
 type Greeting struct {
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata"`
 	// From is the replica that answered.
 	From string `json:"from"`
-	// To is the user as that replica saw them.
+	// To is the name of the user, as that replica authenticated them.
 	To string `json:"to"`
 }
 

@@ -58,16 +58,16 @@ func run(ctx context.Context, o options) error {
 	if err != nil {
 		return err
 	}
-	host, err := clientcmd.BuildConfigFromFlags("", o.kubeconfig)
+	hostCluster, err := clientcmd.BuildConfigFromFlags("", o.kubeconfig)
 	if err != nil {
 		return err
 	}
-	client, err := clientset.NewForConfig(host)
+	client, err := clientset.NewForConfig(hostCluster)
 	if err != nil {
 		return err
 	}
 
-	// One object tells the others where this replica is and what it serves.
+	// This PeerEndpoint tells the other replicas where this one listens and which versions it serves.
 	self := &v1alpha1.PeerEndpoint{
 		ObjectMeta: metav1.ObjectMeta{Namespace: o.namespace, Name: o.name, Labels: map[string]string{"app": "mixed-version"}},
 		Spec: v1alpha1.PeerEndpointSpec{
@@ -84,7 +84,8 @@ func run(ctx context.Context, o options) error {
 		return err
 	}
 
-	// The proxy goes innermost in the handler chain, and lets the other replicas in.
+	// The proxy wraps the API handler directly, so that it runs after authentication and authorization.
+	// ApplyTo makes the server accept requests that other replicas have proxied.
 	o.proxy.Client, o.proxy.Self = peers, self
 	proxy, err := peerproxy.New(o.proxy)
 	if err != nil {
@@ -105,7 +106,7 @@ func run(ctx context.Context, o options) error {
 	if err := installAPI(server, o.name, o.versions); err != nil {
 		return err
 	}
-	// The lease is released before the port closes, so the others stop sending in time.
+	// Release the lease before the port closes, so that the other replicas stop proxying to this one first.
 	release := make(chan error, 1)
 	server.AddPostStartHookOrDie("join-replicas", func(genericapiserver.PostStartHookContext) error {
 		go proxy.Run(ctx)
@@ -116,7 +117,8 @@ func run(ctx context.Context, o options) error {
 	return server.PrepareRun().RunWithContext(ctx)
 }
 
-// serverConfig is that of any aggregated server: the host authenticates and authorizes.
+// serverConfig configures an ordinary aggregated server, which delegates authentication and authorization to
+// the host cluster.
 func serverConfig(o options) (*genericapiserver.Config, error) {
 	config := genericapiserver.NewConfig(codecs)
 	config.EffectiveVersion = compatibility.NewEffectiveVersionFromString(version.DefaultKubeBinaryVersion, "", "")

@@ -1,5 +1,5 @@
-// Command demo is the tour that "make demo" takes. It runs the programs in bin/ on
-// loopback, checks each thing that it shows, and leaves nothing behind.
+// Command demo is the tour behind "make demo". It runs the programs in bin/ on loopback, checks each result
+// that it shows, and cleans up afterwards.
 package main
 
 import (
@@ -27,7 +27,8 @@ func main() {
 	}
 }
 
-// serve is the tour's HTTP server. It knows nothing of peers, and dies at any signal.
+// serve is the HTTP server that the agents wrap. Like an ordinary program, it knows nothing about peers and
+// has no graceful shutdown.
 func serve(name, port string) error {
 	return http.ListenAndServe("127.0.0.1:"+port, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		_, _ = io.WriteString(w, name)

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -12,13 +11,18 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 )
+
+const firstPort, lastPort = 18080, 19079
 
 // programs runs the binaries of bin/ in a scratch directory.
 type programs struct {
 	dir     string
 	started []*program
-	ports   []int
+	// portsTried counts the ports from firstPort up that freePort has returned or found in use.
+	portsTried int
 }
 
 type program struct {
@@ -27,7 +31,7 @@ type program struct {
 	exited  chan struct{}
 }
 
-// command shows a command line and prepares it.
+// command prints a command line and returns the command, not yet started.
 func (p *programs) command(args ...string) (*exec.Cmd, error) {
 	fmt.Println("   $", strings.Join(args, " "))
 	path, err := filepath.Abs(filepath.Join("bin", args[0]))
@@ -40,7 +44,8 @@ func (p *programs) command(args ...string) (*exec.Cmd, error) {
 	cmd := exec.Command(path, args[1:]...)
 	cmd.Dir = p.dir
 	cmd.Env = append(os.Environ(), "KUBECONFIG="+p.kubeconfig())
-	// Out of reach of Ctrl-C, so that stopAll can stop them in order.
+	// A process group of its own keeps Ctrl-C from reaching the program, so that stopAll can stop the programs
+	// in order.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	return cmd, nil
 }
@@ -75,13 +80,14 @@ func (p *programs) start(args ...string) (*program, error) {
 	started := &program{process: cmd.Process, args: args, exited: make(chan struct{})}
 	go func() {
 		defer close(started.exited)
-		_ = cmd.Wait() // the tour judges by what it sees
+		_ = cmd.Wait() // The tour checks behaviour, not exit codes.
 	}()
 	p.started = append(p.started, started)
 	return started, nil
 }
 
-// stop sends a signal, which fails only if the program has ended, and waits for the end.
+// stop sends a signal and waits for the program to exit, killing it after 20 s. Sending fails only if it has
+// already exited.
 func (p *program) stop(signal os.Signal) {
 	_ = p.process.Signal(signal)
 	select {
@@ -98,18 +104,16 @@ func (p *programs) stopAll() {
 	}
 }
 
-// freePort stays below the ephemeral range, so that a port is still free after a restart.
+// freePort returns a port that is free and that it has not returned before. The port is below the ephemeral
+// range, so no outgoing connection takes it while its listener restarts.
 func (p *programs) freePort() (int, error) {
-	for port := 18080; port < 19080; port++ {
-		if slices.Contains(p.ports, port) {
-			continue
-		}
+	for port := firstPort + p.portsTried; port <= lastPort; port++ {
+		p.portsTried++
 		if listener, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port)); err == nil {
-			p.ports = append(p.ports, port)
 			return port, listener.Close()
 		}
 	}
-	return 0, errors.New("no port from 18080 to 19079 is free")
+	return 0, fmt.Errorf("no port from %d to %d is free", firstPort, lastPort)
 }
 
 func show(text string) {
@@ -120,17 +124,12 @@ func show(text string) {
 
 // await repeats a check until it passes.
 func await(ctx context.Context, what string, check func() error) error {
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
-	for {
-		err := check()
-		if err == nil {
-			return nil
-		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("waiting for %s: %w", what, err)
-		case <-time.After(50 * time.Millisecond):
-		}
+	var last error
+	if err := wait.PollUntilContextTimeout(ctx, 50*time.Millisecond, time.Minute, true, func(context.Context) (bool, error) {
+		last = check()
+		return last == nil, nil
+	}); err != nil {
+		return fmt.Errorf("waiting for %s: %w", what, last)
 	}
+	return nil
 }

@@ -173,7 +173,7 @@ func (t *tour) awaitReady(ctx context.Context, count int32) error {
 	})
 }
 
-// table prints what the server gives kubectl to print.
+// table prints a resource as "kubectl get" would, from the server's Table response.
 func (t *tour) table(ctx context.Context, resource string) error {
 	data, err := t.client.RESTClient().Get().Namespace("default").Resource(resource).
 		SetHeader("Accept", "application/json;as=Table;g=meta.k8s.io;v=v1").DoRaw(ctx)
@@ -187,7 +187,7 @@ func (t *tour) table(ctx context.Context, resource string) error {
 	return err
 }
 
-// request makes a new connection, on which net/http never retries.
+// request uses a new connection, so that net/http cannot hide a failure by retrying.
 func (t *tour) request() (string, error) {
 	client := &http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
 	response, err := client.Get(t.url)

@@ -19,7 +19,7 @@ func main() {
 	definitions := spec.Definitions{}
 	for name, definition := range openapi.GetOpenAPIDefinitions(ref) {
 		definitions[name] = definition.Schema
-		// Types such as IntOrString have a v3 schema, with the v2 one tucked inside.
+		// Types such as IntOrString have a v3 schema, and keep their v2 schema in an extension.
 		if v2, ok := definition.Schema.Extensions[common.ExtensionV2Schema].(spec.Schema); ok {
 			definitions[name] = v2
 		}

@@ -14,10 +14,11 @@ import (
 	"time"
 )
 
-// epoch is every file's time, so that a release can be built again bit for bit. Zip knows no earlier one.
+// epoch is the modification time of every archived file, so that builds are reproducible. Zip cannot store an
+// earlier time.
 var epoch = time.Date(1980, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// entry is a file in an archive, or with no data a directory.
+// entry is a file in an archive, or a directory if data is nil.
 type entry struct {
 	name  string
 	mode  int64

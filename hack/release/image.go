@@ -24,7 +24,7 @@ const (
 	caBundle = "/etc/ssl/certs/ca-certificates.crt"
 )
 
-// image saves the image of one platform to a file, or pushes those of all as one index.
+// image saves a single platform's image to a file. With push, it pushes a multi-platform index instead.
 func (r release) image(reference string, push bool) error {
 	tag, err := name.NewTag(reference)
 	if err != nil {
@@ -49,7 +49,7 @@ func (r release) image(reference string, push bool) error {
 	return remote.WriteIndex(tag, index, remote.WithAuthFromKeychain(authn.DefaultKeychain))
 }
 
-// imageFor makes what the Dockerfile does. It has no base image, so it needs no network.
+// imageFor builds the same image as the Dockerfile. It has no base image, so it needs no network.
 func (r release) imageFor(p platform) (v1.Image, error) {
 	files, err := r.build(p, "peer-apiserver")
 	if err != nil {

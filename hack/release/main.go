@@ -52,7 +52,7 @@ func main() {
 	}
 }
 
-// build compiles commands for a platform, and returns the files.
+// build compiles commands for a platform, and returns the paths of the programs.
 func (r release) build(p platform, commands ...string) ([]string, error) {
 	dir := filepath.Join(outputDir, "build", p.os+"_"+p.arch)
 	args := []string{"build", "-trimpath", "-o", dir + string(filepath.Separator),
