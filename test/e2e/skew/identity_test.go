@@ -62,7 +62,8 @@ func addAffinityBinding(t *testing.T, server *framework.Server, name, checkPort 
 	return int(binding.Spec.Ports[0].Port)
 }
 
-// awaitApplied waits until every balancer host has the binding's latest spec and all the peers.
+// awaitApplied waits until the binding's status shows its latest spec and all the peers. With several
+// balancer hosts, a slow one may still be behind.
 func awaitApplied(t *testing.T, server *framework.Server, name string) {
 	t.Helper()
 	framework.Eventually(t, name+" to be applied", func() error {
@@ -86,13 +87,16 @@ func patchBinding(t *testing.T, server *framework.Server, name, spec string) {
 	awaitApplied(t, server, name)
 }
 
-// serversOn returns the names and addresses of the HAProxy servers behind one port.
-func serversOn(t *testing.T, haproxy framework.HAProxy, port int) []string {
+// serversOn waits until HAProxy has a server for each peer behind a port, and returns their names and addresses.
+func serversOn(t *testing.T, haproxy framework.HAProxy, port int) (servers []string) {
 	t.Helper()
-	servers := slices.DeleteFunc(haproxy.Servers(t), func(server string) bool { return !strings.Contains(server, fmt.Sprintf(":%d/", port)) })
-	if len(servers) != len(checkedPeers) {
-		t.Fatalf("the servers behind port %d are %q, want one for each of %q", port, servers, checkedPeers)
-	}
+	framework.Within(t, 30*time.Second, "a server for each peer", func() error {
+		servers = slices.DeleteFunc(haproxy.Servers(t), func(server string) bool { return !strings.Contains(server, fmt.Sprintf(":%d/", port)) })
+		if len(servers) != len(checkedPeers) {
+			return fmt.Errorf("the servers behind port %d are %q", port, servers)
+		}
+		return nil
+	})
 	return servers
 }
 
@@ -196,8 +200,15 @@ func TestSkewHostsHashClientsAlike(t *testing.T) {
 
 	for name, checkPort := range map[string]string{"unchecked": "", "checked": "health"} {
 		port := addAffinityBinding(t, server, name, checkPort)
-		if diff := cmp.Diff(backendsByClient(t, old.At(port)), backendsByClient(t, upgraded.At(port))); diff != "" {
-			t.Errorf("the balancer hosts send clients of %s to different backends (-released +current):\n%s", name, diff)
+		if diff := cmp.Diff(serversOn(t, old.HAProxy, port), serversOn(t, upgraded.HAProxy, port)); diff != "" {
+			t.Errorf("the balancer hosts name the servers of %s differently (-released +current):\n%s", name, diff)
 		}
+		// A server that was added at run time is listed just before it is enabled.
+		framework.Within(t, 30*time.Second, "both balancer hosts to hash the clients of "+name+" alike", func() error {
+			if diff := cmp.Diff(backendsByClient(t, old.At(port)), backendsByClient(t, upgraded.At(port))); diff != "" {
+				return fmt.Errorf("-released +current:\n%s", diff)
+			}
+			return nil
+		})
 	}
 }
