@@ -1,7 +1,7 @@
 // Package backup saves a data directory to one file and restores it.
 //
 // The file is a gzipped tar of etcd.db, which is an ordinary etcd snapshot, and the
-// files of pki/, which has the authorities and a standalone server's cluster name.
+// files of pki/, which has the CAs and a standalone server's cluster name.
 package backup
 
 import (
@@ -16,7 +16,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
 )
 
@@ -25,12 +25,13 @@ const (
 	pkiName      = "pki"
 )
 
-// Write saves a data directory, whose server may be running or not.
+// Write saves a data directory to out. The server may be running or stopped.
 func Write(ctx context.Context, dataDir string, out io.Writer) error {
-	if _, err := os.Stat(embedded.Dir(dataDir)); err != nil {
+	if _, err := os.Stat(datadir.Etcd(dataDir)); err != nil {
 		return fmt.Errorf("%s has no embedded etcd; an external one is backed up with its own tools: %w", dataDir, err)
 	}
-	// A tar header needs the size first. In a container this is the only place to write.
+	// A tar header needs the size first, so the snapshot goes to a file. In a container,
+	// the data directory is the only writable place.
 	snapshot, err := os.CreateTemp(dataDir, ".snapshot-*")
 	if err != nil {
 		return err
@@ -45,13 +46,13 @@ func Write(ctx context.Context, dataDir string, out io.Writer) error {
 	if err := add(archive, snapshotName, snapshot.Name()); err != nil {
 		return err
 	}
-	files, err := os.ReadDir(pki.Dir(dataDir))
+	files, err := os.ReadDir(datadir.PKI(dataDir))
 	if err != nil {
 		return err
 	}
 	for _, file := range files {
 		if !file.IsDir() && !strings.HasPrefix(file.Name(), ".") {
-			if err := add(archive, pkiName+"/"+file.Name(), filepath.Join(pki.Dir(dataDir), file.Name())); err != nil {
+			if err := add(archive, pkiName+"/"+file.Name(), filepath.Join(datadir.PKI(dataDir), file.Name())); err != nil {
 				return err
 			}
 		}

@@ -11,17 +11,18 @@ import (
 	"path/filepath"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
 )
 
-// maxUnpackedBytes is more than etcd can hold.
+// maxUnpackedBytes is above the size of any etcd database.
 const maxUnpackedBytes = 16 << 30
 
 // Restore fills a data directory from a backup. Nothing is touched unless the whole
-// backup is good. What the directory held is moved to the folder returned, if anything.
+// backup is good. Any previous CAs and etcd are moved to the directory aside.
 func Restore(archive io.Reader, dataDir string) (aside string, err error) {
-	release, err := embedded.Lock(dataDir)
+	release, err := datadir.Lock(dataDir)
 	if err != nil {
 		return "", fmt.Errorf("%w; stop the server first", err)
 	}
@@ -32,16 +33,16 @@ func Restore(archive io.Reader, dataDir string) (aside string, err error) {
 	}
 	defer os.RemoveAll(staging)
 
-	if err := unpack(archive, staging); err != nil {
+	if err = unpack(archive, staging); err == nil {
+		_, err = pki.Load(datadir.PKI(staging), pki.Serving)
+	}
+	if err == nil {
+		err = embedded.Restore(filepath.Join(staging, snapshotName), staging)
+	}
+	if err != nil {
 		return "", fmt.Errorf("not a usable backup: %w", err)
 	}
-	if _, err := pki.Load(pki.Dir(staging), pki.Serving); err != nil {
-		return "", fmt.Errorf("not a usable backup: %w", err)
-	}
-	if err := embedded.Restore(filepath.Join(staging, snapshotName), staging); err != nil {
-		return "", fmt.Errorf("not a usable backup: %w", err)
-	}
-	if err := atomicfile.SyncDir(pki.Dir(staging)); err != nil {
+	if err := atomicfile.SyncDir(datadir.PKI(staging)); err != nil {
 		return "", err
 	}
 	return swap(staging, dataDir)
@@ -59,7 +60,7 @@ func unpack(in io.Reader, dir string) error {
 	for archive := tar.NewReader(limited); ; {
 		header, err := archive.Next()
 		if errors.Is(err, io.EOF) {
-			// gzip checks its sum only at its own end.
+			// gzip verifies its checksum only when it is read to the end.
 			_, err = io.Copy(io.Discard, limited)
 			return err
 		}

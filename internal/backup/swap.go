@@ -9,8 +9,7 @@ import (
 	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
-	"github.com/peer-apiserver/peer-apiserver/internal/pki"
-	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 )
 
 type move struct{ from, to string }
@@ -22,15 +21,16 @@ func swap(staging, dataDir string) (string, error) {
 		return "", err
 	}
 	var out, in []move
-	for _, dir := range []func(string) string{pki.Dir, embedded.Dir} {
+	for _, dir := range []func(string) string{datadir.PKI, datadir.Etcd} {
 		if _, err := os.Lstat(dir(dataDir)); !errors.Is(err, fs.ErrNotExist) {
 			out = append(out, move{dir(dataDir), dir(aside)})
 		}
 		in = append(in, move{dir(staging), dir(dataDir)})
 	}
-	// In this order, not even a crash leaves one server's keys with another's etcd.
+	// Both old directories move out before a new one moves in, so that not even
+	// a crash leaves one server's keys with another's etcd.
 	err = errors.Join(moveAll(slices.Concat(out, in)), atomicfile.SyncDir(aside), atomicfile.SyncDir(dataDir))
-	// Only an empty folder can be removed.
+	// Remove succeeds only if aside is empty: there was nothing to keep, or the moves were undone.
 	if os.Remove(aside) == nil {
 		return "", err
 	}
@@ -40,7 +40,7 @@ func swap(staging, dataDir string) (string, error) {
 	return aside, nil
 }
 
-// moveAll takes back the earlier moves if one fails, as that of a mount point does.
+// moveAll undoes the earlier moves if one fails, as happens when it is a mount point.
 func moveAll(moves []move) error {
 	for i, next := range moves {
 		if err := os.Rename(next.from, next.to); err != nil {

@@ -7,15 +7,14 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/pki"
-	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 )
 
 func TestASwapThatFailsHalfWayIsUndone(t *testing.T) {
-	for name, staged := range map[string]func(string) string{"pki alone": pki.Dir, "etcd alone": embedded.Dir} {
+	for name, staged := range map[string]func(string) string{"pki alone": datadir.PKI, "etcd alone": datadir.Etcd} {
 		t.Run(name, func(t *testing.T) {
 			dataDir, staging := t.TempDir(), t.TempDir()
-			want := []string{filepath.Join(embedded.Dir(dataDir), "old"), filepath.Join(pki.Dir(dataDir), "old")}
+			want := []string{filepath.Join(datadir.Etcd(dataDir), "old"), filepath.Join(datadir.PKI(dataDir), "old")}
 			for _, dir := range append([]string{filepath.Join(staged(staging), "new")}, want...) {
 				if err := os.MkdirAll(dir, 0o700); err != nil {
 					t.Fatal(err)

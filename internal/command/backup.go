@@ -9,11 +9,11 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/backup"
-	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 )
 
 func addDataDir(flags *pflag.FlagSet, dataDir *string) {
-	flags.StringVar(dataDir, "data-dir", server.DefaultDataDir, "The server's data directory.")
+	flags.StringVar(dataDir, "data-dir", datadir.Default, "The server's data directory.")
 }
 
 func newBackup() *cobra.Command {
@@ -28,7 +28,7 @@ The server may be running or not. The file holds private keys: guard it like the
 			if err := checkDirectory("--data-dir", dataDir); err != nil {
 				return err
 			}
-			if access, err := server.ReadAccess(dataDir); err == nil && access.ExternalEtcd {
+			if access, err := datadir.ReadAccess(dataDir); err == nil && access.ExternalEtcd {
 				return fmt.Errorf("the server in %s last ran on an external etcd, which is backed up with its own tools", dataDir)
 			}
 			return writeOutput(args[0], command.OutOrStdout(), func(out io.Writer) error { return backup.Write(command.Context(), dataDir, out) })

@@ -13,7 +13,7 @@ import (
 func parseAll(flags *pflag.FlagSet, args []string) []error {
 	var errs []error
 	args = slices.Clone(args)
-	// An unknown flag ends the parse. Which it is shows in a run that sets nothing.
+	// pflag stops at an unknown flag. So find each with a dry run, report it and remove it from args.
 	for {
 		err := flags.ParseAll(args, func(*pflag.Flag, string) error { return nil })
 		unknown, ok := errors.AsType[*pflag.NotExistError](err)

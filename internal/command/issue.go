@@ -21,8 +21,9 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 	"github.com/peer-apiserver/peer-apiserver/internal/cli"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
-	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -49,7 +50,7 @@ func newIssue() *cobra.Command {
 
 func (i *issuer) addKubeconfigFlags(command *cobra.Command) {
 	command.Flags().StringVarP(&i.output, "output", "o", "", "File to write the kubeconfig to. Unset means standard output.")
-	command.Flags().StringVar(&i.server, "server", "", "URL at which the holder reaches the server. Unset means the address that it last listened on.")
+	command.Flags().StringVar(&i.server, "server", "", "URL at which the kubeconfig's user reaches the server. Unset means the address that it last listened on.")
 	command.Flags().StringVar(&i.serverCA, "certificate-authority", "",
 		"File with the CA that verifies the server. Give it if the server has a --tls-cert-file, or the kubeconfig trusts only the certificates now in that file.")
 }
@@ -60,8 +61,8 @@ func (i *issuer) admin() *cobra.Command {
 		Short: "Write a kubeconfig that may do anything on a standalone server",
 		Args:  cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
-			if access, err := server.ReadAccess(i.dataDir); err == nil && !access.Standalone {
-				return errors.New("this server extends a host cluster, whose RBAC decides who is an admin: use the host's credentials")
+			if access, err := datadir.ReadAccess(i.dataDir); err == nil && !access.Standalone {
+				return errors.New("this server extends a host cluster, whose RBAC decides who is an admin: use the host cluster's credentials")
 			}
 			return i.writeKubeconfig(command.OutOrStdout(), pki.Admin, pki.Subject{Name: args[0], Client: true}, "")
 		},
@@ -135,7 +136,7 @@ func (i *issuer) balancer() *cobra.Command {
 				hosts = args
 			}
 			for _, host := range hosts {
-				if err := server.ValidateHost(host); err != nil {
+				if err := options.ValidateHost(host); err != nil {
 					return fmt.Errorf("--address: %w", err)
 				}
 			}
@@ -143,7 +144,7 @@ func (i *issuer) balancer() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			replicas, err := pki.CertificatesIn(pki.CertPath(pki.Dir(i.dataDir), pki.Replica))
+			replicas, err := pki.CertificatesIn(pki.CertPath(datadir.PKI(i.dataDir), pki.Replica))
 			if err != nil {
 				return err
 			}
@@ -156,7 +157,7 @@ func (i *issuer) balancer() *cobra.Command {
 				atomicfile.Write(filepath.Join(i.output, "ca.crt"), replicas, 0o644))
 		},
 	}
-	command.Flags().StringSliceVar(&hosts, "address", nil, "IPs and DNS names under which the server reaches the host. Unset means NAME.")
+	command.Flags().StringSliceVar(&hosts, "address", nil, "IPs and DNS names under which the server reaches the balancer host. Unset means NAME.")
 	command.Flags().StringVarP(&i.output, "output", "o", "", "Directory to write the files to.")
 	_ = command.MarkFlagRequired("output")
 	return command
@@ -169,17 +170,17 @@ func (i *issuer) issue(role pki.Role, subject pki.Subject) (pki.KeyPair, error) 
 	if err := checkDirectory("--data-dir", i.dataDir); err != nil {
 		return pki.KeyPair{}, err
 	}
-	authority, err := pki.Load(pki.Dir(i.dataDir), role)
+	ca, err := pki.Load(datadir.PKI(i.dataDir), role)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = fmt.Errorf("%s has no certificate authorities: give the --data-dir of a server that has been started", i.dataDir)
 	}
 	if err != nil {
 		return pki.KeyPair{}, err
 	}
-	if err := authority.CheckDates(time.Now()); err != nil {
+	if err := ca.CheckDates(time.Now()); err != nil {
 		return pki.KeyPair{}, fmt.Errorf("%w; if this machine's clock is right, restart the server, which renews its own CAs", err)
 	}
-	return authority.Issue(subject, i.lifetime)
+	return ca.Issue(subject, i.lifetime)
 }
 
 func (i *issuer) writeKubeconfig(stdout io.Writer, role pki.Role, subject pki.Subject, namespace string) error {
@@ -187,10 +188,10 @@ func (i *issuer) writeKubeconfig(stdout io.Writer, role pki.Role, subject pki.Su
 	if err != nil {
 		return err
 	}
-	access, err := server.ReadAccess(i.dataDir)
+	access, err := datadir.ReadAccess(i.dataDir)
 	if errors.Is(err, fs.ErrNotExist) {
-		// These are the authorities alone, copied from a server or its Secret.
-		access.CA, err = pki.CertificatesIn(pki.CertPath(pki.Dir(i.dataDir), pki.Serving))
+		// No server has run here: the directory has only CAs, copied from a server or its Secret.
+		access.CA, err = pki.CertificatesIn(pki.CertPath(datadir.PKI(i.dataDir), pki.Serving))
 	}
 	if err != nil {
 		return err

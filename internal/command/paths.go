@@ -9,7 +9,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 )
 
-// checkDirectory refuses the values of a flag that are never meant as a directory.
+// checkDirectory refuses "" and "-" as the value of a flag that names a directory.
 func checkDirectory(flag, path string) error {
 	switch path {
 	case "":
@@ -20,8 +20,8 @@ func checkDirectory(flag, path string) error {
 	return nil
 }
 
-// writeOutput sends what fill writes to a file, or with "-" to stdout. It holds
-// keys, so a new file is private. If fill fails, a file that was there is untouched.
+// writeOutput sends what fill writes to a file, or with "-" to stdout. The output has
+// private keys, so a new file gets mode 0600. If fill fails, an existing file is untouched.
 func writeOutput(path string, stdout io.Writer, fill func(io.Writer) error) error {
 	if path == "-" {
 		return fill(stdout)

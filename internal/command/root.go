@@ -18,7 +18,9 @@ import (
 	"k8s.io/component-base/term"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 )
 
@@ -28,8 +30,8 @@ func init() {
 
 // New returns the root command, which runs the server until its context ends.
 func New() *cobra.Command {
-	options := server.NewOptions()
-	flags := options.Flags()
+	o := options.New()
+	flags := o.Flags()
 	var flagErrs []error
 	root := &cobra.Command{
 		Use:   "peer-apiserver",
@@ -51,14 +53,12 @@ APIService, or with --standalone needs none.`,
 				_, err := fmt.Fprintln(command.OutOrStdout(), command.Name(), command.Version)
 				return err
 			}
-			flagErrs = append(flagErrs,
-				options.Generic.ComponentGlobalsRegistry.Set(),
-				logsapi.ValidateAndApply(options.Logs, utilfeature.DefaultFeatureGate),
-				options.Validate(flags))
-			if err := errors.Join(flagErrs...); err != nil {
+			flagErrs = append(flagErrs, o.Generic.ComponentGlobalsRegistry.Set(), logsapi.ValidateAndApply(o.Logs, utilfeature.DefaultFeatureGate))
+			config, err := o.Complete()
+			if err := errors.Join(append(flagErrs, err)...); err != nil {
 				return err
 			}
-			return serve(command.Context(), options, command.OutOrStdout())
+			return serve(command.Context(), config, command.OutOrStdout())
 		},
 	}
 	root.Args = func(command *cobra.Command, args []string) error {
@@ -97,18 +97,18 @@ func setHelp(root *cobra.Command, flags cliflag.NamedFlagSets) {
 	})
 }
 
-func serve(ctx context.Context, options *server.Options, out io.Writer) error {
+func serve(ctx context.Context, config *options.Config, out io.Writer) error {
 	klog.FromContext(ctx).Info("Starting", "version", version.String())
-	s, err := server.New(ctx, options)
+	s, err := server.New(ctx, config)
 	if err != nil {
 		return err
 	}
-	if options.Standalone {
+	if config.Standalone {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		go func() {
 			if s.WaitReady(ctx) == nil {
-				greet(out, server.AdminKubeconfigPath(options.DataDir))
+				greet(out, datadir.AdminKubeconfig(config.DataDir))
 			}
 		}()
 	}

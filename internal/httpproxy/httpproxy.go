@@ -8,12 +8,13 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"strings"
 
 	"golang.org/x/net/http/httpproxy"
 	"k8s.io/client-go/rest"
 )
 
-// proxyError shows only the proxy's host, since its URL may hold a password.
+// proxyError shows only the proxy's host, since its URL may contain a password.
 type proxyError struct {
 	err             error
 	proxy, server   *url.URL
@@ -61,7 +62,7 @@ func (t *transport) RoundTrip(request *http.Request) (*http.Response, error) {
 // WrappedRoundTripper lets client-go reach the connections underneath.
 func (t *transport) WrappedRoundTripper() http.RoundTripper { return t.next }
 
-// Explain is for a client whose configuration is out of reach. If err is a request
+// Explain is for a caller that is given a client, and so cannot use NameInErrors. If err is a request
 // that got no answer, and the environment has a proxy for it, the result names that proxy.
 func Explain(err error) error {
 	var failed *url.Error
@@ -75,13 +76,26 @@ func Explain(err error) error {
 	return nameFromEnvironment(err, server)
 }
 
-// ExplainGRPC names the proxy that the environment has for a gRPC endpoint, which is
-// a URL or a host and port. gRPC follows HTTPS_PROXY even where it does not use TLS.
-func ExplainGRPC(err error, endpoint string) error {
-	if u, parseErr := url.Parse(endpoint); parseErr == nil && u.Host != "" {
+// GRPCRoute says how gRPC reaches an endpoint, which is a URL or a host and port. address is
+// the host and port, or empty for a unix socket. proxy is nil for a direct connection.
+// gRPC follows HTTPS_PROXY even where it does not use TLS.
+func GRPCRoute(endpoint string) (address string, proxy *url.URL) {
+	if strings.HasPrefix(endpoint, "unix:") || strings.HasPrefix(endpoint, "unixs:") {
+		return "", nil
+	}
+	if u, err := url.Parse(endpoint); err == nil && u.Host != "" {
 		endpoint = u.Host
 	}
-	return nameFromEnvironment(err, &url.URL{Scheme: "https", Host: endpoint})
+	proxy, _ = httpproxy.FromEnvironment().ProxyFunc()(&url.URL{Scheme: "https", Host: endpoint})
+	return endpoint, proxy
+}
+
+// ExplainGRPC adds to err the proxy through which gRPC reaches an endpoint, if there is one.
+func ExplainGRPC(err error, endpoint string) error {
+	if address, proxy := GRPCRoute(endpoint); proxy != nil {
+		return &proxyError{err: err, proxy: proxy, server: &url.URL{Scheme: "https", Host: address}, fromEnvironment: true}
+	}
+	return err
 }
 
 func nameFromEnvironment(err error, server *url.URL) error {

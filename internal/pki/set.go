@@ -32,9 +32,6 @@ func (r Role) keyFile() string  { return string(r) + "-ca.key" }
 // Set has a CA for every role.
 type Set map[Role]*CA
 
-// Dir is where the CAs of a data directory are kept.
-func Dir(dataDir string) string { return filepath.Join(dataDir, "pki") }
-
 // Load reads one CA from dir.
 func Load(dir string, role Role) (*CA, error) {
 	cert, err := readPEM(CertPath(dir, role))

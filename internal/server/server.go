@@ -1,3 +1,5 @@
+// Package server assembles one replica from an options.Config, and runs it.
+// Its subpackages do the work, and none of them imports it.
 package server
 
 import (
@@ -5,35 +7,36 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"time"
 
-	"k8s.io/apiserver/pkg/authentication/request/union"
-	"k8s.io/apiserver/pkg/registry/rest"
+	"k8s.io/apimachinery/pkg/util/wait"
 	genericapiserver "k8s.io/apiserver/pkg/server"
+	genericoptions "k8s.io/apiserver/pkg/server/options"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
-	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
-	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/leader"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 )
 
 // Server is one replica, ready to run.
 type Server struct {
-	options   *Options
-	resources []string
-	// host is nil when standalone.
-	host        *host
-	authorities pki.Set
-	servingCA   []byte
-	store       store
-	clusterName string
-	providers   *providerconfig.Set
+	config *options.Config
 
-	config   *genericapiserver.RecommendedConfig
-	generic  *genericapiserver.GenericAPIServer
-	loopback clientset.Interface
-	// heartbeats is the storage of peerendpoints/lease.
-	heartbeats rest.NamedCreater
+	// The steps of New set these, in this order.
+	apiOptions    *genericoptions.RecommendedOptions
+	credentials   *credentials.Files
+	store         *storage.Store
+	genericConfig *genericapiserver.RecommendedConfig
+	loopback      clientset.Interface
+	replica       *replicas.Replica
+	clusterName   string
+	providers     *providerconfig.Set
+	generic       *genericapiserver.GenericAPIServer
 
 	// tasks run from when the server listens until it begins to shut down. It
 	// serves until they have returned, so they can still write through loopback.
@@ -41,21 +44,22 @@ type Server struct {
 	closers []func()
 }
 
-// New claims the data directory and the port, and builds a server from options
-// that have been validated.
-func New(ctx context.Context, o *Options) (*Server, error) {
-	s := &Server{options: o}
-	o.completeAddresses(ctx)
+// New locks the data directory, opens etcd, the port and the providers, and builds the server.
+func New(ctx context.Context, config *options.Config) (*Server, error) {
+	release, err := datadir.Lock(config.DataDir)
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{config: config, apiOptions: config.CopyAPIOptions(), closers: []func(){release}}
 	for _, step := range []func(context.Context) error{
-		s.claimDataDir,
-		s.connectHost,
-		s.openCertificates,
+		s.connectHostCluster,
+		s.openCredentials,
 		s.openStore,
-		s.configure,
-		s.configurePeerProxy,
-		s.resolveClusterName,
+		s.listen,
+		s.claimClusterName,
 		s.openProviders,
-		s.build,
+		s.buildAPIServer,
+		s.addTasks,
 	} {
 		if err := step(ctx); err != nil {
 			s.close()
@@ -65,49 +69,46 @@ func New(ctx context.Context, o *Options) (*Server, error) {
 	return s, nil
 }
 
-func (s *Server) claimDataDir(context.Context) (err error) {
-	if s.resources, err = s.options.resources(); err != nil {
-		return err
+// addTasks lists the background work of a replica.
+func (s *Server) addTasks(ctx context.Context) error {
+	elector, err := leader.NewElector(ctx, leader.Dependencies{
+		Config: s.config, Client: s.loopback, Store: s.store, Providers: s.providers, ClusterName: s.clusterName, RegisterMetrics: registerMetrics,
+	})
+	// A replica that cannot serve must not register, or take the lead from one that can.
+	s.tasks = append(s.tasks, s.credentials.KeepFresh, s.replica.Proxy.Run, s.onceReady(s.replica.Register), s.onceReady(elector.Run))
+	if s.store.Embedded != nil {
+		s.tasks = append(s.tasks, s.store.Embedded.Maintain)
 	}
-	release, err := embedded.Lock(s.options.DataDir)
-	if err == nil {
-		s.onClose(release)
+	if s.config.InjectCABundle {
+		s.tasks = append(s.tasks, func(ctx context.Context) { s.config.Host.KeepCABundle(ctx, s.credentials.ServingCA()) })
 	}
 	return err
 }
 
-func (s *Server) build(ctx context.Context) (err error) {
-	completed := s.config.Complete()
-	// Complete has put the library's own check of the loopback token first, which yields only a name.
-	authentication := &s.config.Authentication
-	authentication.Authenticator = union.New(auth.Loopback(s.config.LoopbackClientConfig.BearerToken), authentication.Authenticator)
-
-	if s.generic, err = completed.New("peer-apiserver", genericapiserver.NewEmptyDelegate()); err != nil {
-		return err
-	}
-	if err := s.installAPI(&s.config.Config); err != nil {
-		return err
-	}
-	if s.options.Standalone {
-		if err := errors.Join(s.installCoreAPI(), s.writeAdminKubeconfig()); err != nil {
-			return err
+func (s *Server) onceReady(task func(context.Context)) func(context.Context) {
+	return func(ctx context.Context) {
+		if s.WaitReady(ctx) == nil {
+			task(ctx)
 		}
 	}
-	if s.options.InjectCABundle {
-		s.tasks = append(s.tasks, s.keepCABundle)
-	}
-	return errors.Join(s.writeAccess(), s.addRegistration(), s.addControlLoops(ctx))
 }
 
-// Run serves until ctx ends, shuts down gracefully, and releases what New claimed.
+// WaitReady returns once the server's own /readyz passes.
+func (s *Server) WaitReady(ctx context.Context) error {
+	return wait.PollUntilContextCancel(ctx, 50*time.Millisecond, true, func(ctx context.Context) (bool, error) {
+		return s.loopback.Discovery().RESTClient().Get().AbsPath("/readyz").Do(ctx).Error() == nil, nil
+	})
+}
+
+// Run serves until ctx ends, shuts down gracefully, and releases what New opened.
 func (s *Server) Run(ctx context.Context) error {
 	defer s.close()
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	errEtcdStopped := errors.New("the embedded etcd stopped; its log above says why")
-	if s.store.embedded != nil {
+	if s.store.Embedded != nil {
 		go func() {
-			<-s.store.embedded.Stopped()
+			<-s.store.Embedded.Stopped()
 			stop(errEtcdStopped)
 		}()
 	}

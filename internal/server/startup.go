@@ -2,22 +2,103 @@ package server
 
 import (
 	"context"
+	"fmt"
+	"maps"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
 )
 
 const (
-	// startupTimeout bounds each wait for etcd or the host before the server listens.
+	// startupTimeout bounds each wait for etcd or the host cluster before the server serves.
 	startupTimeout = 30 * time.Second
-	// startupAttempt is short enough to get past a frozen member of either.
+	// startupAttempt is short enough to retry on another etcd member or kube-apiserver if one is frozen.
 	startupAttempt = 5 * time.Second
 )
 
-// persist repeats a call to etcd or the host until it succeeds. After a power cut they
-// start along with the server, and refuse it or change leader for the first seconds.
-func persist(ctx context.Context, call func(context.Context) error) (err error) {
+func (s *Server) connectHostCluster(ctx context.Context) error {
+	if s.config.Host == nil {
+		return nil
+	}
+	return retryAtStartup(ctx, func(ctx context.Context) error { return s.config.Host.ConfigureAdmission(ctx, s.apiOptions) })
+}
+
+func (s *Server) openCredentials(ctx context.Context) (err error) {
+	s.credentials, err = credentials.Open(ctx, s.config)
+	return err
+}
+
+func (s *Server) openStore(ctx context.Context) (err error) {
+	if s.store, err = storage.Open(ctx, s.config, &s.apiOptions.Etcd.StorageConfig); err == nil {
+		s.onClose(s.store.Close)
+	}
+	return err
+}
+
+// claimClusterName finds the cluster name and records it in etcd. It fails if bindings exist under
+// another name: their balancers would all be created a second time, and the first ones leaked.
+func (s *Server) claimClusterName(ctx context.Context) (err error) {
+	switch {
+	case s.config.ClusterName != "":
+		s.clusterName = s.config.ClusterName
+	case s.config.Host != nil:
+		err = retryAtStartup(ctx, func(ctx context.Context) (err error) {
+			s.clusterName, err = s.config.Host.UID(ctx)
+			return err
+		})
+	default:
+		s.clusterName, err = datadir.ClusterName(s.config.DataDir)
+	}
+	if err != nil {
+		return err
+	}
+	var previous string
+	var bindings int64
+	err = retryAtStartup(ctx, func(ctx context.Context) (err error) {
+		previous, bindings, err = s.store.ClusterName(ctx)
+		return err
+	})
+	if err != nil || previous == s.clusterName {
+		return err
+	}
+	if previous != "" && bindings > 0 {
+		return fmt.Errorf("the cluster name is %q, but %d LBBindings were made under %q: start with --cluster-name=%s, and delete them first if the name must change",
+			s.clusterName, bindings, previous, previous)
+	}
+	return retryAtStartup(ctx, func(ctx context.Context) error { return s.store.SetClusterName(ctx, s.clusterName) })
+}
+
+func (s *Server) openProviders(context.Context) (err error) {
+	if !s.config.ServesBindings() {
+		s.providers = &providerconfig.Set{}
+		return nil
+	}
+	env := providerconfig.Environment{
+		ClusterName:           s.clusterName,
+		BalancerCAFile:        pki.CertPath(datadir.PKI(s.config.DataDir), pki.Balancer),
+		ReplicaCredentialFile: datadir.ReplicaCredential(s.config.DataDir),
+	}
+	if s.config.Host != nil {
+		env.Host = s.config.Host.Config
+	}
+	if s.providers, err = providerconfig.Open(s.config.ProviderConfigs, env); err != nil {
+		return err
+	}
+	s.onClose(s.providers.Close)
+	maps.Copy(s.providers.ByName, s.config.ExtraProviders)
+	return nil
+}
+
+// retryAtStartup repeats a call to etcd or the host cluster until it succeeds or startupTimeout passes. After a
+// power cut they start along with the server, and refuse calls or change leader for the first seconds.
+func retryAtStartup(ctx context.Context, call func(context.Context) error) (err error) {
 	var logged bool
 	_ = wait.PollUntilContextTimeout(ctx, 250*time.Millisecond, startupTimeout, true, func(context.Context) (bool, error) {
 		ctx, cancel := context.WithTimeout(ctx, startupAttempt)

@@ -13,7 +13,9 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
 )
@@ -40,14 +42,18 @@ func withServer(run func() int) error {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
-	options := server.NewOptions()
-	options.Standalone, options.DataDir = true, dir
-	if options.API.SecureServing.Listener, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
+	o := options.New()
+	o.Standalone, o.DataDir = true, dir
+	if o.API.SecureServing.Listener, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
 		return err
 	}
 	ctx, stop := context.WithTimeout(context.Background(), 5*time.Minute)
 	defer stop()
-	running, err := server.New(ctx, options)
+	completed, err := o.Complete()
+	if err != nil {
+		return err
+	}
+	running, err := server.New(ctx, completed)
 	if err != nil {
 		return err
 	}
@@ -56,7 +62,7 @@ func withServer(run func() int) error {
 	if err := running.WaitReady(ctx); err != nil {
 		return errors.Join(err, <-stopped)
 	}
-	config, err := clientcmd.BuildConfigFromFlags("", server.AdminKubeconfigPath(dir))
+	config, err := clientcmd.BuildConfigFromFlags("", datadir.AdminKubeconfig(dir))
 	if err != nil {
 		return err
 	}

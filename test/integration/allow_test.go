@@ -8,12 +8,12 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
-	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-func allowing(allow providerconfig.Allow) func(*server.Options) {
-	return func(o *server.Options) { o.ExtraProviders["fake"].Allow = allow }
+func allowing(allow providerconfig.Allow) func(*options.Options) {
+	return func(o *options.Options) { o.ExtraProviders["fake"].Allow = allow }
 }
 
 func TestABindingThatWasNeverAllowedCausesNoProviderCall(t *testing.T) {

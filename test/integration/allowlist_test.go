@@ -8,13 +8,13 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
 func TestAReplicaRegistersOutsideTheAllowList(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, func(o *server.Options) { o.AllowedPeerCIDRs = []string{"192.0.2.0/24"} }).in(t)
+	s := newServer(t, func(o *options.Options) { o.AllowedPeerCIDRs = []string{"192.0.2.0/24"} }).in(t)
 	s.name = "peer-system"
 	var replica *v1alpha1.PeerEndpoint
 	eventually(t, func() error {

@@ -12,7 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -83,7 +83,7 @@ func TestChangesOfMembershipNeverBypassABackoff(t *testing.T) {
 
 func TestResyncRepairsDrift(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, func(o *server.Options) { o.ResyncPeriod = time.Second }).in(t)
+	s := newServer(t, func(o *options.Options) { o.ResyncPeriod = time.Second }).in(t)
 	s.addPeer("a")
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))

@@ -14,7 +14,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/command"
-	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 )
@@ -179,7 +179,7 @@ func TestBackupComesBackWholeOrNotAtAll(t *testing.T) {
 	if len(aside) != 1 || !strings.Contains(out, aside[0]) {
 		t.Fatalf("kept %v, and said %q", aside, out)
 	}
-	_, err = os.Stat(embedded.Dir(aside[0]))
+	_, err = os.Stat(datadir.Etcd(aside[0]))
 	must(t, err)
 	must(t, s.server.start())
 	must(t, s.peerGone("later")())

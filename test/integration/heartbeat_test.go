@@ -17,7 +17,7 @@ import (
 	auditv1 "k8s.io/apiserver/pkg/apis/audit/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -63,7 +63,7 @@ func TestHeartbeatsAreAnsweredAndAuditedAsByTheLibrary(t *testing.T) {
 	must(t, os.WriteFile(policy, []byte(`{"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{"level": "RequestResponse", "verbs": ["create"]}]}`), 0o600))
 	var log string
 	library := false
-	s := newServer(t, func(o *server.Options) {
+	s := newServer(t, func(o *options.Options) {
 		log = filepath.Join(dir, fmt.Sprint("audit-", library))
 		o.API.Audit.PolicyFile, o.API.Audit.LogOptions.Path = policy, log
 		o.Generic.ShutdownSendRetryAfter = library

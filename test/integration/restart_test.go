@@ -13,8 +13,9 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -36,7 +37,7 @@ func TestRestartWithASlowPeerListShowsTheProviderNoPartialSet(t *testing.T) {
 	before := len(s.server.cloud.callsFor(s.key("web")))
 
 	asked := make(chan struct{}, 8)
-	s.server.tweak = func(o *server.Options) {
+	s.server.tweak = func(o *options.Options) {
 		o.WrapLoopback = func(next http.RoundTripper) http.RoundTripper {
 			return roundTripper(func(req *http.Request) (*http.Response, error) {
 				if strings.HasSuffix(req.URL.Path, "/v1alpha1/peerendpoints") && len(asked) < cap(asked) {
@@ -75,7 +76,7 @@ func dieAfter(verb string, reached chan<- struct{}) fault {
 func TestDeathAroundProviderCallsLeaksAndDuplicatesNothing(t *testing.T) {
 	t.Parallel()
 	// Only the server's stop may end the calls.
-	s := newServer(t, func(o *server.Options) { o.ExtraProviders["fake"].CallTimeout = time.Hour }).in(t)
+	s := newServer(t, func(o *options.Options) { o.ExtraProviders["fake"].CallTimeout = time.Hour }).in(t)
 	cloud := s.server.cloud
 	s.addPeer("a")
 	s.addBinding("deleting")
@@ -146,7 +147,7 @@ func TestWipedStorageEmptiesNoBalancer(t *testing.T) {
 	s.addBinding("web")
 	eventually(t, s.sendsTo("web", "a"))
 	must(t, s.server.stop())
-	must(t, os.RemoveAll(embedded.Dir(s.server.dir)))
+	must(t, os.RemoveAll(datadir.Etcd(s.server.dir)))
 	must(t, s.server.start())
 
 	s.addBinding("web")
@@ -158,13 +159,13 @@ func TestDataDirectoryAndClusterNameAreGuarded(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, nil).in(t)
 	second := &testServer{dir: s.server.dir}
-	wantError(t, second.start(), func(err error) bool { return errors.Is(err, embedded.ErrLocked) }, s.server.dir)
+	wantError(t, second.start(), func(err error) bool { return errors.Is(err, datadir.ErrLocked) }, s.server.dir)
 
 	s.addBinding("web")
 	must(t, s.server.stop())
 	name, err := os.ReadFile(filepath.Join(s.server.dir, "pki", "cluster-name"))
 	must(t, err)
-	second.tweak = func(o *server.Options) { o.ClusterName = "other" }
+	second.tweak = func(o *options.Options) { o.ClusterName = "other" }
 	wantError(t, second.start(), nil, "1 LBBindings", "--cluster-name="+strings.TrimSpace(string(name)))
 }
 
@@ -185,8 +186,10 @@ func TestMovingToAnExternalEtcdKeepsEverything(t *testing.T) {
 	external, err := embedded.Start(t.Context(), elsewhere)
 	must(t, err)
 	defer external.Close()
-	must(t, os.RemoveAll(embedded.Dir(s.server.dir)))
-	s.server.tweak = func(o *server.Options) { o.API.Etcd.StorageConfig.Transport.ServerList = []string{external.Endpoint()} }
+	must(t, os.RemoveAll(datadir.Etcd(s.server.dir)))
+	s.server.tweak = func(o *options.Options) {
+		o.API.Etcd.StorageConfig.Transport.ServerList = []string{external.Endpoint()}
+	}
 	must(t, s.server.start())
 	defer func() { must(t, s.server.stop()) }()
 

@@ -21,8 +21,10 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 )
 
@@ -66,14 +68,14 @@ func TestMain(m *testing.M) {
 type testServer struct {
 	dir   string
 	cloud *fakeCloud
-	tweak func(*server.Options)
+	tweak func(*options.Options)
 
 	config *rest.Config
 	client clientset.Interface
 	stop   func() error
 }
 
-func newServer(t *testing.T, tweak func(*server.Options)) *testServer {
+func newServer(t *testing.T, tweak func(*options.Options)) *testServer {
 	t.Helper()
 	s := &testServer{dir: t.TempDir(), cloud: newFakeCloud(), tweak: tweak}
 	must(t, s.start())
@@ -88,13 +90,17 @@ func (s *testServer) start() error {
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	building.Lock()
-	o := server.NewOptions()
+	o := options.New()
 	o.Standalone, o.DataDir, o.API.SecureServing.Listener = true, s.dir, listener
 	o.ExtraProviders = map[string]*providerconfig.Provider{"fake": {Provider: s.cloud, CallTimeout: 2 * time.Second}}
 	if s.tweak != nil {
 		s.tweak(o)
 	}
-	running, err := server.New(ctx, o)
+	var running *server.Server
+	config, err := o.Complete()
+	if err == nil {
+		running, err = server.New(ctx, config)
+	}
 	building.Unlock()
 	if err != nil {
 		cancel()
@@ -113,7 +119,7 @@ func (s *testServer) start() error {
 	if err := running.WaitReady(readyCtx); err != nil {
 		return fmt.Errorf("the server did not get ready: %w", err)
 	}
-	s.config, s.client, err = clientFor(server.AdminKubeconfigPath(s.dir))
+	s.config, s.client, err = clientFor(datadir.AdminKubeconfig(s.dir))
 	return err
 }
 

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
-	"github.com/peer-apiserver/peer-apiserver/internal/server"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -20,7 +20,7 @@ func (barePlugin) Connected(context.Context, provider.Ref) ([]string, error) {
 
 func TestADrainSaysWhenAPluginReportsNoConnections(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, func(o *server.Options) {
+	s := newServer(t, func(o *options.Options) {
 		o.ExtraProviders["bare"] = &providerconfig.Provider{Provider: barePlugin{newFakeCloud()}}
 	}).in(t)
 	s.addPeer("a")

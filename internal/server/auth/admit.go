@@ -15,48 +15,28 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
-// Admission holds peers to their certificates, around the host's admission chain.
-// That is nil on a standalone server.
-func Admission(host admission.Interface) admission.Interface {
-	if host == nil {
-		host = admission.NewChainHandler()
-	}
-	return &admitter{host: host}
-}
+// peerAdmission is an admission plugin that limits a peer's writes to what its certificate allows.
+type peerAdmission struct{}
 
-type admitter struct{ host admission.Interface }
+var _ admission.MutationInterface = peerAdmission{}
 
-var (
-	_ admission.MutationInterface   = (*admitter)(nil)
-	_ admission.ValidationInterface = (*admitter)(nil)
-)
+func (peerAdmission) Handles(admission.Operation) bool { return true }
 
-func (*admitter) Handles(admission.Operation) bool { return true }
-
-// Admit checks a peer's write before the host's webhooks see it: what they change
-// is the host's doing, not the peer's.
-func (ad *admitter) Admit(ctx context.Context, a admission.Attributes, o admission.ObjectInterfaces) error {
+// Admit also gives a new PeerEndpoint the labels in the peer's certificate.
+func (peerAdmission) Admit(_ context.Context, a admission.Attributes, _ admission.ObjectInterfaces) error {
 	peer, isPeer := a.GetUserInfo().(*peerUser)
-	if object, ok := a.GetObject().(*peering.PeerEndpoint); ok && isPeer {
-		old, _ := a.GetOldObject().(*peering.PeerEndpoint)
-		// An apply or update that creates comes with an empty old object.
-		if old == nil || old.UID == "" {
-			old = &peering.PeerEndpoint{}
-			object.Labels = labels.Merge(peer.Labels, object.Labels)
-		}
-		if err := peer.checkWrite(old, object); err != nil {
-			return admission.NewForbidden(a, err)
-		}
+	object, ok := a.GetObject().(*peering.PeerEndpoint)
+	if !ok || !isPeer {
+		return nil
 	}
-	if host, ok := ad.host.(admission.MutationInterface); ok && host.Handles(a.GetOperation()) {
-		return host.Admit(ctx, a, o)
+	old, _ := a.GetOldObject().(*peering.PeerEndpoint)
+	// An apply or update that creates comes with an empty old object.
+	if old == nil || old.UID == "" {
+		old = &peering.PeerEndpoint{}
+		object.Labels = labels.Merge(peer.Labels, object.Labels)
 	}
-	return nil
-}
-
-func (ad *admitter) Validate(ctx context.Context, a admission.Attributes, o admission.ObjectInterfaces) error {
-	if host, ok := ad.host.(admission.ValidationInterface); ok && host.Handles(a.GetOperation()) {
-		return host.Validate(ctx, a, o)
+	if err := peer.checkWrite(old, object); err != nil {
+		return admission.NewForbidden(a, err)
 	}
 	return nil
 }
@@ -69,7 +49,7 @@ func (p *peerUser) checkWrite(old, object *peering.PeerEndpoint) error {
 		return errors.New("spec.drain is the operator's; a peer reports Draining through its lease")
 	case !p.mayLabel(old.Labels, object.Labels):
 		return fmt.Errorf("the certificate fixes the labels to %q", p.Labels.String())
-	case !p.mayUse(old.Spec.Addresses, object.Spec.Addresses):
+	case !p.mayUseAddresses(old.Spec.Addresses, object.Spec.Addresses):
 		return fmt.Errorf("the certificate fixes the addresses to %v", p.Addresses)
 	case !slices.Equal(old.Finalizers, object.Finalizers), !equality.Semantic.DeepEqual(old.OwnerReferences, object.OwnerReferences):
 		return errors.New("a peer may not change its finalizers or owners")
@@ -77,8 +57,8 @@ func (p *peerUser) checkWrite(old, object *peering.PeerEndpoint) error {
 	return nil
 }
 
-// mayLabel allows only changes towards the certificate's labels, so that those
-// which an operator added stay.
+// mayLabel allows a peer to set labels to the values in its certificate, and no
+// other change. So it cannot remove or alter a label that an operator added.
 func (p *peerUser) mayLabel(old, changed map[string]string) bool {
 	allowed := maps.Clone(old)
 	for key, value := range p.Labels {
@@ -89,7 +69,7 @@ func (p *peerUser) mayLabel(old, changed map[string]string) bool {
 	return maps.Equal(allowed, changed)
 }
 
-func (p *peerUser) mayUse(old, changed []string) bool {
+func (p *peerUser) mayUseAddresses(old, changed []string) bool {
 	if len(p.Addresses) == 0 || slices.Equal(old, changed) {
 		return true
 	}

@@ -1,6 +1,7 @@
 package auth
 
 import (
+	"context"
 	"crypto/subtle"
 	"crypto/x509"
 	"fmt"
@@ -9,13 +10,35 @@ import (
 
 	"k8s.io/apiserver/pkg/authentication/authenticator"
 	"k8s.io/apiserver/pkg/authentication/user"
+	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/utils/clock"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 )
 
-// Loopback recognises the server's own requests by their bearer token.
-func Loopback(token string) authenticator.Request {
+const (
+	// adminGroup marks admins by group, not by Go type, so that it survives rerouting to another
+	// replica. Only a standalone server honours it, and there no other authenticator can grant it.
+	adminGroup = "peer-apiserver:admins"
+	peerGroup  = "peer-apiserver:peers"
+)
+
+type serverUser struct{ user.DefaultInfo }
+
+type peerUser struct {
+	user.DefaultInfo
+	pki.Peer
+}
+
+// IsServer tells whether a request came with this process's loopback credential.
+func IsServer(ctx context.Context) bool {
+	info, _ := request.UserFrom(ctx)
+	_, ok := info.(*serverUser)
+	return ok
+}
+
+// loopback recognises the server's own requests by their bearer token.
+func loopback(token string) authenticator.Request {
 	want := []byte("Bearer " + token)
 	self := &serverUser{user.DefaultInfo{Name: user.APIServerUser, Groups: []string{user.AllAuthenticated, user.SystemPrivilegedGroup}}}
 	return authenticator.RequestFunc(func(req *http.Request) (*authenticator.Response, bool, error) {
@@ -26,48 +49,42 @@ func Loopback(token string) authenticator.Request {
 	})
 }
 
-// Admins recognises certificates from the admin authority.
-func Admins(ca *pki.CA) authenticator.Request {
-	return newCertificates(ca, func(cert *x509.Certificate) (user.Info, error) {
-		return newAdminUser(cert.Subject.CommonName), nil
+// admins recognises certificates from the admin CA.
+func admins(ca *pki.CA) authenticator.Request {
+	return issuedBy(ca, func(cert *x509.Certificate) (user.Info, error) {
+		return &user.DefaultInfo{Name: "peer-apiserver:admin:" + cert.Subject.CommonName, Groups: []string{adminGroup, user.AllAuthenticated}}, nil
 	})
 }
 
-// Peers recognises certificates from the peer authority.
-func Peers(ca *pki.CA) authenticator.Request {
-	return newCertificates(ca, func(cert *x509.Certificate) (user.Info, error) {
+// peers recognises certificates from the peer CA.
+func peers(ca *pki.CA) authenticator.Request {
+	return issuedBy(ca, func(cert *x509.Certificate) (user.Info, error) {
 		peer, err := pki.PeerOf(cert)
-		return newPeerUser(peer), err
+		name := "peer-apiserver:peer:" + peer.Namespace + ":" + peer.Name
+		return &peerUser{Peer: peer, DefaultInfo: user.DefaultInfo{Name: name, Groups: []string{peerGroup, user.AllAuthenticated}}}, err
 	})
 }
 
-// certificates authenticates the clients of one of our own CAs.
-type certificates struct {
-	ca       *pki.CA
-	identify func(*x509.Certificate) (user.Info, error)
-	verified *pki.VerifiedCache[user.Info]
-}
-
-func newCertificates(ca *pki.CA, identify func(*x509.Certificate) (user.Info, error)) *certificates {
-	// Our CAs change only at a restart, so a certificate stays verified until it expires.
-	return &certificates{ca: ca, identify: identify, verified: pki.NewVerifiedCache[user.Info](math.MaxInt64, clock.RealClock{})}
-}
-
-func (c *certificates) AuthenticateRequest(req *http.Request) (*authenticator.Response, bool, error) {
-	if req.TLS == nil || len(req.TLS.PeerCertificates) == 0 || !c.ca.NamedAsIssuerOf(req.TLS.PeerCertificates[0]) {
-		return nil, false, nil
-	}
-	// Our CAs sign no intermediates.
-	leaf := req.TLS.PeerCertificates[:1]
-	info, err := c.verified.Verify(leaf, func() (user.Info, error) {
-		options := x509.VerifyOptions{Roots: c.ca.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
-		if err := pki.VerifyChain(leaf, options); err != nil {
-			return nil, fmt.Errorf("certificate of %q: %w", leaf[0].Subject.CommonName, err)
+// issuedBy authenticates the clients of one of the server's own CAs.
+func issuedBy(ca *pki.CA, identify func(*x509.Certificate) (user.Info, error)) authenticator.RequestFunc {
+	// These CAs change only at a restart, so a certificate stays verified until it expires.
+	verified := pki.NewVerifiedCache[user.Info](math.MaxInt64, clock.RealClock{})
+	return func(req *http.Request) (*authenticator.Response, bool, error) {
+		if req.TLS == nil || len(req.TLS.PeerCertificates) == 0 || !ca.NamedAsIssuerOf(req.TLS.PeerCertificates[0]) {
+			return nil, false, nil
 		}
-		return c.identify(leaf[0])
-	})
-	if err != nil {
-		return nil, false, err
+		// These CAs sign no intermediates.
+		leaf := req.TLS.PeerCertificates[:1]
+		info, err := verified.Verify(leaf, func() (user.Info, error) {
+			options := x509.VerifyOptions{Roots: ca.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+			if err := pki.VerifyChain(leaf, options); err != nil {
+				return nil, fmt.Errorf("certificate of %q: %w", leaf[0].Subject.CommonName, err)
+			}
+			return identify(leaf[0])
+		})
+		if err != nil {
+			return nil, false, err
+		}
+		return &authenticator.Response{User: info}, true, nil
 	}
-	return &authenticator.Response{User: info}, true, nil
 }

@@ -11,36 +11,17 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
-// Authorizer settles the requests of the server, of peers and to the open paths,
-// none of which need the host, and leaves the rest to others.
-func Authorizer(open, others authorizer.UnconditionalAuthorizer) authorizer.Authorizer {
-	return authorizer.AuthorizerFunc(func(ctx context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
-		if _, ok := a.GetUser().(*serverUser); ok {
-			return authorizer.DecisionAllow, "", nil
-		}
-		if decision, reason, err := open.Authorize(ctx, a); decision == authorizer.DecisionAllow {
-			return decision, reason, err
-		}
-		if peer, ok := a.GetUser().(*peerUser); ok {
-			return verdict(peer.may(a), "a peer's certificate is good only to read, register and renew its own PeerEndpoint")
-		}
-		return others.Authorize(ctx, a)
-	})
+// onlyAdmins allows admins everything, and everyone else nothing.
+func onlyAdmins(_ context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
+	return verdict(inGroup(a.GetUser(), adminGroup), "a standalone server admits only admin and peer certificates")
 }
 
-// OnlyAdmins allows admins everything, and everyone else nothing.
-func OnlyAdmins() authorizer.Authorizer {
-	return authorizer.AuthorizerFunc(func(_ context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
-		return verdict(inGroup(a.GetUser(), adminGroup), "a standalone server admits only admin and peer certificates")
-	})
-}
-
-// Delegated asks the host, except for members of the privileged groups.
+// askHostCluster authorizes with SubjectAccessReviews, except for users in the privileged groups.
 //
-// The host's answers are cached by object name, so heartbeats would cost it one
+// Reviews are cached by object name, so heartbeats would cost the host cluster one
 // review for each peer every few seconds. A grant that covers the namespace is
 // therefore tried first: it is one cache entry for all the peers of a user.
-func Delegated(host authorizer.UnconditionalAuthorizer, privileged []string) authorizer.Authorizer {
+func askHostCluster(host authorizer.UnconditionalAuthorizer, privileged []string) authorizer.AuthorizerFunc {
 	review := limitAccessReviews(func(ctx context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
 		if a.GetSubresource() == "lease" {
 			if decision, reason, err := host.Authorize(ctx, anyName{a}); decision == authorizer.DecisionAllow {
@@ -49,12 +30,12 @@ func Delegated(host authorizer.UnconditionalAuthorizer, privileged []string) aut
 		}
 		return host.Authorize(ctx, a)
 	})
-	return authorizer.AuthorizerFunc(func(ctx context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
+	return func(ctx context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
 		if slices.ContainsFunc(privileged, func(group string) bool { return inGroup(a.GetUser(), group) }) {
 			return authorizer.DecisionAllow, "", nil
 		}
 		return review(ctx, a)
-	})
+	}
 }
 
 type anyName struct{ authorizer.Attributes }
@@ -72,6 +53,7 @@ func verdict(allowed bool, whyNot string) (authorizer.Decision, string, error) {
 	return authorizer.DecisionDeny, whyNot, nil
 }
 
+// may allows a peer to read discovery, and to read, write and renew its own PeerEndpoint.
 func (p *peerUser) may(a authorizer.Attributes) bool {
 	if !a.IsResourceRequest() {
 		root, _, _ := strings.Cut(strings.TrimPrefix(a.GetPath(), "/"), "/")

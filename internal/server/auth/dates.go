@@ -16,9 +16,9 @@ import (
 // miscellaneousWarning is the only code of a Warning header that Kubernetes clients show.
 const miscellaneousWarning = 299
 
-// WithCertificateDates tells a client that is refused with a certificate that has
-// expired, or is not valid yet, so. The library's answer is only "Unauthorized".
-// This decides nothing: the client may have a token too, and refusals must be audited.
+// WithCertificateDates adds the reason to a 401 if the client's certificate has expired
+// or is not valid yet. k8s.io/apiserver says only "Unauthorized". It refuses nothing
+// itself: the client may have a token too, and refusals must be audited.
 func WithCertificateDates(chain http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		if req.TLS != nil && len(req.TLS.PeerCertificates) > 0 {

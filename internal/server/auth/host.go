@@ -18,12 +18,12 @@ import (
 )
 
 // hostCertificateTTL is how long a certificate is still accepted after the host cluster
-// has stopped trusting its CA. The library caches a token for as long.
+// has stopped trusting its CA. k8s.io/apiserver caches a token for as long.
 const hostCertificateTTL = 10 * time.Second
 
-// Host gives the answers of the library's delegated authenticator, without
-// verifying the same certificate for every request. frontProxy may be nil.
-func Host(delegated authenticator.Request, frontProxy *authenticatorfactory.RequestHeaderConfig, clock clock.PassiveClock) authenticator.Request {
+// hostUsers authenticates the host cluster's users exactly as k8s.io/apiserver's delegated
+// authenticator does, but without verifying the same certificate for every request. frontProxy may be nil.
+func hostUsers(delegated authenticator.Request, frontProxy *authenticatorfactory.RequestHeaderConfig, clock clock.PassiveClock) authenticator.Request {
 	h := &host{delegated: delegated, frontProxy: frontProxy, clients: cacheByCertificate(delegated, clock)}
 	if frontProxy != nil {
 		trusted := authenticator.RequestFunc(func(*http.Request) (*authenticator.Response, bool, error) {
@@ -39,53 +39,47 @@ func Host(delegated authenticator.Request, frontProxy *authenticatorfactory.Requ
 type host struct {
 	delegated, headers authenticator.Request
 	frontProxy         *authenticatorfactory.RequestHeaderConfig
-	clients, proxies   *certificateUsers
+	clients, proxies   func(*http.Request) user.Info
 }
 
-// AuthenticateRequest keeps the library's order: the front proxy, a client's own certificate, the rest.
+// AuthenticateRequest keeps k8s.io/apiserver's order: the front proxy, a client's own certificate, then tokens and anonymous.
 func (h *host) AuthenticateRequest(req *http.Request) (*authenticator.Response, bool, error) {
 	if req.TLS == nil || len(req.TLS.PeerCertificates) == 0 {
 		return h.delegated.AuthenticateRequest(req)
 	}
-	if h.namesUser(req) {
-		if h.proxies.identify(req) != nil {
+	if h.hasUserHeader(req) {
+		if h.proxies(req) != nil {
 			return h.headers.AuthenticateRequest(req)
 		}
-	} else if info := h.clients.identify(req); info != nil {
+	} else if info := h.clients(req); info != nil {
 		return &authenticator.Response{User: info}, true, nil
 	}
 	return h.delegated.AuthenticateRequest(req)
 }
 
-func (h *host) namesUser(req *http.Request) bool {
+func (h *host) hasUserHeader(req *http.Request) bool {
 	return h.frontProxy != nil && slices.ContainsFunc(h.frontProxy.UsernameHeaders.Value(), func(name string) bool {
 		return req.Header.Get(name) != ""
 	})
 }
 
-// certificateUsers caches the user that an authenticator finds for a chain of certificates.
-type certificateUsers struct {
-	inner    authenticator.Request
-	verified *pki.VerifiedCache[user.Info]
-}
-
-func cacheByCertificate(inner authenticator.Request, clock clock.PassiveClock) *certificateUsers {
-	return &certificateUsers{inner: inner, verified: pki.NewVerifiedCache[user.Info](hostCertificateTTL, clock)}
-}
-
 var errNoCertificateUser = errors.New("the certificate names no user")
 
-// identify returns nil unless the certificates alone authenticate the request.
-func (c *certificateUsers) identify(req *http.Request) user.Info {
-	info, _ := c.verified.Verify(req.TLS.PeerCertificates, func() (user.Info, error) {
-		// Drop the headers, or a token's user could be cached for the certificate.
-		bare := req.WithContext(req.Context())
-		bare.Header = http.Header{}
-		response, ok, err := c.inner.AuthenticateRequest(bare)
-		if err != nil || !ok || response.User.GetName() == user.Anonymous {
-			return nil, errNoCertificateUser
-		}
-		return response.User, nil
-	})
-	return info
+// cacheByCertificate caches the user that inner finds for a chain of certificates. The function
+// that it returns gives nil unless the certificates alone authenticate the request.
+func cacheByCertificate(inner authenticator.Request, clock clock.PassiveClock) func(*http.Request) user.Info {
+	verified := pki.NewVerifiedCache[user.Info](hostCertificateTTL, clock)
+	return func(req *http.Request) user.Info {
+		info, _ := verified.Verify(req.TLS.PeerCertificates, func() (user.Info, error) {
+			// Drop the headers, or a token's user could be cached for the certificate.
+			bare := req.WithContext(req.Context())
+			bare.Header = http.Header{}
+			response, ok, err := inner.AuthenticateRequest(bare)
+			if err != nil || !ok || response.User.GetName() == user.Anonymous {
+				return nil, errNoCertificateUser
+			}
+			return response.User, nil
+		})
+		return info
+	}
 }

@@ -90,7 +90,7 @@ func newHostFixture(t *testing.T) *hostFixture {
 		}
 		return response, ok, err
 	})
-	f.ours = Host(f.library, frontProxy, f.clock)
+	f.ours = hostUsers(f.library, frontProxy, f.clock)
 	return f
 }
 
@@ -105,7 +105,7 @@ func userOf(a authenticator.Request, certificate *x509.Certificate, header http.
 	return nil
 }
 
-func TestHostUsersAreThoseOfTheLibraryWhateverCameBefore(t *testing.T) {
+func TestCachingDoesNotChangeWhoAHostClusterUserIs(t *testing.T) {
 	f := newHostFixture(t)
 	certificates := map[string]*x509.Certificate{
 		"none":                   nil,

@@ -25,13 +25,14 @@ const (
 	// failedReviewRate and failedReviewBurst bound each caller's failed reviews.
 	failedReviewRate  = 10
 	failedReviewBurst = 100
-	// concurrentReviews bounds how many more can be under way when the first of them fails.
+	// concurrentReviews bounds each caller's reviews in flight. They are charged only
+	// when they fail, so a caller can exceed its budget by this many.
 	concurrentReviews = 32
 	// newQuestionReserve is the part of the burst that repeats of a refused question cannot use.
 	newQuestionReserve = 50
 	// maxBudgetWait is longer than a budget takes to recover from concurrentReviews failures.
 	maxBudgetWait = 5 * time.Second
-	// maxWaiters is small because a waiting request holds a fairness seat that other users need.
+	// maxWaiters is small because a waiting request occupies a priority and fairness seat that other users need.
 	maxWaiters = 8
 
 	rememberedCallers   = 1 << 12
@@ -43,11 +44,11 @@ var (
 	errTooManyRefusals  = errors.New("too many of this user's requests were refused, so this one was not checked; try again in a few seconds")
 )
 
-// LimitTokenReviews bounds the TokenReviews that bad tokens from one address cost the host cluster.
-func LimitTokenReviews(delegated authenticator.Request) authenticator.Request {
+// limitTokenReviews bounds the TokenReviews that bad tokens from one address cost the host cluster.
+func limitTokenReviews(delegated authenticator.Request) authenticator.Request {
 	limiter := newReviewLimiter(errTooManyBadTokens)
 	return authenticator.RequestFunc(func(req *http.Request) (response *authenticator.Response, ok bool, err error) {
-		// These are the two headers in which the library looks for a token.
+		// These are the two headers in which k8s.io/apiserver looks for a token.
 		tokens := [2]string{req.Header.Get("Authorization"), strings.Join(req.Header.Values("Sec-WebSocket-Protocol"), ",")}
 		if tokens == [2]string{} {
 			return delegated.AuthenticateRequest(req)
@@ -57,7 +58,7 @@ func LimitTokenReviews(delegated authenticator.Request) authenticator.Request {
 			response, ok, err = delegated.AuthenticateRequest(req)
 			return outcomeOf(ok, err)
 		}); skipped != nil {
-			// The body of a 401 never gives a reason.
+			// The body of a 401 never gives a reason, so send it as a warning.
 			warning.AddWarning(req.Context(), "", skipped.Error())
 			return nil, false, skipped
 		}
@@ -102,7 +103,7 @@ func outcomeOf(ok bool, err error) outcome {
 	return refused
 }
 
-// isUnanswered tells the errors of a call from those with which the library rejects a token.
+// isUnanswered tells whether err is a failed call to the host cluster, as opposed to a rejected token.
 func isUnanswered(err error) bool {
 	if all, ok := errors.AsType[utilerrors.Aggregate](err); ok {
 		return slices.ContainsFunc(all.Errors(), isUnanswered)
@@ -113,7 +114,8 @@ func isUnanswered(err error) bool {
 }
 
 // reviewLimiter asks the host cluster less often about a caller whose reviews keep failing.
-// The library caches answers, but a caller can make every question a new one.
+// A question is what one review asks: a token, or a user with a verb and an object.
+// k8s.io/apiserver caches answers, but a caller can make every question a new one.
 //
 // Good clients may share that caller's address or user, so the last answer to a question matters:
 //   - One that passed is always asked again, so a flood stops no heartbeats.

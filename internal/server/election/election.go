@@ -11,6 +11,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 )
 
@@ -22,7 +23,7 @@ const (
 	renewPeriod = time.Second
 )
 
-// Term is one spell of leadership.
+// Term is one period of leadership.
 type Term struct {
 	// Number is higher than that of every earlier term.
 	Number int64
@@ -32,8 +33,8 @@ type Term struct {
 	confirmed atomic.Int64
 }
 
-// Valid tells whether the term still holds. Unlike the context, it is right from
-// the first instant after a frozen process resumes.
+// Valid tells whether this replica is still the leader. It reads the clock, so it is correct
+// as soon as a frozen process resumes, when the term's context is not cancelled yet.
 func (t *Term) Valid() bool {
 	return time.Since(t.start) < time.Duration(t.confirmed.Load())+validity
 }
@@ -49,11 +50,11 @@ type Elector struct {
 	Rank int
 	// Lead runs the loops, and returns once its context has ended and they have stopped.
 	Lead func(context.Context, *Term) error
-	// Succeeded, if set, is called between terms once another replica has led since
-	// this one. The end of a term does not tell that: etcd may only have been away.
-	Succeeded func(context.Context)
+	// Replaced, if set, is called between terms once another replica has led since
+	// this one. The end of a term does not imply that: etcd may only have been unreachable.
+	Replaced func(context.Context)
 
-	// lastTerm is this replica's latest, until it is known to have had a successor.
+	// lastTerm is the number of this replica's latest term. It is reset to 0 when Replaced is called.
 	lastTerm int64
 }
 
@@ -68,17 +69,11 @@ func (e *Elector) Reset(ctx context.Context) error {
 
 // Run campaigns, leads, and campaigns again, until ctx ends.
 func (e *Elector) Run(ctx context.Context) {
-	for ctx.Err() == nil {
-		err := e.campaign(ctx)
-		if ctx.Err() != nil {
-			return
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		if err := e.campaign(ctx); ctx.Err() == nil {
+			klog.FromContext(ctx).Info("Campaigning for leadership again", "reason", err)
 		}
-		klog.FromContext(ctx).Info("Campaigning for leadership again", "reason", err)
-		select {
-		case <-ctx.Done():
-		case <-time.After(renewPeriod):
-		}
-	}
+	}, renewPeriod)
 }
 
 func (e *Elector) campaign(parent context.Context) error {
@@ -107,7 +102,7 @@ func (e *Elector) campaign(parent context.Context) error {
 	if err != nil {
 		return err
 	}
-	session.Orphan() // renew keeps the lease, since it must know when each renewal was sent.
+	session.Orphan() // Stop the session's keep-alive: renew does that, to know when each renewal was sent.
 	election := concurrency.NewElection(session, e.candidates())
 	if err := e.win(ctx, election, strconv.Itoa(e.Rank)); err != nil {
 		return err
@@ -115,14 +110,15 @@ func (e *Elector) campaign(parent context.Context) error {
 	if term.Number, err = e.nextTerm(ctx, election); err != nil {
 		return err
 	}
-	go func() { cancel(e.awaitSuccessor(ctx, election.Key())) }()
+	go func() { cancel(e.awaitStepDown(ctx, election.Key())) }()
 
 	klog.FromContext(ctx).Info("Leading", "term", term.Number)
 	return errors.Join(e.Lead(ctx, term), context.Cause(ctx))
 }
 
-// win returns as soon as ctx ends. Campaign does not: it first resigns, with no
-// deadline, which would hold up a shutdown while etcd is away.
+// win waits to be elected, and meanwhile checks whether another replica has led since
+// this one. It returns as soon as ctx ends. Campaign does not: it first resigns, with no
+// deadline, which would block a shutdown while etcd is unreachable.
 func (e *Elector) win(ctx context.Context, election *concurrency.Election, value string) error {
 	result := make(chan error, 1)
 	// Its watch would otherwise fall silent on a member that has lost etcd's leader.

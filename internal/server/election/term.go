@@ -15,11 +15,11 @@ var (
 	errOutranked = errors.New("another replica can run more of the control loops")
 )
 
-// nextTerm numbers a term that has just been won. Balancers remember the highest
-// term for good, so the number must also rise over a wipe or restore of etcd:
-// hence the clock, with the stored number to cover a clock that is behind.
+// nextTerm numbers a term that has just been won. Balancer hosts store the highest
+// term and refuse lower ones, so the number must rise even when etcd is wiped or restored.
+// It is therefore the time, or the stored number plus one if the clock is behind.
 func (e *Elector) nextTerm(ctx context.Context, election *concurrency.Election) (int64, error) {
-	// The renewals may go on through other members while these calls hang on one.
+	// Set a deadline: these calls can hang on one etcd member while renewals through another keep ctx alive.
 	ctx, cancel := context.WithTimeout(ctx, validity)
 	defer cancel()
 	stored, err := e.storedTerm(ctx)
@@ -27,7 +27,7 @@ func (e *Elector) nextTerm(ctx context.Context, election *concurrency.Election) 
 		return 0, err
 	}
 	number := max(time.Now().UnixMilli(), stored+1)
-	// Before the write, which may take effect although it fails.
+	// Set this before the write, which may take effect although it fails.
 	e.lastTerm = number
 	stillLeading := clientv3.Compare(clientv3.CreateRevision(election.Key()), "=", election.Rev())
 	response, err := e.Client.Txn(ctx).If(stillLeading).Then(clientv3.OpPut(e.termKey(), strconv.FormatInt(number, 10))).Commit()
@@ -39,7 +39,7 @@ func (e *Elector) nextTerm(ctx context.Context, election *concurrency.Election) 
 
 func (e *Elector) termKey() string { return e.Prefix + "/term" }
 
-// storedTerm returns the latest term of any replica, and notes if that is a successor's.
+// storedTerm returns the latest term of any replica, and calls Replaced if it is later than this replica's.
 func (e *Elector) storedTerm(ctx context.Context) (int64, error) {
 	response, err := e.Client.Get(ctx, e.termKey())
 	if err != nil || len(response.Kvs) == 0 {
@@ -47,23 +47,23 @@ func (e *Elector) storedTerm(ctx context.Context) (int64, error) {
 	}
 	stored, _ := strconv.ParseInt(string(response.Kvs[0].Value), 10, 64)
 	if e.lastTerm != 0 && stored > e.lastTerm {
-		if e.lastTerm = 0; e.Succeeded != nil {
-			e.Succeeded(ctx)
+		if e.lastTerm = 0; e.Replaced != nil {
+			e.Replaced(ctx)
 		}
 	}
 	return stored, nil
 }
 
-// awaitSuccessor returns why the leader should stop: its key is gone, or a
+// awaitStepDown returns why the leader should stop: its key is gone, or a
 // candidate outranks it.
-func (e *Elector) awaitSuccessor(ctx context.Context, ownKey string) error {
+func (e *Elector) awaitStepDown(ctx context.Context, ownKey string) error {
 	prefix := e.candidates() + "/"
 	for {
 		listCtx, stop := context.WithTimeout(ctx, validity)
 		list, err := e.Client.Get(listCtx, prefix, clientv3.WithPrefix())
 		stop()
 		if err != nil {
-			// The renewals decide whether an unwell etcd ends the term.
+			// Retry. If etcd stays unreachable, renew ends the term.
 			select {
 			case <-ctx.Done():
 				return ctx.Err()

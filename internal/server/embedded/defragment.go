@@ -15,12 +15,12 @@ import (
 
 const (
 	defragmentPeriod = 5 * time.Minute
-	// minWaste keeps a small store from being paused for little gain.
+	// minWaste is the least free space worth defragmenting for, since that pauses etcd.
 	minWaste = 32 << 20
 )
 
 // Maintain gives space that compaction has freed back to the disk, until ctx ends.
-// The compaction is the API server's, at --etcd-compaction-interval, unless etcd is full.
+// k8s.io/apiserver compacts, every --etcd-compaction-interval. Maintain does so only when etcd is full.
 func (e *Etcd) Maintain(ctx context.Context) {
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		if err := e.defragment(ctx); err != nil {

@@ -11,53 +11,30 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/gofrs/flock"
 	"go.etcd.io/etcd/client/pkg/v3/logutil"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.etcd.io/etcd/server/v3/storage"
 	"go.uber.org/zap"
 	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 )
-
-// ErrLocked means that another process is using the data directory.
-var ErrLocked = errors.New("in use by another process")
-
-// Lock creates the data directory and claims it until release is called. A second
-// etcd on one directory would hang, and take the first one's socket.
-func Lock(dataDir string) (release func(), err error) {
-	if err := os.MkdirAll(dataDir, 0o700); err != nil {
-		return nil, fmt.Errorf("data directory: %w", err)
-	}
-	lock := flock.New(filepath.Join(dataDir, "lock"))
-	held, err := lock.TryLock()
-	if err == nil && !held {
-		err = ErrLocked
-	}
-	if err != nil {
-		return nil, fmt.Errorf("data directory %s: %w", dataDir, err)
-	}
-	return func() { _ = lock.Unlock() }, nil
-}
 
 const (
 	memberName = "default"
 	// peerURL only names the single member; nothing listens there.
 	peerURL = "http://localhost:2380"
-	// maxSocketPath is the least that the supported systems allow.
+	// maxSocketPath is below the limit on a unix socket's path on every supported system.
 	maxSocketPath = 100
 )
-
-// Dir is where etcd keeps its files.
-func Dir(dataDir string) string { return filepath.Join(dataDir, "etcd") }
-
-func socketLink(dataDir string) string { return filepath.Join(dataDir, "run", "etcd.sock") }
 
 // Etcd is a running embedded etcd.
 type Etcd struct {
 	etcd     *embed.Etcd
 	socket   string
 	logLevel zap.AtomicLevel
-	// scratch holds the socket if the data directory's path is too long for one, and link leads there.
+	// scratch is a temporary directory for the socket, if the data directory's path is too long
+	// for one. link is then the symbolic link to it in the data directory.
 	scratch, link string
 }
 
@@ -68,7 +45,7 @@ func Start(ctx context.Context, dataDir string) (*Etcd, error) {
 
 func start(ctx context.Context, dataDir string, quotaBytes int64) (*Etcd, error) {
 	e := &Etcd{logLevel: zap.NewAtomicLevelAt(zap.ErrorLevel)}
-	if _, err := os.Lstat(socketLink(dataDir)); err == nil {
+	if _, err := os.Lstat(datadir.EtcdSocket(dataDir)); err == nil {
 		klog.FromContext(ctx).Info("The last run did not shut down cleanly; recovering its acknowledged writes from etcd's log", "dataDir", dataDir)
 	}
 	if err := e.placeSocket(dataDir); err != nil {
@@ -76,7 +53,7 @@ func start(ctx context.Context, dataDir string, quotaBytes int64) (*Etcd, error)
 	}
 	config := embed.NewConfig()
 	config.Name = memberName
-	config.Dir = Dir(dataDir)
+	config.Dir = datadir.Etcd(dataDir)
 	config.QuotaBackendBytes = quotaBytes
 	logConfig := logutil.DefaultZapLoggerConfig
 	logConfig.Level, logConfig.DisableStacktrace = e.logLevel, true
@@ -87,11 +64,11 @@ func start(ctx context.Context, dataDir string, quotaBytes int64) (*Etcd, error)
 	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(logger.Named("etcd"))
 	config.ListenClientUrls = []url.URL{{Scheme: "unix", Path: e.socket}}
 	config.AdvertiseClientUrls = config.ListenClientUrls
-	// The default is an unauthenticated TCP port.
+	// By default etcd listens for other members on an unauthenticated TCP port.
 	config.ListenPeerUrls = nil
 	config.InitialCluster = memberName + "=" + peerURL
 	config.EnableGRPCGateway = false
-	// A lone member has no one to wait for, and these keep its start short.
+	// A single member still waits for an election timeout before it serves, so keep that short.
 	config.TickMs, config.ElectionMs = 50, 250
 
 	if e.etcd, err = embed.StartEtcd(config); err != nil {
@@ -113,7 +90,7 @@ func start(ctx context.Context, dataDir string, quotaBytes int64) (*Etcd, error)
 
 // placeSocket picks a path that only this user can reach: etcd asks for no credentials.
 func (e *Etcd) placeSocket(dataDir string) error {
-	link, err := filepath.Abs(socketLink(dataDir))
+	link, err := filepath.Abs(datadir.EtcdSocket(dataDir))
 	if err != nil {
 		return err
 	}

@@ -12,15 +12,17 @@ import (
 	"go.etcd.io/etcd/etcdutl/v3/snapshot"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 )
 
 // revisionBump puts a restored store ahead of every resourceVersion that a client
-// may remember, so that watchers list again and do not wait for the past.
+// may remember, so that watchers list again and do not wait at a revision that it has not reached.
 const revisionBump = 1_000_000_000
 
-// Snapshot writes a snapshot of the etcd in a data directory, which it starts if no server has.
+// Snapshot writes a snapshot of the etcd in a data directory. If no server is running there, it starts etcd itself.
 func Snapshot(ctx context.Context, dataDir string, out io.Writer) error {
-	release, err := Lock(dataDir)
+	release, err := datadir.Lock(dataDir)
 	if err == nil {
 		defer release()
 		etcd, err := Start(ctx, dataDir)
@@ -28,12 +30,19 @@ func Snapshot(ctx context.Context, dataDir string, out io.Writer) error {
 			return err
 		}
 		defer etcd.Close()
-	} else if !errors.Is(err, ErrLocked) {
+	} else if !errors.Is(err, datadir.ErrLocked) {
 		return err
 	}
 
-	dial := func(ctx context.Context, _ string) (net.Conn, error) { return dialSocket(ctx, dataDir) }
-	// Tried once by itself, since the client would wait for it for ever.
+	socket := datadir.EtcdSocket(dataDir)
+	// If that is a link, its own path may be too long to dial.
+	if target, err := os.Readlink(socket); err == nil {
+		socket = target
+	}
+	dial := func(ctx context.Context, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", socket)
+	}
+	// Dial once first, because the etcd client would retry a missing socket for ever.
 	conn, err := dial(ctx, "")
 	if err != nil {
 		return fmt.Errorf("the server in %s has no embedded etcd running: %w", dataDir, err)
@@ -55,11 +64,11 @@ func Snapshot(ctx context.Context, dataDir string, out io.Writer) error {
 	return err
 }
 
-// Restore makes the etcd of a data directory that has none from a snapshot file, whose checksum it verifies.
+// Restore verifies a snapshot file's checksum, and creates etcd's files from it in a data directory that has none.
 func Restore(snapshotFile, dataDir string) error {
 	return snapshot.NewV3(zap.NewNop()).Restore(snapshot.RestoreConfig{
 		SnapshotPath:        snapshotFile,
-		OutputDataDir:       Dir(dataDir),
+		OutputDataDir:       datadir.Etcd(dataDir),
 		Name:                memberName,
 		PeerURLs:            []string{peerURL},
 		InitialCluster:      memberName + "=" + peerURL,
@@ -67,13 +76,4 @@ func Restore(snapshotFile, dataDir string) error {
 		RevisionBump:        revisionBump,
 		MarkCompacted:       true,
 	})
-}
-
-func dialSocket(ctx context.Context, dataDir string) (net.Conn, error) {
-	path := socketLink(dataDir)
-	// The link's own path may be too long to dial.
-	if target, err := os.Readlink(path); err == nil {
-		path = target
-	}
-	return new(net.Dialer).DialContext(ctx, "unix", path)
 }

@@ -16,16 +16,15 @@ import (
 	"fmt"
 	"maps"
 	"net"
-	"net/http"
-	"net/url"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
 )
 
 const (
@@ -36,7 +35,7 @@ const (
 
 var errAvoided = errors.New("this etcd member does not answer reads while another does")
 
-// Pool holds the connections of all clients to the members of one etcd cluster.
+// Pool tracks the connections of all clients to the members of one etcd cluster.
 type Pool struct {
 	// endpoints are the members' URLs. Here and below a member is known by its host and port.
 	endpoints map[string]string
@@ -63,15 +62,12 @@ func NewPool(endpoints []string) (*Pool, error) {
 
 // tcpAddress returns what an etcd client asks its dialer for.
 func tcpAddress(endpoint string) (string, error) {
-	if strings.HasPrefix(endpoint, "unix:") || strings.HasPrefix(endpoint, "unixs:") {
+	address, proxy := httpproxy.GRPCRoute(endpoint)
+	if address == "" {
 		return "", fmt.Errorf("%s is a unix socket", endpoint)
 	}
-	address := endpoint
-	if u, err := url.Parse(endpoint); err == nil && u.Host != "" {
-		address = u.Host
-	}
-	// gRPC uses this proxy even for plain HTTP, but only with its own dialer.
-	if proxy, _ := http.ProxyFromEnvironment(&http.Request{URL: &url.URL{Scheme: "https", Host: address}}); proxy != nil {
+	// gRPC uses the proxy only with its own dialer, which the Pool would replace.
+	if proxy != nil {
 		return "", fmt.Errorf("%s is reached through HTTPS_PROXY; add it to NO_PROXY", endpoint)
 	}
 	return address, nil
@@ -148,7 +144,7 @@ func (p *Pool) inUse(address string) bool {
 	return p.roster.inUse(address)
 }
 
-// track asks again whether the member is in use, since that may have changed during the dial.
+// track adds a connection to the Pool. It asks again whether the member is in use, since that may have changed during the dial.
 func (p *Pool) track(conn net.Conn, address string) (net.Conn, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -1,10 +1,12 @@
 package etcdmembers
 
 const (
-	// dropAfter checks take at most 0.8 s. That leaves time to renew the shortest lease,
+	// dropAfter is how many checks another member must pass, while this one passes none, for
+	// this one to be avoided. They take at most 0.8 s. That leaves time to renew the shortest lease,
 	// which has 1.3 s left when its heartbeat is sent.
 	dropAfter = 4
-	// restoreAfter checks take 5 s, so that a member which comes and goes stays out.
+	// restoreAfter is how many checks an avoided member must pass to be used again.
+	// They take 5 s, so that a member which comes and goes stays out.
 	restoreAfter = 25
 )
 
@@ -28,7 +30,7 @@ func newRoster(addresses []string) roster {
 	return r
 }
 
-// inUse is true of a stranger too, such as a server from --etcd-servers-overrides.
+// inUse is true of an address outside the roster too, such as a server from --etcd-servers-overrides.
 func (r roster) inUse(address string) bool {
 	return r[address] == nil || !r[address].avoided
 }

@@ -41,11 +41,7 @@ func actsForService(a admission.Attributes) bool {
 	return !equality.Semantic.DeepEqual(spec, old.Spec)
 }
 
-func withExemptions(plugin admission.Interface, name string) admission.Interface {
-	return exempting{Interface: plugin, name: name}
-}
-
-// exempting is a plugin that does not see exempt writes.
+// exempting wraps a plugin so that it does not see exempt writes.
 type exempting struct {
 	admission.Interface
 	name string

@@ -17,15 +17,17 @@ import (
 	"k8s.io/client-go/kubernetes"
 )
 
-// Register adds the quota plugin and the exemptions to the library's defaults.
+// Register adds the quota plugin and the exemptions to k8s.io/apiserver's defaults.
 func Register(options *genericoptions.AdmissionOptions) {
 	options.Plugins.Register(resourcequota.PluginName, func(io.Reader) (admission.Interface, error) { return newQuotaPlugin(), nil })
 	// It comes last, so that a write which another plugin refuses uses no quota.
 	options.RecommendedPluginOrder = append(options.RecommendedPluginOrder, resourcequota.PluginName)
-	options.Decorators = append(options.Decorators, admission.DecoratorFunc(withExemptions))
+	options.Decorators = append(options.Decorators, admission.DecoratorFunc(func(plugin admission.Interface, name string) admission.Interface {
+		return exempting{Interface: plugin, name: name}
+	}))
 }
 
-// Connect gives the plugins their clients for the host cluster. The library's own
+// Connect gives the plugins their clients for the host cluster. k8s.io/apiserver's own
 // clients would limit writes to 5 a second.
 func Connect(options *genericoptions.RecommendedOptions, client kubernetes.Interface, dynamicClient dynamic.Interface) {
 	options.ExtraAdmissionInitializers = func(config *genericapiserver.RecommendedConfig) ([]admission.PluginInitializer, error) {
@@ -33,7 +35,7 @@ func Connect(options *genericoptions.RecommendedOptions, client kubernetes.Inter
 	}
 }
 
-// initializer runs after the library's, and replaces what that one has set.
+// initializer runs after k8s.io/apiserver's, and replaces what that one has set.
 type initializer struct {
 	client        kubernetes.Interface
 	dynamicClient dynamic.Interface

@@ -25,9 +25,9 @@ const hostTimeout = 5 * time.Second
 // paramInformers is the factory from which a policy plugin gets an informer for
 // each paramKind in the cluster, including those of policies for other resources.
 //
-// The server may well lack the right to read such a kind. The library's informer then
+// The server may well lack the right to read such a kind. k8s.io/apiserver's informer then
 // never syncs, so the policy fails with no cause, and for a built-in kind /readyz
-// fails too. These informers are no part of /readyz, and ask the host until they sync.
+// fails too. These informers are no part of /readyz, and until they sync, reads go to the host cluster.
 type paramInformers struct {
 	informers.SharedInformerFactory
 	client dynamic.Interface
@@ -102,10 +102,7 @@ func (l liveLister) Get(name string) (runtime.Object, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), hostTimeout)
 	defer cancel()
 	object, err := l.client.Resource(l.resource).Namespace(l.namespace).Get(ctx, name, metav1.GetOptions{})
-	if err != nil {
-		return nil, l.explain(err)
-	}
-	return object, nil
+	return object, l.explain(err)
 }
 
 func (l liveLister) List(selector labels.Selector) ([]runtime.Object, error) {

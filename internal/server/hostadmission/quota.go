@@ -30,17 +30,17 @@ const quotaWorkers = 5
 // quotaPlugin enforces count/RESOURCE.GROUP in the host cluster's ResourceQuotas. It
 // adds each new object to status.used, and kube-controller-manager subtracts deleted ones.
 //
-// The library's plugin does the same, but without the right to read quotas it would
+// k8s.io/apiserver's plugin does the same, but without the right to read quotas it would
 // fail /readyz and every create. Roles from earlier releases lack that right.
 type quotaPlugin struct {
 	*admission.Handler
 	client kubernetes.Interface
 	stop   <-chan struct{}
 
-	// informer spares namespaces with no quota a call to the host, so that peers can register there while it is down.
+	// informer spares namespaces with no quota a call to the host cluster, so that peers can register there while it is down.
 	informer  cache.SharedIndexInformer
 	evaluator resourcequota.Evaluator
-	// watchForbidden tells an informer that cannot sync from one that is about to.
+	// watchForbidden is set if the informer lacks the right to sync, as opposed to not having synced yet.
 	watchForbidden atomic.Bool
 	reminder       rate.Sometimes
 }
@@ -57,7 +57,7 @@ func newQuotaPlugin() *quotaPlugin {
 
 func (p *quotaPlugin) SetDrainedNotification(stop <-chan struct{}) { p.stop = stop }
 
-// ValidateInitialization also starts the plugin, as it does the library's policy plugins.
+// ValidateInitialization also starts the plugin, as k8s.io/apiserver's policy plugins do here.
 func (p *quotaPlugin) ValidateInitialization() error {
 	if p.client == nil || p.stop == nil {
 		return errors.New("missing the host cluster's client or the stop channel")
@@ -96,7 +96,7 @@ func (p *quotaPlugin) mayBeLimited(a admission.Attributes) bool {
 	})
 }
 
-// GetQuotas asks the host and not the cache. The evaluator retries at once when another
+// GetQuotas asks the host cluster and not the cache. The evaluator retries at once when another
 // replica has updated a quota first, and the cache would not have that update yet.
 func (p *quotaPlugin) GetQuotas(namespace string) ([]corev1.ResourceQuota, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), hostTimeout)

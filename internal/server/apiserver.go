@@ -1,0 +1,150 @@
+package server
+
+import (
+	"context"
+	"maps"
+	"net/http"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	apimachineryversion "k8s.io/apimachinery/pkg/version"
+	openapinamer "k8s.io/apiserver/pkg/endpoints/openapi"
+	registry "k8s.io/apiserver/pkg/registry/rest"
+	genericapiserver "k8s.io/apiserver/pkg/server"
+	"k8s.io/apiserver/pkg/server/healthz"
+	"k8s.io/client-go/rest"
+	"k8s.io/component-base/compatibility"
+	"k8s.io/component-base/metrics"
+	"k8s.io/component-base/metrics/legacyregistry"
+	_ "k8s.io/component-base/metrics/prometheus/workqueue" // Named queues report through it.
+
+	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/bodylimit"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/coreapi"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/heartbeat"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
+	"github.com/peer-apiserver/peer-apiserver/internal/version"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/openapi"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/lbbinding"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/peerendpoint"
+)
+
+// listen applies k8s.io/apiserver's options, which opens the port, and makes the clients that depend on them.
+func (s *Server) listen(ctx context.Context) error {
+	config := genericapiserver.NewRecommendedConfig(scheme.Codecs)
+	s.genericConfig = config
+	if err := s.config.Generic.ApplyTo(&config.Config); err != nil {
+		return err
+	}
+	config.EffectiveVersion = ownVersion{config.EffectiveVersion}
+	config.MaxRequestBodyBytes, config.JSONPatchMaxCopyBytes = bodylimit.MaxBytes, bodylimit.MaxBytes
+
+	namer := openapinamer.NewDefinitionNamer(scheme.Scheme)
+	config.OpenAPIConfig = genericapiserver.DefaultOpenAPIConfig(openapi.GetOpenAPIDefinitions, namer)
+	config.OpenAPIV3Config = genericapiserver.DefaultOpenAPIV3Config(openapi.GetOpenAPIDefinitions, namer)
+	config.OpenAPIConfig.Info.Title, config.OpenAPIConfig.Info.Version = "peer-apiserver", version.String()
+	config.OpenAPIV3Config.Info.Title, config.OpenAPIV3Config.Info.Version = "peer-apiserver", version.String()
+
+	err := s.apiOptions.ApplyTo(config)
+	if listener := s.apiOptions.SecureServing.Listener; listener != nil {
+		s.onClose(func() { _ = listener.Close() })
+	}
+	if err != nil {
+		return err
+	}
+	if s.config.Host != nil {
+		s.onClose(s.config.Host.LoadClientCAs(ctx, config.SecureServing, s.apiOptions.Authentication))
+	}
+
+	// The server's calls to itself would go through HTTPS_PROXY if it does not listen on loopback.
+	config.LoopbackClientConfig.Proxy = http.ProxyURL(nil)
+	loopback := rest.CopyConfig(config.LoopbackClientConfig)
+	loopback.ContentType = runtime.ContentTypeProtobuf
+	loopback.QPS = -1
+	loopback.Wrap(s.config.WrapLoopback)
+	loopback.UserAgent = "peer-apiserver/" + version.String()
+	loopback.WarningHandler = rest.NoWarnings{}
+	if s.loopback, err = clientset.NewForConfig(loopback); err != nil {
+		return err
+	}
+	if s.replica, err = replicas.New(s.config, s.loopback); err != nil {
+		return err
+	}
+	s.replica.Proxy.RegisterMetrics(registerMetrics)
+	config.AddReadyzChecks(healthz.NamedCheck("replicas-synced", s.replica.CheckSynced))
+	return s.store.Connect(config.EgressSelector, registerMetrics)
+}
+
+// buildAPIServer puts together auth, the handler chain and the resources.
+func (s *Server) buildAPIServer(context.Context) error {
+	config, completed := &s.genericConfig.Config, s.genericConfig.Complete()
+	authConfig := auth.Config{CAs: s.credentials.CAs, Replicas: s.replica.Proxy, Options: s.config.API.Authorization}
+	if s.config.Host != nil {
+		authConfig.HostCluster = s.config.Host.Reviews
+	}
+	if err := auth.Configure(config, authConfig); err != nil {
+		return err
+	}
+	resources, err := s.newResources()
+	if err != nil {
+		return err
+	}
+	leases := resources[options.PeerEndpoints+"/lease"].(registry.NamedCreater)
+
+	// A request passes these from the last to the first.
+	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
+		handler = bodylimit.WithBudget(s.replica.Proxy.WrapHandler(handler))
+		handler = heartbeat.BuildHandlerChain(handler, config, leases, s.config.API.Traces.ConfigFile != "")
+		// Half, because a request can wait in a fairness queue for a quarter of its timeout before its body is read.
+		handler = bodylimit.WithDeadline(handler, config.RequestTimeout/2)
+		return auth.WithCertificateDates(handler)
+	}
+	if s.generic, err = completed.New("peer-apiserver", genericapiserver.NewEmptyDelegate()); err != nil {
+		return err
+	}
+	group := genericapiserver.NewDefaultAPIGroupInfo(v1alpha1.GroupName, scheme.Scheme, metav1.ParameterCodec, scheme.Codecs)
+	group.VersionedResourcesStorageMap[v1alpha1.SchemeGroupVersion.Version] = resources
+	if err := s.generic.InstallAPIGroup(&group); err != nil {
+		return err
+	}
+	if s.config.Standalone {
+		if err := coreapi.Install(s.generic, config.DiscoveryAddresses); err != nil {
+			return err
+		}
+	}
+	return s.credentials.WriteClientFiles()
+}
+
+// newResources returns the storage of each enabled resource and subresource.
+func (s *Server) newResources() (map[string]registry.Storage, error) {
+	getter := s.genericConfig.RESTOptionsGetter
+	resources, err := peerendpoint.NewStorage(scheme.Scheme, getter, peerendpoint.Options{AllowedCIDRs: s.config.AllowedPeers, Leases: s.store.Leases, IsServer: auth.IsServer})
+	if err != nil || !s.config.ServesBindings() {
+		return resources, err
+	}
+	bindings, err := lbbinding.NewStorage(scheme.Scheme, getter, lbbinding.Options{DefaultProvider: s.providers.Default, IsServer: auth.IsServer})
+	maps.Copy(resources, bindings)
+	return resources, err
+}
+
+// registerMetrics adds to what /metrics serves. It can fail only for a second
+// server in one process, as in tests, whose metrics then go unserved.
+func registerMetrics(collectors ...metrics.Registerable) {
+	for _, collector := range collectors {
+		_ = legacyregistry.Register(collector)
+	}
+}
+
+// ownVersion makes /version report this server's release. Major and minor stay
+// those of the Kubernetes libraries, which is what clients compare.
+type ownVersion struct{ compatibility.EffectiveVersion }
+
+func (v ownVersion) Info() *apimachineryversion.Info {
+	info := v.EffectiveVersion.Info()
+	info.GitVersion, info.GitCommit, info.BuildDate = version.String(), "", ""
+	return info
+}

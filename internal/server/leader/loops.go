@@ -1,0 +1,165 @@
+package leader
+
+import (
+	"context"
+	"errors"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	hostinformers "k8s.io/client-go/informers"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/tools/record"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/instance"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/liveness"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/service"
+	"github.com/peer-apiserver/peer-apiserver/internal/discovery/etcd"
+	"github.com/peer-apiserver/peer-apiserver/internal/discovery/kubeapiserver"
+	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
+)
+
+type loop interface {
+	Run(context.Context) error
+}
+
+// loops are the control loops of one term.
+type loops struct {
+	*leader
+	term *election.Term
+
+	informers informers.SharedInformerFactory
+	// hostInformers is nil when standalone.
+	hostInformers hostinformers.SharedInformerFactory
+	all           []loop
+}
+
+func (l *loops) add(next loop, err error) error {
+	if err == nil {
+		l.all = append(l.all, next)
+	}
+	return err
+}
+
+func (l *loops) build(ctx context.Context) error {
+	l.informers = informers.NewSharedInformerFactoryWithOptions(l.Client, 0, informers.WithTransform(trim))
+	if l.Config.Host != nil {
+		l.hostInformers = hostinformers.NewSharedInformerFactoryWithOptions(l.Config.Host.Client, 0, hostinformers.WithTransform(trim))
+	}
+	spared := func(*v1alpha1.PeerEndpoint) bool { return false }
+	if l.Config.ServesBindings() {
+		bindings, err := binding.New(l.bindingConfig(ctx))
+		if err := l.add(bindings, err); err != nil {
+			return err
+		}
+		spared = bindings.KeepsLostPeer
+	}
+	return errors.Join(
+		l.add(liveness.New(liveness.Config{
+			Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(), Leases: l.Store.Leases,
+			Metrics: l.livenessMetrics, Spared: spared, ProbeCertificate: l.Config.ProbeCertificate,
+		})),
+		l.addInstances(), l.addServices(), l.addDiscovery(),
+	)
+}
+
+func (l *loops) bindingConfig(ctx context.Context) binding.Config {
+	config := binding.Config{
+		Client:       l.Client,
+		Peers:        l.informers.Peering().V1alpha1().PeerEndpoints(),
+		Bindings:     l.informers.Peering().V1alpha1().LBBindings(),
+		Providers:    l.Providers.ByName,
+		ClusterName:  l.ClusterName,
+		ResyncPeriod: l.Config.ResyncPeriod,
+		Metrics:      l.bindingMetrics,
+		Leading:      l.term.Valid,
+	}
+	if l.Config.Host == nil {
+		return config
+	}
+	core := l.Config.Host.Client.CoreV1()
+	// Terminating falls back on this cache when the host cluster does not answer.
+	namespaces := l.hostInformers.Core().V1().Namespaces().Lister()
+	events := record.NewBroadcaster(record.WithContext(ctx))
+	events.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: core.Events(metav1.NamespaceAll)})
+	config.Host = &binding.Host{
+		Nodes:  l.hostInformers.Core().V1().Nodes(),
+		Events: events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "peer-apiserver"}),
+		Terminating: func(ctx context.Context, name string) bool {
+			namespace, err := core.Namespaces().Get(ctx, name, metav1.GetOptions{})
+			if err != nil {
+				namespace, err = namespaces.Get(name)
+			}
+			return err == nil && namespace.DeletionTimestamp != nil
+		},
+	}
+	return config
+}
+
+func (l *loops) addInstances() error {
+	if len(l.Providers.Clouds) == 0 {
+		return nil
+	}
+	config := instance.Config{
+		Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(),
+		Period: l.Config.ResyncPeriod,
+	}
+	for _, cloud := range l.Providers.Clouds {
+		config.Clouds = append(config.Clouds, cloud)
+	}
+	if l.Config.Host != nil {
+		config.Nodes = l.hostInformers.Core().V1().Nodes()
+	}
+	return l.add(instance.New(config))
+}
+
+func (l *loops) addServices() error {
+	if l.Config.Host == nil || !l.Config.ServesBindings() {
+		return nil
+	}
+	return l.add(service.New(service.Config{
+		Host: l.Config.Host.Client, Client: l.Client, Bindings: l.informers.Peering().V1alpha1().LBBindings(),
+		Class: l.Config.LoadBalancerClass, Unclassed: l.Config.HandleUnclassedServices,
+	}))
+}
+
+func (l *loops) addDiscovery() error {
+	var errs []error
+	if l.Config.Host != nil && l.Config.DiscoverKubeAPIServers.Enabled {
+		errs = append(errs, l.add(kubeapiserver.New(kubeapiserver.Config{Client: l.Client, Host: l.Config.Host.Config})))
+	}
+	if l.Config.DiscoverEtcd.Enabled() {
+		errs = append(errs, l.add(etcd.New(etcd.Config{Client: l.Client, Options: l.Config.DiscoverEtcd})))
+	}
+	return errors.Join(errs...)
+}
+
+func (l *loops) start(ctx context.Context, running *errgroup.Group) {
+	if l.hostInformers != nil {
+		// The term does not wait for these to stop: while the host cluster is down,
+		// an informer in its backoff is slow to notice that ctx has ended.
+		l.hostInformers.StartWithContext(ctx)
+	}
+	l.informers.StartWithContext(ctx)
+	running.Go(func() error {
+		<-ctx.Done()
+		l.informers.Shutdown()
+		return nil
+	})
+	for _, loop := range l.all {
+		running.Go(func() error { return loop.Run(ctx) })
+	}
+}
+
+// trim drops from cached objects the large fields that no loop reads.
+func trim(object any) (any, error) {
+	if node, ok := object.(*corev1.Node); ok {
+		node.Status = corev1.NodeStatus{Addresses: node.Status.Addresses}
+	}
+	return listwatch.DropManagedFields(object)
+}

@@ -1,0 +1,132 @@
+package options
+
+import (
+	"crypto/tls"
+	"errors"
+	"net/netip"
+	"slices"
+
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+	genericoptions "k8s.io/apiserver/pkg/server/options"
+	serverstorage "k8s.io/apiserver/pkg/server/storage"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/hostcluster"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// The resources that Config.Resources can list.
+const (
+	PeerEndpoints = "peerendpoints"
+	LBBindings    = "lbbindings"
+)
+
+// Config is valid Options with their defaults filled in, plus what was parsed and
+// loaded from them. It is read-only: nothing changes it after Complete.
+type Config struct {
+	Options
+
+	// Host is nil when standalone.
+	Host *hostcluster.Cluster
+	// Resources are those that --runtime-config leaves enabled.
+	Resources []string
+	// AllowedPeers is the allow list of peer addresses. Nil allows all but loopback.
+	AllowedPeers    []netip.Prefix
+	ProviderConfigs *providerconfig.Configuration
+
+	// The rest are nil unless their flags are set.
+
+	// ServingCertificates returns the certificates that are now in --tls-cert-file.
+	ServingCertificates func() []byte
+	// ProbeCertificate returns the client certificate for HTTPS probes.
+	ProbeCertificate func() *tls.Certificate
+	// EtcdTLS is for the etcd clients in package storage. k8s.io/apiserver makes its own from the same flags.
+	EtcdTLS *tls.Config
+}
+
+// Complete validates the flags, loads the files that they name and fills in defaults.
+// It reports all mistakes at once. It makes no request and writes no file.
+// The Config shares memory with o, so do not use o afterwards.
+func (o *Options) Complete() (*Config, error) {
+	c := &Config{Options: *o}
+	var hostErr, resourcesErr, peersErr, providersErr error
+	if !c.Standalone {
+		c.Host, hostErr = hostcluster.New(c.API)
+	}
+	c.Resources, resourcesErr = c.enabledResources()
+	c.AllowedPeers, peersErr = c.allowedPeers()
+	c.ProviderConfigs, providersErr = c.providerConfiguration()
+	if err := errors.Join(hostErr, errors.Join(c.validate()...), resourcesErr, peersErr, providersErr, c.loadCertificates()); err != nil {
+		return nil, err
+	}
+	c.completeAddresses()
+	c.defaultCertificates()
+	return c, c.completeStorage()
+}
+
+// loadCertificates reads the certificate files that flags name.
+func (c *Config) loadCertificates() error {
+	var servingErr, probeErr, etcdErr error
+	serving := c.API.SecureServing.ServerCert.CertKey
+	if _, servingErr = loadKeyPair(fileFlag{"tls-cert-file", serving.CertFile}, fileFlag{"tls-private-key-file", serving.KeyFile}); servingErr == nil {
+		c.ServingCertificates, servingErr = pki.FollowCertificates(serving.CertFile)
+	}
+	c.ProbeCertificate, probeErr = loadKeyPair(fileFlag{"probe-client-cert-file", c.ProbeCertFile}, fileFlag{"probe-client-key-file", c.ProbeKeyFile})
+
+	// pkg/peerproxy loads these itself, so here they are only checked.
+	_, proxyErr := loadKeyPair(fileFlag{"proxy-client-cert-file", c.PeerProxy.CertFile}, fileFlag{"proxy-client-key-file", c.PeerProxy.KeyFile},
+		fileFlag{"peer-ca-file", c.PeerProxy.CAFile})
+	_, proxyCAErr := pki.FollowCAs(c.PeerProxy.CAFile)
+
+	if etcd := c.API.Etcd.StorageConfig.Transport; etcd.CertFile != "" || etcd.KeyFile != "" || etcd.TrustedCAFile != "" {
+		c.EtcdTLS, etcdErr = transport.TLSInfo{CertFile: etcd.CertFile, KeyFile: etcd.KeyFile, TrustedCAFile: etcd.TrustedCAFile}.ClientConfig()
+	}
+	return errors.Join(servingErr, probeErr, proxyErr, flagError("--peer-ca-file", proxyCAErr), flagError("etcd client certificates", etcdErr))
+}
+
+// defaultCertificates points unset certificate flags at the files that package credentials will write.
+func (c *Config) defaultCertificates() {
+	if c.ServingCertificates == nil {
+		file := datadir.ServingCredential(c.DataDir)
+		c.API.SecureServing.ServerCert.CertKey = genericoptions.CertKey{CertFile: file, KeyFile: file}
+	}
+	if c.PeerProxy.CAFile == "" {
+		file := datadir.ReplicaCredential(c.DataDir)
+		c.PeerProxy = PeerProxyFiles{CAFile: pki.CertPath(datadir.PKI(c.DataDir), pki.Replica), CertFile: file, KeyFile: file}
+	}
+}
+
+func (c *Config) completeStorage() (err error) {
+	etcd := c.API.Etcd
+	// A standalone server has no garbage collector, so a foreground delete would wait for ever.
+	etcd.EnableGarbageCollection = etcd.EnableGarbageCollection && !c.Standalone
+	etcd.StorageConfig.Codec, etcd.StorageConfig.EncodeVersioner, err = serverstorage.NewStorageCodec(serverstorage.StorageCodecConfig{
+		StorageMediaType:  etcd.DefaultStorageMediaType,
+		StorageSerializer: scheme.Codecs,
+		StorageVersion:    v1alpha1.SchemeGroupVersion,
+		MemoryVersion:     peering.SchemeGroupVersion,
+	})
+	return flagError("--storage-media-type", err)
+}
+
+// ServesBindings tells whether --runtime-config leaves LBBindings enabled.
+func (c *Config) ServesBindings() bool { return slices.Contains(c.Resources, LBBindings) }
+
+// CopyAPIOptions returns k8s.io/apiserver's options for start-up to write to: it adds the
+// embedded etcd's address, the listener and what the host cluster's version allows.
+func (c *Config) CopyAPIOptions() *genericoptions.RecommendedOptions {
+	api := *c.API
+	api.Etcd, api.Features, api.Admission = new(*api.Etcd), new(*api.Features), new(*api.Admission)
+	api.SecureServing = new(*api.SecureServing.SecureServingOptions).WithLoopback()
+	api.Admission.DefaultOffPlugins = api.Admission.DefaultOffPlugins.Clone()
+	if c.Standalone {
+		// Left in, these would pick up the credentials of a pod that the server happens to run in.
+		api.Authentication, api.Authorization, api.CoreAPI, api.Admission = nil, nil, nil, nil
+		api.Features.EnablePriorityAndFairness = false
+	}
+	return &api
+}

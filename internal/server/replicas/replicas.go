@@ -1,0 +1,81 @@
+// Package replicas makes this replica known to the others, and routes to them the
+// requests for resources that it does not serve.
+package replicas
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"strconv"
+	"strings"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
+	"github.com/peer-apiserver/peer-apiserver/internal/version"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
+	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
+	"github.com/peer-apiserver/peer-apiserver/pkg/peerproxy"
+)
+
+const (
+	leaseSeconds = 15
+	// lingerSeconds is how long the PeerEndpoint of a stopped replica is kept, so that
+	// a resource which only it served answers 503 and not 404 while it restarts.
+	lingerSeconds = 3600
+)
+
+// Replica is this replica's side of the mixed version proxy.
+type Replica struct {
+	Proxy        *peerproxy.Proxy
+	registration *heartbeat.Heartbeat
+}
+
+// New makes no request. client is the loopback client.
+func New(config *options.Config, client clientset.Interface) (*Replica, error) {
+	peers, files := client.PeeringV1alpha1().PeerEndpoints(options.SystemNamespace), config.PeerProxy
+	proxy, proxyErr := peerproxy.New(peerproxy.Config{Client: peers, Self: self(config), CAFile: files.CAFile, CertFile: files.CertFile, KeyFile: files.KeyFile})
+	registration, err := heartbeat.New(heartbeat.Config{Client: peers, Peer: self(config), Registration: heartbeat.Replace})
+	return &Replica{Proxy: proxy, registration: registration}, errors.Join(proxyErr, err)
+}
+
+// Register creates this replica's PeerEndpoint, and renews its lease until ctx ends.
+func (r *Replica) Register(ctx context.Context) {
+	if err := r.registration.Run(ctx); err != nil {
+		klog.FromContext(ctx).Error(err, "This replica is no longer registered; do two have the same --peer-advertise-ip and port?")
+	}
+}
+
+// CheckSynced is a readiness check, which fails until Proxy has listed the other replicas.
+func (r *Replica) CheckSynced(*http.Request) error {
+	if !r.Proxy.HasSynced() {
+		return errors.New("the other replicas have yet to be listed")
+	}
+	return nil
+}
+
+// self is this replica's PeerEndpoint. It is named after its address, which is
+// unique among replicas and the same after a restart.
+func self(config *options.Config) *v1alpha1.PeerEndpoint {
+	ip, port := config.PeerAdvertiseIP, config.PeerAdvertisePort
+	return &v1alpha1.PeerEndpoint{
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: options.SystemNamespace,
+			Name:      "peer-apiserver-" + strings.NewReplacer(".", "-", ":", "-").Replace(ip.String()) + "-" + strconv.Itoa(port),
+			Labels:    map[string]string{v1alpha1.LabelRole: v1alpha1.RolePeerAPIServer},
+		},
+		Spec: v1alpha1.PeerEndpointSpec{
+			Addresses: []string{ip.String()},
+			Ports:     []v1alpha1.PeerPort{{Name: "https", Port: int32(port), Protocol: v1alpha1.ProtocolTCP}},
+			Version:   version.String(),
+			APIs:      []v1alpha1.PeerAPI{{Group: v1alpha1.GroupName, Version: v1alpha1.SchemeGroupVersion.Version, Resources: config.Resources}},
+			Lease: &v1alpha1.LeasePolicy{
+				DurationSeconds:           leaseSeconds,
+				DeleteAfterExpirySeconds:  new(int32(lingerSeconds)),
+				DeleteAfterReleaseSeconds: new(int32(lingerSeconds)),
+			},
+		},
+	}
+}

@@ -1,0 +1,190 @@
+// Package storage sets up etcd: it starts the embedded one if needed, and makes the clients
+// for leases and the election. k8s.io/apiserver makes its own clients for the API objects.
+package storage
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"net"
+	"path"
+	"strings"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/apiserver/pkg/server/egressselector"
+	"k8s.io/apiserver/pkg/storage/storagebackend"
+	"k8s.io/component-base/metrics"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
+	"github.com/peer-apiserver/peer-apiserver/internal/lease"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/etcdmembers"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+const clusterNameKey = "cluster-name"
+
+// Store is the server's direct access to etcd.
+type Store struct {
+	// Embedded is nil when etcd is external.
+	Embedded *embedded.Etcd
+	// Leases is for heartbeats. Connect sets it.
+	Leases *lease.Store
+	// Control is for the election and the cluster name. Connect sets it. It has its own
+	// connection, so that heartbeat load cannot delay the leader's renewals.
+	Control *clientv3.Client
+
+	backend *storagebackend.Config
+	tls     *tls.Config
+	// members is nil unless etcd has several members to choose from.
+	members *etcdmembers.Pool
+	clients []*clientv3.Client
+	// stopChecks is nil unless the members are being checked.
+	stopChecks context.CancelFunc
+}
+
+var dialDirect = (&net.Dialer{}).DialContext
+
+// Open starts etcd if it is embedded. It edits backend so that k8s.io/apiserver's
+// clients use that etcd, or avoid the failing members of an external one.
+func Open(ctx context.Context, config *options.Config, backend *storagebackend.Config) (s *Store, err error) {
+	s = &Store{backend: backend, tls: config.EtcdTLS}
+	if config.EmbedsEtcd() {
+		if s.Embedded, err = embedded.Start(ctx, config.DataDir); err != nil {
+			return nil, err
+		}
+		backend.Transport.ServerList = []string{s.Embedded.Endpoint()}
+	}
+	if len(backend.Transport.ServerList) == 1 {
+		return s, nil
+	}
+	if s.members, err = etcdmembers.NewPool(backend.Transport.ServerList); err != nil {
+		klog.FromContext(ctx).Error(err, "An etcd member that is frozen or cut off will keep getting its share of calls")
+		return s, nil
+	}
+	backend.Transport.EgressLookup = func(egressselector.NetworkContext) (utilnet.DialFunc, error) {
+		return s.members.Dialer(dialDirect), nil
+	}
+	return s, nil
+}
+
+// Key returns the etcd key for a path under --etcd-prefix.
+func (s *Store) Key(elements ...string) string {
+	return path.Join(append([]string{"/", s.backend.Prefix}, elements...)...)
+}
+
+// Connect makes the clients. egress is nil without --egress-selector-config-file.
+func (s *Store) Connect(egress *egressselector.EgressSelector, registerMetrics func(...metrics.Registerable)) (err error) {
+	// Nil leaves the dialling to gRPC.
+	var dial utilnet.DialFunc
+	if egress != nil {
+		if dial, err = egress.Lookup(egressselector.Etcd.AsNetworkContext()); err != nil {
+			return err
+		}
+	}
+	endpoints := s.backend.Transport.ServerList
+	if s.members != nil {
+		if dial == nil {
+			dial = dialDirect
+		}
+		if err := s.checkMembers(endpoints, dial); err != nil {
+			return err
+		}
+		dial = s.members.Dialer(dial)
+	}
+	heartbeats, err := s.dialEtcd(endpoints, dial)
+	if err != nil {
+		return err
+	}
+	s.Leases = lease.NewStore(heartbeats, s.Key("leases"), registerMetrics)
+	s.Control, err = s.dialEtcd(endpoints, dial)
+	return err
+}
+
+// checkMembers starts the pool's health checks. They run until Close, not just while
+// the server serves, because start-up and shutdown use etcd too.
+func (s *Store) checkMembers(endpoints []string, dial utilnet.DialFunc) (err error) {
+	clients := map[string]*clientv3.Client{}
+	for _, endpoint := range endpoints {
+		if clients[endpoint], err = s.dialEtcd([]string{endpoint}, dial); err != nil {
+			return err
+		}
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	s.stopChecks = stop
+	go s.members.Run(ctx, func(ctx context.Context, endpoint string) error {
+		// A linearizable read, which only a member in touch with a quorum can answer.
+		_, err := clients[endpoint].Get(ctx, s.Key("health"), clientv3.WithCountOnly())
+		return err
+	})
+	return nil
+}
+
+func (s *Store) dialEtcd(endpoints []string, dial utilnet.DialFunc) (*clientv3.Client, error) {
+	// A restarted etcd gives every lease one more full duration. With gRPC's default
+	// backoff, which grows to two minutes, we would reconnect too late to renew them.
+	reconnect := backoff.DefaultConfig
+	reconnect.BaseDelay, reconnect.MaxDelay = 100*time.Millisecond, time.Second
+	clientConfig := clientv3.Config{
+		Endpoints:            endpoints,
+		DialKeepAliveTime:    10 * time.Second,
+		DialKeepAliveTimeout: 3 * time.Second,
+		DialOptions:          []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: 5 * time.Second})},
+		TLS:                  s.tls,
+		Logger:               zap.NewNop(),
+	}
+	if dial != nil {
+		clientConfig.DialOptions = append(clientConfig.DialOptions, grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+			return dial(ctx, "tcp", address)
+		}))
+	}
+	client, err := clientv3.New(clientConfig)
+	if err != nil {
+		return nil, fmt.Errorf("etcd at %s: %w", strings.Join(endpoints, ", "), err)
+	}
+	s.clients = append(s.clients, client)
+	return client, nil
+}
+
+// Close closes the clients, and stops the embedded etcd.
+func (s *Store) Close() {
+	if s.stopChecks != nil {
+		s.stopChecks()
+	}
+	for _, client := range s.clients {
+		_ = client.Close()
+	}
+	if s.Embedded != nil {
+		s.Embedded.Close()
+	}
+}
+
+// ClusterName returns the recorded cluster name, which is empty in a new etcd, and how many bindings exist.
+func (s *Store) ClusterName(ctx context.Context) (name string, bindings int64, err error) {
+	response, err := s.Control.Txn(ctx).Then(
+		clientv3.OpGet(s.Key(clusterNameKey)),
+		clientv3.OpGet(s.Key(v1alpha1.GroupName, options.LBBindings)+"/", clientv3.WithPrefix(), clientv3.WithCountOnly()),
+	).Commit()
+	if err != nil {
+		// This is the first call to etcd, so its error has to explain a wrong address or proxy.
+		endpoints := s.Control.Endpoints()
+		return "", 0, httpproxy.ExplainGRPC(fmt.Errorf("cannot reach etcd at %s: %w", strings.Join(endpoints, ", "), err), endpoints[0])
+	}
+	if stored := response.Responses[0].GetResponseRange().Kvs; len(stored) > 0 {
+		name = string(stored[0].Value)
+	}
+	return name, response.Responses[1].GetResponseRange().Count, nil
+}
+
+// SetClusterName records the cluster name.
+func (s *Store) SetClusterName(ctx context.Context, name string) error {
+	_, err := s.Control.Put(ctx, s.Key(clusterNameKey), name)
+	return err
+}
