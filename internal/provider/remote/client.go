@@ -22,7 +22,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// maxTextLength leaves room in a condition's message for several hosts.
+// maxTextLength limits each text from a host, so that those of several hosts fit in one
+// condition's message.
 const maxTextLength = 512
 
 // alertCertificateExpired is certificate_expired of RFC 8446.
@@ -36,7 +37,8 @@ type client struct {
 }
 
 func newClient(url string, credentials *protocol.Credentials) *client {
-	// The transport has no Proxy: HTTPS_PROXY is there for the cloud, and hosts are dialled directly.
+	// The transport has no Proxy: HTTPS_PROXY is meant for cloud APIs, and balancer hosts are
+	// dialled directly.
 	return &client{url: strings.TrimRight(url, "/"), credentials: credentials, transport: &http.Transport{
 		DialTLSContext: func(ctx context.Context, network, address string) (net.Conn, error) {
 			dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: pingTimeout}, Config: credentials.Config()}
@@ -45,12 +47,13 @@ func newClient(url string, credentials *protocol.Credentials) *client {
 		ForceAttemptHTTP2:   true,
 		MaxIdleConnsPerHost: 64,
 		IdleConnTimeout:     30 * time.Second,
-		// After a partition, TCP's backoff would keep the old connection silent for minutes.
+		// Close a connection that stops answering. After a network partition, TCP's
+		// retransmission backoff would otherwise stall it for minutes.
 		HTTP2: &http.HTTP2Config{SendPingTimeout: pingPeriod + pingTimeout, PingTimeout: pingPeriod},
 	}}
 }
 
-// post makes a call. What the host refuses comes back as a *protocol.Error.
+// post makes one call. An error that the host itself reports is a *protocol.Error.
 func post[Reply any](ctx context.Context, c *client, path string, message any) (Reply, error) {
 	var none Reply
 	body, err := json.Marshal(message)
@@ -62,7 +65,8 @@ func post[Reply any](ctx context.Context, c *client, path string, message any) (
 		return none, err
 	}
 	request.Header.Set("Content-Type", "application/json")
-	// Not sent. It lets net/http repeat a call on a kept connection that the host has just closed.
+	// A nil value is not sent, but lets net/http retry the request if the host has just closed
+	// the idle connection.
 	request.Header["Idempotency-Key"] = nil
 	response, err := c.transport.RoundTrip(request)
 	if err != nil {
@@ -75,7 +79,8 @@ func post[Reply any](ctx context.Context, c *client, path string, message any) (
 	return decodeReply[Reply](response.StatusCode, body)
 }
 
-// transportError leaves out the local port and the time, which would make each failure read as a new one.
+// transportError returns an error whose text is stable. It leaves out the local port and the
+// current time, which would change the binding's status at every failure.
 func (c *client) transportError(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
@@ -89,8 +94,8 @@ func (c *client) transportError(ctx context.Context, err error) error {
 	return err
 }
 
-// certificateProblem says which end's certificate is out of date, if that explains
-// a failed connection. The errors of TLS do not say.
+// certificateProblem says which side's certificate is expired or not yet valid, if that
+// explains a failed connection. TLS errors do not say which.
 func (c *client) certificateProblem(err error) error {
 	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok {
 		if problem := pki.CheckDates(invalid.Cert, time.Now()); problem != nil {
@@ -114,7 +119,7 @@ func decodeReply[Reply any](status int, body []byte) (reply Reply, err error) {
 	body = bytes.TrimPrefix(body, []byte("\ufeff"))
 	if status == http.StatusOK {
 		if err := json.Unmarshal(body, &reply); err != nil {
-			return reply, fmt.Errorf("its reply is malformed: %s", plain(err.Error()))
+			return reply, fmt.Errorf("its reply is malformed: %s", sanitize(err.Error()))
 		}
 		return reply, nil
 	}
@@ -122,12 +127,13 @@ func decodeReply[Reply any](status int, body []byte) (reply Reply, err error) {
 	if json.Unmarshal(body, &failure) != nil || failure.Code == "" {
 		return reply, fmt.Errorf("HTTP status %d, and no reply in version 1 of the remote protocol: %.100q", status, body)
 	}
-	failure.Message = plain(cmp.Or(failure.Message, string(failure.Code)))
+	failure.Message = sanitize(cmp.Or(failure.Message, string(failure.Code)))
 	return reply, &failure
 }
 
-// postForStatus is post for a reply that goes into a binding's status.
-func postForStatus(ctx context.Context, c *client, path string, message any) (provider.Status, error) {
+// postForStatus is post for a reply that goes into a binding's status. It validates the
+// ingress and sanitizes the texts.
+func (c *client) postForStatus(ctx context.Context, path string, message any) (provider.Status, error) {
 	status, err := post[provider.Status](ctx, c, path, message)
 	if err != nil {
 		return provider.Status{}, err
@@ -137,15 +143,16 @@ func postForStatus(ctx context.Context, c *client, path string, message any) (pr
 			return provider.Status{}, fmt.Errorf("its reply has an ingress with no hostname or a bad IP: %.64q", ingress.IP)
 		}
 	}
-	status.Name, status.Degraded = plain(status.Name), plain(status.Degraded)
+	status.Name, status.Degraded = sanitize(status.Name), sanitize(status.Degraded)
 	for i := range status.Skipped {
-		status.Skipped[i].Message = plain(status.Skipped[i].Message)
+		status.Skipped[i].Message = sanitize(status.Skipped[i].Message)
 	}
 	return status, nil
 }
 
-// plain makes a host's text fit for a status field and a terminal.
-func plain(text string) string {
+// sanitize truncates a text from a host and replaces unprintable characters, so that it is
+// safe in a status field and on a terminal.
+func sanitize(text string) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
 			return r

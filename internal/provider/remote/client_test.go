@@ -32,7 +32,7 @@ func TestConfigMistakesNameTheirField(t *testing.T) {
 	}
 }
 
-func TestAnotherServersPageIsNeverAnAnswer(t *testing.T) {
+func TestAReplyThatIsNotInTheProtocolIsAnError(t *testing.T) {
 	for _, status := range []int{http.StatusOK, http.StatusNotFound, http.StatusFound} {
 		if _, err := decodeReply[provider.Status](status, []byte("<html>")); err == nil || errors.Is(err, provider.ErrNotFound) {
 			t.Errorf("status %d: %v", status, err)
@@ -45,7 +45,7 @@ func TestAFloatingAddressIsListedOnceWhileItsHostsAreUpgraded(t *testing.T) {
 	for _, hosts := range [][]v1alpha1.Ingress{{released, upgraded}, {upgraded, released}} {
 		var status provider.Status
 		for _, ingress := range hosts {
-			merge(&status, provider.Status{Ingress: []v1alpha1.Ingress{ingress}})
+			mergeStatus(&status, provider.Status{Ingress: []v1alpha1.Ingress{ingress}})
 		}
 		if diff := cmp.Diff([]v1alpha1.Ingress{upgraded}, status.Ingress); diff != "" {
 			t.Error(diff)

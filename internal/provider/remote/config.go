@@ -9,7 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 )
 
-// maxHosts keeps the hosts' addresses within a binding's status.
+// maxHosts is low enough for the addresses of all hosts to fit in a binding's status.
 const maxHosts = 16
 
 // Config is the remote entry of a provider configuration.
@@ -17,17 +17,17 @@ type Config struct {
 	// URLs are the balancer hosts. Each gets every balancer.
 	URLs []string `json:"urls"`
 
-	// CAFile holds the authority that signed the hosts' certificates.
+	// CAFile contains the CA that signed the balancer hosts' certificates.
 	CAFile string `json:"caFile,omitempty"`
 
-	// CertFile and KeyFile are what the hosts know this server by. An empty
-	// KeyFile means that the key is in CertFile.
+	// CertFile and KeyFile are this server's client certificate and key. An empty KeyFile
+	// means that the key is in CertFile.
 	CertFile string `json:"certFile,omitempty"`
 	KeyFile  string `json:"keyFile,omitempty"`
 }
 
-// Validate returns every mistake in the configuration. It lets the files be
-// unset, since the server fills in its own before it calls New.
+// Validate returns every mistake in the configuration. The files may be unset, because the
+// server fills in defaults before it calls New.
 func (c Config) Validate(path *field.Path) field.ErrorList {
 	var errs field.ErrorList
 	if len(c.URLs) == 0 {

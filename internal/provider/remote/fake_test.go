@@ -34,7 +34,7 @@ type fakeHost struct {
 	ensures   int
 	pings     int
 	connected []string
-	// fault, if set, may answer a call instead, or hold it up.
+	// fault, if set, may fail a call or delay it.
 	fault func(path string, call protocol.Ensure) *protocol.Error
 }
 
@@ -48,7 +48,7 @@ func (h *fakeHost) setFault(fault func(string, protocol.Ensure) *protocol.Error)
 	h.with(func() { h.fault = fault })
 }
 
-// fail has every call of these paths, or of all if none is given, answered with an error.
+// fail makes every call of these paths return an error. With no paths, all calls do.
 func (h *fakeHost) fail(code protocol.Code, paths ...string) {
 	h.setFault(func(path string, _ protocol.Ensure) *protocol.Error {
 		if len(paths) > 0 && !slices.Contains(paths, path) {
@@ -58,7 +58,7 @@ func (h *fakeHost) fail(code protocol.Code, paths ...string) {
 	})
 }
 
-// hang holds up every call of a path until the returned function is called.
+// hang blocks every call of a path until the returned function is called.
 func (h *fakeHost) hang(t *testing.T, hung string) func() {
 	ctx, release := context.WithCancel(t.Context())
 	h.setFault(func(path string, _ protocol.Ensure) *protocol.Error {
@@ -114,14 +114,14 @@ func (h *fakeHost) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// holds describes the host's balancer as "port backend".
-func (h *fakeHost) holds() (held string) {
+// balancer describes the host's balancer as "port backend".
+func (h *fakeHost) balancer() (description string) {
 	h.with(func() {
 		if b, ok := h.balancers[ref.ID]; ok {
-			held = fmt.Sprint(b.Spec.Listeners[0].Port, " ", b.Backends[0].Name)
+			description = fmt.Sprint(b.Spec.Listeners[0].Port, " ", b.Backends[0].Name)
 		}
 	})
-	return held
+	return description
 }
 
 var ref = provider.Ref{ID: "id", Namespace: "default", Name: "web"}
@@ -149,18 +149,18 @@ func eventually(t *testing.T, what string, done func() bool) {
 // fixture is a provider with two hosts.
 type fixture struct {
 	*Provider
-	a, b        *fakeHost
-	config      Config
-	authorities pki.Set
+	a, b   *fakeHost
+	config Config
+	cas    pki.Set
 }
 
 func newFixture(t *testing.T) *fixture {
 	t.Helper()
 	t.Parallel()
 	dir := t.TempDir()
-	authorities, err := pki.Open(dir, time.Now())
+	cas, err := pki.Open(dir, time.Now())
 	must(t, err)
-	f := &fixture{authorities: authorities, config: Config{CAFile: pki.CertPath(dir, pki.Balancer), CertFile: filepath.Join(dir, "replica.pem")}}
+	f := &fixture{cas: cas, config: Config{CAFile: pki.CertPath(dir, pki.Balancer), CertFile: filepath.Join(dir, "replica.pem")}}
 	f.issue(t, pki.Replica)
 	f.a, f.b = f.startHost(t), f.startHost(t)
 	f.config.URLs = []string{f.a.URL, f.b.URL + "/"}
@@ -175,7 +175,7 @@ func newFixture(t *testing.T) *fixture {
 
 const shortGrace = 50 * time.Millisecond
 
-func (f *fixture) impatient() *fixture {
+func (f *fixture) withShortGrace() *fixture {
 	for _, h := range f.hosts {
 		h.grace = shortGrace
 	}
@@ -184,13 +184,13 @@ func (f *fixture) impatient() *fixture {
 
 // issue gives the provider a certificate, with a byte order mark as some editors leave.
 func (f *fixture) issue(t *testing.T, role pki.Role) {
-	pair, err := f.authorities[role].Issue(pki.Subject{Name: "server", Client: true}, time.Hour)
+	pair, err := f.cas[role].Issue(pki.Subject{Name: "server", Client: true}, time.Hour)
 	must(t, err)
 	must(t, atomicfile.Write(f.config.CertFile, slices.Concat([]byte("\ufeff"), pair.Cert, pair.Key), 0o600))
 }
 
 func (f *fixture) startHost(t *testing.T) *fakeHost {
-	pair, err := f.authorities[pki.Balancer].Issue(pki.Subject{Name: "lb", Hosts: []string{"127.0.0.1"}}, time.Hour)
+	pair, err := f.cas[pki.Balancer].Issue(pki.Subject{Name: "lb", Hosts: []string{"127.0.0.1"}}, time.Hour)
 	must(t, err)
 	certificate, err := tls.X509KeyPair(pair.Cert, pair.Key)
 	must(t, err)
@@ -198,13 +198,14 @@ func (f *fixture) startHost(t *testing.T) *fakeHost {
 	// It speaks only HTTP/1.1, as a simple plug-in would.
 	h.Server = httptest.NewUnstartedServer(h)
 	h.Config.ErrorLog = log.New(io.Discard, "", 0)
-	h.TLS = &tls.Config{Certificates: []tls.Certificate{certificate}, ClientCAs: f.authorities[pki.Replica].Pool(), ClientAuth: tls.RequireAndVerifyClientCert}
+	h.TLS = &tls.Config{Certificates: []tls.Certificate{certificate}, ClientCAs: f.cas[pki.Replica].Pool(), ClientAuth: tls.RequireAndVerifyClientCert}
 	h.StartTLS()
 	t.Cleanup(h.Close)
 	return h
 }
 
-// follow does the binding controller's part, and returns a function that gives the latest status.
+// follow acts as the binding controller: it ensures the request whenever Watch asks. It
+// returns a function that gives the latest status.
 func (f *fixture) follow(t *testing.T, request provider.Request) func() provider.Status {
 	var mu sync.Mutex
 	var latest provider.Status

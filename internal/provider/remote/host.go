@@ -11,51 +11,57 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// callTimeout bounds a change on a host that still answers pings.
+// callTimeout limits a call to a host that still answers pings.
 const callTimeout = time.Minute
 
 var (
 	errCallTimeout = fmt.Errorf("no answer within %s", callTimeout)
-	errSuperseded  = errors.New("a later call took this one's place")
+	errSuperseded  = errors.New("superseded by a later call")
 )
 
-// host is one URL. Each balancer has a lane to it, so a slow host falls behind by itself.
-type host struct {
+// balancerHost is one configured URL. It has its own queue for each balancer, so a slow host
+// does not delay the other hosts.
+type balancerHost struct {
 	*client
-	// period is the time between pings, and the first pause after a failure.
+	// period is the time between pings, and the first retry delay after a failure.
 	period time.Duration
 	grace  time.Duration
-	// lagging is set from when a caller stops waiting for the host until it next answers.
+	// lagging is set when the host misses the grace period, and cleared when it next answers.
 	lagging atomic.Bool
 
 	mu sync.Mutex
-	// contact ends, with the reason, when the host is given up on. Calls then fail at once.
-	contact    context.Context
-	endContact context.CancelCauseFunc
-	// returned is when the host last came back or restarted, or zero.
-	returned time.Time
-	lanes    map[string]*lane
+	// reachable is the parent context of all calls. It is cancelled with the cause when a ping
+	// fails, so that calls fail at once until a ping succeeds.
+	reachable       context.Context
+	markUnreachable context.CancelCauseFunc
+	// reconnected is when pings last showed that the host was lost, came back or restarted. It
+	// is zero if that has never happened.
+	reconnected time.Time
+	queues      map[string]*changeQueue
 }
 
-// lane carries one balancer's changes, one at a time. Each is the whole state, so
-// only the latest of those that wait is sent.
-type lane struct {
+// changeQueue sends one balancer's changes to one host, one at a time. Each change has the
+// balancer's whole state, so a newer one replaces one that is still waiting.
+type changeQueue struct {
 	ref provider.Ref
-	// latest is the last change submitted, and waiting the same if it is not yet sent.
+	// latest is the last change submitted. waiting is the same change until it is sent, and
+	// then nil.
 	latest, waiting *change
 	running         bool
 
-	// result is that of the last change to finish, with the last ingress that the host gave.
+	// result is the outcome of the last change that finished. After a failure it keeps the
+	// ingress of the last success.
 	result result
-	// reported is the result that the binding's status was made from. It is nil
-	// after a failed Ensure, which the caller retries by itself.
+	// reported is the result that the binding's status shows. It is nil during an Ensure and
+	// after a failed one, which the binding controller retries by itself.
 	reported *result
 	// failures counts failed changes in a row. The next try is due at retryAt.
 	failures int
 	retryAt  time.Time
-	// incumbent means that the host has taken the balancer at some time. Others
-	// are deferred by one ping when it returns, so that they get no incumbent's port.
-	incumbent, deferred bool
+	// everAccepted means that the host has accepted this balancer before. When the host
+	// reconnects, such balancers are sent first and the others are deferred by one ping, so
+	// that they cannot take the ports of the accepted ones.
+	everAccepted, deferred bool
 }
 
 // result is a host's answer about a balancer.
@@ -66,106 +72,110 @@ type result struct {
 
 // change is a call that alters a balancer.
 type change struct {
-	*pending[provider.Status]
+	*pendingReply[provider.Status]
 	deletes bool
 	send    func(context.Context) (provider.Status, error)
-	// after, if set, runs once the result is out and before the lane's next change.
-	// It says whether a host that refused the spec has no stale backends all the same.
-	after    func(context.Context, error) bool
-	followed atomic.Bool
+	// after, if set, runs once the reply is delivered and before the next change is sent. It
+	// returns whether the host has the current backends even if it refused the spec. That is
+	// stored in backendsCurrent.
+	after           func(context.Context, error) bool
+	backendsCurrent atomic.Bool
 }
 
-func newHost(c *client) *host {
-	h := &host{client: c, period: pingPeriod, grace: defaultGrace, lanes: map[string]*lane{}}
-	h.contact, h.endContact = context.WithCancelCause(context.Background())
+func newBalancerHost(c *client) *balancerHost {
+	h := &balancerHost{client: c, period: pingPeriod, grace: defaultGrace, queues: map[string]*changeQueue{}}
+	h.reachable, h.markUnreachable = context.WithCancelCause(context.Background())
 	return h
 }
 
-// bounded returns a context for a call, which ends early if the host is given up on.
-func (h *host) bounded() (context.Context, context.CancelFunc) {
+// callContext returns a context for one call. It ends early if the host becomes unreachable.
+func (h *balancerHost) callContext() (context.Context, context.CancelFunc) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return context.WithTimeoutCause(h.contact, callTimeout, errCallTimeout)
+	return context.WithTimeoutCause(h.reachable, callTimeout, errCallTimeout)
 }
 
-// submit queues a change, and returns where its answer will be.
-func (h *host) submit(ref provider.Ref, c *change) *pending[provider.Status] {
+// submit queues a change, and returns its pending reply.
+func (h *balancerHost) submit(ref provider.Ref, c *change) *pendingReply[provider.Status] {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	l := h.lanes[ref.ID]
-	if l == nil {
-		l = &lane{ref: ref}
-		h.lanes[ref.ID] = l
+	q := h.queues[ref.ID]
+	if q == nil {
+		q = &changeQueue{ref: ref}
+		h.queues[ref.ID] = q
 	}
-	// Or else each retry of a deletion would leave a slow host behind anew.
-	if last := l.latest; c.deletes && last != nil && last.deletes && (!last.finished() || last.err == nil) {
-		return last.pending
+	// A retried deletion reuses the one that is running or has succeeded. If each retry sent a
+	// new one, a host that is slower than the grace period would never be seen to finish.
+	if last := q.latest; c.deletes && last != nil && last.deletes && (!last.finished() || last.err == nil) {
+		return last.pendingReply
 	}
-	if l.waiting != nil {
-		l.waiting.finish(provider.Status{}, errSuperseded)
+	if q.waiting != nil {
+		q.waiting.finish(provider.Status{}, errSuperseded)
 	}
-	c.pending = newPending[provider.Status](h)
-	l.latest, l.waiting, l.reported = c, c, nil
-	if !l.running {
-		l.running = true
-		go h.run(l)
+	c.pendingReply = newPendingReply[provider.Status](h)
+	q.latest, q.waiting, q.reported = c, c, nil
+	if !q.running {
+		q.running = true
+		go h.run(q)
 	}
-	return c.pending
+	return c.pendingReply
 }
 
-func (h *host) run(l *lane) {
-	for c := h.take(l); c != nil; c = h.take(l) {
-		ctx, cancel := h.bounded()
+func (h *balancerHost) run(q *changeQueue) {
+	for c := h.take(q); c != nil; c = h.take(q) {
+		ctx, cancel := h.callContext()
 		status, err := c.send(ctx)
-		h.record(l, result{status: status, err: err})
+		h.record(q, result{status: status, err: err})
 		c.finish(status, err)
 		if c.after != nil {
-			c.followed.Store(c.after(ctx, err))
+			c.backendsCurrent.Store(c.after(ctx, err))
 		}
 		cancel()
 	}
 }
 
-func (h *host) take(l *lane) *change {
+func (h *balancerHost) take(q *changeQueue) *change {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	c := l.waiting
-	l.waiting, l.running = nil, c != nil
+	c := q.waiting
+	q.waiting, q.running = nil, c != nil
 	return c
 }
 
-func (h *host) record(l *lane, r result) {
+func (h *balancerHost) record(q *changeQueue, r result) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if r.err == nil {
-		l.failures, l.incumbent = 0, true
+		q.failures, q.everAccepted = 0, true
 	} else {
-		// Clients may still reach a host that we cannot.
-		r.status.Ingress = l.result.status.Ingress
-		l.retryAt = time.Now().Add(h.period << min(l.failures, maxRetryDoublings))
-		l.failures++
+		// Keep the ingress: clients may still reach a host that this server cannot.
+		r.status.Ingress = q.result.status.Ingress
+		q.retryAt = time.Now().Add(h.period << min(q.failures, maxRetryDoublings))
+		q.failures++
 	}
-	l.result = r
+	q.result = r
 }
 
-// report returns the host's last word on a balancer, and notes that the binding shows it.
-func (h *host) report(id string) result {
+// report returns the host's latest result for a balancer, and records that the binding's
+// status shows it.
+func (h *balancerHost) report(id string) result {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	l := h.lanes[id]
-	if l == nil {
+	q := h.queues[id]
+	if q == nil {
 		return result{}
 	}
-	l.reported = new(l.result)
-	return l.result
+	q.reported = new(q.result)
+	return q.result
 }
 
-// caughtUp waits until the host has answered the balancer's latest change.
-func (h *host) caughtUp(ctx context.Context, id string) error {
+// awaitLatestChange waits until the host has answered the balancer's latest change. It fails
+// unless the host has the current backends.
+func (h *balancerHost) awaitLatestChange(ctx context.Context, id string) error {
 	var latest *change
 	h.mu.Lock()
-	if l := h.lanes[id]; l != nil {
-		latest = l.latest
+	if q := h.queues[id]; q != nil {
+		latest = q.latest
 	}
 	h.mu.Unlock()
 	if latest == nil {
@@ -176,14 +186,14 @@ func (h *host) caughtUp(ctx context.Context, id string) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	if _, refused := errors.AsType[*provider.RefusedError](latest.err); refused && latest.followed.Load() {
+	if _, refused := errors.AsType[*provider.RefusedError](latest.err); refused && latest.backendsCurrent.Load() {
 		return nil
 	}
 	return latest.err
 }
 
-func (h *host) forget(id string) {
+func (h *balancerHost) forget(id string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	delete(h.lanes, id)
+	delete(h.queues, id)
 }

@@ -12,7 +12,7 @@ import (
 
 var (
 	pluginURL     = flag.String("url", "", "the plug-in's URL")
-	pluginCA      = flag.String("ca", "", "the authority of the plug-in's certificate")
+	pluginCA      = flag.String("ca", "", "the CA that signed the plug-in's certificate")
 	pluginCert    = flag.String("cert", "", "a client certificate and its key, in one file")
 	pluginTraffic = flag.Bool("traffic", false, "the plug-in carries TCP on this machine's loopback")
 )

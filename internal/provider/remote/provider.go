@@ -1,8 +1,8 @@
-// Package remote runs each balancer on one or more other hosts, through the
-// protocol of docs/remote-protocol.md.
+// Package remote runs each balancer on one or more balancer hosts, through the protocol of
+// docs/remote-protocol.md. In this package, "host" always means a balancer host.
 //
-// A call succeeds once any host has carried it out. The others follow in the
-// background, and Watch asks for an Ensure whenever there is news of them.
+// An Ensure succeeds once any host has applied it. The other hosts finish in the background,
+// and Watch requests another Ensure when one of their results changes.
 package remote
 
 import (
@@ -20,11 +20,11 @@ import (
 
 // Provider sends every balancer to every host.
 type Provider struct {
-	hosts []*host
+	hosts []*balancerHost
 }
 
-// sequence numbers the calls of every provider in the process. Two of them may
-// name one host, which refuses a call with a lower number than the last.
+// sequence numbers the calls of all remote providers in the process. They share it because two
+// providers may use the same host, which refuses a call with a lower number than the last.
 var sequence atomic.Int64
 
 var (
@@ -47,10 +47,11 @@ func New(config Config) (*Provider, error) {
 		return nil, err
 	}
 	p := &Provider{}
-	// So that a second process within a term carries on from the first.
+	// Start from the clock, so that a process that restarts within a term continues above its
+	// earlier numbers.
 	sequence.CompareAndSwap(0, time.Now().UnixMicro())
 	for _, url := range config.URLs {
-		p.hosts = append(p.hosts, newHost(newClient(url, credentials)))
+		p.hosts = append(p.hosts, newBalancerHost(newClient(url, credentials)))
 	}
 	return p, nil
 }
@@ -62,8 +63,8 @@ func (p *Provider) stamp(ctx context.Context) protocol.Stamp {
 	return protocol.Stamp{Term: fencing.TermFrom(ctx), Sequence: sequence.Add(1)}
 }
 
-// Ensure succeeds if the arbiter does not refuse and any host takes the request.
-// Those that fail are named in Degraded.
+// Ensure succeeds if any host accepts the request, unless arbitrate refuses it first.
+// Status.Degraded names the hosts that failed.
 func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
 	if err := ctx.Err(); err != nil {
 		return provider.Status{}, err
@@ -73,47 +74,49 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	}
 	message := protocol.Ensure{Stamp: p.stamp(ctx), Request: request}
 	fallbackStamp := p.stamp(ctx)
-	var taken bool
+	var accepted bool
 	decided := make(chan struct{})
 	defer close(decided)
 
-	var calls []*pending[provider.Status]
+	var calls []*pendingReply[provider.Status]
 	for _, h := range p.hosts {
 		calls = append(calls, h.submit(request.Ref, &change{
 			send: func(ctx context.Context) (provider.Status, error) {
-				return postForStatus(ctx, h.client, protocol.PathEnsure, message)
+				return h.postForStatus(ctx, protocol.PathEnsure, message)
 			},
-			// A host that alone refuses the spec must not be left with stale backends.
-			after: func(ctx context.Context, err error) (followed bool) {
+			// If this host refuses a spec that another host accepts, send it the new backends
+			// with the spec that it already has, so that they do not go stale.
+			after: func(ctx context.Context, err error) (backendsCurrent bool) {
 				refusal, ok := errors.AsType[*protocol.Error](err)
 				if !ok || refusal.HeldSpec == nil {
 					return true
 				}
-				if <-decided; !taken {
+				if <-decided; !accepted {
 					return false
 				}
 				fallback := protocol.Ensure{Stamp: fallbackStamp, Request: request}
 				fallback.Spec, fallback.Previous = *refusal.HeldSpec, nil
-				// The refusal has this host retried in any case.
-				_, err = postForStatus(ctx, h.client, protocol.PathEnsure, fallback)
+				// A failure needs no retry here, because Watch retries a host that refused.
+				_, err = h.postForStatus(ctx, protocol.PathEnsure, fallback)
 				return err == nil
 			},
 		}))
 	}
 	successes, failed := gather(ctx, calls)
-	if taken = len(successes) > 0; !taken {
-		return provider.Status{}, failed.verdict()
+	if accepted = len(successes) > 0; !accepted {
+		return provider.Status{}, failed.combined()
 	}
 	return p.report(request.ID), nil
 }
 
-// report sums up each host's last word, so a host that is only slow changes nothing.
+// report merges the latest result of each host. A slow host contributes its previous result,
+// so slowness alone does not change the status.
 func (p *Provider) report(id string) provider.Status {
 	var status provider.Status
 	var degraded failures
 	for _, h := range p.hosts {
 		r := h.report(id)
-		merge(&status, r.status)
+		mergeStatus(&status, r.status)
 		if r.err != nil {
 			degraded = append(degraded, failure{h.url, r.err})
 		} else if r.status.Degraded != "" {
@@ -124,17 +127,17 @@ func (p *Provider) report(id string) provider.Status {
 	return status
 }
 
-// Delete succeeds only once every host has confirmed. Until then the binding's
-// finalizer is what remembers, through any change of leader, that work is left.
-func (p *Provider) Delete(ctx context.Context, unwanted provider.Balancer) error {
+// Delete succeeds only once every host has confirmed. Until then the binding keeps its
+// finalizer, so a new leader also retries the deletion.
+func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	unwanted.Backends = nil
-	message := protocol.Delete{Stamp: p.stamp(ctx), Balancer: unwanted}
-	var calls []*pending[provider.Status]
+	balancer.Backends = nil
+	message := protocol.Delete{Stamp: p.stamp(ctx), Balancer: balancer}
+	var calls []*pendingReply[provider.Status]
 	for _, h := range p.hosts {
-		calls = append(calls, h.submit(unwanted.Ref, &change{deletes: true, send: func(ctx context.Context) (provider.Status, error) {
+		calls = append(calls, h.submit(balancer.Ref, &change{deletes: true, send: func(ctx context.Context) (provider.Status, error) {
 			_, err := post[struct{}](ctx, h.client, protocol.PathDelete, message)
 			if errors.Is(err, provider.ErrNotFound) {
 				err = nil
@@ -146,17 +149,18 @@ func (p *Provider) Delete(ctx context.Context, unwanted provider.Balancer) error
 		return &provider.RetryError{After: pingPeriod, Message: "waiting until every host has deleted the balancer: " + failed.Error()}
 	}
 	for _, h := range p.hosts {
-		h.forget(unwanted.ID)
+		h.forget(balancer.ID)
 	}
 	return nil
 }
 
-// Get returns what the hosts within reach have of the balancer. If none of them has it and
-// another is away, the answer has to wait: that host may have backends that an adoption must keep.
-func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.Status, error) {
+// Get merges the balancer's status from the reachable hosts. If none of them has the balancer
+// and another host is unreachable, it returns a RetryError instead of ErrNotFound: that host
+// may have backends that an adopting binding must preserve.
+func (p *Provider) Get(ctx context.Context, balancer provider.Balancer) (provider.Status, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	calls := p.lookUp(ctx, wanted)
+	calls := p.lookUp(ctx, balancer)
 	// Every answer counts here, so a slow host gets longer than gather would give it.
 	awaitAll(ctx, calls, pingPeriod)
 	answers, failed := gather(ctx, calls)
@@ -170,18 +174,19 @@ func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.
 	}
 	for _, answer := range answers {
 		if answer != nil {
-			merge(&status, *answer)
+			mergeStatus(&status, *answer)
 			err = nil
 		}
 	}
 	return status, err
 }
 
-// lookUp asks each host for a balancer. One that has none answers nil.
-func (p *Provider) lookUp(ctx context.Context, wanted provider.Balancer) []*pending[*provider.Status] {
-	wanted.Backends = nil
-	return ask(ctx, p.hosts, func(ctx context.Context, h *host) (*provider.Status, error) {
-		status, err := postForStatus(ctx, h.client, protocol.PathGet, wanted)
+// lookUp asks each host for a balancer's status. The reply is nil from a host that does not
+// have it.
+func (p *Provider) lookUp(ctx context.Context, balancer provider.Balancer) []*pendingReply[*provider.Status] {
+	balancer.Backends = nil
+	return callEach(ctx, p.hosts, func(ctx context.Context, h *balancerHost) (*provider.Status, error) {
+		status, err := h.postForStatus(ctx, protocol.PathGet, balancer)
 		if errors.Is(err, provider.ErrNotFound) {
 			return nil, nil
 		}
@@ -189,24 +194,21 @@ func (p *Provider) lookUp(ctx context.Context, wanted provider.Balancer) []*pend
 	})
 }
 
-// Connected fails unless every host answers, since one out of reach may hold connections.
+// Connected fails unless every host answers, because an unreachable host may have open
+// connections.
 func (p *Provider) Connected(ctx context.Context, ref provider.Ref) ([]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
 	defer cancel()
-	var names []string
-	for _, call := range ask(ctx, p.hosts, func(ctx context.Context, h *host) ([]string, error) {
-		// A host that is behind may yet open connections to a backend that drains.
-		if err := h.caughtUp(ctx, ref.ID); err != nil {
+	perHost, err := callAll(ctx, p.hosts, func(ctx context.Context, h *balancerHost) ([]string, error) {
+		// A host that has not applied the latest change may still open connections to a
+		// draining backend.
+		if err := h.awaitLatestChange(ctx, ref.ID); err != nil {
 			return nil, err
 		}
 		reply, err := post[protocol.ConnectedReply](ctx, h.client, protocol.PathConnected, ref)
 		return reply.Backends, err
-	}) {
-		if <-call.done; call.err != nil {
-			return nil, failures{{call.host.url, call.err}}
-		}
-		names = append(names, call.value...)
-	}
+	})
+	names := slices.Concat(perHost...)
 	slices.Sort(names)
-	return slices.Compact(names), nil
+	return slices.Compact(names), err
 }

@@ -26,7 +26,7 @@ func (f *fixture) ensure(t *testing.T, port uint16, backend string) provider.Sta
 
 func (h *fakeHost) await(t *testing.T, want string) {
 	t.Helper()
-	eventually(t, fmt.Sprintf("%s to hold %q", h.URL, want), func() bool { return h.holds() == want })
+	eventually(t, fmt.Sprintf("%s to have %q", h.URL, want), func() bool { return h.balancer() == want })
 }
 
 func (h *fakeHost) awaitPings(t *testing.T, want int) {
@@ -54,17 +54,17 @@ func TestCallsCarryTheTermAndARisingSequence(t *testing.T) {
 	}
 }
 
-func TestAHungHostHoldsNothingUpAndThenGetsOnlyTheLatest(t *testing.T) {
-	f := newFixture(t).impatient()
+func TestAHungHostBlocksNothingAndLaterGetsOnlyTheLatestChange(t *testing.T) {
+	f := newFixture(t).withShortGrace()
 	f.ensure(t, 80, "first")
 	f.a.await(t, "80 first")
-	must(t, f.hosts[0].caughtUp(t.Context(), ref.ID))
+	must(t, f.hosts[0].awaitLatestChange(t.Context(), ref.ID))
 	f.a.with(func() { f.a.ensures = 0 })
 	release := f.a.hang(t, protocol.PathEnsure)
 	for i := range 50 {
 		f.ensure(t, 80, fmt.Sprint(i))
-		if got := f.b.holds(); got != fmt.Sprint("80 ", i) {
-			t.Fatalf("after change %d the other host holds %q", i, got)
+		if got := f.b.balancer(); got != fmt.Sprint("80 ", i) {
+			t.Fatalf("after change %d the other host has %q", i, got)
 		}
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
@@ -117,7 +117,7 @@ func TestHealthyHostsCauseNoFurtherCalls(t *testing.T) {
 }
 
 func TestALateFailureIsReportedAndRetried(t *testing.T) {
-	f := newFixture(t).impatient()
+	f := newFixture(t).withShortGrace()
 	f.a.setFault(func(path string, _ protocol.Ensure) *protocol.Error {
 		if path != protocol.PathEnsure {
 			return nil
@@ -132,7 +132,7 @@ func TestALateFailureIsReportedAndRetried(t *testing.T) {
 	f.a.await(t, "80 x")
 }
 
-func TestAHostThatAloneRefusesASpecStillFollowsTheBackends(t *testing.T) {
+func TestAHostThatAloneRefusesASpecStillGetsBackendUpdates(t *testing.T) {
 	f := newFixture(t)
 	f.ensure(t, 80, "x")
 	f.a.await(t, "80 x")
@@ -149,12 +149,12 @@ func TestAHostThatAloneRefusesASpecStillFollowsTheBackends(t *testing.T) {
 	if refused, ok := errors.AsType[*provider.RefusedError](err); !ok || refused.Reason != v1alpha1.ReasonConflict || !strings.Contains(refused.Message, f.b.URL+": port taken") {
 		t.Fatalf("refused by all, Ensure = %v", err)
 	}
-	eventually(t, "the lanes to be idle", func() (idle bool) {
+	eventually(t, "the queue to be idle", func() (idle bool) {
 		f.hosts[0].mu.Lock()
 		defer f.hosts[0].mu.Unlock()
-		return !f.hosts[0].lanes[ref.ID].running
+		return !f.hosts[0].queues[ref.ID].running
 	})
-	if got := f.a.holds(); got != "80 x" {
+	if got := f.a.balancer(); got != "80 x" {
 		t.Errorf("refused by all, the balancer became %q", got)
 	}
 
@@ -173,7 +173,7 @@ func TestAHostThatReturnsEmptyDoesNotGiveAPortToANewcomer(t *testing.T) {
 	f.b.await(t, "80 incumbent")
 	eventually(t, "the first host's restart to be seen", func() bool {
 		f.a.with(func() { f.a.epoch += "again" })
-		return !f.hosts[0].returnedAt().IsZero()
+		return !f.hosts[0].reconnectedAt().IsZero()
 	})
 
 	// Only the second host knows that the port is taken.
@@ -198,8 +198,8 @@ func TestAHostThatReturnsEmptyDoesNotGiveAPortToANewcomer(t *testing.T) {
 	})
 }
 
-func TestASilentHostDoesNotHoldUpANewBalancer(t *testing.T) {
-	f := newFixture(t).impatient()
+func TestAnUnresponsiveHostDoesNotBlockANewBalancer(t *testing.T) {
+	f := newFixture(t).withShortGrace()
 	f.a.setFault(func(string, protocol.Ensure) *protocol.Error {
 		<-t.Context().Done()
 		return nil
@@ -210,7 +210,7 @@ func TestASilentHostDoesNotHoldUpANewBalancer(t *testing.T) {
 	must(t, err)
 }
 
-func TestANewLeaderGivesNoHostAVetoOverARunningBalancer(t *testing.T) {
+func TestANewLeaderDoesNotArbitrateAnExistingBalancer(t *testing.T) {
 	f := newFixture(t)
 	f.b.with(func() { f.b.balancers[ref.ID] = protocol.Ensure{Request: request(80, "x")} })
 	f.a.fail(protocol.CodeConflict, protocol.PathEnsure)
@@ -218,7 +218,7 @@ func TestANewLeaderGivesNoHostAVetoOverARunningBalancer(t *testing.T) {
 	f.b.await(t, "80 y")
 }
 
-func TestWhenNoHostSucceedsTheMostHopefulAnswerCounts(t *testing.T) {
+func TestWhenAllHostsFailRetryOutranksRefusalOutranksError(t *testing.T) {
 	f := newFixture(t)
 	f.a.Close()
 	for code, want := range map[protocol.Code]string{
@@ -232,7 +232,7 @@ func TestWhenNoHostSucceedsTheMostHopefulAnswerCounts(t *testing.T) {
 }
 
 func TestDeleteIsPendingUntilEveryHostConfirms(t *testing.T) {
-	f := newFixture(t).impatient()
+	f := newFixture(t).withShortGrace()
 	f.ensure(t, 80, "x")
 	f.a.await(t, "80 x")
 	f.a.fail(protocol.CodeFailed)
@@ -242,18 +242,18 @@ func TestDeleteIsPendingUntilEveryHostConfirms(t *testing.T) {
 	}
 	f.b.await(t, "")
 
-	// Always slower than the grace, and yet it must get through.
+	// The host is always slower than the grace period. Delete must still succeed in the end.
 	f.a.setFault(func(string, protocol.Ensure) *protocol.Error {
 		time.Sleep(2 * shortGrace)
 		return nil
 	})
 	eventually(t, "Delete to succeed", func() bool { return f.Delete(t.Context(), unwanted) == nil })
-	if got := f.a.holds(); got != "" {
-		t.Errorf("the host still holds %q", got)
+	if got := f.a.balancer(); got != "" {
+		t.Errorf("the host still has %q", got)
 	}
 }
 
-func TestQuestionsCoverAllHosts(t *testing.T) {
+func TestReadsCombineAllHosts(t *testing.T) {
 	f := newFixture(t)
 	f.a.fail(protocol.CodeUnimplemented, protocol.PathList)
 	f.a.with(func() { f.a.connected = []string{"y", "x"} })
@@ -304,14 +304,14 @@ func TestARenewedCertificateNeedsNoRestart(t *testing.T) {
 	f.ensure(t, 80, "x")
 }
 
-func TestAHostMustProveWhoItIs(t *testing.T) {
+func TestAHostCertificateFromAnotherCAIsRejected(t *testing.T) {
 	f := newFixture(t)
-	f.authorities[pki.Balancer] = f.authorities[pki.PeerRole]
+	f.cas[pki.Balancer] = f.cas[pki.PeerRole]
 	impostor := f.startHost(t)
 	f.config.URLs = []string{impostor.URL}
 	p, err := New(f.config)
 	must(t, err)
-	if _, err := p.Ensure(t.Context(), request(80, "x")); err == nil || !strings.Contains(err.Error(), "unknown authority") || impostor.holds() != "" {
+	if _, err := p.Ensure(t.Context(), request(80, "x")); err == nil || !strings.Contains(err.Error(), "unknown authority") || impostor.balancer() != "" {
 		t.Errorf("Ensure = %v", err)
 	}
 }
@@ -328,10 +328,10 @@ func TestABalancerIsAbsentOnlyIfEveryHostSaysSo(t *testing.T) {
 	}
 }
 
-func TestAReturningHostHearsOfItsIncumbentsFirst(t *testing.T) {
+func TestAReconnectedHostGetsItsPreviousBalancersFirst(t *testing.T) {
 	incumbent, challenger := provider.Ref{ID: "incumbent"}, provider.Ref{ID: "challenger"}
-	h := &host{lanes: map[string]*lane{"incumbent": {ref: incumbent, incumbent: true}, "challenger": {ref: challenger}}}
-	if first, second, third := h.due(true, false), h.due(false, false), h.due(false, false); fmt.Sprint(first, second, third) != "[{incumbent  }] [{challenger  }] []" {
+	h := &balancerHost{queues: map[string]*changeQueue{"incumbent": {ref: incumbent, everAccepted: true}, "challenger": {ref: challenger}}}
+	if first, second, third := h.needingEnsure(true, false), h.needingEnsure(false, false), h.needingEnsure(false, false); fmt.Sprint(first, second, third) != "[{incumbent  }] [{challenger  }] []" {
 		t.Errorf("three pings asked for %v, %v and %v", first, second, third)
 	}
 }

@@ -19,17 +19,18 @@ import (
 const (
 	pingPeriod  = time.Second
 	pingTimeout = 3 * time.Second
-	// maxRetryDoublings caps the pause between tries on a failing host at 8 s.
+	// maxRetryDoublings caps the retry delay for a failing host at 8 ping periods.
 	maxRetryDoublings = 3
 )
 
 var (
 	errPingTimeout = fmt.Errorf("no answer within %s", pingTimeout)
-	errNotLeading  = errors.New("this replica no longer leads")
+	errNotLeader   = errors.New("this replica is no longer the leader")
 )
 
-// Watch pings the hosts. It asks for every balancer again when a host is lost,
-// returns or restarts, and for a single one when a host has failed it.
+// Watch pings the hosts. When a host is lost, reconnects or restarts, it requests an Ensure of
+// every balancer. It requests one for a single balancer when a host has failed it, or has
+// answered too late for the binding's status.
 func (p *Provider) Watch(ctx context.Context, changed func(provider.Ref)) {
 	var watchers sync.WaitGroup
 	for _, h := range p.hosts {
@@ -38,75 +39,78 @@ func (p *Provider) Watch(ctx context.Context, changed func(provider.Ref)) {
 	watchers.Wait()
 }
 
-func (h *host) watch(ctx context.Context, changed func(provider.Ref)) {
+func (h *balancerHost) watch(ctx context.Context, changed func(provider.Ref)) {
 	defer h.reset()
 	logger := klog.FromContext(ctx).WithValues("host", h.url)
 	var (
-		epoch       string
-		down, known bool
+		epoch              string
+		down, pingedBefore bool
 	)
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		reply, err := h.ping(ctx)
 		if ctx.Err() != nil {
 			return
 		}
-		// The first epoch is no news: a new leader ensures every balancer anyway.
-		moved := down != (err != nil) || known && reply.Epoch != epoch
-		h.setContact(err, moved)
-		epoch, down, known = reply.Epoch, err != nil, true
-		if moved && down {
+		// The first epoch seen is not a restart. A new leader ensures every balancer anyway.
+		stateChanged := down != (err != nil) || pingedBefore && reply.Epoch != epoch
+		h.setReachable(err, stateChanged)
+		epoch, down, pingedBefore = reply.Epoch, err != nil, true
+		if stateChanged && down {
 			logger.Error(err, "Lost a balancer host")
-		} else if moved {
+		} else if stateChanged {
 			logger.Info("Bringing a balancer host up to date")
 		}
-		for _, ref := range h.due(moved, down) {
+		for _, ref := range h.needingEnsure(stateChanged, down) {
 			changed(ref)
 		}
 	}, h.period)
 }
 
-func (h *host) ping(ctx context.Context) (protocol.PingReply, error) {
+func (h *balancerHost) ping(ctx context.Context) (protocol.PingReply, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, pingTimeout, errPingTimeout)
 	defer cancel()
 	reply, err := post[protocol.PingReply](ctx, h.client, protocol.PathPing, protocol.Ping{Term: fencing.TermFrom(ctx)})
 	if err != nil {
 		h.transport.CloseIdleConnections()
-		// Not wrapped: it becomes the error of other calls, which its code is not about.
+		// Do not wrap err. It becomes the error of the other calls to this host, and a
+		// protocol code such as NotFound would be misread as their answer.
 		return protocol.PingReply{}, errors.New(err.Error())
 	}
 	return reply, nil
 }
 
-// setContact gives the host up for a reason, or takes it back if that is nil.
-func (h *host) setContact(reason error, interrupted bool) {
+// setReachable records the result of a ping. A non-nil reason makes calls to the host fail
+// with it. stateChanged means that the host was lost, came back or restarted.
+func (h *balancerHost) setReachable(reason error, stateChanged bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if interrupted {
-		h.returned = time.Now()
+	if stateChanged {
+		h.reconnected = time.Now()
 	}
-	if h.contact.Err() != nil {
-		h.contact, h.endContact = context.WithCancelCause(context.Background())
+	if h.reachable.Err() != nil {
+		h.reachable, h.markUnreachable = context.WithCancelCause(context.Background())
 		h.lagging.Store(false)
 	}
 	if reason != nil {
-		h.endContact(reason)
+		h.markUnreachable(reason)
 	}
 }
 
-// due returns the balancers that need an Ensure.
-func (h *host) due(all, down bool) []provider.Ref {
+// needingEnsure returns the balancers that need an Ensure after a ping. all asks for every
+// balancer, and down means that the ping failed.
+func (h *balancerHost) needingEnsure(all, down bool) []provider.Ref {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	var refs []provider.Ref
-	for _, l := range h.lanes {
-		settled := l.reported != nil && !l.running
-		retry := l.result.err != nil && !down && time.Now().After(l.retryAt)
-		wasDeferred := l.deferred
-		if l.deferred = all && !down && !l.incumbent; l.deferred {
+	for _, q := range h.queues {
+		idle := q.reported != nil && !q.running
+		retry := q.result.err != nil && !down && time.Now().After(q.retryAt)
+		wasDeferred := q.deferred
+		if q.deferred = all && !down && !q.everAccepted; q.deferred {
 			continue
 		}
-		if all || wasDeferred || settled && (retry || !l.reported.same(l.result)) {
-			refs = append(refs, l.ref)
+		if all || wasDeferred || idle && (retry || !q.reported.same(q.result)) {
+			refs = append(refs, q.ref)
 		}
 	}
 	return refs
@@ -116,18 +120,19 @@ func (r result) same(other result) bool {
 	return fmt.Sprint(r.err) == fmt.Sprint(other.err) && reflect.DeepEqual(r.status, other.status)
 }
 
-// reset ends the calls of a term, and forgets what the next leader may change.
-func (h *host) reset() {
+// reset runs at the end of a term. It cancels all calls and forgets all results, because the
+// next leader may change any balancer.
+func (h *balancerHost) reset() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.endContact(errNotLeading)
-	h.contact, h.endContact = context.WithCancelCause(context.Background())
-	for _, l := range h.lanes {
-		if l.waiting != nil {
-			l.waiting.finish(provider.Status{}, errNotLeading)
-			l.waiting = nil
+	h.markUnreachable(errNotLeader)
+	h.reachable, h.markUnreachable = context.WithCancelCause(context.Background())
+	for _, q := range h.queues {
+		if q.waiting != nil {
+			q.waiting.finish(provider.Status{}, errNotLeader)
+			q.waiting = nil
 		}
 	}
-	clear(h.lanes)
+	clear(h.queues)
 	h.transport.CloseIdleConnections()
 }

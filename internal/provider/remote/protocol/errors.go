@@ -30,9 +30,10 @@ type Error struct {
 	Code    Code   `json:"code"`
 	Message string `json:"message"`
 
-	// RetryAfterSeconds goes with CodeRetry.
+	// RetryAfterSeconds is set with CodeRetry. It is the delay before the next call.
 	RetryAfterSeconds int32 `json:"retryAfterSeconds,omitempty"`
-	// HeldSpec may go with a refusal. It is the spec that the balancer goes on with.
+	// HeldSpec may be set with a refusal. It is the last spec that the host accepted, which
+	// the balancer keeps running with.
 	HeldSpec *provider.Spec `json:"heldSpec,omitempty"`
 }
 
@@ -53,7 +54,8 @@ func (e *Error) Unwrap() error {
 	return nil
 }
 
-// HTTPStatus is for people and proxies. Callers go by the code.
+// HTTPStatus returns the status for the reply. It is only for logs and proxies: callers act on
+// Code.
 func (e *Error) HTTPStatus() int {
 	switch e.Code {
 	case CodeUnsupported, CodeNotAllowed, CodeConflict:
@@ -72,7 +74,7 @@ func (e *Error) HTTPStatus() int {
 	return http.StatusInternalServerError
 }
 
-// ErrorFor puts a provider's error into the protocol's terms.
+// ErrorFor converts a provider's error to a protocol error.
 func ErrorFor(err error) *Error {
 	if known, ok := errors.AsType[*Error](err); ok {
 		return known

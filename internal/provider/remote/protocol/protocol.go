@@ -14,15 +14,16 @@ const (
 	PathConnected = "/v1/connected" // provider.Ref → ConnectedReply
 )
 
-// MaxMessageBytes bounds a request and a reply. It holds some 50,000 backends.
+// MaxMessageBytes limits the size of a request or a reply. It is enough for about 50,000
+// backends.
 const MaxMessageBytes = 16 << 20
 
-// Ping asks whether a host is there, and tells it who leads.
+// Ping checks that a balancer host is reachable, and tells it the leader's term.
 type Ping struct {
 	Term int64 `json:"term"`
 }
 
-// PingReply is a host's sign of life.
+// PingReply answers a Ping.
 type PingReply struct {
 	// Epoch changes whenever the host wants every balancer sent again, as after a restart.
 	Epoch string `json:"epoch"`
@@ -48,7 +49,7 @@ type Delete struct {
 	provider.Balancer `json:",inline"`
 }
 
-// ListReply holds every balancer of a host.
+// ListReply lists every balancer of a balancer host.
 type ListReply struct {
 	Balancers []provider.Ref `json:"balancers"`
 }
