@@ -2,7 +2,6 @@ package service
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 
@@ -17,18 +16,19 @@ import (
 
 //nolint:staticcheck // Deprecated, and written for the consumers that still read it.
 type (
-	legacyEndpoints = corev1.Endpoints
-	legacySubset    = corev1.EndpointSubset
+	legacyEndpoints     = corev1.Endpoints
+	legacyEndpointsList = corev1.EndpointsList
+	legacySubset        = corev1.EndpointSubset
 )
 
 // maxLegacyAddresses is where Kubernetes itself truncates an Endpoints object.
 const maxLegacyAddresses = 1000
 
-// desiredEndpoints returns the groups in the form that consumers without
-// EndpointSlice support read. If some must be left out, ready ones are kept first.
+// desiredEndpoints returns the groups as an Endpoints object, for consumers that do not read
+// EndpointSlices. If it must be truncated, ready addresses are kept first.
 func desiredEndpoints(ref provider.Ref, service *corev1.Service, groups []group) *legacyEndpoints {
 	endpoints := &legacyEndpoints{ObjectMeta: ownedMeta(ref, service.Name)}
-	// Otherwise the host would copy it into a second set of slices.
+	// Otherwise the EndpointSlice mirroring controller would create a second set of slices.
 	endpoints.Labels[discoveryv1.LabelSkipMirror] = "true"
 
 	subsets := make([]legacySubset, len(groups))
@@ -74,23 +74,21 @@ func desiredEndpoints(ref provider.Ref, service *corev1.Service, groups []group)
 	return endpoints
 }
 
-// ensureEndpoints turns have into want, either of which may be nil. It returns
-// errNameTaken if the object that exists is not ours.
+// ensureEndpoints creates, updates or deletes the Endpoints object so that it matches want.
+// Either argument may be nil. It returns errNameTaken if an object of that name belongs to
+// someone else.
 func (p *Provider) ensureEndpoints(ctx context.Context, have, want *legacyEndpoints) error {
 	switch {
 	case have == nil && want == nil:
 		return nil
 	case want == nil:
-		return deleteObject(ctx, p.host.CoreV1().Endpoints(have.Namespace), "Endpoints", have)
+		return deleteObject(ctx, p.client.CoreV1().Endpoints(have.Namespace), "Endpoints", have)
 	case have == nil:
-		_, err := p.host.CoreV1().Endpoints(want.Namespace).Create(ctx, want, createOptions)
+		_, err := p.client.CoreV1().Endpoints(want.Namespace).Create(ctx, want, createOptions)
 		if apierrors.IsAlreadyExists(err) {
 			return errNameTaken
 		}
-		if err != nil {
-			return fmt.Errorf("creating Endpoints %s: %w", want.Name, err)
-		}
-		return nil
+		return wrap(err, "creating Endpoints "+want.Name)
 	}
 
 	next := have.DeepCopy()
@@ -100,8 +98,6 @@ func (p *Provider) ensureEndpoints(ctx context.Context, have, want *legacyEndpoi
 	if equality.Semantic.DeepEqual(have, next) {
 		return nil
 	}
-	if _, err := p.host.CoreV1().Endpoints(next.Namespace).Update(ctx, next, updateOptions); err != nil {
-		return fmt.Errorf("updating Endpoints %s: %w", next.Name, err)
-	}
-	return nil
+	_, err := p.client.CoreV1().Endpoints(next.Namespace).Update(ctx, next, updateOptions)
+	return wrap(err, "updating Endpoints "+next.Name)
 }

@@ -16,10 +16,12 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// reasonInvalidName skips a backend whose hostname or nodeName an EndpointSlice cannot hold.
+// reasonInvalidName is the reason for skipping a backend whose hostname or nodeName is not
+// valid in an EndpointSlice.
 const reasonInvalidName = "InvalidName"
 
-// group holds the endpoints that may share a slice: one family, the same ports.
+// group is a set of endpoints that may share an EndpointSlice, because they have the same IP
+// family and ports.
 type group struct {
 	family discoveryv1.AddressType
 	ports  []discoveryv1.EndpointPort
@@ -58,7 +60,7 @@ func (s groupSet) sorted() []group {
 	return groups
 }
 
-// publishedGroups returns the endpoints that the slices hold now.
+// publishedGroups returns the endpoints that are in the existing slices.
 func publishedGroups(published []discoveryv1.EndpointSlice) []group {
 	set := groupSet{}
 	for i := range published {
@@ -69,17 +71,17 @@ func publishedGroups(published []discoveryv1.EndpointSlice) []group {
 	return set.sorted()
 }
 
-// desiredGroups turns backends into endpoints. A backend that the host would
-// refuse is skipped, since it would fail the whole slice.
+// desiredGroups turns backends into endpoints. It skips a backend that the API server would
+// reject, because that would fail the write of the whole slice.
 func desiredGroups(balancer provider.Balancer, s settings, service *corev1.Service) ([]group, []v1alpha1.SkippedBackend) {
 	set := groupSet{}
 	var skipped []v1alpha1.SkippedBackend
-	// Consumers keep one endpoint per address, so a dead peer must not hide the
-	// live one that took its address over.
+	// Consumers keep one endpoint for each address. Add the usable backends first, so that a
+	// dead peer does not hide a live one that has reused its address.
 	for _, usable := range []bool{true, false} {
 		for i := range balancer.Backends {
 			backend := &balancer.Backends[i]
-			if takesConnections(backend) != usable {
+			if takesNewConnections(backend) != usable {
 				continue
 			}
 			if reason, message := set.addBackend(balancer, backend, s, service); reason != "" {
@@ -101,7 +103,7 @@ func (s groupSet) addBackend(balancer provider.Balancer, backend *provider.Backe
 		}
 		ports = append(ports, discoveryv1.EndpointPort{Name: new(listener.Name), Protocol: new(corev1.Protocol(listener.Protocol)), Port: new(int32(port))})
 	}
-	endpoint := describe(balancer.Namespace, backend, with)
+	endpoint := endpointFor(balancer.Namespace, backend, with)
 	if endpoint.Hostname != nil && len(validation.IsDNS1123Label(*endpoint.Hostname)) > 0 {
 		return reasonInvalidName, "its hostname is not a DNS label"
 	}
@@ -136,25 +138,25 @@ func (s groupSet) addBackend(balancer provider.Balancer, backend *provider.Backe
 	case otherFamily:
 		return v1alpha1.ReasonUnusableAddress, "it has no address in the family of the Service's cluster IP"
 	}
-	return v1alpha1.ReasonUnusableAddress, "an EndpointSlice cannot hold a loopback, link-local, multicast or unspecified address"
+	return v1alpha1.ReasonUnusableAddress, "an EndpointSlice cannot contain a loopback, link-local, multicast or unspecified address"
 }
 
 func publishable(address netip.Addr) bool {
 	return address.Zone() == "" && address.Unmap().IsGlobalUnicast()
 }
 
-func takesConnections(backend *provider.Backend) bool {
+func takesNewConnections(backend *provider.Backend) bool {
 	return backend.State == provider.BackendReady && backend.Weight > 0
 }
 
-// describe returns the backend's endpoint, without an address.
-func describe(namespace string, backend *provider.Backend, s settings) discoveryv1.Endpoint {
+// endpointFor returns the backend's endpoint, without an address.
+func endpointFor(namespace string, backend *provider.Backend, s settings) discoveryv1.Endpoint {
 	endpoint := discoveryv1.Endpoint{
-		// An unset condition reads as true or false depending on which it is.
-		// Unlike a terminating pod, a draining peer is not serving: kube-proxy would
-		// send it new connections whenever no endpoint is ready.
+		// Set all three conditions, because their defaults differ. Unlike a terminating Pod, a
+		// draining peer is not Serving: kube-proxy would otherwise send it new connections
+		// whenever no endpoint is ready.
 		Conditions: discoveryv1.EndpointConditions{
-			Ready:       new(takesConnections(backend) || s.publishNotReady),
+			Ready:       new(takesNewConnections(backend) || s.publishNotReady),
 			Serving:     new(backend.State == provider.BackendReady),
 			Terminating: new(backend.State == provider.BackendDraining),
 		},

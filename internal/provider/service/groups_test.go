@@ -49,7 +49,7 @@ func TestConditionsAreAlwaysExplicit(t *testing.T) {
 		{provider.BackendNotReady, 1, true, true, false, false},
 		{provider.BackendDraining, 1, false, false, false, true},
 	} {
-		got := describe("prod", &provider.Backend{State: test.state, Weight: test.weight}, settings{publishNotReady: test.publishNotReady})
+		got := endpointFor("prod", &provider.Backend{State: test.state, Weight: test.weight}, settings{publishNotReady: test.publishNotReady})
 		if diff := cmp.Diff(discoveryv1.EndpointConditions{Ready: &test.ready, Serving: &test.serving, Terminating: &test.terminating}, got.Conditions); diff != "" {
 			t.Errorf("%+v: %s", test, diff)
 		}
@@ -81,8 +81,8 @@ func TestBadBackendsAreSkippedAndTheRestGrouped(t *testing.T) {
 	}
 }
 
-// fleet has a backend for each of count addresses.
-func fleet(count int) []provider.Backend {
+// manyBackends returns count backends, each with its own address.
+func manyBackends(count int) []provider.Backend {
 	var backends []provider.Backend
 	for i := range count {
 		backends = append(backends, backend(fmt.Sprint("b", i), fmt.Sprintf("2001:db8::%x", i+1)))
@@ -90,8 +90,8 @@ func fleet(count int) []provider.Backend {
 	return backends
 }
 
-func TestTruncatedEndpointsKeepTheReady(t *testing.T) {
-	balancer := balancerOf(fleet(maxLegacyAddresses + 5)...)
+func TestTruncatedEndpointsKeepReadyAddressesFirst(t *testing.T) {
+	balancer := balancerOf(manyBackends(maxLegacyAddresses + 5)...)
 	for i := range 10 {
 		balancer.Backends[i].State = provider.BackendNotReady
 	}

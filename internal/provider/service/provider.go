@@ -1,9 +1,9 @@
 // Package service publishes a binding inside the host cluster, as a Service
 // without a selector and its EndpointSlices.
 //
-// The provider remembers nothing. Every call reads the objects that carry the
-// balancer's ID from the host and writes the differences, so it needs no warm
-// cache, and a host that is down fails calls but never start-up.
+// The provider keeps no state. Every call reads the objects that are labelled with the
+// balancer's ID, and writes the differences. So it needs no synced cache, and an outage of the
+// host cluster fails calls but never startup.
 package service
 
 import (
@@ -13,6 +13,7 @@ import (
 	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/client-go/kubernetes"
@@ -23,7 +24,8 @@ import (
 
 // Config is the provider's entry in the provider configuration.
 type Config struct {
-	// ClusterDomain ends the DNS names in a binding's status. Empty means cluster.local.
+	// ClusterDomain is the suffix of the DNS names in a binding's status. Empty means
+	// cluster.local.
 	ClusterDomain string `json:"clusterDomain,omitempty"`
 }
 
@@ -41,7 +43,7 @@ func (c Config) Validate(path *field.Path) field.ErrorList {
 
 // Provider keeps a Service and its endpoints for each balancer.
 type Provider struct {
-	host          kubernetes.Interface
+	client        kubernetes.Interface
 	clusterDomain string
 }
 
@@ -51,15 +53,15 @@ var (
 	_ provider.Watcher  = (*Provider)(nil)
 )
 
-// New returns a provider that writes to host. It makes no request.
-func New(config Config, host kubernetes.Interface) (*Provider, error) {
-	if host == nil {
+// New returns a provider that writes to the host cluster through client. It makes no request.
+func New(config Config, client kubernetes.Interface) (*Provider, error) {
+	if client == nil {
 		return nil, errors.New("the service provider needs a host cluster: set --kubeconfig")
 	}
 	if errs := config.Validate(field.NewPath("service")); len(errs) > 0 {
 		return nil, errs.ToAggregate()
 	}
-	return &Provider{host: host, clusterDomain: cmp.Or(config.ClusterDomain, "cluster.local")}, nil
+	return &Provider{client: client, clusterDomain: cmp.Or(config.ClusterDomain, "cluster.local")}, nil
 }
 
 // Check refuses the settings that need a data plane, which a Service is not.
@@ -70,20 +72,20 @@ func (p *Provider) Check(_ context.Context, spec provider.Spec) error {
 
 // Get returns the status of the balancer's Service.
 func (p *Provider) Get(ctx context.Context, balancer provider.Balancer) (provider.Status, error) {
-	services, err := p.host.CoreV1().Services(balancer.Namespace).List(ctx, ownedBy(balancer.Ref))
+	services, err := p.client.CoreV1().Services(balancer.Namespace).List(ctx, ownedBy(balancer.Ref))
 	if err != nil {
 		return provider.Status{}, fmt.Errorf("listing Services: %w", err)
 	}
 	if len(services.Items) == 0 {
 		return provider.Status{}, provider.ErrNotFound
 	}
-	// There are two while a change of name is under way.
+	// There are two Services while the serviceName parameter is being changed.
 	name := cmp.Or(balancer.Spec.Parameters[parameterName], balancer.Name)
-	return p.status(cmp.Or(named(services.Items, name), &services.Items[0])), nil
+	return p.status(cmp.Or(findByName(services.Items, name), &services.Items[0])), nil
 }
 
-// Ensure writes the Service, then its endpoints, and only then removes what an
-// earlier name left behind.
+// Ensure writes the Service, then its endpoints. Only then does it delete the objects of an
+// earlier Service name.
 func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
 	settings, err := parseSettings(request.Spec)
 	if err != nil {
@@ -93,16 +95,17 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	if err != nil {
 		return provider.Status{}, err
 	}
-	have, err := p.read(ctx, request.Ref)
+	have, err := p.listOwned(ctx, request.Ref)
 	if err != nil {
 		return provider.Status{}, err
 	}
 
-	before := named(have.services, want.Name)
+	before := findByName(have.services, want.Name)
 	service, err := p.ensureService(ctx, before, want)
 	if errors.Is(err, errNameTaken) {
-		// If ours was replaced, its endpoints would now feed somebody else's Service.
-		if err := p.remove(ctx, have, func(name string) bool { return name == want.Name }); err != nil {
+		// If someone replaced our Service with their own, our endpoints would become its
+		// backends. Delete them.
+		if err := p.deleteOwned(ctx, have, func(name string) bool { return name == want.Name }); err != nil {
 			return provider.Status{}, err
 		}
 		return provider.Status{}, provider.Conflict("Service %s/%s exists and does not belong to this binding; delete it, or choose another name with the parameter %s",
@@ -113,8 +116,8 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	}
 
 	if before != nil && before.UID != service.UID {
-		// The host deleted the Endpoints along with the Service that was replaced.
-		if have, err = p.read(ctx, request.Ref); err != nil {
+		// The API server deleted the Endpoints object along with the replaced Service.
+		if have, err = p.listOwned(ctx, request.Ref); err != nil {
 			return provider.Status{}, err
 		}
 	}
@@ -134,14 +137,14 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	if settings.legacyEndpoints {
 		legacy = desiredEndpoints(request.Ref, service, groups)
 	}
-	err = p.ensureEndpoints(ctx, named(have.endpoints, want.Name), legacy)
+	err = p.ensureEndpoints(ctx, findByName(have.endpoints, want.Name), legacy)
 	if errors.Is(err, errNameTaken) {
 		status.Degraded = fmt.Sprintf("Endpoints %s/%s does not belong to this binding and may add addresses to the Service; delete it", want.Namespace, want.Name)
 	} else if err != nil {
 		return provider.Status{}, err
 	}
 
-	if err := p.remove(ctx, have, func(name string) bool { return name != want.Name }); err != nil {
+	if err := p.deleteOwned(ctx, have, func(name string) bool { return name != want.Name }); err != nil {
 		return provider.Status{}, err
 	}
 	return status, nil
@@ -149,16 +152,16 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 
 // Delete removes every object that carries the balancer's ID.
 func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error {
-	have, err := p.read(ctx, balancer.Ref)
+	have, err := p.listOwned(ctx, balancer.Ref)
 	if err != nil {
 		return err
 	}
-	return p.remove(ctx, have, func(string) bool { return true })
+	return p.deleteOwned(ctx, have, func(string) bool { return true })
 }
 
 // List returns the balancers that have a Service.
 func (p *Provider) List(ctx context.Context) ([]provider.Ref, error) {
-	services, err := p.host.CoreV1().Services("").List(ctx, ownedByAny())
+	services, err := p.client.CoreV1().Services("").List(ctx, metav1.ListOptions{LabelSelector: labelBalancer})
 	if err != nil {
 		return nil, fmt.Errorf("listing Services: %w", err)
 	}
@@ -173,17 +176,18 @@ func (p *Provider) List(ctx context.Context) ([]provider.Ref, error) {
 	return refs, nil
 }
 
-// place is where every service provider of a server keeps its balancers.
-const place = "the host cluster"
+// hostClusterPlace is the one place (see config.PlaceLister) that all service providers of a
+// server share.
+const hostClusterPlace = "the host cluster"
 
-// ListByPlace is List, with where the balancers are.
+// ListByPlace returns the result of List under its one place, the host cluster.
 func (p *Provider) ListByPlace(ctx context.Context) (map[string][]provider.Ref, error) {
 	refs, err := p.List(ctx)
-	return map[string][]provider.Ref{place: refs}, err
+	return map[string][]provider.Ref{hostClusterPlace: refs}, err
 }
 
 // Places returns the keys of ListByPlace.
-func (p *Provider) Places(context.Context) ([]string, error) { return []string{place}, nil }
+func (p *Provider) Places(context.Context) ([]string, error) { return []string{hostClusterPlace}, nil }
 
 func (p *Provider) status(service *corev1.Service) provider.Status {
 	status := provider.Status{

@@ -19,7 +19,7 @@ import (
 func desiredService(balancer provider.Balancer, s settings) (*corev1.Service, error) {
 	name := cmp.Or(s.name, balancer.Name)
 	if len(validation.IsDNS1035Label(name)) > 0 {
-		return nil, provider.Unsupported("the binding's name cannot be a Service's; set the parameter %s to %s", parameterName, nameRule)
+		return nil, provider.Unsupported("the binding's name is not a valid Service name; set the parameter %s to %s", parameterName, nameRule)
 	}
 	service := &corev1.Service{
 		ObjectMeta: ownedMeta(balancer.Ref, name),
@@ -36,7 +36,8 @@ func desiredService(balancer provider.Balancer, s settings) (*corev1.Service, er
 			Name:     listener.Name,
 			Protocol: corev1.Protocol(listener.Protocol),
 			Port:     int32(listener.Port),
-			// Unused without a selector. This is the host's default, so that it is no difference.
+			// TargetPort is unused without a selector. Set the API server's default, so that
+			// the stored Service compares equal.
 			TargetPort: intstr.FromInt32(int32(listener.Port)),
 		})
 	}
@@ -47,7 +48,8 @@ func hasClusterIP(service *corev1.Service) bool {
 	return service.Spec.ClusterIP != "" && service.Spec.ClusterIP != corev1.ClusterIPNone
 }
 
-// ensureService returns the Service as the host has it afterwards, or errNameTaken.
+// ensureService creates, updates or replaces the Service, and returns it as stored. It returns
+// errNameTaken if a Service of that name belongs to someone else.
 func (p *Provider) ensureService(ctx context.Context, have, want *corev1.Service) (*corev1.Service, error) {
 	switch {
 	case have == nil:
@@ -70,14 +72,11 @@ func (p *Provider) ensureService(ctx context.Context, have, want *corev1.Service
 	if equality.Semantic.DeepEqual(have, next) {
 		return have, nil
 	}
-	updated, err := p.host.CoreV1().Services(next.Namespace).Update(ctx, next, updateOptions)
+	updated, err := p.client.CoreV1().Services(next.Namespace).Update(ctx, next, updateOptions)
 	if apierrors.IsInvalid(err) {
 		return nil, provider.Unsupported("the host cluster refuses the Service: %v", err)
 	}
-	if err != nil {
-		return nil, fmt.Errorf("updating Service %s: %w", next.Name, err)
-	}
-	return updated, nil
+	return updated, wrap(err, "updating Service "+next.Name)
 }
 
 func clusterIPChanges(have, want *corev1.Service) bool {
@@ -95,9 +94,9 @@ func stillDeleting(service *corev1.Service) error {
 }
 
 func (p *Provider) createService(ctx context.Context, want *corev1.Service) (*corev1.Service, error) {
-	services := p.host.CoreV1().Services(want.Namespace)
-	// Looking first keeps a standing conflict from costing the host a write, and an
-	// address allocation, at every retry.
+	services := p.client.CoreV1().Services(want.Namespace)
+	// Check the name first. Otherwise each retry of a lasting conflict would cost the API
+	// server a write and an IP allocation.
 	switch existing, err := services.Get(ctx, want.Name, metav1.GetOptions{}); {
 	case apierrors.IsNotFound(err):
 	case err != nil:
@@ -111,7 +110,8 @@ func (p *Provider) createService(ctx context.Context, want *corev1.Service) (*co
 	case err == nil:
 		return created, nil
 	case apierrors.IsInvalid(err) && hasClusterIP(want):
-		// The host gives one kind of answer for an address in use and one out of range.
+		// The API server returns Invalid both for an address in use and for one out of range.
+		// Report a conflict, which is retried.
 		return nil, provider.Conflict("parameters: the host cluster refuses the %s: %v", parameterClusterIP, err)
 	case apierrors.IsInvalid(err):
 		return nil, provider.Unsupported("the host cluster refuses the Service: %v", err)
@@ -119,10 +119,10 @@ func (p *Provider) createService(ctx context.Context, want *corev1.Service) (*co
 	return nil, fmt.Errorf("creating Service %s: %w", want.Name, err)
 }
 
-// replaceService changes the cluster IP, which the host does not allow in place.
-// If the new Service is refused, the old one is put back.
+// replaceService deletes and recreates the Service, because the cluster IP is immutable. If
+// the new Service is refused, it restores the old one.
 func (p *Provider) replaceService(ctx context.Context, have, want *corev1.Service) (*corev1.Service, error) {
-	services := p.host.CoreV1().Services(have.Namespace)
+	services := p.client.CoreV1().Services(have.Namespace)
 	old := &corev1.Service{
 		ObjectMeta: metav1.ObjectMeta{Namespace: have.Namespace, Name: have.Name, Labels: have.Labels, Annotations: have.Annotations},
 		Spec:       have.Spec,
@@ -151,17 +151,17 @@ func (p *Provider) replaceService(ctx context.Context, have, want *corev1.Servic
 	return nil, err
 }
 
-// checkClusterIP has the host grant the address to a short-lived Service, since a
-// dry run does not look whether it is free. Otherwise a bad address would take
-// the real Service away for a moment at every retry.
+// checkClusterIP tests whether the cluster IP is available by creating and deleting a trial
+// Service, because a dry run does not check that. Without the test, every retry with a bad
+// address would briefly delete the real Service.
 func (p *Provider) checkClusterIP(ctx context.Context, want *corev1.Service) error {
-	services := p.host.CoreV1().Services(want.Namespace)
+	services := p.client.CoreV1().Services(want.Namespace)
 	trial := want.DeepCopy()
 	trial.Name = "trial-" + want.Labels[labelBalancer]
 	// Without the binding's name, Watch does not report it.
 	trial.Annotations = nil
-	if left, err := services.Get(ctx, trial.Name, metav1.GetOptions{}); err == nil && left.Labels[labelBalancer] == trial.Labels[labelBalancer] {
-		if err := deleteObject(ctx, services, "Service", left); err != nil {
+	if leftover, err := services.Get(ctx, trial.Name, metav1.GetOptions{}); err == nil && leftover.Labels[labelBalancer] == trial.Labels[labelBalancer] {
+		if err := deleteObject(ctx, services, "Service", leftover); err != nil {
 			return err
 		}
 	}

@@ -23,7 +23,7 @@ const (
 
 // settings are a binding's parameters, parsed.
 type settings struct {
-	// name is empty to use the binding's.
+	// name is the Service's name. Empty means the binding's name.
 	name string
 	// clusterIP is as in a Service: None, an address, or empty to have one allocated.
 	clusterIP       string
@@ -33,7 +33,7 @@ type settings struct {
 
 func parseSettings(spec provider.Spec) (settings, error) {
 	s := settings{clusterIP: corev1.ClusterIPNone, legacyEndpoints: true}
-	// In order, so that a spec with two faults always gets the same message.
+	// Sort the keys, so that a spec with two mistakes always gets the same message.
 	for _, key := range slices.Sorted(maps.Keys(spec.Parameters)) {
 		var err error
 		switch value := spec.Parameters[key]; key {
@@ -111,7 +111,7 @@ func checkSupported(spec provider.Spec, s settings) error {
 	case len(unsupported) > 0:
 		return provider.Unsupported("%s: the service provider publishes addresses and carries no traffic; remove this or use another provider", strings.Join(unsupported, ", "))
 	case len(spec.Addresses) > 0:
-		return provider.Unsupported("addresses: the service provider listens nowhere; for a fixed address in the cluster, set the parameter %s", parameterClusterIP)
+		return provider.Unsupported("addresses: the service provider does not listen on any address; for a fixed address in the cluster, set the parameter %s", parameterClusterIP)
 	case spec.SessionAffinity == v1alpha1.SessionAffinityClientIP && s.clusterIP == corev1.ClusterIPNone:
 		return provider.Unsupported("sessionAffinity: clients of a headless Service choose a peer themselves; set the parameter %s to Auto", parameterClusterIP)
 	}

@@ -12,8 +12,9 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// Watch reports the balancer of every object that appears, changes or goes. The
-// provider's own writes are among them; the Ensure that follows writes nothing.
+// Watch reports the balancer of every owned object that is created, changed or deleted. That
+// includes the provider's own writes, which is harmless: the Ensure that follows writes
+// nothing.
 func (p *Provider) Watch(ctx context.Context, changed func(provider.Ref)) {
 	report := func(event any) {
 		if tombstone, ok := event.(cache.DeletedFinalStateUnknown); ok {
@@ -29,12 +30,12 @@ func (p *Provider) Watch(ctx context.Context, changed func(provider.Ref)) {
 		AddFunc:    report,
 		DeleteFunc: report,
 		UpdateFunc: func(old, _ any) {
-			// The edit may have removed the binding's name.
+			// Report the old object, because the edit may have removed the binding's name.
 			report(old)
 		},
 	}
 
-	factory := informers.NewSharedInformerFactoryWithOptions(p.host, 0,
+	factory := informers.NewSharedInformerFactoryWithOptions(p.client, 0,
 		informers.WithTweakListOptions(func(options *metav1.ListOptions) { options.LabelSelector = labelBalancer }),
 		informers.WithTransform(listwatch.DropManagedFields))
 	defer factory.Shutdown()
