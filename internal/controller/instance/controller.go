@@ -1,9 +1,11 @@
-// Package instance records in each peer's status what its cloud says of its machine.
+// Package instance asks the cloud about each peer's instance (its virtual machine), and writes
+// the answer to the peer's status.instance.
 package instance
 
 import (
 	"cmp"
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -20,7 +22,8 @@ import (
 )
 
 const (
-	// workers is small because these calls share a cloud's limits with those for balancers.
+	// workers is small because these calls share a cloud's rate limits with the calls for
+	// balancers.
 	workers     = 4
 	maxPeriod   = time.Minute
 	callTimeout = time.Minute
@@ -37,20 +40,19 @@ type Config struct {
 
 	Clouds []Cloud
 
-	// Period is the time between questions about one peer. Zero, or more than a
-	// minute, means a minute.
+	// Period is the time between lookups of one peer. Zero, or more than a minute, means a
+	// minute.
 	Period time.Duration
 }
 
 // Controller keeps status.instance current.
 type Controller struct {
 	Config
-	queue  workqueue.TypedRateLimitingInterface[cache.ObjectName]
-	synced []cache.InformerSynced
+	queue workqueue.TypedRateLimitingInterface[cache.ObjectName]
 
 	mu sync.Mutex
-	// recorded has the machine that each peer's status is known to describe.
-	recorded map[cache.ObjectName]machine
+	// recorded has, for each peer, the instance that its status is known to describe.
+	recorded map[cache.ObjectName]instanceRef
 }
 
 // New registers with the informers, which the caller then starts.
@@ -61,19 +63,16 @@ func New(config Config) (*Controller, error) {
 		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
 			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](min(time.Second, config.Period), config.Period),
 			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "instance"}),
-		recorded: map[cache.ObjectName]machine{},
+		recorded: map[cache.ObjectName]instanceRef{},
 	}
 	peers := config.Peers.Informer()
-	err := peers.AddIndexers(cache.Indexers{byNode: func(object any) ([]string, error) {
+	indexErr := peers.AddIndexers(cache.Indexers{byNode: func(object any) ([]string, error) {
 		if spec := object.(*v1alpha1.PeerEndpoint).Spec; spec.ProviderID == "" && spec.NodeName != "" {
 			return []string{spec.NodeName}, nil
 		}
 		return nil, nil
 	}})
-	if err != nil {
-		return nil, err
-	}
-	if _, err := peers.AddEventHandler(cache.ResourceEventHandlerFuncs{
+	_, peersErr := peers.AddEventHandler(cache.ResourceEventHandlerFuncs{
 		AddFunc:    c.enqueue,
 		DeleteFunc: c.enqueue,
 		UpdateFunc: func(before, after any) {
@@ -81,32 +80,26 @@ func New(config Config) (*Controller, error) {
 				c.enqueue(after)
 			}
 		},
-	}); err != nil {
-		return nil, err
+	})
+	if err := errors.Join(indexErr, peersErr); err != nil || config.Nodes == nil {
+		return c, err
 	}
-	c.synced = append(c.synced, peers.HasSynced)
-
-	// The Nodes are not waited for: peers with an ID of their own need no host.
-	if config.Nodes != nil {
-		if _, err := config.Nodes.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
-			AddFunc: c.enqueueOnNode,
-			UpdateFunc: func(before, after any) {
-				if before.(*corev1.Node).Spec.ProviderID != after.(*corev1.Node).Spec.ProviderID {
-					c.enqueueOnNode(after)
-				}
-			},
-		}); err != nil {
-			return nil, err
-		}
-	}
-	return c, nil
+	_, err := config.Nodes.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc: c.enqueuePeersOnNode,
+		UpdateFunc: func(before, after any) {
+			if before.(*corev1.Node).Spec.ProviderID != after.(*corev1.Node).Spec.ProviderID {
+				c.enqueuePeersOnNode(after)
+			}
+		},
+	})
+	return c, err
 }
 
 func needsLookup(before, after *v1alpha1.PeerEndpoint) bool {
 	if before.UID != after.UID || before.Spec.ProviderID != after.Spec.ProviderID || before.Spec.NodeName != after.Spec.NodeName {
 		return true
 	}
-	// A new heartbeat from a machine that was gone means that it is back.
+	// A newly acquired lease suggests that an instance which was gone is running again.
 	gone := after.Status.Instance != nil && after.Status.Instance.Gone
 	return gone && after.Status.Lease != nil &&
 		(before.Status.Lease == nil || !before.Status.Lease.AcquireTime.Equal(after.Status.Lease.AcquireTime))
@@ -118,7 +111,7 @@ func (c *Controller) enqueue(peer any) {
 	}
 }
 
-func (c *Controller) enqueueOnNode(node any) {
+func (c *Controller) enqueuePeersOnNode(node any) {
 	// ByIndex fails only for an index that does not exist.
 	peers, _ := c.Peers.Informer().GetIndexer().ByIndex(byNode, node.(*corev1.Node).Name)
 	for _, peer := range peers {
@@ -128,7 +121,8 @@ func (c *Controller) enqueueOnNode(node any) {
 
 // Run works until ctx ends.
 func (c *Controller) Run(ctx context.Context) error {
-	worker.Run(ctx, c.queue, workers, c.work, c.synced...)
+	// Do not wait for the Nodes: peers with their own provider ID do not need the host cluster.
+	worker.Run(ctx, c.queue, workers, c.work, c.Peers.Informer().HasSynced)
 	return nil
 }
 

@@ -10,20 +10,22 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// Cloud answers for the machines of one cloud account.
+// Cloud looks up the instances of one cloud account.
 type Cloud interface {
-	// Owns tells whether the ID could be of this cloud.
+	// Owns reports whether the ID could belong to this cloud.
 	Owns(providerID string) bool
-	// InstanceGone gives errors.ErrUnsupported if the cloud knows no instances.
+	// InstanceGone reports whether the instance is stopped or does not exist. It returns
+	// errors.ErrUnsupported if the cloud cannot look up instances.
 	InstanceGone(ctx context.Context, providerID string) (bool, error)
 	DescribeInstance(ctx context.Context, providerID string) (v1alpha1.InstanceStatus, error)
 }
 
-// lookUp returns the status to store, even with an error: what could not be learnt
-// stays as in last. described says that last's zone, region and type are current.
+// lookUp returns the status to store, even with an error: fields that it could not look up
+// keep their values from last. described means that last's zone, region and type are those of
+// this instance.
 //
-// Several accounts or regions of one cloud may be configured, and each denies the
-// others' machines. So a machine is gone only if all of them say so.
+// Several accounts or regions of one cloud may be configured, and each reports the others'
+// instances as missing. So an instance is gone only if all of them say so.
 func lookUp(ctx context.Context, clouds []Cloud, id string, last *v1alpha1.InstanceStatus, described bool) (status *v1alpha1.InstanceStatus, err error) {
 	defer func() {
 		if r := recover(); r != nil {
@@ -32,7 +34,7 @@ func lookUp(ctx context.Context, clouds []Cloud, id string, last *v1alpha1.Insta
 	}()
 	next := ptr.Deref(last, v1alpha1.InstanceStatus{})
 	var failures error
-	denied := false
+	reportedGone := false
 	for _, cloud := range clouds {
 		if !cloud.Owns(id) {
 			continue
@@ -43,9 +45,9 @@ func lookUp(ctx context.Context, clouds []Cloud, id string, last *v1alpha1.Insta
 		case err != nil:
 			failures = errors.Join(failures, err)
 		case gone:
-			denied = true
+			reportedGone = true
 		case described && last != nil && !last.Gone:
-			// A machine changes its type or zone only while it is stopped.
+			// An instance changes its type or zone only while it is stopped.
 			return last, nil
 		default:
 			fresh, err := cloud.DescribeInstance(ctx, id)
@@ -59,7 +61,7 @@ func lookUp(ctx context.Context, clouds []Cloud, id string, last *v1alpha1.Insta
 	switch {
 	case failures != nil:
 		return last, failures
-	case denied:
+	case reportedGone:
 		next.Gone = true
 		return &next, nil
 	}

@@ -32,8 +32,8 @@ func (c stubCloud) DescribeInstance(context.Context, string) (status, error) {
 	return status{Zone: "new"}, c.describeErr
 }
 
-func TestAMachineIsGoneOnlyIfEveryCloudSaysSo(t *testing.T) {
-	running, denies, down := stubCloud{}, stubCloud{gone: true}, stubCloud{goneErr: errors.New("503")}
+func TestAnInstanceIsGoneOnlyIfEveryCloudSaysSo(t *testing.T) {
+	running, saysGone, down := stubCloud{}, stubCloud{gone: true}, stubCloud{goneErr: errors.New("503")}
 	old, oldGone, fresh := &status{Zone: "old"}, &status{Zone: "old", Gone: true}, &status{Zone: "new"}
 	for name, test := range map[string]struct {
 		clouds           []Cloud
@@ -42,14 +42,14 @@ func TestAMachineIsGoneOnlyIfEveryCloudSaysSo(t *testing.T) {
 	}{
 		"first look":               {clouds: []Cloud{running}, want: fresh},
 		"described already":        {clouds: []Cloud{running}, last: old, described: true, want: old},
-		"stopped":                  {clouds: []Cloud{denies}, last: old, want: oldGone},
+		"stopped":                  {clouds: []Cloud{saysGone}, last: old, want: oldGone},
 		"started again":            {clouds: []Cloud{running}, last: oldGone, described: true, want: fresh},
 		"back but not described":   {clouds: []Cloud{stubCloud{describeErr: down.goneErr}}, last: oldGone, want: old, fails: true},
 		"outage":                   {clouds: []Cloud{down}, last: old, want: old, fails: true},
 		"outage while gone":        {clouds: []Cloud{down}, last: oldGone, want: oldGone, fails: true},
 		"panic":                    {clouds: []Cloud{stubCloud{panics: true}}, last: old, want: old, fails: true},
-		"in the second account":    {clouds: []Cloud{denies, running}, want: fresh},
-		"the other account is out": {clouds: []Cloud{denies, down}, last: old, want: old, fails: true},
+		"in the second account":    {clouds: []Cloud{saysGone, running}, want: fresh},
+		"the other account is out": {clouds: []Cloud{saysGone, down}, last: old, want: old, fails: true},
 		"another cloud's":          {clouds: []Cloud{stubCloud{foreign: true, gone: true}}, last: oldGone},
 		"no instance interface":    {clouds: []Cloud{stubCloud{goneErr: errors.ErrUnsupported}}},
 	} {
@@ -62,7 +62,7 @@ func TestAMachineIsGoneOnlyIfEveryCloudSaysSo(t *testing.T) {
 	}
 }
 
-func TestOnlyANewMachineOrItsReturnAsksTheCloudEarly(t *testing.T) {
+func TestOnlyAChangedOrReturningInstanceIsLookedUpEarly(t *testing.T) {
 	type peer = v1alpha1.PeerEndpoint
 	acquire := func(p *peer) {
 		p.Status.Lease = &v1alpha1.LeaseRecord{AcquireTime: new(metav1.NewMicroTime(time.Unix(1, 0)))}

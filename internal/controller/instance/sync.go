@@ -15,35 +15,35 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// machine is a provider ID, and the Node that it came from, if any.
-type machine struct{ id, node string }
+// instanceRef is an instance's provider ID, and the Node that the ID came from, if any.
+type instanceRef struct{ id, node string }
 
 func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	peer, err := c.Peers.Lister().PeerEndpoints(name.Namespace).Get(name.Name)
 	if err != nil {
-		c.record(name, machine{})
+		c.record(name, instanceRef{})
 		return nil
 	}
 	c.mu.Lock()
 	recorded := c.recorded[name]
 	c.mu.Unlock()
 
-	current, known := c.machineOf(peer)
-	switch {
-	case known:
-	// The Node of a terminated machine gets deleted. That must not revive the peer.
-	case recorded.id == "":
+	current, known := c.instanceOf(peer)
+	// The Node of a terminated instance gets deleted. Keep the status, or keep using the
+	// Node's last provider ID: clearing the status would make the peer Ready again.
+	if !known && recorded.id == "" {
 		return nil
-	case recorded.node == current.node:
+	}
+	if !known && recorded.node == current.node {
 		current = recorded
 	}
 	if current.id == "" {
-		if err := c.write(ctx, peer, nil); err != nil {
+		if err := c.writeStatus(ctx, peer, nil); err != nil {
 			return err
 		}
-		c.record(name, machine{})
+		c.record(name, instanceRef{})
 		return nil
 	}
 
@@ -52,7 +52,7 @@ func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 		last = nil
 	}
 	status, lookupErr := lookUp(ctx, c.Clouds, current.id, last, recorded.id == current.id)
-	if err := c.write(ctx, peer, status); err != nil || lookupErr != nil {
+	if err := c.writeStatus(ctx, peer, status); err != nil || lookupErr != nil {
 		return errors.Join(lookupErr, err)
 	}
 	c.record(name, current)
@@ -60,19 +60,20 @@ func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 	return nil
 }
 
-// machineOf returns false if the ID is that of a Node which cannot be found.
-func (c *Controller) machineOf(peer *v1alpha1.PeerEndpoint) (machine, bool) {
+// instanceOf returns the peer's instance. It returns false if the provider ID must come from a
+// Node that is not in the cache.
+func (c *Controller) instanceOf(peer *v1alpha1.PeerEndpoint) (instanceRef, bool) {
 	if peer.Spec.ProviderID != "" || peer.Spec.NodeName == "" || c.Nodes == nil {
-		return machine{id: peer.Spec.ProviderID}, true
+		return instanceRef{id: peer.Spec.ProviderID}, true
 	}
 	node, err := c.Nodes.Lister().Get(peer.Spec.NodeName)
 	if err != nil {
-		return machine{node: peer.Spec.NodeName}, false
+		return instanceRef{node: peer.Spec.NodeName}, false
 	}
-	return machine{id: node.Spec.ProviderID, node: node.Name}, true
+	return instanceRef{id: node.Spec.ProviderID, node: node.Name}, true
 }
 
-func (c *Controller) record(name cache.ObjectName, m machine) {
+func (c *Controller) record(name cache.ObjectName, m instanceRef) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if m.id == "" {
@@ -82,18 +83,19 @@ func (c *Controller) record(name cache.ObjectName, m machine) {
 	}
 }
 
-// write retries a conflict by itself, so that a busy peer costs no more cloud calls.
-func (c *Controller) write(ctx context.Context, asked *v1alpha1.PeerEndpoint, status *v1alpha1.InstanceStatus) error {
-	client := c.Client.PeeringV1alpha1().PeerEndpoints(asked.Namespace)
-	if ptr.Equal(asked.Status.Instance, status) {
+// writeStatus retries conflicts itself. If the whole sync were retried, a peer that changes
+// often would cause extra calls to the cloud.
+func (c *Controller) writeStatus(ctx context.Context, cached *v1alpha1.PeerEndpoint, status *v1alpha1.InstanceStatus) error {
+	client := c.Client.PeeringV1alpha1().PeerEndpoints(cached.Namespace)
+	if ptr.Equal(cached.Status.Instance, status) {
 		return nil
 	}
 	err := retry.RetryOnConflict(retry.DefaultRetry, func() error {
-		peer, err := client.Get(ctx, asked.Name, metav1.GetOptions{})
+		peer, err := client.Get(ctx, cached.Name, metav1.GetOptions{})
 		if err != nil {
 			return err
 		}
-		if peer.UID != asked.UID || peer.Spec.ProviderID != asked.Spec.ProviderID || peer.Spec.NodeName != asked.Spec.NodeName {
+		if peer.UID != cached.UID || peer.Spec.ProviderID != cached.Spec.ProviderID || peer.Spec.NodeName != cached.Spec.NodeName {
 			return nil
 		}
 		peer.Status.Instance = status

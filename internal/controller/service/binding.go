@@ -1,6 +1,7 @@
 package service
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -18,15 +19,17 @@ import (
 )
 
 const (
-	// bindingPrefix and the Service's name make the binding's. With no UID in it, a
-	// Service cannot get a balancer while that of an earlier namesake remains.
+	// bindingPrefix followed by the Service's name is the binding's name. The name has no UID
+	// in it, so a recreated Service gets no balancer until that of the deleted Service is
+	// gone.
 	bindingPrefix = "service-"
 
-	// bindingFinalizer keeps a binding until its Service has been released. A Service
-	// loses its class with its type, and then only the binding shows that it is ours.
+	// bindingFinalizer keeps a binding until its Service's status and finalizer have been
+	// cleared. A Service whose type changes loses its loadBalancerClass, and then only the
+	// binding shows that this controller handled it.
 	bindingFinalizer = v1alpha1.GroupName + "/service"
 
-	// classAnnotation holds the class that the Service had when the binding was made.
+	// classAnnotation records the Service's loadBalancerClass when the binding was created.
 	classAnnotation = v1alpha1.GroupName + "/load-balancer-class"
 )
 
@@ -42,16 +45,16 @@ func newBinding(service *corev1.Service, spec v1alpha1.LBBindingSpec) *v1alpha1.
 			Annotations: map[string]string{classAnnotation: classOf(service)},
 			Finalizers:  []string{bindingFinalizer},
 			OwnerReferences: []metav1.OwnerReference{{
-				APIVersion: "v1", Kind: "Service", Name: service.Name, UID: service.UID, Controller: ptr.To(true),
+				APIVersion: "v1", Kind: "Service", Name: service.Name, UID: service.UID, Controller: new(true),
 			}},
 		},
 		Spec: spec,
 	}
 }
 
-// specFor returns the binding's spec, defaulted but for the provider. Services may
-// hold values that bindings may not, so those are parsed and spelled anew. With an
-// error, the spec is still good for finding the balancer.
+// specFor returns the binding's spec, with all defaults set except the provider. Services
+// accept looser forms of addresses than bindings do, such as 192.000.2.1, so those are
+// normalized. Even with an error, the spec is enough to find the balancer.
 func specFor(service *corev1.Service) (v1alpha1.LBBindingSpec, error) {
 	origin := &v1alpha1.ServiceOrigin{
 		Name:                  service.Name,
@@ -76,7 +79,7 @@ func specFor(service *corev1.Service) (v1alpha1.LBBindingSpec, error) {
 	for _, port := range service.Spec.Ports {
 		out := v1alpha1.BindingPort{Name: port.Name, Port: port.Port, Protocol: v1alpha1.Protocol(port.Protocol)}
 		if port.NodePort != 0 {
-			out.TargetPort = ptr.To(intstr.FromInt32(port.NodePort))
+			out.TargetPort = new(intstr.FromInt32(port.NodePort))
 		}
 		spec.Ports = append(spec.Ports, out)
 	}
@@ -103,22 +106,19 @@ func specFor(service *corev1.Service) (v1alpha1.LBBindingSpec, error) {
 	return spec, nil
 }
 
-// statusFor spells out kube-apiserver's default, so that the result compares equal
-// to what is stored.
+// statusFor returns the Service's status for a binding. It sets kube-apiserver's default
+// ipMode, so that the result compares equal to the stored status.
 func statusFor(binding *v1alpha1.LBBinding) corev1.LoadBalancerStatus {
 	var status corev1.LoadBalancerStatus
 	for _, in := range binding.Status.Ingress {
 		out := corev1.LoadBalancerIngress{IP: in.IP, Hostname: in.Hostname}
 		if in.IP != "" {
-			out.IPMode = ptr.To(corev1.LoadBalancerIPModeVIP)
-			if in.IPMode != "" {
-				out.IPMode = ptr.To(corev1.LoadBalancerIPMode(in.IPMode))
-			}
+			out.IPMode = new(cmp.Or(corev1.LoadBalancerIPMode(in.IPMode), corev1.LoadBalancerIPModeVIP))
 		}
 		for _, port := range in.Ports {
 			portStatus := corev1.PortStatus{Port: port.Port, Protocol: corev1.Protocol(port.Protocol)}
 			if port.Error != "" {
-				portStatus.Error = ptr.To(port.Error)
+				portStatus.Error = new(port.Error)
 			}
 			out.Ports = append(out.Ports, portStatus)
 		}

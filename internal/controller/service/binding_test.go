@@ -60,7 +60,7 @@ func TestAnUnreadableSettingIsNamed(t *testing.T) {
 }
 
 // kube-apiserver validates neither loadBalancerIP nor, strictly, the ranges.
-func FuzzSpecForSpellsAddressesStrictly(f *testing.F) {
+func FuzzSpecForNormalizesAddresses(f *testing.F) {
 	f.Add("010.0.0.1", " 10.0.0.1/8,::ffff:1.2.3.0/120")
 	f.Add("::ffff:192.0.2.1", "")
 	f.Fuzz(func(t *testing.T, ip, ranges string) {
@@ -84,7 +84,7 @@ func FuzzSpecForSpellsAddressesStrictly(f *testing.F) {
 	})
 }
 
-func TestIngressIsSpelledAsTheHostStoresIt(t *testing.T) {
+func TestIngressHasTheDefaultsThatKubeAPIServerStores(t *testing.T) {
 	got := statusFor(&v1alpha1.LBBinding{Status: v1alpha1.LBBindingStatus{Ingress: []v1alpha1.Ingress{
 		{IP: "192.0.2.1"},
 		{IP: "192.0.2.2", IPMode: "Proxy"},

@@ -32,14 +32,15 @@ const (
 	workers     = 32
 	syncTimeout = time.Minute
 
-	// membershipDelay gathers a burst of Node changes into one event per Service,
-	// and keeps those writes out of the way of the calls to the cloud.
-	membershipDelay = 5 * time.Second
+	// nodeChangeDelay batches a burst of Node changes into one Event for each Service. It also
+	// keeps those writes from competing with the calls to the cloud.
+	nodeChangeDelay = 5 * time.Second
 )
 
 // Config is what a Controller needs.
 type Config struct {
-	// Host should have no client-side rate limit: the workers bound its load.
+	// Host is the client for the host cluster. It should have no client-side rate limit,
+	// because the number of workers already limits its load.
 	Host kubernetes.Interface
 
 	// Client must be the loopback client, since only the server may set spec.service.
@@ -59,24 +60,25 @@ type Controller struct {
 	queue  workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	events record.EventRecorder
 
-	// services runs once needed is closed. A server that handles no Service needs
-	// it only to hand back the bindings of a time when it did.
+	// The services informer starts once needed is closed. A server that is configured to
+	// handle no Services needs it only if it finds bindings from an earlier configuration, to
+	// hand those over.
 	services cache.SharedIndexInformer
 	needed   chan struct{}
 
 	mu     sync.Mutex
-	claims map[cache.ObjectName]*claim
+	states map[cache.ObjectName]*serviceState
 }
 
-// claim is what this term knows of a Service that it handles. Only the worker that
-// has the Service's key touches it.
-type claim struct {
+// serviceState is what this term remembers about a Service that it handles. It needs no lock,
+// because the work queue gives a Service to one worker at a time.
+type serviceState struct {
 	uid types.UID
 
-	// announced is the spec hash of the last EnsuringLoadBalancer event, and told
-	// the state of the binding that events last described.
-	announced string
-	told      progress
+	// announcedHash is the spec hash of the last EnsuringLoadBalancer Event. reported is the
+	// state of the binding that Events last described.
+	announcedHash string
+	reported      bindingSummary
 }
 
 // New registers with the bindings' informer, which the caller then starts.
@@ -88,7 +90,7 @@ func New(config Config) (*Controller, error) {
 			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "service"}),
 		services: coreinformers.NewServiceInformer(config.Host, metav1.NamespaceAll, 0, cache.Indexers{}),
 		needed:   make(chan struct{}),
-		claims:   map[cache.ObjectName]*claim{},
+		states:   map[cache.ObjectName]*serviceState{},
 	}
 	need := sync.OnceFunc(func() { close(c.needed) })
 	if config.Class != "" || config.Unclassed {
@@ -114,7 +116,7 @@ func New(config Config) (*Controller, error) {
 		UpdateFunc: func(before, after any) {
 			var delay time.Duration
 			if onlyBackendsDiffer(before.(*v1alpha1.LBBinding), after.(*v1alpha1.LBBinding)) {
-				delay = membershipDelay
+				delay = nodeChangeDelay
 			}
 			c.enqueueBinding(after, delay)
 		},
@@ -146,36 +148,39 @@ func (c *Controller) work(ctx context.Context, name cache.ObjectName) error {
 	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
 	err := c.sync(ctx, name)
-	if err != nil && !isStale(err) {
+	if err != nil && !isStaleCacheError(err) {
 		klog.FromContext(ctx).Error(err, "Failed to sync a Service", "service", name)
 	}
 	return err
 }
 
-// isStale tells the errors that only mean that a cache was behind.
-func isStale(err error) bool {
+// isStaleCacheError reports whether a write failed only because an informer's cache was out of
+// date.
+func isStaleCacheError(err error) bool {
 	return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err)
 }
 
-func (c *Controller) claim(service *corev1.Service) *claim {
+// stateOf returns the state of a Service, and starts a new one for a new UID.
+func (c *Controller) stateOf(service *corev1.Service) *serviceState {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	name := cache.MetaObjectToName(service)
-	if found := c.claims[name]; found == nil || found.uid != service.UID {
-		c.claims[name] = &claim{uid: service.UID}
+	if found := c.states[name]; found == nil || found.uid != service.UID {
+		c.states[name] = &serviceState{uid: service.UID}
 	}
-	return c.claims[name]
+	return c.states[name]
 }
 
-func (c *Controller) claimed(service *corev1.Service) bool {
+// handled reports whether this term has handled the Service.
+func (c *Controller) handled(service *corev1.Service) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	found := c.claims[cache.MetaObjectToName(service)]
+	found := c.states[cache.MetaObjectToName(service)]
 	return found != nil && found.uid == service.UID
 }
 
-func (c *Controller) unclaim(name cache.ObjectName) {
+func (c *Controller) forget(name cache.ObjectName) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	delete(c.claims, name)
+	delete(c.states, name)
 }

@@ -13,7 +13,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// The reasons are those of Kubernetes' service controller, which alerts match on.
+// These Event reasons are the same as in Kubernetes' service controller, because users' alerts
+// match on them.
 const (
 	eventEnsuring     = "EnsuringLoadBalancer"
 	eventEnsured      = "EnsuredLoadBalancer"
@@ -29,51 +30,52 @@ const (
 // eventNoNodePort has no counterpart in Kubernetes' service controller.
 const eventNoNodePort = "NoNodePort"
 
-// progress is as much of a binding's state as events tell.
-type progress struct {
+// bindingSummary is the part of a binding's state that Events report.
+type bindingSummary struct {
 	uid        types.UID
 	generation int64
 	programmed bool
-	// applied says that the provider has taken this spec, even if it fails now.
-	applied   bool
-	elsewhere bool
-	deleting  bool
-	failure   string
-	backends  int32
-	// nodePortWarning is set if the balancer probably carries nothing, for want of node ports.
+	// applied means that the provider has accepted this spec, even if a later call has failed.
+	applied              bool
+	implementedElsewhere bool
+	deleting             bool
+	failure              string
+	backends             int32
+	// nodePortWarning is set if the balancer probably cannot reach the Service, because node
+	// ports are missing.
 	nodePortWarning string
 }
 
-func progressOf(binding *v1alpha1.LBBinding) progress {
-	p := progress{uid: binding.UID, generation: binding.Generation, deleting: binding.DeletionTimestamp != nil}
+func summarize(binding *v1alpha1.LBBinding) bindingSummary {
+	summary := bindingSummary{uid: binding.UID, generation: binding.Generation, deleting: binding.DeletionTimestamp != nil}
 	if binding.Status.Backends != nil {
-		p.backends = binding.Status.Backends.Ready
+		summary.backends = binding.Status.Backends.Ready
 	}
 	if applied := binding.Status.AppliedSpec; applied != nil && applied.Service != nil && binding.Spec.Service != nil {
-		p.applied = applied.Service.SpecHash == binding.Spec.Service.SpecHash
+		summary.applied = applied.Service.SpecHash == binding.Spec.Service.SpecHash
 	}
-	if p.applied {
-		p.nodePortWarning = nodePortWarning(binding)
+	if summary.applied {
+		summary.nodePortWarning = nodePortWarning(binding)
 	}
 	for _, kind := range []string{v1alpha1.ConditionAccepted, v1alpha1.ConditionProgrammed} {
 		condition := meta.FindStatusCondition(binding.Status.Conditions, kind)
 		switch {
 		case condition == nil || condition.ObservedGeneration != binding.Generation:
 		case condition.Status == metav1.ConditionTrue:
-			p.programmed = kind == v1alpha1.ConditionProgrammed
+			summary.programmed = kind == v1alpha1.ConditionProgrammed
 		case condition.Reason == cloud.ReasonImplementedElsewhere:
-			p.elsewhere = true
-			return p
+			summary.implementedElsewhere = true
+			return summary
 		case condition.Reason != v1alpha1.ReasonPending && condition.Reason != v1alpha1.ReasonDeleting:
-			p.failure = condition.Message
-			return p
+			summary.failure = condition.Message
+			return summary
 		}
 	}
-	return p
+	return summary
 }
 
-// nodePortWarning is for a balancer that is a proxy. It connects to the Nodes' own
-// addresses, where kube-proxy answers only on node ports.
+// nodePortWarning returns a warning if the balancer is a proxy and a port has no node port. A
+// proxy connects to the Nodes' own addresses, where kube-proxy listens only on node ports.
 func nodePortWarning(binding *v1alpha1.LBBinding) string {
 	var ports []int32
 	for _, port := range binding.Spec.Ports {
@@ -81,8 +83,8 @@ func nodePortWarning(binding *v1alpha1.LBBinding) string {
 			ports = append(ports, port.Port)
 		}
 	}
-	proxies := slices.ContainsFunc(binding.Status.Ingress, func(in v1alpha1.Ingress) bool { return in.IPMode == v1alpha1.IPModeProxy })
-	if len(ports) == 0 || !proxies {
+	isProxy := slices.ContainsFunc(binding.Status.Ingress, func(in v1alpha1.Ingress) bool { return in.IPMode == v1alpha1.IPModeProxy })
+	if len(ports) == 0 || !isProxy {
 		return ""
 	}
 	return fmt.Sprintf("The ports %v have no node port. The load balancer is a proxy, and carries nothing on them "+
@@ -91,39 +93,47 @@ func nodePortWarning(binding *v1alpha1.LBBinding) string {
 
 type event struct{ kind, reason, message string }
 
-func eventsBetween(was, is progress) []event {
+// recordEvents records an Event on the Service for each change since the last call.
+func (c *Controller) recordEvents(service *corev1.Service, state *serviceState, now bindingSummary) {
+	for _, event := range eventsBetween(state.reported, now) {
+		c.events.Event(service, event.kind, event.reason, event.message)
+	}
+	state.reported = now
+}
+
+func eventsBetween(before, after bindingSummary) []event {
 	var events []event
 	add := func(kind, reason, message string) { events = append(events, event{kind, reason, message}) }
-	if was.uid != is.uid || was.generation != is.generation {
-		was = progress{deleting: was.deleting && was.uid == is.uid}
+	if before.uid != after.uid || before.generation != after.generation {
+		before = bindingSummary{deleting: before.deleting && before.uid == after.uid}
 	}
-	if is.deleting && !was.deleting {
+	if after.deleting && !before.deleting {
 		add(corev1.EventTypeNormal, eventDeleting, "Removing the load balancer")
 	}
-	if is.failure != "" && is.failure != was.failure {
+	if after.failure != "" && after.failure != before.failure {
 		switch {
-		case is.deleting:
-			add(corev1.EventTypeWarning, eventDeleteFailed, is.failure)
-		case is.applied:
-			add(corev1.EventTypeWarning, eventUpdateFailed, is.failure)
+		case after.deleting:
+			add(corev1.EventTypeWarning, eventDeleteFailed, after.failure)
+		case after.applied:
+			add(corev1.EventTypeWarning, eventUpdateFailed, after.failure)
 		default:
-			add(corev1.EventTypeWarning, eventSyncFailed, is.failure)
+			add(corev1.EventTypeWarning, eventSyncFailed, after.failure)
 		}
 	}
-	if !is.deleting && is.nodePortWarning != "" && is.nodePortWarning != was.nodePortWarning {
-		add(corev1.EventTypeWarning, eventNoNodePort, is.nodePortWarning)
+	if !after.deleting && after.nodePortWarning != "" && after.nodePortWarning != before.nodePortWarning {
+		add(corev1.EventTypeWarning, eventNoNodePort, after.nodePortWarning)
 	}
-	if is.deleting || !is.programmed || was.programmed && was.backends == is.backends {
+	if after.deleting || !after.programmed || before.programmed && before.backends == after.backends {
 		return events
 	}
-	if is.backends == 0 {
+	if after.backends == 0 {
 		add(corev1.EventTypeWarning, eventUnavailable, "The load balancer has no Node to send to")
 	}
 	switch {
-	case !was.applied:
+	case !before.applied:
 		add(corev1.EventTypeNormal, eventEnsured, "The load balancer matches the Service")
-	case is.backends > 0:
-		add(corev1.EventTypeNormal, eventUpdated, fmt.Sprintf("The load balancer now sends to %d Nodes", is.backends))
+	case after.backends > 0:
+		add(corev1.EventTypeNormal, eventUpdated, fmt.Sprintf("The load balancer now sends to %d Nodes", after.backends))
 	}
 	return events
 }

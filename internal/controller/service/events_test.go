@@ -26,7 +26,7 @@ func TestEventsMarkTransitionsAndNothingElse(t *testing.T) {
 	pending := condition(v1alpha1.ConditionProgrammed, metav1.ConditionFalse, v1alpha1.ReasonPending)
 	failing := condition(v1alpha1.ConditionProgrammed, metav1.ConditionFalse, v1alpha1.ReasonProviderError)
 	refused := condition(v1alpha1.ConditionAccepted, metav1.ConditionFalse, v1alpha1.ReasonUnsupported)
-	elsewhere := condition(v1alpha1.ConditionAccepted, metav1.ConditionFalse, cloud.ReasonImplementedElsewhere)
+	implementedElsewhere := condition(v1alpha1.ConditionAccepted, metav1.ConditionFalse, cloud.ReasonImplementedElsewhere)
 	edited := func(b *v1alpha1.LBBinding) { b.Generation++; b.Spec.Service.SpecHash += "x" }
 	noNodePort := func(b *v1alpha1.LBBinding) { b.Spec.Ports[0].TargetPort = nil }
 	mode := func(mode v1alpha1.IPMode) edit {
@@ -44,7 +44,7 @@ func TestEventsMarkTransitionsAndNothingElse(t *testing.T) {
 		"a failed update":  {[]edit{programmed(1), failing, programmed(2)}, []string{eventEnsured, eventUpdateFailed, eventUpdated}},
 		"an edit":          {[]edit{programmed(1), edited, programmed(1)}, []string{eventEnsured, eventEnsured}},
 		"a refused edit":   {[]edit{programmed(1), edited, refused}, []string{eventEnsured, eventSyncFailed}},
-		"elsewhere":        {[]edit{elsewhere}, nil},
+		"elsewhere":        {[]edit{implementedElsewhere}, nil},
 		"a failed delete":  {[]edit{programmed(1), deleted, failing}, []string{eventEnsured, eventDeleting, eventDeleteFailed}},
 
 		"a proxy with node ports": {[]edit{mode(v1alpha1.IPModeProxy), programmed(1)}, []string{eventEnsured}},
@@ -53,20 +53,20 @@ func TestEventsMarkTransitionsAndNothingElse(t *testing.T) {
 			[]edit{noNodePort, mode(v1alpha1.IPModeProxy), programmed(1), programmed(2)},
 			[]string{eventNoNodePort, eventEnsured, eventUpdated},
 		},
-		"a host says that it is a proxy only once upgraded": {
+		"a balancer host says that it is a proxy only once upgraded": {
 			[]edit{noNodePort, mode(""), programmed(1), mode(v1alpha1.IPModeProxy)},
 			[]string{eventEnsured, eventNoNodePort},
 		},
 	} {
 		binding := bindingFor(t, healthyService())
-		var told progress
+		var reported bindingSummary
 		var got []string
 		for _, step := range test.history {
 			step(binding)
-			for _, event := range eventsBetween(told, progressOf(binding)) {
+			for _, event := range eventsBetween(reported, summarize(binding)) {
 				got = append(got, event.reason)
 			}
-			told = progressOf(binding)
+			reported = summarize(binding)
 		}
 		if !slices.Equal(got, test.want) {
 			t.Errorf("%s: got %v, want %v", name, got, test.want)

@@ -15,24 +15,25 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// step is the one thing to do next for a Service's name.
+// step is the next action for a Service and its binding.
 type step int
 
 const (
 	stepNothing step = iota
 	// stepEnsure makes the binding match the Service, and reports on it.
 	stepEnsure
-	// stepRemove deletes the binding, and then releases its Service.
+	// stepRemove deletes the binding, and then clears the Service's status and finalizer.
 	stepRemove
-	// stepHandBack deletes the binding but leaves the balancer to another controller.
-	stepHandBack
-	// stepSweep deals with a Service that is held for a balancer which has no binding.
-	stepSweep
+	// stepHandOver deletes the binding but leaves the balancer to another controller.
+	stepHandOver
+	// stepCleanUpWithoutBinding is for a Service that wants no balancer and has no binding,
+	// but still has the load balancer finalizer.
+	stepCleanUpWithoutBinding
 )
 
-// decide takes a nil service or binding for one that does not exist. claimed says
-// that this term has handled the Service.
-func (c *Config) decide(service *corev1.Service, binding *v1alpha1.LBBinding, claimed bool) step {
+// decide chooses the next step. service or binding is nil if it does not exist. handled means
+// that this term has handled the Service before.
+func (c *Config) decide(service *corev1.Service, binding *v1alpha1.LBBinding, handled bool) step {
 	wanted := service != nil && wantsBalancer(service)
 	if binding != nil && binding.Spec.Service != nil {
 		switch {
@@ -40,7 +41,7 @@ func (c *Config) decide(service *corev1.Service, binding *v1alpha1.LBBinding, cl
 			binding.Annotations[classAnnotation] != classOf(service):
 			return stepRemove
 		case !c.handles(service):
-			return stepHandBack
+			return stepHandOver
 		}
 		return stepEnsure
 	}
@@ -49,8 +50,8 @@ func (c *Config) decide(service *corev1.Service, binding *v1alpha1.LBBinding, cl
 		return stepNothing
 	case wanted && c.handles(service):
 		return stepEnsure
-	case !wanted && helpers.HasLBFinalizer(service) && (claimed || c.handles(service)):
-		return stepSweep
+	case !wanted && helpers.HasLBFinalizer(service) && (handled || c.handles(service)):
+		return stepCleanUpWithoutBinding
 	}
 	return stepNothing
 }
@@ -70,12 +71,12 @@ func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 	// A lister's only error is NotFound, which comes with nil.
 	service, _ := corelisters.NewServiceLister(c.services.GetIndexer()).Services(name.Namespace).Get(name.Name)
 	binding, _ := c.Bindings.Lister().LBBindings(name.Namespace).Get(bindingPrefix + name.Name)
-	claimed := service != nil && c.claimed(service)
+	handled := service != nil && c.handled(service)
 
-	next := c.decide(service, binding, claimed)
+	next := c.decide(service, binding, handled)
 	if next != stepNothing && next != stepEnsure {
-		// A balancer's address is not given up on the word of a cache, which after a
-		// change of leader can be older than the binding.
+		// Deleting a balancer loses its address, so confirm with the API server first. After a
+		// change of leader, the cached Service can be older than the binding.
 		var err error
 		service, err = c.Host.CoreV1().Services(name.Namespace).Get(ctx, name.Name, metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
@@ -83,23 +84,23 @@ func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 		} else if err != nil {
 			return err
 		}
-		next = c.decide(service, binding, claimed)
+		next = c.decide(service, binding, handled)
 	}
 
 	var err error
 	switch next {
 	case stepNothing:
-		c.unclaim(name)
+		c.forget(name)
 	case stepEnsure:
 		err = c.ensure(ctx, service, binding)
 	case stepRemove:
 		err = c.remove(ctx, service, binding)
-	case stepHandBack:
-		err = c.handBack(ctx, binding)
-	case stepSweep:
-		err = c.sweep(ctx, service, binding)
+	case stepHandOver:
+		err = c.handOver(ctx, binding)
+	case stepCleanUpWithoutBinding:
+		err = c.cleanUpWithoutBinding(ctx, service, binding)
 	}
-	if err != nil && service != nil && !isStale(err) {
+	if err != nil && service != nil && !isStaleCacheError(err) {
 		c.events.Eventf(service, corev1.EventTypeWarning, eventSyncFailed, "Cannot sync the load balancer: %v", err)
 	}
 	return err
@@ -109,7 +110,7 @@ func (c *Controller) ensure(ctx context.Context, service *corev1.Service, bindin
 	if binding != nil && binding.Spec.Service == nil {
 		return fmt.Errorf("LBBinding %s was not made for this Service; delete it or rename the Service", binding.Name)
 	}
-	claim := c.claim(service)
+	state := c.stateOf(service)
 	spec, err := specFor(service)
 	if err != nil {
 		return err
@@ -118,12 +119,12 @@ func (c *Controller) ensure(ctx context.Context, service *corev1.Service, bindin
 		spec.Provider = binding.Spec.Provider
 	}
 	current := binding != nil && equality.Semantic.DeepEqual(&spec, &binding.Spec)
-	if !current && claim.announced != spec.Service.SpecHash {
-		claim.announced = spec.Service.SpecHash
+	if !current && state.announcedHash != spec.Service.SpecHash {
+		state.announcedHash = spec.Service.SpecHash
 		c.events.Eventf(service, corev1.EventTypeNormal, eventEnsuring, "Setting up the load balancer through LBBinding %s%s", bindingPrefix, service.Name)
 	}
-	// The finalizer comes first, so that no balancer is ever without one.
-	if service, err = c.hold(ctx, service); err != nil {
+	// Add the finalizer first, so that the Service cannot disappear while its balancer exists.
+	if service, err = c.addFinalizer(ctx, service); err != nil {
 		return err
 	}
 
@@ -136,29 +137,26 @@ func (c *Controller) ensure(ctx context.Context, service *corev1.Service, bindin
 		binding.Spec = spec
 		_, err = bindings.Update(ctx, binding, metav1.UpdateOptions{})
 	default:
-		err = c.report(ctx, service, binding, claim)
+		err = c.report(ctx, service, binding, state)
 	}
 	return err
 }
 
-func (c *Controller) report(ctx context.Context, service *corev1.Service, binding *v1alpha1.LBBinding, claim *claim) error {
-	now := progressOf(binding)
-	// Until the provider has answered, the status may be that of the controller
-	// which had the Service before, and clients depend on it.
-	if binding.Status.AppliedSpec != nil && !now.elsewhere {
+func (c *Controller) report(ctx context.Context, service *corev1.Service, binding *v1alpha1.LBBinding, state *serviceState) error {
+	now := summarize(binding)
+	// Leave the status alone until the provider has applied a spec. A previous controller may
+	// have set it, and clients depend on it.
+	if binding.Status.AppliedSpec != nil && !now.implementedElsewhere {
 		if err := c.setStatus(ctx, service, statusFor(binding)); err != nil {
 			return err
 		}
 	}
-	if claim.announced == "" && claim.told == (progress{}) && now.programmed {
-		// An earlier leader has told all this. The warning is repeated, since that
-		// leader may have been of a release that does not give it.
-		claim.told = now
-		claim.told.nodePortWarning = ""
+	if state.announcedHash == "" && state.reported == (bindingSummary{}) && now.programmed {
+		// An earlier leader has already recorded these Events. Repeat only the node port
+		// warning, because that leader may have run a release without it.
+		state.reported = now
+		state.reported.nodePortWarning = ""
 	}
-	for _, event := range eventsBetween(claim.told, now) {
-		c.events.Event(service, event.kind, event.reason, event.message)
-	}
-	claim.told = now
+	c.recordEvents(service, state, now)
 	return nil
 }

@@ -36,7 +36,7 @@ func TestDecide(t *testing.T) {
 		Config
 		service *corev1.Service
 		binding *v1alpha1.LBBinding
-		claimed bool
+		handled bool
 	}
 	now := new(metav1.Now())
 	unclassed := func(w *world) { w.service.Spec.LoadBalancerClass, w.binding = nil, nil }
@@ -47,26 +47,26 @@ func TestDecide(t *testing.T) {
 		edit func(*world)
 		want step
 	}{
-		"settled":                    {func(*world) {}, stepEnsure},
-		"new":                        {func(w *world) { w.binding = nil }, stepEnsure},
-		"unclassed":                  {unclassed, stepNothing},
-		"unclassed, and asked for":   {func(w *world) { unclassed(w); w.Unclassed = true }, stepEnsure},
-		"of another class":           {func(w *world) { w.Class, w.Unclassed, w.binding = "other", true, nil }, stepNothing},
-		"deleting":                   {func(w *world) { w.service.DeletionTimestamp = now }, stepRemove},
-		"gone":                       {func(w *world) { w.service = nil }, stepRemove},
-		"a new UID":                  {func(w *world) { w.service.UID = "2" }, stepRemove},
-		"a new type":                 {clusterIP, stepRemove},
-		"back under another class":   {func(w *world) { w.service.Spec.LoadBalancerClass = new("other") }, stepRemove},
-		"binding deleted":            {func(w *world) { w.binding.DeletionTimestamp = now }, stepRemove},
-		"the server's class changed": {func(w *world) { w.Class = "other" }, stepHandBack},
-		"deleted before our time":    {func(w *world) { w.service.DeletionTimestamp, w.binding = now, nil }, stepSweep},
-		"retyped before its binding": {func(w *world) { clusterIP(w); w.binding, w.claimed = nil, true }, stepSweep},
-		"retyped, and another's":     {func(w *world) { clusterIP(w); w.binding = nil }, stepNothing},
-		"a user's binding":           {func(w *world) { w.service, w.binding.Spec.Service = nil, nil }, stepNothing},
+		"settled":                              {func(*world) {}, stepEnsure},
+		"new":                                  {func(w *world) { w.binding = nil }, stepEnsure},
+		"unclassed":                            {unclassed, stepNothing},
+		"unclassed, and asked for":             {func(w *world) { unclassed(w); w.Unclassed = true }, stepEnsure},
+		"of another class":                     {func(w *world) { w.Class, w.Unclassed, w.binding = "other", true, nil }, stepNothing},
+		"deleting":                             {func(w *world) { w.service.DeletionTimestamp = now }, stepRemove},
+		"gone":                                 {func(w *world) { w.service = nil }, stepRemove},
+		"a new UID":                            {func(w *world) { w.service.UID = "2" }, stepRemove},
+		"a new type":                           {clusterIP, stepRemove},
+		"back under another class":             {func(w *world) { w.service.Spec.LoadBalancerClass = new("other") }, stepRemove},
+		"binding deleted":                      {func(w *world) { w.binding.DeletionTimestamp = now }, stepRemove},
+		"the server's class changed":           {func(w *world) { w.Class = "other" }, stepHandOver},
+		"deleted before it had a binding":      {func(w *world) { w.service.DeletionTimestamp, w.binding = now, nil }, stepCleanUpWithoutBinding},
+		"type changed before it had a binding": {func(w *world) { clusterIP(w); w.binding, w.handled = nil, true }, stepCleanUpWithoutBinding},
+		"type changed, never handled here":     {func(w *world) { clusterIP(w); w.binding = nil }, stepNothing},
+		"a user's binding":                     {func(w *world) { w.service, w.binding.Spec.Service = nil, nil }, stepNothing},
 	} {
 		w := &world{Config: Config{Class: class}, service: healthyService(), binding: bindingFor(t, healthyService())}
 		test.edit(w)
-		if got := w.decide(w.service, w.binding, w.claimed); got != test.want {
+		if got := w.decide(w.service, w.binding, w.handled); got != test.want {
 			t.Errorf("%s: got step %d, want %d", name, got, test.want)
 		}
 	}

@@ -12,8 +12,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// onlyGainedFinalizer spots the echo of our own first write. It comes before the
-// cache has the new binding, so acting on it would create that a second time.
+// onlyGainedFinalizer recognizes the update caused by addFinalizer. That update arrives before
+// the new binding is in the cache, so a sync would try to create the binding again.
 func onlyGainedFinalizer(before, after *corev1.Service) bool {
 	return !helpers.HasLBFinalizer(before) && helpers.HasLBFinalizer(after) &&
 		before.UID == after.UID && after.DeletionTimestamp == nil &&
@@ -25,7 +25,7 @@ func onlyBackendsDiffer(before, after *v1alpha1.LBBinding) bool {
 	if after.Spec.Service == nil || before.UID != after.UID || before.Generation != after.Generation || after.DeletionTimestamp != nil {
 		return false
 	}
-	was, is := progressOf(before), progressOf(after)
+	was, is := summarize(before), summarize(after)
 	was.backends = is.backends
 	return was == is && equality.Semantic.DeepEqual(before.Status.Ingress, after.Status.Ingress)
 }

@@ -9,12 +9,12 @@ import (
 	"k8s.io/cloud-provider/service/helpers"
 )
 
-// Every write goes to the status subresource, which takes finalizers too, so the
-// server needs no right to change a Service's spec. Each carries a resourceVersion,
-// and so cannot land on a newer Service of the same name.
+// Every write goes to the status subresource, which also accepts finalizers, so the server
+// needs no permission to change a Service's spec. Every write has a resourceVersion, so it
+// cannot change a recreated Service of the same name.
 
-// hold returns the Service with its finalizer on.
-func (c *Controller) hold(ctx context.Context, service *corev1.Service) (*corev1.Service, error) {
+// addFinalizer adds the load balancer finalizer, and returns the updated Service.
+func (c *Controller) addFinalizer(ctx context.Context, service *corev1.Service) (*corev1.Service, error) {
 	if helpers.HasLBFinalizer(service) {
 		return service, nil
 	}
@@ -33,11 +33,12 @@ func (c *Controller) setStatus(ctx context.Context, service *corev1.Service, sta
 	return ignoreNotFound(err)
 }
 
-// setReleased clears the status and the finalizer in one write.
-func (c *Controller) setReleased(ctx context.Context, service *corev1.Service) error {
+// clearStatusAndFinalizer clears both in one write.
+func (c *Controller) clearStatusAndFinalizer(ctx context.Context, service *corev1.Service) error {
 	released := service.DeepCopy()
 	released.Finalizers = slices.DeleteFunc(released.Finalizers, func(f string) bool { return f == helpers.LoadBalancerCleanupFinalizer })
-	// One that has come back under another class has that controller's status.
+	// If the Service is a LoadBalancer again under another class, the status belongs to that
+	// class's controller.
 	if !wantsBalancer(service) || c.handles(service) {
 		released.Status.LoadBalancer = corev1.LoadBalancerStatus{}
 	}
