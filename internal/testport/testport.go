@@ -1,5 +1,5 @@
-// Package testport gives tests ports below the ephemeral range, where no client takes
-// one while its listener is closed.
+// Package testport gives tests ports below the ephemeral range. A test can close such a port
+// and listen on it again, without an outgoing connection taking it in between.
 package testport
 
 import (
@@ -19,17 +19,18 @@ const (
 	Integration Range = 20000
 )
 
-// turn keeps parallel tests apart, and its random start parallel processes.
+// counter gives parallel tests in one process different ports. The random start makes it
+// unlikely that parallel processes try the same ones.
 var (
-	turn  atomic.Uint32
-	start = rand.Uint32N(10000)
+	counter atomic.Uint32
+	start   = rand.Uint32N(10000)
 )
 
 // Listen listens on the next free port of loopback. The caller closes the listener.
 func (r Range) Listen(t testing.TB) (net.Listener, uint16) {
 	t.Helper()
 	for range 100 {
-		port := uint16(uint32(r) + (start+turn.Add(1))%10000)
+		port := uint16(uint32(r) + (start+counter.Add(1))%10000)
 		if listener, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err == nil {
 			return listener, port
 		}

@@ -12,8 +12,8 @@ import (
 
 // Ref identifies a balancer.
 type Ref struct {
-	// ID is a UUID derived from the cluster's name and the two fields below. It
-	// alone is the balancer's identity.
+	// ID is a UUID derived from the cluster's name and the two fields below. Two Refs with the
+	// same ID are the same balancer.
 	ID string `json:"id"`
 
 	// Namespace and Name are those of the binding.
@@ -21,19 +21,19 @@ type Ref struct {
 	Name      string `json:"name"`
 }
 
-// Balancer is the whole of a desired load balancer.
+// Balancer is the complete desired state of a load balancer.
 type Balancer struct {
 	Ref  `json:",inline"`
 	Spec Spec `json:"spec"`
 
-	// Backends is sorted by name. One may lack a port for a listener, as
-	// Backend.TargetPort tells: skip it with v1alpha1.ReasonNoTargetPort.
+	// Backends is sorted by name. If Backend.TargetPort finds no port for one of the
+	// listeners, skip that backend with v1alpha1.ReasonNoTargetPort.
 	Backends []Backend `json:"backends,omitempty"`
 }
 
-// Spec is the part of an LBBindingSpec that concerns a provider, parsed. Its
-// fields mean what they do there, and a zero value leaves the choice to the provider.
-// The server masks SourceRanges, and never writes IPv4 in its mapped form.
+// Spec is the parsed form of the LBBindingSpec fields that concern a provider. The fields have
+// the same meaning as there, and a zero value leaves the choice to the provider. The server
+// clears the host bits of SourceRanges, and never uses IPv4-mapped IPv6 addresses.
 type Spec struct {
 	Listeners           []Listener               `json:"listeners"`
 	Addresses           []netip.Addr             `json:"addresses,omitempty"`
@@ -79,8 +79,8 @@ const (
 	BackendDraining BackendState = "Draining"
 )
 
-// Backend is a peer or a node behind a balancer. It holds nothing particular to
-// one balancer, so balancers with the same selector share one slice of them.
+// Backend is a peer or a Node that a balancer sends traffic to. None of its fields depend on
+// the balancer, so balancers with the same selector share one slice of backends.
 type Backend struct {
 	// Name is that of the PeerEndpoint or Node.
 	Name  string       `json:"name"`

@@ -11,8 +11,8 @@ import (
 // ErrNotFound is Get's answer for a balancer that does not exist.
 var ErrNotFound = errors.New("load balancer not found")
 
-// RefusedError says that a provider will not take a spec. It turns the binding's
-// Accepted condition False, and the backends go on following the last spec taken.
+// RefusedError means that a provider does not accept a spec. The binding's Accepted condition
+// becomes False. The balancer keeps the last accepted spec, and still gets backend updates.
 type RefusedError struct {
 	// Reason is the condition's reason, such as v1alpha1.ReasonUnsupported.
 	Reason string
@@ -32,14 +32,14 @@ func NotAllowed(format string, args ...any) error {
 	return &RefusedError{Reason: v1alpha1.ReasonNotAllowed, Message: fmt.Sprintf(format, args...)}
 }
 
-// Conflict refuses an address, port or name that someone else has. The call is
-// retried, since they may let go of it.
+// Conflict refuses an address, port or name that is already in use. The call is retried,
+// because it may become free.
 func Conflict(format string, args ...any) error {
 	return &RefusedError{Reason: v1alpha1.ReasonConflict, Message: fmt.Sprintf(format, args...)}
 }
 
-// RetryError says that the work is under way and the call should be repeated
-// after a delay. The binding reads as pending, not as failed.
+// RetryError means that the work is in progress and the call should be repeated after a delay.
+// The binding's status shows Pending, not a failure.
 type RetryError struct {
 	// After is the delay. Zero means the backoff that follows any other error.
 	After time.Duration

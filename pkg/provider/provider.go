@@ -1,15 +1,15 @@
-// Package provider is the contract between the binding reconciler and a load
+// Package provider is the contract between the binding controller and a load
 // balancer. Package conformance tests an implementation against it.
 //
 // The rules for traffic are the same for every provider:
 //
-//   - New connections go only to backends that are Ready and have a weight.
+//   - New connections go only to backends that are Ready and have a weight above 0.
 //   - Other backends, and those no longer listed, keep their connections until
 //     the drain timeout.
-//   - Only the balancer's own health check cuts connections sooner, and it leaves
-//     Draining backends alone.
+//   - Only the balancer's own health check closes connections sooner, and never
+//     those of a Draining backend.
 //   - Backends are added before others are removed.
-//   - When two balancers want one listener, the incumbent keeps it.
+//   - When two balancers want the same address and port, the one that has it keeps it.
 package provider
 
 import (
@@ -38,9 +38,9 @@ type Provider interface {
 	Delete(ctx context.Context, balancer Balancer) error
 }
 
-// Lister is a Provider that can enumerate its balancers, so that those without a
-// binding can be reported. One that finds only at run time that it cannot returns
-// errors.ErrUnsupported, and so does a ConnectionReporter.
+// Lister is a Provider that can list its balancers, so that those without a binding can be
+// reported. List returns errors.ErrUnsupported if the provider learns only at run time that it
+// cannot list.
 type Lister interface {
 	List(ctx context.Context) ([]Ref, error)
 }
@@ -50,14 +50,15 @@ type Lister interface {
 type ConnectionReporter interface {
 	// Connected names the backends that have open connections through the
 	// balancer, including backends that are no longer listed. An absent balancer
-	// has none. It may be called during any other call.
+	// has none. It may be called during any other call. Like List, it may return
+	// errors.ErrUnsupported.
 	Connected(ctx context.Context, ref Ref) ([]string, error)
 }
 
-// Watcher is a Provider that notices by itself when a balancer needs attention.
+// Watcher is a Provider that detects by itself when a balancer must be ensured again.
 type Watcher interface {
-	// Watch runs while this process leads, and returns once ctx has ended. Each
-	// call of changed, which never blocks, leads to an Ensure with Resync set.
+	// Watch runs while this replica is the leader, and returns once ctx has ended. Each call
+	// of changed leads to an Ensure with Resync set. changed never blocks.
 	Watch(ctx context.Context, changed func(Ref))
 }
 
@@ -65,10 +66,11 @@ type Watcher interface {
 type Request struct {
 	Balancer `json:",inline"`
 
-	// Previous is the last spec that the provider took, if that differs from Spec.
+	// Previous is the last spec that the provider accepted, if that differs from Spec.
 	Previous *Spec `json:"previous,omitempty"`
 
-	// Resync asks the provider to distrust what it remembers and to repair drift.
+	// Resync asks the provider to check the real balancer instead of any cached state, and to
+	// repair drift.
 	Resync bool `json:"resync,omitempty"`
 
 	// PreserveBackends asks that a balancer which already exists keep the backends

@@ -16,26 +16,26 @@ type Config struct {
 	// the namespace "default".
 	New func(t *testing.T) provider.Provider
 
-	// Restart returns a new instance over the same balancers, as after a restart
-	// of the server, and stops the old one if need be. Leave it nil only if the
-	// balancers end with the provider.
+	// Restart returns a new provider for the same balancers, as after a restart of the server,
+	// and stops the old one if necessary. Leave it nil only if the balancers stop when the
+	// provider does.
 	Restart func(t *testing.T, old provider.Provider) provider.Provider
 
 	// Traffic says that the balancers carry TCP on this machine. They must listen
 	// on an IPv4 loopback address by default, and on ::1 when asked. Clients
-	// connect from several addresses of 127.0.0.0/8, which takes Linux.
+	// connect from several addresses of 127.0.0.0/8, which requires Linux.
 	Traffic bool
 
-	// Targets stands in for Traffic. It reads, from the system behind the
-	// provider, the addresses that a balancer would send new connections to.
-	// Backends then have addresses in 192.0.2.0/24, which the suite never dials.
-	// With neither, the suite cannot see backends and checks only the calls' results.
+	// Targets is for a provider that cannot set Traffic. It returns the addresses that a
+	// balancer would send new connections to, read from the system behind the provider.
+	// Backends then have addresses in 192.0.2.0/24, which the suite never dials. With neither
+	// Traffic nor Targets, the suite checks only the results of the calls.
 	Targets func(t *testing.T, ref provider.Ref) []netip.Addr
 }
 
 // Run runs every test that applies to the provider.
 func Run(t *testing.T, config Config) {
-	visible := config.Traffic || config.Targets != nil
+	canSeeTargets := config.Traffic || config.Targets != nil
 	for _, test := range []struct {
 		name    string
 		applies bool
@@ -47,7 +47,7 @@ func Run(t *testing.T, config Config) {
 		{"MissingTargetPort", true, missingTargetPort},
 		{"ConcurrentBalancers", true, concurrentBalancers},
 		{"Adoption", true, adoption},
-		{"BackendStates", visible, backendStates},
+		{"BackendStates", canSeeTargets, backendStates},
 
 		{"Weights", config.Traffic, weights},
 		{"LeastConnections", config.Traffic, leastConnections},
@@ -67,7 +67,7 @@ func Run(t *testing.T, config Config) {
 	} {
 		if test.applies {
 			t.Run(test.name, func(t *testing.T) {
-				f := &fixture{T: t, config: config, provider: config.New(t)}
+				f := &fixture{T: t, config: config, provider: config.New(t), names: map[netip.Addr]string{}}
 				defer f.removeAll()
 				test.run(f)
 			})

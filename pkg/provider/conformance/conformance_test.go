@@ -17,13 +17,13 @@ import (
 
 const faultVariable = "CONFORMANCE_TEST_FAULT"
 
-// memory is a provider that keeps the contract, apart from one fault.
+// memory is an in-memory provider that follows the contract, apart from one optional fault.
 type memory struct {
 	fault string
 
 	mu      sync.Mutex
 	targets map[string][]netip.Addr
-	// starting has the next Get ask to be repeated, as the contract allows.
+	// starting makes the next Get return a RetryError, as the contract allows.
 	starting bool
 }
 

@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"net/http"
+	"net/http/httptest"
 	"net/netip"
 	"sync"
 	"sync/atomic"
@@ -18,22 +19,21 @@ func membershipChanges(f *fixture) {
 	request := f.request(backends[0])
 	request.Spec.DrainTimeoutSeconds = new(int32(3600))
 	f.ensure(request)
-	held := f.connectEach(request)["a"]
+	existing := f.connectEach(request)["a"]
 	address := f.address(request)
 
 	for i := range 30 {
 		var load sync.WaitGroup
 		load.Go(func() {
 			for range 10 {
-				c, err := dial(netip.Addr{}, address)
-				if err != nil {
+				if _, err := tryBackend(netip.Addr{}, address); err != nil {
 					f.Errorf("during change %d: %v", i, err)
 					return
 				}
-				c.close()
 			}
 		})
-		// Each set has nothing in common with the last, so removing before adding would show.
+		// Each set shares no backend with the previous one, so a provider that removes before
+		// it adds would fail a connection.
 		request.Backends = []provider.Backend{backends[(i+1)%len(backends)]}
 		_, err := f.tryEnsure(request)
 		load.Wait()
@@ -41,11 +41,12 @@ func membershipChanges(f *fixture) {
 			f.Fatalf("Ensure: %v", err)
 		}
 	}
-	f.expectOpen(held)
+	f.expectOpen(existing)
 }
 
-// leave takes a balancer's backends out in every way there is, and returns a connection to each.
-func (f *fixture) leave(drainSeconds int32) (provider.Request, map[string]*client) {
+// takeOutOfRotation connects to five backends, and then stops new connections to four of them,
+// each in a different way. It returns the connections by backend name.
+func (f *fixture) takeOutOfRotation(drainSeconds int32) (provider.Request, map[string]*client) {
 	draining, notReady, ready, weightless := f.backend("draining"), f.backend("not-ready"), f.backend("ready"), f.backend("weightless")
 	request := f.request(draining, notReady, ready, f.backend("unlisted"), weightless)
 	request.Spec.DrainTimeoutSeconds = &drainSeconds
@@ -60,7 +61,7 @@ func (f *fixture) leave(drainSeconds int32) (provider.Request, map[string]*clien
 }
 
 func drain(f *fixture) {
-	request, clients := f.leave(3600)
+	request, clients := f.takeOutOfRotation(3600)
 	for _, c := range clients {
 		f.expectOpen(c)
 	}
@@ -72,9 +73,9 @@ func drain(f *fixture) {
 
 func drainTimeout(f *fixture) {
 	start := time.Now()
-	request, clients := f.leave(1)
+	request, clients := f.takeOutOfRotation(1)
 	for _, name := range []string{"draining", "not-ready", "unlisted"} {
-		f.expectCut(clients[name])
+		f.expectClosed(clients[name])
 		if elapsed := time.Since(start); elapsed < time.Second {
 			f.Errorf("%s lost its connection after %s, within its drain timeout of 1s", name, elapsed)
 		}
@@ -84,30 +85,25 @@ func drainTimeout(f *fixture) {
 	f.expectConnected(request, "ready", "weightless")
 }
 
-// withHealthPort gives a backend a second port, which fails HTTP checks while sick is true.
-func (f *fixture) withHealthPort(backend provider.Backend, sick *atomic.Bool, failed *atomic.Int32) provider.Backend {
-	listener := f.listen("127.0.0.1:0")
-	server := &http.Server{ReadHeaderTimeout: patience, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if sick.Load() || r.URL.Path != "/healthz" {
+// withHealthPort gives a backend a second port, which fails HTTP checks while unhealthy is true.
+func (f *fixture) withHealthPort(backend provider.Backend, unhealthy *atomic.Bool, failed *atomic.Int32) provider.Backend {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if unhealthy.Load() || r.URL.Path != "/healthz" {
 			failed.Add(1)
 			w.WriteHeader(http.StatusServiceUnavailable)
 		}
-	})}
-	go func() { _ = server.Serve(listener) }()
-	f.Cleanup(func() { _ = server.Close() })
-	backend.Ports = append(backend.Ports, v1alpha1.PeerPort{Name: "health", Port: int32(addressOf(listener).Port()), Protocol: v1alpha1.ProtocolTCP})
+	}))
+	f.Cleanup(server.Close)
+	backend.Ports = append(backend.Ports, v1alpha1.PeerPort{Name: "health", Port: int32(addressOf(server.Listener).Port()), Protocol: v1alpha1.ProtocolTCP})
 	return backend
 }
 
 func healthCheck(f *fixture) {
-	var (
-		sick, never   atomic.Bool
-		drainingFails atomic.Int32
-		otherFails    atomic.Int32
-	)
+	var unhealthy, never atomic.Bool
+	var drainingFails, otherFails atomic.Int32
 	a := f.withHealthPort(f.backend("a"), &never, &otherFails)
-	b := f.withHealthPort(f.backend("b"), &sick, &otherFails)
-	c := f.withHealthPort(f.backend("c"), &sick, &drainingFails)
+	b := f.withHealthPort(f.backend("b"), &unhealthy, &otherFails)
+	c := f.withHealthPort(f.backend("c"), &unhealthy, &drainingFails)
 	request := f.request(a, b, c)
 	request.Spec.DrainTimeoutSeconds = new(int32(3600))
 	request.Spec.HealthCheck = &v1alpha1.Probe{
@@ -119,15 +115,15 @@ func healthCheck(f *fixture) {
 	f.setBackends(request, a, b, inState(provider.BackendDraining, c))
 	f.expectTargets(request, "a", "b")
 
-	sick.Store(true)
-	f.expectCut(clients["b"])
+	unhealthy.Store(true)
+	f.expectClosed(clients["b"])
 	f.expectTargets(request, "a")
 	// A provider may stop checking a draining backend, so give it one period to fail.
 	for deadline := time.Now().Add(time.Second); drainingFails.Load() == 0 && time.Now().Before(deadline); {
 		time.Sleep(pollInterval)
 	}
 
-	sick.Store(false)
+	unhealthy.Store(false)
 	f.expectTargets(request, "a", "b")
 	f.expectOpen(clients["a"])
 	f.expectOpen(clients["c"])
@@ -143,15 +139,15 @@ func idleTimeout(f *fixture) {
 	closed := make(chan struct{})
 	go func() {
 		defer close(closed)
-		_, _ = quiet.readLine(2 * patience)
+		_, _ = quiet.readLine(2 * waitTimeout)
 	}()
-	deadline := time.After(patience)
+	deadline := time.After(waitTimeout)
 	for open := true; open; f.expectOpen(busy) {
 		select {
 		case <-closed:
 			open = false
 		case <-deadline:
-			f.Fatalf("a silent connection is still open after %s", patience)
+			f.Fatalf("a silent connection is still open after %s", waitTimeout)
 		case <-time.After(100 * time.Millisecond):
 		}
 	}

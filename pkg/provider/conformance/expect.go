@@ -12,18 +12,18 @@ import (
 
 func (f *fixture) eventually(check func() error) {
 	f.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(pollInterval) {
+	for deadline := time.Now().Add(waitTimeout); ; time.Sleep(pollInterval) {
 		err := check()
 		if err == nil {
 			return
 		}
 		if time.Now().After(deadline) {
-			f.Fatalf("after %s: %v", patience, err)
+			f.Fatalf("after %s: %v", waitTimeout, err)
 		}
 	}
 }
 
-// expectTargets waits until new connections go to exactly these backends, given in order.
+// expectTargets waits until new connections go to exactly these backends. want must be sorted.
 func (f *fixture) expectTargets(request provider.Request, want ...string) {
 	f.Helper()
 	if !f.config.Traffic && f.config.Targets == nil {
@@ -34,9 +34,8 @@ func (f *fixture) expectTargets(request provider.Request, want ...string) {
 		if f.config.Traffic {
 			address := f.address(request)
 			for range 10 * max(len(want), 1) {
-				if c, err := dial(netip.Addr{}, address); err == nil {
-					got = append(got, c.backend)
-					c.close()
+				if backend, err := tryBackend(netip.Addr{}, address); err == nil {
+					got = append(got, backend)
 				} else if len(want) > 0 {
 					return err
 				}
@@ -80,7 +79,8 @@ func (f *fixture) expectListed(request provider.Request, want int) {
 	})
 }
 
-// expectConnected waits until a ConnectionReporter names exactly these backends, given in order.
+// expectConnected waits until a ConnectionReporter names exactly these backends. want must be
+// sorted.
 func (f *fixture) expectConnected(request provider.Request, want ...string) {
 	f.Helper()
 	reporter, ok := f.provider.(provider.ConnectionReporter)

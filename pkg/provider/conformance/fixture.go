@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	// patience bounds every wait. Only a failing test waits it out.
-	patience     = 20 * time.Second
+	// waitTimeout limits every wait. Only a failing test waits that long.
+	waitTimeout  = 20 * time.Second
 	pollInterval = 20 * time.Millisecond
 
 	portName = "main"
@@ -35,20 +35,19 @@ type fixture struct {
 	names map[netip.Addr]string
 }
 
-// removeAll runs before the cleanups, which may stop the provider.
+// removeAll deletes the test's balancers. It runs before the t.Cleanup functions, which may
+// stop the provider.
 func (f *fixture) removeAll() {
 	for _, request := range f.requests {
 		f.remove(request)
 	}
 }
 
-// backend returns a Ready backend. With traffic, a server is behind it.
+// backend returns a Ready backend. With Config.Traffic, it also starts a server at the
+// backend's address.
 func (f *fixture) backend(name string) provider.Backend {
 	if f.config.Traffic {
 		return f.serve(name, f.listen("127.0.0.1:0"))
-	}
-	if f.names == nil {
-		f.names = map[netip.Addr]string{}
 	}
 	address := netip.AddrFrom4([4]byte{192, 0, 2, byte(len(f.names) + 1)})
 	f.names[address] = name
@@ -88,9 +87,9 @@ func (f *fixture) freePort() uint16 {
 	return port
 }
 
-// call repeats a call for as long as the provider asks for that.
-func call(do func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+// retryWhilePending repeats a call for as long as it returns a RetryError.
+func retryWhilePending(do func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	for {
 		err := do(ctx)
@@ -107,7 +106,7 @@ func (f *fixture) tryEnsure(request provider.Request) (status provider.Status, e
 	if err != nil {
 		return status, err
 	}
-	err = call(func(ctx context.Context) error {
+	err = retryWhilePending(func(ctx context.Context) error {
 		if err := f.provider.Check(ctx, request.Spec); err != nil {
 			return err
 		}
@@ -129,7 +128,8 @@ func (f *fixture) ensure(request provider.Request) provider.Status {
 	return status
 }
 
-// setBackends ensures a balancer with other backends. The old slice may still be the provider's.
+// setBackends ensures a balancer with other backends. It does not modify the old slice, which
+// the provider may have kept.
 func (f *fixture) setBackends(request provider.Request, backends ...provider.Backend) {
 	f.Helper()
 	request.Backends = backends
@@ -138,13 +138,22 @@ func (f *fixture) setBackends(request provider.Request, backends ...provider.Bac
 
 func (f *fixture) remove(request provider.Request) {
 	f.Helper()
-	if err := call(func(ctx context.Context) error { return f.provider.Delete(ctx, request.Balancer) }); err != nil {
+	if err := retryWhilePending(func(ctx context.Context) error { return f.provider.Delete(ctx, request.Balancer) }); err != nil {
 		f.Errorf("Delete: %v", err)
 	}
 }
 
+func (f *fixture) status(request provider.Request) provider.Status {
+	f.Helper()
+	status, err := f.get(request)
+	if err != nil {
+		f.Fatalf("Get: %v", err)
+	}
+	return status
+}
+
 func (f *fixture) get(request provider.Request) (status provider.Status, err error) {
-	err = call(func(ctx context.Context) error {
+	err = retryWhilePending(func(ctx context.Context) error {
 		status, err = f.provider.Get(ctx, request.Balancer)
 		return err
 	})

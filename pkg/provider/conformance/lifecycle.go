@@ -45,11 +45,7 @@ func idempotence(f *fixture) {
 	f.expectSameBalancer(f.ensure(request), first)
 	request.Resync = true
 	f.expectSameBalancer(f.ensure(request), first)
-	got, err := f.get(request)
-	if err != nil {
-		f.Fatalf("Get: %v", err)
-	}
-	f.expectSameBalancer(got, first)
+	f.expectSameBalancer(f.status(request), first)
 	f.expectTargets(request, "a", "b")
 	f.expectListed(request, 1)
 
@@ -82,9 +78,9 @@ func emptySet(f *fixture) {
 }
 
 func missingTargetPort(f *fixture) {
-	odd := f.backend("b")
-	odd.Ports[0].Name = "other"
-	request := f.request(f.backend("a"), odd)
+	withoutPort := f.backend("b")
+	withoutPort.Ports[0].Name = "other"
+	request := f.request(f.backend("a"), withoutPort)
 	request.Spec.Listeners[0].TargetPort = new(intstr.FromString(portName))
 	skipped := f.ensure(request).Skipped
 	if len(skipped) != 1 || skipped[0].Name != "b" || skipped[0].Reason != v1alpha1.ReasonNoTargetPort {
@@ -127,18 +123,14 @@ func adoption(f *fixture) {
 	first := f.ensure(request)
 	f.expectTargets(request, "a")
 
-	var held *client
+	var existing *client
 	if f.config.Traffic {
-		held = f.connect(netip.Addr{}, f.address(request))
+		existing = f.connect(netip.Addr{}, f.address(request))
 	}
 	if f.config.Restart != nil {
 		f.provider = f.config.Restart(f.T, f.provider)
 	}
-	got, err := f.get(request)
-	if err != nil {
-		f.Fatalf("Get: %v", err)
-	}
-	f.expectSameBalancer(got, first)
+	f.expectSameBalancer(f.status(request), first)
 
 	request.Backends = nil
 	f.expectSameBalancer(f.ensure(request), first)
@@ -148,8 +140,8 @@ func adoption(f *fixture) {
 	request.PreserveBackends = false
 	f.setBackends(request, f.backend("b"))
 	f.expectTargets(request, "b")
-	if held != nil {
-		f.expectOpen(held)
+	if existing != nil {
+		f.expectOpen(existing)
 	}
 }
 

@@ -14,8 +14,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// farewell is what a backend sends once its client has finished sending.
-const farewell = "bye\n"
+// closingMessage is what a backend sends once its client has finished sending.
+const closingMessage = "bye\n"
 
 func (f *fixture) listen(address string) net.Listener {
 	f.Helper()
@@ -43,7 +43,7 @@ func (f *fixture) serve(name string, listener net.Listener) provider.Backend {
 				defer conn.Close()
 				_, _ = fmt.Fprintln(conn, name, conn.RemoteAddr())
 				_, _ = io.Copy(conn, bufio.NewReader(conn))
-				_, _ = io.WriteString(conn, farewell)
+				_, _ = io.WriteString(conn, closingMessage)
 			}()
 		}
 	}()
@@ -76,7 +76,7 @@ type client struct {
 func source(n int) netip.Addr { return netip.AddrFrom4([4]byte{127, 0, 1, byte(n + 1)}) }
 
 func dial(from netip.Addr, to netip.AddrPort) (*client, error) {
-	dialer := net.Dialer{Timeout: patience}
+	dialer := net.Dialer{Timeout: waitTimeout}
 	if from.IsValid() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))
 	}
@@ -85,7 +85,7 @@ func dial(from netip.Addr, to netip.AddrPort) (*client, error) {
 		return nil, err
 	}
 	c := &client{conn: conn.(*net.TCPConn), reader: bufio.NewReader(conn)}
-	greeting, err := c.readLine(patience)
+	greeting, err := c.readLine(waitTimeout)
 	if err != nil {
 		c.close()
 		return nil, fmt.Errorf("no backend answered: %w", err)
@@ -94,7 +94,17 @@ func dial(from netip.Addr, to netip.AddrPort) (*client, error) {
 	return c, nil
 }
 
-// connect opens a connection that lasts, at most, until the test ends.
+// tryBackend opens and closes one connection, and returns the name of the backend that answered.
+func tryBackend(from netip.Addr, to netip.AddrPort) (string, error) {
+	c, err := dial(from, to)
+	if err != nil {
+		return "", err
+	}
+	c.close()
+	return c.backend, nil
+}
+
+// connect opens a connection, which is closed when the test ends.
 func (f *fixture) connect(from netip.Addr, to netip.AddrPort) *client {
 	f.Helper()
 	c, err := dial(from, to)
@@ -142,17 +152,17 @@ func (c *client) readLine(timeout time.Duration) (string, error) {
 func (f *fixture) expectOpen(c *client) {
 	f.Helper()
 	// A failed write shows in the read.
-	_ = c.conn.SetDeadline(time.Now().Add(patience))
+	_ = c.conn.SetDeadline(time.Now().Add(waitTimeout))
 	_, _ = io.WriteString(c.conn, "ping\n")
-	if line, err := c.readLine(patience); line != "ping" {
+	if line, err := c.readLine(waitTimeout); line != "ping" {
 		f.Fatalf("the connection to %s was disturbed: read %q, %v", c.backend, line, err)
 	}
 }
 
-func (f *fixture) expectCut(c *client) {
+func (f *fixture) expectClosed(c *client) {
 	f.Helper()
-	_ = c.conn.SetDeadline(time.Now().Add(patience))
+	_ = c.conn.SetDeadline(time.Now().Add(waitTimeout))
 	if _, err := io.Copy(io.Discard, c.reader); errors.Is(err, os.ErrDeadlineExceeded) {
-		f.Fatalf("the connection to %s is still open after %s", c.backend, patience)
+		f.Fatalf("the connection to %s is still open after %s", c.backend, waitTimeout)
 	}
 }

@@ -20,10 +20,8 @@ import (
 func (f *fixture) expectRefused(from netip.Addr, to netip.AddrPort) {
 	f.Helper()
 	f.eventually(func() error {
-		c, err := dial(from, to)
-		if err == nil {
-			c.close()
-			return fmt.Errorf("a connection to %s reached %s", to, c.backend)
+		if backend, err := tryBackend(from, to); err == nil {
+			return fmt.Errorf("a connection to %s reached %s", to, backend)
 		}
 		return nil
 	})
@@ -32,10 +30,7 @@ func (f *fixture) expectRefused(from netip.Addr, to netip.AddrPort) {
 func (f *fixture) expectAdmitted(from netip.Addr, to netip.AddrPort) {
 	f.Helper()
 	f.eventually(func() error {
-		c, err := dial(from, to)
-		if err == nil {
-			c.close()
-		}
+		_, err := tryBackend(from, to)
 		return err
 	})
 }
@@ -50,12 +45,11 @@ func weights(f *fixture) {
 		f.eventually(func() error {
 			var toA int32
 			for range 100 {
-				c, err := dial(netip.Addr{}, address)
+				backend, err := tryBackend(netip.Addr{}, address)
 				if err != nil {
 					return err
 				}
-				c.close()
-				if c.backend == "a" {
+				if backend == "a" {
 					toA++
 				}
 			}
@@ -88,36 +82,36 @@ func affinity(f *fixture) {
 	f.ensure(request)
 	address := f.address(request)
 	f.expectAdmitted(source(0), address)
-	reach := func(n int) string {
+	backendFor := func(n int) string {
 		c := f.connect(source(n), address)
 		c.close()
 		return c.backend
 	}
 
-	homes := make([]string, 32)
-	for n := range homes {
-		homes[n] = reach(n)
+	assigned := make([]string, 32)
+	for n := range assigned {
+		assigned[n] = backendFor(n)
 		for range 3 {
-			if got := reach(n); got != homes[n] {
-				f.Fatalf("%s went to %s, then to %s", source(n), homes[n], got)
+			if got := backendFor(n); got != assigned[n] {
+				f.Fatalf("%s went to %s, then to %s", source(n), assigned[n], got)
 			}
 		}
 	}
-	if !slices.ContainsFunc(homes, func(home string) bool { return home != homes[0] }) {
-		f.Fatalf("all %d clients went to %s", len(homes), homes[0])
+	if !slices.ContainsFunc(assigned, func(backend string) bool { return backend != assigned[0] }) {
+		f.Fatalf("all %d clients went to %s", len(assigned), assigned[0])
 	}
 
-	gone := homes[0]
+	gone := assigned[0]
 	f.setBackends(request, slices.DeleteFunc(slices.Clone(backends), func(b provider.Backend) bool { return b.Name == gone })...)
 	f.eventually(func() error {
-		if reach(0) == gone {
+		if backendFor(0) == gone {
 			return fmt.Errorf("%s still goes to %s, which was removed", source(0), gone)
 		}
 		return nil
 	})
-	for n, home := range homes {
-		if got := reach(n); home != gone && got != home {
-			f.Errorf("%s moved from %s to %s when %s was removed", source(n), home, got, gone)
+	for n, backend := range assigned {
+		if got := backendFor(n); backend != gone && got != backend {
+			f.Errorf("%s moved from %s to %s when %s was removed", source(n), backend, got, gone)
 		}
 	}
 }
@@ -154,14 +148,14 @@ func halfClose(f *fixture) {
 		c := f.connectEach(request)["a"]
 		sent := make([]byte, size)
 		_, _ = rand.Read(sent)
-		_ = c.conn.SetDeadline(time.Now().Add(patience))
+		_ = c.conn.SetDeadline(time.Now().Add(waitTimeout))
 		go func() {
 			// A failed write shows in the read.
 			_, _ = c.conn.Write(sent)
 			_ = c.conn.CloseWrite()
 		}()
 		got, err := io.ReadAll(c.reader)
-		if want := slices.Concat(sent, []byte(farewell)); err != nil || !bytes.Equal(got, want) {
+		if want := slices.Concat(sent, []byte(closingMessage)); err != nil || !bytes.Equal(got, want) {
 			f.Errorf("read %d bytes and error %v, want the %d that the backend sent", len(got), err, len(want))
 		}
 	}
@@ -184,7 +178,7 @@ func severalListeners(f *fixture) {
 	backend.Ports = append(backend.Ports, other.Ports[0])
 	request := f.request(backend)
 	f.ensure(request)
-	held := f.connectEach(request)["a"]
+	existing := f.connectEach(request)["a"]
 	firstAddress := f.address(request)
 
 	second := request
@@ -194,7 +188,7 @@ func severalListeners(f *fixture) {
 	f.ensure(both)
 	f.expectTargets(request, "a")
 	f.expectTargets(second, "a-other")
-	f.expectOpen(held)
+	f.expectOpen(existing)
 
 	second.Previous = &both.Spec
 	f.ensure(second)
@@ -203,33 +197,33 @@ func severalListeners(f *fixture) {
 }
 
 func listenerConflict(f *fixture) {
-	incumbent, rival := f.request(f.backend("a")), f.request(f.backend("b"))
-	f.ensure(incumbent)
+	owner, other := f.request(f.backend("a")), f.request(f.backend("b"))
+	f.ensure(owner)
 	expectConflict := func(request provider.Request) {
 		f.Helper()
 		_, err := f.tryEnsure(request)
 		if refused, ok := errors.AsType[*provider.RefusedError](err); !ok || refused.Reason != v1alpha1.ReasonConflict {
 			f.Fatalf("Ensure on a taken port = %v, want a refusal for reason %s", err, v1alpha1.ReasonConflict)
 		}
-		f.expectTargets(incumbent, "a")
+		f.expectTargets(owner, "a")
 	}
-	usurper := rival
-	usurper.Spec.Listeners = incumbent.Spec.Listeners
-	expectConflict(usurper)
-	f.expectAbsent(rival)
+	conflicting := other
+	conflicting.Spec.Listeners = owner.Spec.Listeners
+	expectConflict(conflicting)
+	f.expectAbsent(other)
 
 	// A refused change leaves the balancer as it was, backends included.
-	f.ensure(rival)
-	usurper.Backends, usurper.Previous = []provider.Backend{f.backend("c")}, &rival.Spec
-	expectConflict(usurper)
-	f.expectTargets(rival, "b")
+	f.ensure(other)
+	conflicting.Backends, conflicting.Previous = []provider.Backend{f.backend("c")}, &other.Spec
+	expectConflict(conflicting)
+	f.expectTargets(other, "b")
 
-	f.remove(incumbent)
+	f.remove(owner)
 	f.eventually(func() error {
-		_, err := f.tryEnsure(usurper)
+		_, err := f.tryEnsure(conflicting)
 		return err
 	})
-	f.expectTargets(usurper, "c")
+	f.expectTargets(conflicting, "c")
 }
 
 func deadBackend(f *fixture) {
