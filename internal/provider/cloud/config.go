@@ -13,13 +13,14 @@ type Config struct {
 	// Name is the name under which the cloud is registered, such as aws.
 	Name string `json:"name"`
 
-	// ConfigFile is the cloud's own configuration, as a cloud controller manager takes it.
+	// ConfigFile is the cloud's own configuration, the file that a cloud controller manager
+	// takes as --cloud-config.
 	ConfigFile string `json:"configFile,omitempty"`
 
-	// Concurrency bounds the calls in flight. Zero means 32.
+	// Concurrency is the most calls in flight at once. Zero means 32.
 	Concurrency int `json:"concurrency,omitempty"`
 
-	// CallsPerSecond bounds the rate of calls. Zero means no bound.
+	// CallsPerSecond limits the rate of calls. Zero means no limit.
 	CallsPerSecond float64 `json:"callsPerSecond,omitempty"`
 
 	// Burst is how many calls may be made at once after a quiet time. Zero means 1.
@@ -57,9 +58,10 @@ func (c Config) Validate(path *field.Path) field.ErrorList {
 
 // Cluster is the cluster that a cloud serves.
 type Cluster struct {
-	// Name goes to the cloud with every call.
+	// Name is the clusterName argument of every call to the cloud.
 	Name string
 
-	// Host reaches the host cluster. It is nil when the server stands alone.
+	// Host is the client configuration for the host cluster. It is nil for a standalone
+	// server.
 	Host *rest.Config
 }

@@ -16,8 +16,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// Ensure makes the least call that will do: none if the cloud's view is
-// unchanged, UpdateLoadBalancer if only the nodes differ, else EnsureLoadBalancer.
+// Ensure makes the cheapest call that is enough: none if nothing that the cloud sees has
+// changed, UpdateLoadBalancer if only the Nodes have, and otherwise EnsureLoadBalancer.
 func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
 	if err := p.Check(ctx, request.Spec); err != nil {
 		return provider.Status{}, err
@@ -27,15 +27,16 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 			return provider.Status{}, err
 		}
 	}
-	held := p.memory.of(fencing.TermFrom(ctx), request.ID)
-	if request.PreserveBackends && held.nodes == nil {
-		// A cloud neither tells its backends nor takes a spec without them, so
-		// the only way to keep those that we did not set is to leave the balancer alone.
+	state := p.states.get(fencing.TermFrom(ctx), request.ID)
+	if request.PreserveBackends && state.nodes == nil {
+		// The cloud interface can neither read a balancer's backends nor apply a spec without
+		// setting them. So the only way to preserve backends that this term did not set is to
+		// leave the balancer alone.
 		if status, err := p.Get(ctx, request.Balancer); !errors.Is(err, provider.ErrNotFound) {
 			return status, err
 		}
 	}
-	cloud, err := p.session.get(ctx)
+	cloud, err := p.connector.get(ctx)
 	if err != nil {
 		return provider.Status{}, err
 	}
@@ -43,32 +44,32 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	if err != nil {
 		return provider.Status{}, err
 	}
-	ports, wanted := choosePorts(request.Spec, request.Backends, all, held.ports)
+	ports, wanted := choosePorts(request.Spec, request.Backends, all, state.ports)
 	set := wanted
-	if request.PreserveBackends && held.nodes != nil {
-		set = held.nodes
+	if request.PreserveBackends && state.nodes != nil {
+		set = state.nodes
 	}
 
 	switch {
-	case request.Resync || !held.holds(request.Spec, ports):
-		err = p.ensure(ctx, cloud, request, ports, set, held)
-	case held.unsure || held.nodes.digest != set.digest:
-		err = p.update(ctx, cloud, request, set, held)
+	case request.Resync || !state.hasSpec(request.Spec, ports):
+		err = p.ensure(ctx, cloud, request, ports, set, state)
+	case state.nodesUncertain || state.nodes.digest != set.digest:
+		err = p.update(ctx, cloud, request, set, state)
 	}
 	if err != nil {
 		return provider.Status{}, err
 	}
-	return statusOf(held, wanted), nil
+	return statusOf(state, wanted), nil
 }
 
-func statusOf(held *record, wanted *nodeSet) provider.Status {
-	status := provider.Status{Name: held.name, Ingress: ingressOf(held.status), Skipped: slices.Clip(wanted.skipped)}
+func statusOf(state *balancerState, wanted *nodeSet) provider.Status {
+	status := provider.Status{Name: state.name, Ingress: ingressOf(state.status), Skipped: slices.Clip(wanted.skipped)}
 	for i, node := range wanted.nodes {
-		if why, unused := held.findings.Unused[node.Spec.ProviderID]; unused {
+		if why, unused := state.findings.Unused[node.Spec.ProviderID]; unused {
 			status.Skipped = append(status.Skipped, v1alpha1.SkippedBackend{Name: wanted.backends[i].Name, Reason: ReasonNotInBalancer, Message: why})
 		}
 	}
-	problems := slices.Clip(held.findings.Problems)
+	problems := slices.Clip(state.findings.Problems)
 	if wanted.degraded != "" {
 		problems = append(problems, wanted.degraded)
 	}
@@ -76,26 +77,30 @@ func statusOf(held *record, wanted *nodeSet) provider.Status {
 	return status
 }
 
-func (p *Provider) ensure(ctx context.Context, cloud *connection, request provider.Request, ports []int32, set *nodeSet, held *record) error {
+func (p *Provider) ensure(ctx context.Context, cloud *connection, request provider.Request, ports []int32, set *nodeSet, state *balancerState) error {
 	service, err := p.service(ctx, request.Balancer, ports)
 	if err != nil {
 		return err
 	}
 	if service.DeletionTimestamp != nil || service.Spec.Type != corev1.ServiceTypeLoadBalancer {
-		// Clouds are never asked this by Kubernetes, and the binding's deletion is on its way.
-		return &provider.RetryError{After: time.Second, Message: "the Service no longer wants a load balancer"}
+		// Kubernetes never asks a cloud to ensure such a Service, so clouds do not expect it.
+		// The Service controller is about to delete the binding.
+		return &provider.RetryError{After: time.Second, Message: "the Service is being deleted, or is no longer of type LoadBalancer"}
 	}
-	if origin := request.Spec.Service; origin != nil && held.awaited != origin.SpecHash && !isOrigin(service, origin) {
-		// A newer spec is most likely on its way. If not, it was refused, and this one stands.
-		held.awaited = origin.SpecHash
+	if origin := request.Spec.Service; origin != nil && state.awaitedHash != origin.SpecHash && !matchesOrigin(service, origin) {
+		// The Service was edited after this spec was made from it, so a newer spec will
+		// probably follow. Wait only once: if the newer spec was refused, this one must still
+		// be applied.
+		state.awaitedHash = origin.SpecHash
 		return &provider.RetryError{After: time.Second, Message: "the Service has changed again"}
 	}
-	held.fillStatus(service)
-	// A call that fails may have done any part of its work.
-	held.spec = nil
+	state.fillStatus(service)
+	// A failed call may have applied part of the spec, so treat the spec as unknown until the
+	// call succeeds.
+	state.spec = nil
 	name := cloud.balancers.GetLoadBalancerName(ctx, p.clusterName, service)
 	var status *corev1.LoadBalancerStatus
-	call := Call{Request: request, CloudName: name, Service: service, Nodes: set.nodes, WasUnused: held.findings.Unused}
+	call := Call{Request: request, CloudName: name, Service: service, Nodes: set.nodes, PreviouslyUnused: state.findings.Unused}
 	findings, err := p.apply(ctx, cloud, call, func() (err error) {
 		status, err = cloud.balancers.EnsureLoadBalancer(ctx, p.clusterName, service, slices.Clone(set.nodes))
 		return err
@@ -107,43 +112,41 @@ func (p *Provider) ensure(ctx context.Context, cloud *connection, request provid
 			Message: fmt.Sprintf("%s leaves a balancer with these parameters to another controller", p.name),
 		}
 	case err != nil:
-		return translate("ensure", err)
+		return providerError("ensure", err)
 	case status == nil:
 		return errors.New("ensure load balancer: the cloud returned neither a status nor an error")
 	}
-	*held = record{spec: &request.Spec, ports: ports, nodes: set, name: name, status: status.DeepCopy(), findings: findings, awaited: held.awaited}
+	*state = balancerState{spec: &request.Spec, ports: ports, nodes: set, name: name, status: status.DeepCopy(), findings: findings, awaitedHash: state.awaitedHash}
 	return nil
 }
 
-func (p *Provider) update(ctx context.Context, cloud *connection, request provider.Request, set *nodeSet, held *record) error {
-	service, err := p.service(ctx, request.Balancer, held.ports)
+func (p *Provider) update(ctx context.Context, cloud *connection, request provider.Request, set *nodeSet, state *balancerState) error {
+	service, err := p.service(ctx, request.Balancer, state.ports)
 	if err != nil {
 		return err
 	}
-	held.fillStatus(service)
-	spec := held.spec
-	held.spec, held.unsure = nil, true
-	call := Call{Request: request, CloudName: held.name, Service: service, Nodes: set.nodes, WasUnused: held.findings.Unused}
+	state.fillStatus(service)
+	spec := state.spec
+	state.spec, state.nodesUncertain = nil, true
+	call := Call{Request: request, CloudName: state.name, Service: service, Nodes: set.nodes, PreviouslyUnused: state.findings.Unused}
 	findings, err := p.apply(ctx, cloud, call, func() error {
 		return cloud.balancers.UpdateLoadBalancer(ctx, p.clusterName, service, slices.Clone(set.nodes))
 	})
 	if err == nil || errors.Is(err, cloudprovider.ImplementedElsewhere) {
-		held.spec, held.nodes, held.unsure, held.findings = spec, set, false, findings
+		state.spec, state.nodes, state.nodesUncertain, state.findings = spec, set, false, findings
 		return nil
 	}
-	err = translate("update", err)
-	// After any other failure the balancer may be gone, which only an ensure repairs.
+	err = providerError("update", err)
+	// A pending update is retried as an update. After any other failure the balancer may be
+	// gone, so the spec stays unknown and the next call is an ensure.
 	if _, pending := errors.AsType[*provider.RetryError](err); pending {
-		held.spec = spec
+		state.spec = spec
 	}
 	return err
 }
 
-// apply runs a call that changes a balancer, within the throttle and the guard.
-func (p *Provider) apply(ctx context.Context, cloud *connection, call Call, apply func() error) (findings Findings, err error) {
-	err = p.throttle.do(ctx, func() (err error) {
-		findings, err = cloud.guard.Apply(ctx, call, apply)
-		return err
-	})
-	return findings, err
+// apply runs a call that changes a balancer. The call is throttled, and wrapped by the cloud's
+// Guard.
+func (p *Provider) apply(ctx context.Context, cloud *connection, call Call, apply func() error) (Findings, error) {
+	return throttled(ctx, p.throttle, func() (Findings, error) { return cloud.guard.Apply(ctx, call, apply) })
 }

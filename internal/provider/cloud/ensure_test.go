@@ -43,7 +43,7 @@ func TestConformance(t *testing.T) {
 	})
 }
 
-func TestEachChangeCostsTheLeastCall(t *testing.T) {
+func TestEachChangeMakesTheCheapestCall(t *testing.T) {
 	edit := func(edit func(*provider.Backend)) func(*fixture) {
 		return func(f *fixture) { f.editBackend(edit) }
 	}
@@ -79,7 +79,7 @@ func TestEachChangeCostsTheLeastCall(t *testing.T) {
 	}
 }
 
-func TestANewTermTrustsNothing(t *testing.T) {
+func TestANewTermEnsuresAnUnchangedBalancerAgain(t *testing.T) {
 	f := newFixture(t, Config{})
 	f.ensure()
 	if _, err := f.provider.Ensure(fencing.WithTerm(t.Context(), 2), f.request); err != nil {
@@ -157,7 +157,7 @@ func TestAPendingUpdateIsUndoneWhenTheBackendsReturn(t *testing.T) {
 	f.expectCalls(recordingcloud.Ensure, recordingcloud.Update, recordingcloud.Update)
 }
 
-func TestAnEmptyBalancerOfOurOwnStillFollowsItsSpec(t *testing.T) {
+func TestPreserveBackendsStillAppliesSpecChangesToABalancerCreatedInThisTerm(t *testing.T) {
 	f := newFixture(t, Config{})
 	f.request.Backends, f.request.PreserveBackends = nil, true
 	f.ensure()
@@ -166,7 +166,7 @@ func TestAnEmptyBalancerOfOurOwnStillFollowsItsSpec(t *testing.T) {
 	expect(t, "annotations", f.request.Spec.Parameters, f.balancer().Service.Annotations)
 }
 
-func TestDeleteDoesNotAskFirst(t *testing.T) {
+func TestDeleteDoesNotCheckThatTheBalancerExists(t *testing.T) {
 	f := newFixture(t, Config{})
 	if err := f.provider.Delete(t.Context(), f.request.Balancer); err != nil {
 		t.Fatal(err)
@@ -174,7 +174,7 @@ func TestDeleteDoesNotAskFirst(t *testing.T) {
 	f.expectCalls(recordingcloud.Delete)
 }
 
-func TestACloudMayScribbleOnItsArguments(t *testing.T) {
+func TestACloudMayModifyItsArguments(t *testing.T) {
 	f := newFixture(t, Config{})
 	f.request.Spec.Parameters = map[string]string{"a": "b"}
 	f.cloud.Intercept(func(_ context.Context, call recordingcloud.Call) error {

@@ -37,7 +37,7 @@ func open(t *testing.T, cloud cloudprovider.Interface, config Config, cluster Cl
 	return p
 }
 
-// fixture is a provider over a recording cloud, and a request that it takes.
+// fixture is a provider for a recording cloud, and a valid request.
 type fixture struct {
 	*testing.T
 	cloud    *recordingcloud.Cloud

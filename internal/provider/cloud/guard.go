@@ -9,8 +9,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// ReasonNotInBalancer is why a backend is skipped when the cloud was given it
-// and sends it no traffic.
+// ReasonNotInBalancer is the reason for a skipped backend that was passed to the cloud, but
+// that the cloud's balancer sends no traffic to.
 const ReasonNotInBalancer = "NotInBalancer"
 
 // Guard wraps the calls that change a balancer. It is for a cloud whose provider
@@ -34,13 +34,14 @@ type Call struct {
 	// Service is what the cloud will be given. A Guard may change it.
 	Service *corev1.Service
 	Nodes   []*corev1.Node
-	// WasUnused is the Findings.Unused of the last call that succeeded.
-	WasUnused map[string]string
+	// PreviouslyUnused is the Findings.Unused of the last call that succeeded.
+	PreviouslyUnused map[string]string
 }
 
-// Findings are the differences between a call and its result that a Guard could not repair.
+// Findings are the differences between the requested and the actual balancer that a Guard
+// could not repair.
 type Findings struct {
-	// Unused says why a node gets no traffic, by its provider ID.
+	// Unused maps the provider ID of each Node that gets no traffic to the reason.
 	Unused map[string]string
 	// Problems make the binding Degraded.
 	Problems []string
@@ -57,7 +58,7 @@ func RegisterGuard(cloud string, factory GuardFactory) {
 	guardFactories[cloud] = factory
 }
 
-// noGuard trusts the cloud's provider.
+// noGuard is the Guard of a cloud that has registered none. It checks nothing.
 type noGuard struct{}
 
 func (noGuard) Apply(_ context.Context, _ Call, apply func() error) (Findings, error) {
@@ -75,7 +76,8 @@ func (p *Provider) Watch(ctx context.Context, changed func(provider.Ref)) {
 	p.changed.CompareAndSwap(&changed, nil)
 }
 
-// resync does nothing between terms, because a new leader ensures every balancer.
+// resync does nothing while this replica is not the leader. No request is lost, because a new
+// leader ensures every balancer.
 func (p *Provider) resync(ref provider.Ref) {
 	if changed := p.changed.Load(); changed != nil {
 		(*changed)(ref)

@@ -11,26 +11,22 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// Owns tells whether a provider ID could be of this cloud. To ask about another
-// cloud's would be to hear that it does not exist.
+// Owns reports whether a provider ID could belong to this cloud. Do not ask about other IDs:
+// the cloud would answer that the instance does not exist.
 func (p *Provider) Owns(providerID string) bool {
 	scheme, _, found := strings.Cut(providerID, "://")
 	return !found || scheme == p.name
 }
 
-// InstanceGone tells whether the cloud says that an instance is stopped or does
-// not exist. A cloud that knows no instances gives errors.ErrUnsupported.
+// InstanceGone reports whether the cloud says that an instance is stopped or does not exist.
+// It returns errors.ErrUnsupported if the cloud has no instances interface.
 func (p *Provider) InstanceGone(ctx context.Context, providerID string) (bool, error) {
 	instances, err := p.instances(ctx)
 	if err != nil {
 		return false, err
 	}
 	node := &corev1.Node{Spec: corev1.NodeSpec{ProviderID: providerID}}
-	var exists, stopped bool
-	err = p.throttle.do(ctx, func() (err error) {
-		exists, err = instances.InstanceExists(ctx, node)
-		return err
-	})
+	exists, err := throttled(ctx, p.throttle, func() (bool, error) { return instances.InstanceExists(ctx, node) })
 	switch {
 	case errors.Is(err, cloudprovider.NotImplemented):
 	case errors.Is(err, cloudprovider.InstanceNotFound), err == nil && !exists:
@@ -38,14 +34,8 @@ func (p *Provider) InstanceGone(ctx context.Context, providerID string) (bool, e
 	case err != nil:
 		return false, err
 	}
-	err = p.throttle.do(ctx, func() (err error) {
-		stopped, err = instances.InstanceShutdown(ctx, node)
-		return err
-	})
-	if errors.Is(err, cloudprovider.NotImplemented) {
-		return false, nil
-	}
-	return stopped && err == nil, err
+	stopped, err := throttled(ctx, p.throttle, func() (bool, error) { return instances.InstanceShutdown(ctx, node) })
+	return stopped && err == nil, ignoreNotImplemented(err)
 }
 
 // DescribeInstance returns an instance's zone, region and type.
@@ -54,11 +44,8 @@ func (p *Provider) DescribeInstance(ctx context.Context, providerID string) (v1a
 	if err != nil {
 		return v1alpha1.InstanceStatus{}, err
 	}
-	var metadata *cloudprovider.InstanceMetadata
-	err = p.throttle.do(ctx, func() (err error) {
-		metadata, err = instances.InstanceMetadata(ctx, &corev1.Node{Spec: corev1.NodeSpec{ProviderID: providerID}})
-		return err
-	})
+	node := &corev1.Node{Spec: corev1.NodeSpec{ProviderID: providerID}}
+	metadata, err := throttled(ctx, p.throttle, func() (*cloudprovider.InstanceMetadata, error) { return instances.InstanceMetadata(ctx, node) })
 	if err != nil || metadata == nil {
 		return v1alpha1.InstanceStatus{}, ignoreNotImplemented(err)
 	}
@@ -66,7 +53,7 @@ func (p *Provider) DescribeInstance(ctx context.Context, providerID string) (v1a
 }
 
 func (p *Provider) instances(ctx context.Context) (cloudprovider.InstancesV2, error) {
-	cloud, err := p.session.get(ctx)
+	cloud, err := p.connector.get(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -79,7 +66,7 @@ func (p *Provider) instances(ctx context.Context) (cloudprovider.InstancesV2, er
 	return nil, errors.ErrUnsupported
 }
 
-// instancesV1 presents the older instance interface as the newer.
+// instancesV1 adapts the older Instances and Zones interfaces to InstancesV2.
 type instancesV1 struct {
 	cloud     cloudprovider.Interface
 	instances cloudprovider.Instances

@@ -12,7 +12,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/recordingcloud"
 )
 
-func TestOnlyTheCloudsWordMakesAnInstanceGone(t *testing.T) {
+func TestAnInstanceIsGoneOnlyIfTheCloudSaysSo(t *testing.T) {
 	outage := errors.New("503")
 	for name, test := range map[string]struct {
 		id               string
@@ -38,7 +38,7 @@ func TestOnlyTheCloudsWordMakesAnInstanceGone(t *testing.T) {
 	}
 }
 
-func TestTheOlderInstanceInterfaceServesToo(t *testing.T) {
+func TestTheOlderInstancesInterfaceIsSupported(t *testing.T) {
 	p := open(t, &fakecloud.Cloud{
 		ExistsByProviderID: true, NodeShutdown: true,
 		InstanceTypes: map[types.NodeName]string{"i-1": "large"},

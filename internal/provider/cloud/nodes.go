@@ -19,17 +19,18 @@ import (
 
 const (
 	nodeSetCacheSize = 64
-	// nodeSetLifetime is long enough for one change to reach all balancers, and
-	// short enough that a resync shows the cloud the Nodes' current labels.
+	// nodeSetLifetime is long enough for one change of backends to reach all balancers, and
+	// short enough that a resync gives the cloud the Nodes' current labels.
 	nodeSetLifetime = 10 * time.Second
 )
 
-// digest stands for what a cloud must be told of a set of nodes.
+// digest is a hash of the Node fields whose change requires UpdateLoadBalancer.
 type digest [sha256.Size]byte
 
-// nodeSet is a slice of backends as a cloud sees it. It is shared, and never changed.
+// nodeSet is a slice of backends converted to Nodes. Balancers share it, so it must not change
+// after finish.
 type nodeSet struct {
-	// nodes[i] stands for backends[i]. Only those that get new connections are here.
+	// nodes[i] is the Node for backends[i]. Only backends that get new connections are listed.
 	nodes    []*corev1.Node
 	backends []*provider.Backend
 	digest   digest
@@ -41,7 +42,8 @@ func (s *nodeSet) add(backend *provider.Backend, node *corev1.Node) {
 	s.backends, s.nodes = append(s.backends, backend), append(s.nodes, node)
 }
 
-func (s *nodeSet) seal() *nodeSet {
+// finish computes digest and degraded, once all Nodes have been added.
+func (s *nodeSet) finish() *nodeSet {
 	var text []byte
 	for i, node := range s.nodes {
 		text = append(append(text, node.Name...), 0)
@@ -59,33 +61,35 @@ func (s *nodeSet) seal() *nodeSet {
 	return s
 }
 
-// nodeSets converts each slice of backends once, however many balancers share it.
-type nodeSets struct {
-	host   *host
-	traits traits
+// nodeSetCache converts each slice of backends once, however many balancers share it.
+type nodeSetCache struct {
+	hostCluster *hostCluster
+	traits      traits
 
 	mu     sync.Mutex
 	recent *cache.LRUExpireCache
 }
 
-// sliceID keeps its slice alive, so the address cannot come to mean another.
+// sliceID identifies a slice by its address. The pointer keeps the slice from being garbage
+// collected, so no other slice can reuse the address while it is cached.
 type sliceID struct {
 	first  *provider.Backend
 	length int
 }
 
+// conversion is a cache entry. Its lock makes concurrent callers wait for one conversion.
 type conversion struct {
 	mu  sync.Mutex
 	set *nodeSet
 }
 
-func newNodeSets(host *host, traits traits) *nodeSets {
-	return &nodeSets{host: host, traits: traits, recent: cache.NewLRUExpireCache(nodeSetCacheSize)}
+func newNodeSetCache(hostCluster *hostCluster, traits traits) *nodeSetCache {
+	return &nodeSetCache{hostCluster: hostCluster, traits: traits, recent: cache.NewLRUExpireCache(nodeSetCacheSize)}
 }
 
-func (n *nodeSets) get(ctx context.Context, backends []provider.Backend) (*nodeSet, error) {
+func (n *nodeSetCache) get(ctx context.Context, backends []provider.Backend) (*nodeSet, error) {
 	if len(backends) == 0 {
-		return new(nodeSet).seal(), nil
+		return new(nodeSet).finish(), nil
 	}
 	entry := n.entry(sliceID{&backends[0], len(backends)})
 	entry.mu.Lock()
@@ -97,7 +101,7 @@ func (n *nodeSets) get(ctx context.Context, backends []provider.Backend) (*nodeS
 	return entry.set, err
 }
 
-func (n *nodeSets) entry(id sliceID) *conversion {
+func (n *nodeSetCache) entry(id sliceID) *conversion {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if found, ok := n.recent.Get(id); ok {
@@ -108,7 +112,7 @@ func (n *nodeSets) entry(id sliceID) *conversion {
 	return entry
 }
 
-func (n *nodeSets) convert(ctx context.Context, backends []provider.Backend) (*nodeSet, error) {
+func (n *nodeSetCache) convert(ctx context.Context, backends []provider.Backend) (*nodeSet, error) {
 	set := &nodeSet{}
 	for i := range backends {
 		backend := &backends[i]
@@ -128,12 +132,13 @@ func (n *nodeSets) convert(ctx context.Context, backends []provider.Backend) (*n
 		}
 		set.add(backend, node)
 	}
-	return set.seal(), nil
+	return set.finish(), nil
 }
 
-func (n *nodeSets) node(ctx context.Context, backend *provider.Backend) (*corev1.Node, error) {
+// node returns the real Node for a backend that is one, and otherwise builds a Node.
+func (n *nodeSetCache) node(ctx context.Context, backend *provider.Backend) (*corev1.Node, error) {
 	if backend.Node {
-		node, err := n.host.node(ctx, backend.Name, func(node *corev1.Node) bool { return describes(node, backend) })
+		node, err := n.hostCluster.node(ctx, backend.Name, func(node *corev1.Node) bool { return nodeMatches(node, backend) })
 		if node != nil || err != nil {
 			return node, err
 		}
@@ -141,7 +146,7 @@ func (n *nodeSets) node(ctx context.Context, backend *provider.Backend) (*corev1
 	return buildNode(backend), nil
 }
 
-func describes(node *corev1.Node, backend *provider.Backend) bool {
+func nodeMatches(node *corev1.Node, backend *provider.Backend) bool {
 	for _, want := range backend.Addresses {
 		if !slices.ContainsFunc(node.Status.Addresses, func(address corev1.NodeAddress) bool {
 			got, err := netip.ParseAddr(address.Address)

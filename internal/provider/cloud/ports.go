@@ -8,38 +8,42 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// choosePorts picks one backend port for each listener, which is all that a cloud
-// can take, and narrows the set to the backends that listen there. The ports are
-// those of most Ready backends, so a move to a new port takes effect half way.
+// choosePorts picks one backend port for each listener, because a Service has only one node
+// port for each. It returns the ports, and the backends that listen on them.
+//
+// It picks the ports that most Ready backends use, and keeps the current ones on a tie. So
+// when peers move to a new port one by one, the balancer follows once more than half have
+// moved.
 func choosePorts(spec provider.Spec, backends []provider.Backend, all *nodeSet, current []int32) ([]int32, *nodeSet) {
 	if spec.Service != nil || !slices.ContainsFunc(spec.Listeners, dependsOnBackend) {
 		return portsWithoutBackends(spec), all
 	}
-	voters := all.backends
-	if len(voters) == 0 {
-		// With nothing to send to, a change of port would only churn the balancer.
+	candidates := all.backends
+	if len(candidates) == 0 {
+		// No backend is Ready, so changing the ports would reconfigure the balancer for
+		// nothing.
 		if len(current) == len(spec.Listeners) {
 			return current, all
 		}
 		for i := range backends {
-			voters = append(voters, &backends[i])
+			candidates = append(candidates, &backends[i])
 		}
 	}
-	ports, best := portsWithoutBackends(spec), 0
-	votes, complete := map[string]int{}, true
-	for _, backend := range voters {
+	ports, mostVotes := portsWithoutBackends(spec), 0
+	votes, allHavePorts := map[string]int{}, true
+	for _, backend := range candidates {
 		own := portsOf(backend, spec.Listeners)
 		if slices.Contains(own, 0) {
-			complete = false
+			allHavePorts = false
 			continue
 		}
 		key := fmt.Sprint(own)
 		votes[key]++
-		if n := votes[key]; n > best || n == best && slices.Equal(own, current) {
-			ports, best = own, n
+		if n := votes[key]; n > mostVotes || n == mostVotes && slices.Equal(own, current) {
+			ports, mostVotes = own, n
 		}
 	}
-	if len(votes) <= 1 && complete {
+	if len(votes) <= 1 && allHavePorts {
 		return ports, all
 	}
 
@@ -59,10 +63,10 @@ func choosePorts(spec provider.Spec, backends []provider.Backend, all *nodeSet, 
 			set.add(backend, all.nodes[i])
 		}
 	}
-	return ports, set.seal()
+	return ports, set.finish()
 }
 
-// portsOf has 0 for a port that the backend lacks.
+// portsOf returns the backend's target port for each listener, or 0 where it has none.
 func portsOf(backend *provider.Backend, listeners []provider.Listener) []int32 {
 	ports := make([]int32, len(listeners))
 	for i, listener := range listeners {
@@ -85,8 +89,9 @@ func fixedPort(listener provider.Listener) int32 {
 	return int32(port)
 }
 
-// portsWithoutBackends lets a listener's own port stand in for one that only a
-// backend could tell. A Service that has no node port keeps its 0.
+// portsWithoutBackends returns the backend ports as far as the spec alone gives them. Where
+// the port depends on the backend, it uses the listener's own port. For a real Service with no
+// node port, it returns 0.
 func portsWithoutBackends(spec provider.Spec) []int32 {
 	ports := make([]int32, len(spec.Listeners))
 	for i, listener := range spec.Listeners {

@@ -18,35 +18,35 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// ReasonImplementedElsewhere is why a binding is not Accepted when the cloud
-// leaves its balancer to another controller.
+// ReasonImplementedElsewhere is the reason for Accepted=False when the cloud leaves the
+// binding's balancer to another controller.
 const ReasonImplementedElsewhere = "ImplementedElsewhere"
 
-// Provider runs load balancers in one cloud, and answers for its instances.
+// Provider runs load balancers in one cloud, and looks up that cloud's instances.
 type Provider struct {
 	name        string
 	clusterName string
 	traits      traits
-	host        *host
-	session     *session
+	hostCluster *hostCluster
+	connector   *connector
 	throttle    *throttle
-	nodeSets    *nodeSets
-	memory      memory
+	nodeSets    *nodeSetCache
+	states      stateStore
 	stop        context.CancelFunc
 	changed     atomic.Pointer[func(provider.Ref)]
 }
 
 var _ provider.Provider = (*Provider)(nil)
 
-// New fails if the cloud is unknown, its file is unreadable or it has no load
-// balancers. A cloud that cannot be set up for another reason may only be out of
-// reach, so that is retried in the background and fails calls meanwhile.
+// New fails if the cloud is unknown, its configuration file is unreadable, or it does not
+// support load balancers. Any other setup failure may be a temporary outage, so setup is
+// retried in the background and calls fail until it succeeds.
 func New(config Config, cluster Cluster) (*Provider, error) {
 	if errs := config.Validate(field.NewPath("cloud")); len(errs) > 0 {
 		return nil, errs.ToAggregate()
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	host, err := newHost(cluster.Host, ctx.Done())
+	hostCluster, err := newHostCluster(cluster.Host, ctx.Done())
 	if err != nil {
 		stop()
 		return nil, err
@@ -57,22 +57,22 @@ func New(config Config, cluster Cluster) (*Provider, error) {
 		name:        config.Name,
 		clusterName: cluster.Name,
 		traits:      traits,
-		host:        host,
+		hostCluster: hostCluster,
 		throttle:    newThrottle(cmp.Or(config.Concurrency, defaultConcurrency), config.CallsPerSecond, config.Burst),
-		nodeSets:    newNodeSets(host, traits),
+		nodeSets:    newNodeSetCache(hostCluster, traits),
 		stop:        stop,
 	}
-	if p.session, err = openSession(ctx, config, host, p.resync); err != nil {
+	if p.connector, err = startConnector(ctx, config, hostCluster, p.resync); err != nil {
 		stop()
 		return nil, err
 	}
 	return p, nil
 }
 
-// Close stops whatever the cloud runs in the background. Balancers stay.
+// Close stops whatever the cloud runs in the background. It deletes no balancer.
 func (p *Provider) Close() error {
 	p.stop()
-	p.host.informers.Shutdown()
+	p.hostCluster.informers.Shutdown()
 	return nil
 }
 
@@ -98,7 +98,7 @@ func (p *Provider) Check(_ context.Context, spec provider.Spec) error {
 
 // Get asks the cloud for the balancer.
 func (p *Provider) Get(ctx context.Context, balancer provider.Balancer) (provider.Status, error) {
-	cloud, err := p.session.get(ctx)
+	cloud, err := p.connector.get(ctx)
 	if err != nil {
 		return provider.Status{}, err
 	}
@@ -116,15 +116,15 @@ func (p *Provider) Get(ctx context.Context, balancer provider.Balancer) (provide
 	case errors.Is(err, cloudprovider.ImplementedElsewhere), err == nil && !exists:
 		return provider.Status{}, provider.ErrNotFound
 	case err != nil:
-		return provider.Status{}, translate("get", err)
+		return provider.Status{}, providerError("get", err)
 	}
 	return provider.Status{Name: cloud.balancers.GetLoadBalancerName(ctx, p.clusterName, service), Ingress: ingressOf(status)}, nil
 }
 
-// Delete does not ask first whether the balancer exists: parts of it may, though
-// the cloud says no.
+// Delete does not check first whether the balancer exists, because parts of it may remain even
+// when GetLoadBalancer finds nothing.
 func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error {
-	cloud, err := p.session.get(ctx)
+	cloud, err := p.connector.get(ctx)
 	if err != nil {
 		return err
 	}
@@ -132,29 +132,30 @@ func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error
 	if err != nil {
 		return err
 	}
-	held := p.memory.of(fencing.TermFrom(ctx), balancer.ID)
-	held.fillStatus(service)
-	held.spec = nil
-	for _, form := range p.traits.forms(service) {
+	state := p.states.get(fencing.TermFrom(ctx), balancer.ID)
+	state.fillStatus(service)
+	state.spec = nil
+	for _, variant := range p.traits.servicesToDelete(service) {
 		call := Call{
 			Request:   provider.Request{Balancer: balancer},
-			CloudName: cloud.balancers.GetLoadBalancerName(ctx, p.clusterName, form),
-			Service:   form,
+			CloudName: cloud.balancers.GetLoadBalancerName(ctx, p.clusterName, variant),
+			Service:   variant,
 		}
 		err := p.throttle.do(ctx, func() error {
 			return cloud.guard.Delete(ctx, call, func() error {
-				return cloud.balancers.EnsureLoadBalancerDeleted(ctx, p.clusterName, form)
+				return cloud.balancers.EnsureLoadBalancerDeleted(ctx, p.clusterName, variant)
 			})
 		})
 		if err != nil && !errors.Is(err, cloudprovider.ImplementedElsewhere) {
-			return translate("delete", err)
+			return providerError("delete", err)
 		}
 	}
-	p.memory.forget(balancer.ID)
+	p.states.forget(balancer.ID)
 	return nil
 }
 
-func translate(verb string, err error) error {
+// providerError converts a cloud's error to the provider contract.
+func providerError(verb string, err error) error {
 	if retry, ok := errors.AsType[*api.RetryError](err); ok {
 		return &provider.RetryError{After: retry.RetryAfter(), Message: err.Error()}
 	}

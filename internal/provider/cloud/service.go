@@ -19,12 +19,13 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// nameSuffix has a dot, which no real Service's name may. Some clouds write to the
-// Service that they are given, and must not hit a namesake of the binding.
+// nameSuffix ends the name of the Service that is built for a binding. It contains a dot,
+// which a real Service's name cannot. Some clouds write to the Service that they are given,
+// and must not change a real Service with the binding's name.
 const nameSuffix = ".lbbinding"
 
-// SpecHash is the ServiceOrigin.SpecHash of a Service. It covers the spec and the
-// annotations, but for kubectl's record of the last apply.
+// SpecHash returns the ServiceOrigin.SpecHash of a Service. It covers the spec and all
+// annotations except kubectl's last-applied-configuration.
 func SpecHash(service *corev1.Service) string {
 	hash := sha256.New()
 	// The generated encoder is deterministic, and has no failing path for this type.
@@ -38,8 +39,8 @@ func SpecHash(service *corev1.Service) string {
 	return hex.EncodeToString(hash.Sum(nil)[:16])
 }
 
-// service returns the Service that the cloud is to see, as a copy that it may
-// change. ports holds each listener's backend port, or is nil if that is unknown.
+// service returns the Service to pass to the cloud, as a copy that the cloud may change. ports
+// has each listener's backend port, or is nil if those are unknown.
 func (p *Provider) service(ctx context.Context, balancer provider.Balancer, ports []int32) (*corev1.Service, error) {
 	if ports == nil {
 		ports = portsWithoutBackends(balancer.Spec)
@@ -52,17 +53,18 @@ func (p *Provider) service(ctx context.Context, balancer provider.Balancer, port
 	}
 
 	matches := false
-	actual, err := p.host.service(ctx, balancer.Namespace, origin.Name, func(s *corev1.Service) bool {
-		matches = isOrigin(s, origin)
+	actual, err := p.hostCluster.service(ctx, balancer.Namespace, origin.Name, func(s *corev1.Service) bool {
+		matches = matchesOrigin(s, origin)
 		return matches
 	})
 	if err != nil {
 		return nil, err
 	}
-	if matches || actual != nil && isOrigin(actual, origin) {
+	if matches || actual != nil && matchesOrigin(actual, origin) {
 		return actual.DeepCopy(), nil
 	}
-	// The Service has moved on or gone, so the binding alone tells what was applied.
+	// The Service was edited or deleted after the binding was made from it, so rebuild the
+	// earlier version from the binding.
 	service := buildService(balancer.Spec, ports)
 	service.Namespace, service.Name, service.UID = balancer.Namespace, origin.Name, origin.UID
 	if actual != nil && actual.UID == origin.UID {
@@ -72,11 +74,14 @@ func (p *Provider) service(ctx context.Context, balancer provider.Balancer, port
 	return service, nil
 }
 
-func isOrigin(service *corev1.Service, origin *v1alpha1.ServiceOrigin) bool {
+// matchesOrigin reports whether this is the version of the Service that the binding was made
+// from.
+func matchesOrigin(service *corev1.Service, origin *v1alpha1.ServiceOrigin) bool {
 	return service.UID == origin.UID && SpecHash(service) == origin.SpecHash
 }
 
-// buildService fills in the defaults that kube-apiserver would, since clouds count on them.
+// buildService builds a Service from a spec. It sets kube-apiserver's defaults, because clouds
+// rely on them.
 func buildService(spec provider.Spec, ports []int32) *corev1.Service {
 	origin := ptr.Deref(spec.Service, v1alpha1.ServiceOrigin{})
 	service := &corev1.Service{

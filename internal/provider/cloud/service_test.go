@@ -67,10 +67,11 @@ func webService() *corev1.Service {
 	}
 }
 
-// standFor makes the request that of a binding made from origin, on a host that has objects.
-func (f *fixture) standFor(origin *corev1.Service, objects ...runtime.Object) {
-	h := f.provider.host
-	h.present, h.client = true, fake.NewClientset(objects...)
+// useService turns the request into that of a binding made from origin, in a host cluster that
+// contains objects.
+func (f *fixture) useService(origin *corev1.Service, objects ...runtime.Object) {
+	h := f.provider.hostCluster
+	h.exists, h.client = true, fake.NewClientset(objects...)
 	h.informers = informers.NewSharedInformerFactory(h.client, 0)
 	f.request.Spec = provider.Spec{
 		Listeners: []provider.Listener{{Port: 80, Protocol: v1alpha1.ProtocolTCP, TargetPort: new(intstr.FromInt32(30080))}},
@@ -82,20 +83,20 @@ func TestTheCloudSeesTheRealServiceAndNodes(t *testing.T) {
 	f := newFixture(t, Config{})
 	node := buildNode(&f.request.Backends[0])
 	node.Labels["pool"] = "spot"
-	f.standFor(webService(), webService(), node)
+	f.useService(webService(), webService(), node)
 	f.editBackend(func(b *provider.Backend) { b.Node = true })
 	f.ensure()
 	expect(t, "spec", webService().Spec, f.balancer().Service.Spec)
 	expect(t, "labels", node.Labels, f.balancer().Nodes[0].Labels)
 }
 
-func TestAServiceThatMovedOnIsRebuiltFromItsBinding(t *testing.T) {
-	edited, namesake := webService(), webService()
-	edited.Spec.Ports[0].Port, namesake.UID = 81, "another"
-	for name, objects := range map[string][]runtime.Object{"gone": nil, "edited": {edited}, "replaced": {namesake}} {
+func TestAChangedOrDeletedServiceIsRebuiltFromItsBinding(t *testing.T) {
+	edited, recreated := webService(), webService()
+	edited.Spec.Ports[0].Port, recreated.UID = 81, "another"
+	for name, objects := range map[string][]runtime.Object{"gone": nil, "edited": {edited}, "replaced": {recreated}} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t, Config{})
-			f.standFor(webService(), objects...)
+			f.useService(webService(), objects...)
 			_, err := f.provider.Ensure(t.Context(), f.request)
 			if _, ok := errors.AsType[*provider.RetryError](err); !ok {
 				t.Errorf("got %v, want one wait for the newer spec", err)
@@ -113,7 +114,7 @@ func TestAServiceThatIsBeingDeletedIsNotEnsured(t *testing.T) {
 	f := newFixture(t, Config{})
 	service := webService()
 	service.DeletionTimestamp = new(metav1.Now())
-	f.standFor(service, service)
+	f.useService(service, service)
 	_, err := f.provider.Ensure(t.Context(), f.request)
 	if _, ok := errors.AsType[*provider.RetryError](err); !ok {
 		t.Errorf("got %v, want to be told to wait", err)

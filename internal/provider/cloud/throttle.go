@@ -23,8 +23,8 @@ func newThrottle(concurrency int, callsPerSecond float64, burst int) *throttle {
 	return &throttle{slots: make(chan struct{}, concurrency), limiter: rate.NewLimiter(limit, max(burst, 1))}
 }
 
-// do runs call in its turn. The slot comes first, because tokens gathered while
-// waiting for one would be spent in a burst.
+// do runs call once both limits allow it. It takes the concurrency slot before the rate token:
+// calls that queued for a slot with their tokens already taken could all start in one burst.
 func (t *throttle) do(ctx context.Context, call func() error) error {
 	select {
 	case t.slots <- struct{}{}:
@@ -36,4 +36,13 @@ func (t *throttle) do(ctx context.Context, call func() error) error {
 		return &provider.RetryError{After: time.Second, Message: "waiting for a turn under the provider's rate limit"}
 	}
 	return call()
+}
+
+// throttled is throttle.do for a call that returns a value.
+func throttled[T any](ctx context.Context, t *throttle, call func() (T, error)) (value T, err error) {
+	err = t.do(ctx, func() (err error) {
+		value, err = call()
+		return err
+	})
+	return value, err
 }

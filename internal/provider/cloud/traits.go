@@ -8,25 +8,26 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// traits are the limits of a cloud that its interface gives no way to ask about.
-// Knowing one turns a silent loss, or an error retried for ever, into a refusal.
+// traits are a cloud's known limits, which the cloudprovider interface cannot report. With
+// them an unsupported spec is refused, instead of being ignored or retried for ever.
 type traits struct {
 	needsProviderID bool
 	check           func(provider.Spec) error
 	checkChange     func(previous, next provider.Spec) error
 
-	// forms lists the Services that must be deleted for nothing of this one to be left.
-	forms func(*corev1.Service) []*corev1.Service
+	// servicesToDelete returns the Services to pass to EnsureLoadBalancerDeleted, so that
+	// nothing of the balancer remains.
+	servicesToDelete func(*corev1.Service) []*corev1.Service
 }
 
 func traitsOf(name string) traits {
 	if name == "aws" {
-		return traits{needsProviderID: true, check: checkAWS, checkChange: checkAWSChange, forms: awsForms}
+		return traits{needsProviderID: true, check: checkAWS, checkChange: checkAWSChange, servicesToDelete: awsServicesToDelete}
 	}
 	return traits{
-		check:       func(provider.Spec) error { return nil },
-		checkChange: func(_, _ provider.Spec) error { return nil },
-		forms:       func(service *corev1.Service) []*corev1.Service { return []*corev1.Service{service} },
+		check:            func(provider.Spec) error { return nil },
+		checkChange:      func(_, _ provider.Spec) error { return nil },
+		servicesToDelete: func(service *corev1.Service) []*corev1.Service { return []*corev1.Service{service} },
 	}
 }
 
@@ -35,8 +36,8 @@ const (
 	awsTypeNLB = "nlb"
 )
 
-// awsKind names what the type annotation makes, or is empty if it leaves the
-// balancer to another controller.
+// awsKind returns the kind of balancer that the type annotation selects: "network", "classic",
+// or "" if another controller is to create it.
 func awsKind(spec provider.Spec) string {
 	switch spec.Parameters[awsTypeKey] {
 	case awsTypeNLB:
@@ -75,14 +76,15 @@ func checkAWS(spec provider.Spec) error {
 
 func checkAWSChange(previous, next provider.Spec) error {
 	if kind := awsKind(previous); kind != awsKind(next) {
-		return provider.Unsupported("spec.parameters[%s]: aws cannot change the type of a %s balancer; restore the value, or delete and create anew", awsTypeKey, kind)
+		return provider.Unsupported("spec.parameters[%s]: aws cannot change the type of a %s balancer; restore the value, or delete the binding and create it again", awsTypeKey, kind)
 	}
 	return nil
 }
 
-// awsForms gives both kinds of balancer. AWS looks only for the kind that the
-// annotation names, and a failed call under an earlier value may have made the other.
-func awsForms(service *corev1.Service) []*corev1.Service {
+// awsServicesToDelete returns one Service for each kind of balancer. AWS deletes only the kind
+// that the annotation names, and a failed call with an earlier value of the annotation may
+// have created the other kind.
+func awsServicesToDelete(service *corev1.Service) []*corev1.Service {
 	network, classic := service.DeepCopy(), service.DeepCopy()
 	metav1.SetMetaDataAnnotation(&network.ObjectMeta, awsTypeKey, awsTypeNLB)
 	delete(classic.Annotations, awsTypeKey)

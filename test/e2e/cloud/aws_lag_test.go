@@ -32,7 +32,8 @@ type laggingReads struct {
 	answers map[string][]byte
 }
 
-// after has the reads repeat their earlier answers, for readLag after each such write.
+// after makes the read actions return their earlier answers for readLag after each write
+// action.
 func (l *laggingReads) after(write string, reads ...string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -40,7 +41,7 @@ func (l *laggingReads) after(write string, reads ...string) {
 }
 
 func (l *laggingReads) RoundTrip(r *http.Request) (*http.Response, error) {
-	// The test's own requests see the truth.
+	// Only the server's requests lag, not the test's own.
 	if !strings.Contains(r.UserAgent(), "aws-sdk-go") {
 		return http.DefaultTransport.RoundTrip(r)
 	}

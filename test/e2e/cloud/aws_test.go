@@ -30,7 +30,8 @@ func TestCloudAWSFollowsPeersAndLeavesNothing(t *testing.T) {
 	binding := newBinding("db")
 	binding.Spec.Parameters = map[string]string{typeKey: "nlb"}
 	binding.Spec.DrainTimeoutSeconds = new(int32(1))
-	// Only one peer will have a lease, and by default the loss of all such is taken for our own fault.
+	// Only one peer will have a lease. By default, when every leased peer is lost, the server
+	// suspects its own connectivity and keeps them as backends.
 	binding.Spec.OnLivenessLoss = v1alpha1.LivenessLossRemoveBackends
 	s.createBinding(t, binding)
 	ingress := s.awaitBinding(t, "db", "Ready=True/Ready").Status.Ingress

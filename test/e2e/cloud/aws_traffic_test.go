@@ -49,7 +49,7 @@ func TestCloudAWSTrafficMatchesStatus(t *testing.T) {
 		{"BalancerWithAnotherScheme", balancerWithAnotherScheme},
 		{"IPv6SourceRanges", ipv6SourceRanges},
 		{"ClassicBalancer", classicBalancer},
-		{"TheManualsExample", theManualsExample},
+		{"ExampleInTheDocs", exampleInTheDocs},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			test.run(awsCase{T: t, server: s, aws: aws, app: strings.ToLower(test.name), port: int32(6000 + 10*i)})
@@ -61,12 +61,12 @@ func TestCloudAWSTrafficMatchesStatus(t *testing.T) {
 func TestCloudAWSRestoresRulesDuringASlowDelete(t *testing.T) {
 	t.Parallel()
 	aws := startMoto(t)
-	held := make(chan struct{})
-	release := sync.OnceFunc(func() { close(held) })
+	released := make(chan struct{})
+	release := sync.OnceFunc(func() { close(released) })
 	defer release()
 	aws.intercept(func(action string, _ *http.Request) {
 		if action == "DeleteSecurityGroup" {
-			<-held
+			<-released
 		}
 	})
 	c := awsCase{T: t, server: startWithoutResync(t, aws.serverOptions(t, "NLBSecurityGroupMode = Managed")), aws: aws, app: "db", port: 5432}
@@ -143,7 +143,8 @@ func (c awsCase) drain(suffix string) {
 	c.patchPeer(c.T, c.name(suffix), `{"spec": {"drain": true}}`)
 }
 
-// addBinding creates a network balancer on port 80 for the office, after edit if that is not nil.
+// addBinding creates a binding for a network balancer on port 80 that admits the office range.
+// edit, if not nil, changes the spec first.
 func (c awsCase) addBinding(suffix string, edit func(*v1alpha1.LBBindingSpec)) string {
 	c.Helper()
 	binding := newBinding(c.name(suffix))
@@ -374,7 +375,7 @@ func classicBalancer(c awsCase) {
 	c.awaitMessage(name, "Accepted=False/Unsupported", internalKey)
 }
 
-func theManualsExample(c awsCase) {
+func exampleInTheDocs(c awsCase) {
 	page, err := os.ReadFile(filepath.Join(framework.Root(c.T), "docs", "cloud.md"))
 	framework.Must(c.T, err)
 	_, example, _ := strings.Cut(string(page), "```yaml\n")

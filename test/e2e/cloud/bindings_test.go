@@ -112,7 +112,7 @@ func TestCloudBalancersBelongToOneInstallAndSurviveItsStorage(t *testing.T) {
 	}
 }
 
-func TestCloudShowsWhatItIsDoingAndWhatItCannotDo(t *testing.T) {
+func TestCloudReportsProgressRefusalsAndErrors(t *testing.T) {
 	t.Parallel()
 	const service = "db.lbbinding"
 	c := startCloud(t)

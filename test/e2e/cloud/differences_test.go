@@ -19,19 +19,20 @@ import (
 )
 
 // testDifferences asserts both sides of each row of the table in docs/loadbalancer-services.md.
-func testDifferences(t *testing.T, p *pair) {
+func testDifferences(t *testing.T, p *clusterPair) {
 	p.both(t, func(t *testing.T, c cluster) {
 		c.createNode(t, newNode(1))
 		c.createNode(t, newNode(2))
 	})
-	settled := func(t *testing.T, name string) {
+	createAndAwait := func(t *testing.T, name string) {
 		p.both(t, func(t *testing.T, c cluster) {
 			c.createService(t, newService(name))
 			c.awaitAddress(t, name)
 			c.cloud.awaitNodes(t, name, "node-1", "node-2")
 		})
 	}
-	// onlyOurs waits for our balancer to pass a check that upstream's goes on failing.
+	// onlyOurs waits until our balancer passes the check, and then asserts that upstream's
+	// keeps failing it.
 	onlyOurs := func(t *testing.T, name string, check func(recordingcloud.Balancer) bool) {
 		t.Helper()
 		passes := func(c cluster) bool {
@@ -59,7 +60,7 @@ func testDifferences(t *testing.T, p *pair) {
 	}
 	provisioning := api.NewRetryError("provisioning", 100*time.Millisecond)
 
-	settled(t, "web")
+	createAndAwait(t, "web")
 	t.Run("a Node's address", func(t *testing.T) {
 		p.both(t, func(t *testing.T, c cluster) {
 			c.patchNode(t, "node-1", `{"status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.101"}]}}`, "status")
@@ -99,7 +100,7 @@ func testDifferences(t *testing.T, p *pair) {
 	t.Run("RetryError on ensure and delete", func(t *testing.T) {
 		for name, verb := range map[string]recordingcloud.Verb{"slow-start": recordingcloud.Ensure, "slow-end": recordingcloud.Delete} {
 			p.both(t, func(t *testing.T, c cluster) { failOnce(t, c, name, verb, provisioning) })
-			settled(t, name)
+			createAndAwait(t, name)
 			p.both(t, func(t *testing.T, c cluster) { c.deleteService(t, name) })
 			p.upstream.awaitEvent(t, name, "SyncLoadBalancerFailed")
 			p.ours.awaitEvent(t, name, "DeletedLoadBalancer")
@@ -118,7 +119,7 @@ func testDifferences(t *testing.T, p *pair) {
 		expectEvent(t, p.ours, "other", "SyncLoadBalancerFailed", false)
 	})
 	t.Run("deleting what Get does not find", func(t *testing.T) {
-		settled(t, "half")
+		createAndAwait(t, "half")
 		p.both(t, func(t *testing.T, c cluster) {
 			c.cloud.Lose(c.cloud.awaitNodes(t, "half", "node-1", "node-2").Name)
 			c.deleteService(t, "half")
@@ -127,7 +128,7 @@ func testDifferences(t *testing.T, p *pair) {
 		deleted := func(c cluster) bool { return c.cloud.count(recordingcloud.Delete, "half") > 0 }
 		framework.Must(t, same([]bool{false, true}, []bool{deleted(p.upstream), deleted(p.ours)}))
 	})
-	t.Run("a Service that no binding can hold", func(t *testing.T) {
+	t.Run("a Service that cannot be converted to a binding", func(t *testing.T) {
 		service := newService("typo")
 		service.Spec.LoadBalancerIP = "lb.example.com"
 		p.both(t, func(t *testing.T, c cluster) { c.createService(t, service) })

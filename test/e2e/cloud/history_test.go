@@ -19,14 +19,15 @@ const (
 	autoscalerTaint = `{"spec": {"taints": [{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]}}`
 )
 
-// history draws steps that any cluster can take, and keeps track of what they leave.
+// history generates random steps that can be applied to any cluster, and tracks the Services
+// and Nodes that should exist afterwards.
 type history struct {
 	random   *rand.Rand
 	services map[string]bool
 	nodes    map[string]*nodeState
 }
 
-type nodeState struct{ excluded, tainted, identified bool }
+type nodeState struct{ excluded, tainted, hasProviderID bool }
 
 type step func(*testing.T, cluster)
 
@@ -48,7 +49,7 @@ func (h *history) nodeStep(n int) step {
 	}
 	switch state, choice := h.nodes[node.Name], h.random.IntN(6); {
 	case state == nil:
-		h.nodes[node.Name] = &nodeState{identified: choice > 1}
+		h.nodes[node.Name] = &nodeState{hasProviderID: choice > 1}
 		if choice <= 1 {
 			node.Spec.ProviderID = ""
 		}
@@ -65,16 +66,16 @@ func (h *history) nodeStep(n int) step {
 			return patch(autoscalerTaint)
 		}
 		return patch(`{"spec": {"taints": null}}`)
-	case !state.identified:
-		state.identified = true
+	case !state.hasProviderID:
+		state.hasProviderID = true
 		return patch(fmt.Sprintf(`{"spec": {"providerID": %q}}`, node.Spec.ProviderID))
 	default:
 		return patch(fmt.Sprintf(`{"status": {"conditions": [{"type": "Ready", "status": %q}]}}`, []string{"True", "False"}[choice%2]), "status")
 	}
 }
 
-// serviceStep leaves node ports to the clusters. kube-apiserver leaks one that an
-// update asked for by number if that update loses a race, and then refuses the retry.
+// serviceStep lets each cluster allocate its own node ports. If an update asks for a specific
+// one and then loses a race, kube-apiserver leaks the port and refuses the retry.
 func (h *history) serviceStep(name string) step {
 	n := h.random.IntN(4)
 	if !h.services[name] {

@@ -160,8 +160,8 @@ func (s server) heartbeat(t *testing.T, peer string, state v1alpha1.LeaseState) 
 	return err
 }
 
-// has checks a condition that is written as Type=Status/Reason.
-func has(conditions []metav1.Condition, generation int64, want string) error {
+// hasCondition checks for a condition that is written as Type=Status/Reason.
+func hasCondition(conditions []metav1.Condition, generation int64, want string) error {
 	kind, _, _ := strings.Cut(want, "=")
 	if c := meta.FindStatusCondition(conditions, kind); c == nil || c.ObservedGeneration != generation || fmt.Sprintf("%s=%s/%s", kind, c.Status, c.Reason) != want {
 		return fmt.Errorf("generation %d has conditions %+v", generation, conditions)
@@ -175,7 +175,7 @@ func (s server) awaitBinding(t *testing.T, name, condition string) (binding *v1a
 		if binding, err = s.Peering.LBBindings(namespace).Get(t.Context(), name, metav1.GetOptions{}); err != nil {
 			return err
 		}
-		return has(binding.Status.Conditions, binding.Generation, condition)
+		return hasCondition(binding.Status.Conditions, binding.Generation, condition)
 	})
 	return binding
 }
@@ -187,7 +187,7 @@ func (s server) awaitPeer(t *testing.T, name, condition string) {
 		if err != nil {
 			return err
 		}
-		return has(peer.Status.Conditions, peer.Generation, condition)
+		return hasCondition(peer.Status.Conditions, peer.Generation, condition)
 	})
 }
 

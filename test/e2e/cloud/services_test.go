@@ -24,7 +24,7 @@ import (
 
 const class = "example.com/peer"
 
-func classed(name string) *corev1.Service {
+func newServiceWithClass(name string) *corev1.Service {
 	service := newService(name)
 	service.Spec.LoadBalancerClass = new(class)
 	return service
@@ -33,7 +33,7 @@ func classed(name string) *corev1.Service {
 func TestCloudServesServicesAndNodes(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t)
-	// First, or a balancer might be made without it and have Events of its own for that.
+	// Create the Node first. A balancer that is created without a Node gets extra Events.
 	c.createNode(t, newNode(1))
 	s := c.cloud.startServer(t, framework.ServerOptions{Kube: c.KubeAPIServer, Flags: []string{"--load-balancer-class=" + class}})
 
@@ -47,7 +47,7 @@ func TestCloudServesServicesAndNodes(t *testing.T) {
 			return nil
 		})
 		defer c.cloud.Intercept(nil)
-		service := c.createService(t, classed("web"))
+		service := c.createService(t, newServiceWithClass("web"))
 		c.awaitAddress(t, "web")
 		if binding := s.awaitBinding(t, "service-web", "Ready=True/Ready"); !metav1.IsControlledBy(binding, service) {
 			t.Errorf("the binding's owners are %+v", binding.OwnerReferences)
@@ -62,12 +62,12 @@ func TestCloudServesServicesAndNodes(t *testing.T) {
 	})
 
 	t.Run("a new UID or type cleans up", func(t *testing.T) {
-		c.createService(t, classed("shop"))
+		c.createService(t, newServiceWithClass("shop"))
 		first := c.awaitAddress(t, "shop")
 		s.Freeze(t)
 		c.editService(t, "shop", func(s *corev1.Service) { s.Finalizers = nil })
 		c.deleteService(t, "shop")
-		c.createService(t, classed("shop"))
+		c.createService(t, newServiceWithClass("shop"))
 		s.Resume(t)
 		if c.awaitAddress(t, "shop") == first {
 			t.Error("the new Service has the old one's balancer")
@@ -78,8 +78,8 @@ func TestCloudServesServicesAndNodes(t *testing.T) {
 		framework.Must(t, errors.Join(err, same(nil, service.Finalizers), same(0, len(c.cloud.Balancers()))))
 	})
 
-	t.Run("claiming a Service gives no identity", func(t *testing.T) {
-		service := c.createService(t, classed("bank"))
+	t.Run("a binding cannot impersonate a Service", func(t *testing.T) {
+		service := c.createService(t, newServiceWithClass("bank"))
 		address := c.awaitAddress(t, "bank")
 		impostor := newBinding("impostor")
 		impostor.OwnerReferences = s.awaitBinding(t, "service-bank", "Ready=True/Ready").OwnerReferences
@@ -103,7 +103,7 @@ func TestCloudServesServicesAndNodes(t *testing.T) {
 		binding.Spec.Ports[0].TargetPort = new(intstr.FromInt32(443))
 		for n := 2; n <= 3; n++ {
 			node := newNode(n)
-			node.Labels, node.Finalizers = binding.Spec.NodeSelector.MatchLabels, []string{"example.com/hold"}
+			node.Labels, node.Finalizers = binding.Spec.NodeSelector.MatchLabels, []string{"example.com/keep"}
 			c.createNode(t, node)
 		}
 		s.createBinding(t, binding)

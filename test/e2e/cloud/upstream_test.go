@@ -18,14 +18,14 @@ import (
 
 var seeds = flag.Uint64("seeds", 3, "how many random histories to compare with the service controller")
 
-// pair is Kubernetes' service controller and ours, each with a cluster of its own.
-type pair struct {
+// clusterPair is Kubernetes' service controller and ours, each with a cluster of its own.
+type clusterPair struct {
 	upstream, ours  cluster
 	server          server
 	restartUpstream func()
 }
 
-func (p *pair) both(t *testing.T, step step) {
+func (p *clusterPair) both(t *testing.T, step step) {
 	t.Helper()
 	step(t, p.upstream)
 	step(t, p.ours)
@@ -33,7 +33,7 @@ func (p *pair) both(t *testing.T, step step) {
 
 func TestCloudMatchesTheServiceController(t *testing.T) {
 	t.Parallel()
-	p := &pair{upstream: startCluster(t), ours: startCluster(t)}
+	p := &clusterPair{upstream: startCluster(t), ours: startCluster(t)}
 	p.server = p.ours.cloud.startServer(t, framework.ServerOptions{
 		Kube: p.ours.KubeAPIServer, Flags: []string{"--handle-unclassed-services=true", "--cluster-name=prod"},
 	})
@@ -63,7 +63,8 @@ func TestCloudMatchesTheServiceController(t *testing.T) {
 	testDifferences(t, p)
 }
 
-// outcome is what became of a Service, less what differs between clusters by chance.
+// outcome is the final state of a Service, without the values that each cluster allocates at
+// random.
 type outcome struct {
 	Finalizers []string
 	Status     corev1.LoadBalancerStatus
@@ -74,10 +75,10 @@ type outcome struct {
 	ProviderIDs map[string]string
 }
 
-func (p *pair) awaitAgreement(t *testing.T, h *history) {
+func (p *clusterPair) awaitAgreement(t *testing.T, h *history) {
 	t.Helper()
-	// Ours gets no help. The service controller misses taints, and Nodes that change
-	// while it makes a balancer, and only a restart makes up for that.
+	// Only Kubernetes' controller is restarted. It misses taints, and Nodes that change while
+	// it creates a balancer, until it restarts.
 	var ours map[string]outcome
 	framework.Eventually(t, "our side to settle", func() (err error) {
 		ours, err = p.ours.outcomes(t, h)
@@ -122,7 +123,7 @@ func (c cluster) outcomes(t *testing.T, h *history) (map[string]outcome, error) 
 			var lacking error
 			for _, node := range balancer.Nodes {
 				out.ProviderIDs[node.Name] = node.Spec.ProviderID
-				if state := h.nodes[node.Name]; state != nil && state.identified != (node.Spec.ProviderID != "") {
+				if state := h.nodes[node.Name]; state != nil && state.hasProviderID != (node.Spec.ProviderID != "") {
 					lacking = fmt.Errorf("%s has an old provider ID", node.Name)
 				}
 			}

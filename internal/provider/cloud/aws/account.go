@@ -27,8 +27,8 @@ const requestTimeout = 30 * time.Second
 // regionInZone matches the us-west-2 of us-west-2a and of us-west-2-lax-1a.
 var regionInZone = regexp.MustCompile(`^\D+\d+`)
 
-// account holds the guard's clients. Upstream does not share its own, so these
-// take their region, role and endpoints from the same file.
+// account has the guard's AWS clients. Upstream does not export its own, so these take their
+// region, role and endpoints from the same configuration file.
 type account struct {
 	config config.CloudConfig
 	ec2    *ec2.Client
@@ -52,7 +52,8 @@ func openAccount(ctx context.Context, file io.Reader) (*account, error) {
 		return nil, fmt.Errorf("load the AWS SDK's configuration: %w", err)
 	}
 
-	// As in upstream, the zone wins over the region, and both over the instance's metadata.
+	// As in upstream, the region comes from Zone, or else from Region, or else from the
+	// instance metadata service.
 	global := &a.config.Global
 	region := regionInZone.FindString(global.Zone)
 	if region == "" {

@@ -45,7 +45,7 @@ type balancer struct {
 	classicTargets sets.Set[string]
 }
 
-// balancer returns nil if there is none.
+// balancer reads the call's balancer from AWS. It returns nil if there is none.
 func (a *account) balancer(ctx context.Context, call cloud.Call) (*balancer, error) {
 	if isNetwork(call.Service) {
 		return a.networkBalancer(ctx, call.CloudName)
@@ -53,7 +53,8 @@ func (a *account) balancer(ctx context.Context, call cloud.Call) (*balancer, err
 	return a.classicBalancer(ctx, call.CloudName)
 }
 
-// appliedBalancer is for after a successful call. AWS may take a moment to list a new balancer.
+// appliedBalancer reads the balancer after a successful call. AWS may take a moment to list a
+// new balancer, so a missing one is a RetryError.
 func (a *account) appliedBalancer(ctx context.Context, call cloud.Call) (*balancer, error) {
 	found, err := a.balancer(ctx, call)
 	if err == nil && found == nil {
@@ -105,7 +106,7 @@ type instance struct {
 	securityGroups []string
 }
 
-// instances returns those that exist, by ID.
+// instances describes the instances with these IDs. It leaves out those that do not exist.
 func (a *account) instances(ctx context.Context, ids sets.Set[string]) (map[string]instance, error) {
 	found := map[string]instance{}
 	for chunk := range slices.Chunk(sets.List(ids), idsPerRequest) {

@@ -15,12 +15,12 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
 )
 
-// result is what AWS holds after a call.
-type result struct {
+// observedState is what the guard reads back from AWS after a call.
+type observedState struct {
 	balancer *balancer
 	// targets are the IDs of the registered instances.
 	targets sets.Set[string]
-	// instances are those of the call's nodes, by ID.
+	// instances has the instance of each of the call's Nodes, by ID.
 	instances map[string]instance
 
 	// These are set only for a network balancer.
@@ -28,8 +28,8 @@ type result struct {
 	rules     []rule
 }
 
-// unused says why a node gets no traffic, by its provider ID.
-func (a *account) unused(call cloud.Call, state *result) map[string]string {
+// unusedNodes maps the provider ID of each Node that gets no traffic to the reason.
+func (a *account) unusedNodes(call cloud.Call, state *observedState) map[string]string {
 	unused := map[string]string{}
 	for _, node := range call.Nodes {
 		id, err := instanceID(node)
@@ -58,14 +58,14 @@ func (a *account) whyNotRegistered(call cloud.Call, id string) string {
 }
 
 // problems lists how the balancer differs from its spec, the most harmful first.
-func (a *account) problems(call cloud.Call, ranges sourceRanges, state *result) []string {
+func (a *account) problems(call cloud.Call, ranges sourceRanges, state *observedState) []string {
 	var problems []string
 	if actual, wanted := state.balancer.scheme, schemeOf(call.Service.Annotations); actual != wanted {
 		problems = append(problems, fmt.Sprintf("spec.parameters[%s]: the balancer is %s, and aws cannot make it %s; change the value, or delete the binding and create it again",
 			upstream.ServiceAnnotationLoadBalancerInternal, actual, wanted))
 	}
 	if isNetwork(call.Service) {
-		if problem := a.exposure(call, ranges, state); problem != "" {
+		if problem := a.sourceRangeProblem(call, ranges, state); problem != "" {
 			problems = append(problems, "spec.sourceRanges: "+problem)
 		}
 	}
@@ -84,10 +84,10 @@ func (a *account) problems(call cloud.Call, ranges sourceRanges, state *result) 
 	return problems
 }
 
-// exposure tells whether more clients can reach the backends than the spec names.
-// A network balancer passes the client's address on, so the instances' security
-// group is what filters.
-func (a *account) exposure(call cloud.Call, ranges sourceRanges, state *result) string {
+// sourceRangeProblem explains why clients outside spec.sourceRanges can reach the backends, or
+// returns "" if they cannot. A network balancer preserves the client's address, so the
+// instances' security group does the filtering.
+func (a *account) sourceRangeProblem(call cloud.Call, ranges sourceRanges, state *observedState) string {
 	unmanaged := a.config.Global.DisableSecurityGroupIngress
 	switch {
 	case ranges.empty() && unmanaged:
@@ -102,7 +102,7 @@ func (a *account) exposure(call cloud.Call, ranges sourceRanges, state *result) 
 		return ""
 	case unmanaged:
 		return "nothing enforces them, because the cloud's configuration sets DisableSecurityGroupIngress"
-	case hidesClients(call.Service):
+	case hidesClientIP(call.Service):
 		return "nothing enforces them, because with preserve_client_ip.enabled=false the instances see only the balancer's addresses"
 	}
 
@@ -122,12 +122,13 @@ func (a *account) exposure(call cloud.Call, ranges sourceRanges, state *result) 
 	if len(wider) == 0 {
 		return ""
 	}
-	// One is enough to act on, and it must be the same one each time.
+	// Report one rule, and always the same one, so that the condition's message is stable.
 	return "the security group " + slices.Min(wider) + "; balancers that share a backend port admit each other's clients"
 }
 
-// hidesClients tells whether the balancer connects from its own subnets, which the rule for health checks admits.
-func hidesClients(service *corev1.Service) bool {
+// hidesClientIP reports whether the instances see the balancer's addresses instead of the
+// clients'. The rule for health checks admits those addresses, so every client gets through.
+func hidesClientIP(service *corev1.Service) bool {
 	attributes := strings.Split(service.Annotations[upstream.ServiceAnnotationLoadBalancerTargetGroupAttributes], ",")
 	return slices.ContainsFunc(attributes, func(a string) bool { return strings.TrimSpace(a) == "preserve_client_ip.enabled=false" })
 }

@@ -20,11 +20,11 @@ import (
 type fixture struct {
 	account account
 	call    cloud.Call
-	state   result
+	state   observedState
 }
 
 func newFixture() *fixture {
-	f := &fixture{state: result{
+	f := &fixture{state: observedState{
 		balancer:  &balancer{scheme: schemePublic},
 		targets:   sets.New("i-1"),
 		instances: map[string]instance{"i-1": {securityGroups: []string{"sg-1"}}},
@@ -76,7 +76,7 @@ func expectMention(t *testing.T, want, got string) {
 	}
 }
 
-func TestExposureIsReportedOnlyWhereItIsReal(t *testing.T) {
+func TestUnenforcedSourceRangesAreReportedWithoutFalseAlarms(t *testing.T) {
 	for name, test := range map[string]struct {
 		edits edits
 		want  string
@@ -129,7 +129,7 @@ func TestOnlyNewBalancersAndEditsAreRefused(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f, got := test.edits.fixture(), ""
-			if err := refuse(f.call, f.ranges(t), f.state.balancer); err != nil {
+			if err := checkSpec(f.call, f.ranges(t), f.state.balancer); err != nil {
 				got = err.Error()
 			}
 			expectMention(t, test.want, got)

@@ -1,9 +1,10 @@
 //go:build !providerless
 
-// Package aws links in k8s.io/cloud-provider-aws, called upstream here, and guards
-// its calls. Upstream was written for Services, whose node ports are never shared,
-// and it only logs much of what it leaves undone. So after each call the guard
-// reads the balancer back from AWS, and repairs or reports the differences.
+// Package aws links in k8s.io/cloud-provider-aws, called "upstream" here, and registers a
+// cloud.Guard for it. Upstream was written for Services, which never share a node port, but
+// bindings often share a backend port. Upstream also reports success for much that it skips,
+// and only logs it. So after each call the guard reads the balancer back from AWS, and repairs
+// or reports the differences.
 package aws
 
 import (
@@ -44,12 +45,12 @@ func (g *guard) Apply(ctx context.Context, call cloud.Call, apply func() error) 
 	if err != nil {
 		return cloud.Findings{}, err
 	}
-	if err := refuse(call, ranges, existing); err != nil {
+	if err := checkSpec(call, ranges, existing); err != nil {
 		return cloud.Findings{}, err
 	}
 	ranges.dropIPv6(call.Service)
 
-	var state *result
+	var state *observedState
 	if isNetwork(call.Service) {
 		state, err = g.applyNetwork(ctx, call, existing, apply)
 	} else {
@@ -61,31 +62,31 @@ func (g *guard) Apply(ctx context.Context, call cloud.Call, apply func() error) 
 	if state.instances, err = g.instances(ctx, instanceIDs(call.Nodes)); err != nil {
 		return cloud.Findings{}, err
 	}
-	return cloud.Findings{Unused: g.unused(call, state), Problems: g.problems(call, ranges, state)}, nil
+	return cloud.Findings{Unused: g.unusedNodes(call, state), Problems: g.problems(call, ranges, state)}, nil
 }
 
-func (g *guard) applyClassic(ctx context.Context, call cloud.Call, apply func() error) (*result, error) {
+func (g *guard) applyClassic(ctx context.Context, call cloud.Call, apply func() error) (*observedState, error) {
 	if err := apply(); err != nil {
 		return nil, err
 	}
-	state, awaited := &result{}, awaitedTargets(call)
-	return state, settle(ctx, func() (_ bool, err error) {
+	state, expected := &observedState{}, expectedTargets(call)
+	return state, pollUntilConsistent(ctx, func() (_ bool, err error) {
 		if state.balancer, err = g.appliedBalancer(ctx, call); err != nil {
 			return false, err
 		}
 		state.targets = state.balancer.classicTargets
-		return state.targets.IsSuperset(awaited), nil
+		return state.targets.IsSuperset(expected), nil
 	})
 }
 
-func (g *guard) applyNetwork(ctx context.Context, call cloud.Call, existing *balancer, apply func() error) (*result, error) {
+func (g *guard) applyNetwork(ctx context.Context, call cloud.Call, existing *balancer, apply func() error) (*observedState, error) {
 	g.ports.add(call.Ref, backendPorts(call.Service)...)
 	before, err := g.rules(ctx, existing)
 	if err != nil {
 		return nil, err
 	}
 	defer g.recheckRules(ctx, call, existing, before)
-	state := &result{}
+	state := &observedState{}
 	if state.balancer, state.listeners, err = g.applyListeners(ctx, call, apply); err == nil {
 		state.rules, err = g.rules(ctx, state.balancer)
 	}
@@ -128,7 +129,7 @@ func isNetwork(service *corev1.Service) bool {
 	return service.Annotations[upstream.ServiceAnnotationLoadBalancerType] == "nlb"
 }
 
-// isExternal tells whether upstream leaves the balancer to another controller.
+// isExternal reports whether upstream leaves the balancer to another controller.
 func isExternal(service *corev1.Service) bool {
 	kind := service.Annotations[upstream.ServiceAnnotationLoadBalancerType]
 	return kind == "external" || kind == "nlb-ip"

@@ -21,10 +21,10 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// Upstream makes a target group for each listener of a network balancer, but
-// later looks the groups up by backend port. This file repairs the two results:
-// of the groups on one port only one is updated, and a listener whose new backend
-// port already has a group stays on its old port.
+// Upstream creates a target group for each listener of a network balancer, but later looks the
+// groups up by backend port. That causes two bugs, which this file repairs. When several
+// groups share a backend port, upstream updates only one of them. And when a listener moves to
+// a backend port that already has a group, upstream leaves the listener on its old port.
 
 // listener is a listener of a network balancer, with its target group.
 type listener struct {
@@ -39,7 +39,8 @@ type healthCheck struct {
 	threshold  int32
 }
 
-// applyListeners runs apply, and returns the balancer with each listener on its backend port.
+// applyListeners runs apply, and makes sure that each listener sends to its backend port. If
+// one does not, or the call removes a listener, it runs apply again.
 func (a *account) applyListeners(ctx context.Context, call cloud.Call, apply func() error) (*balancer, []listener, error) {
 	if err := apply(); err != nil {
 		return nil, nil, err
@@ -48,11 +49,11 @@ func (a *account) applyListeners(ctx context.Context, call cloud.Call, apply fun
 	if err != nil {
 		return nil, nil, err
 	}
-	listeners, unserved, err := a.settledListeners(ctx, applied, call.Service)
-	if err != nil || len(unserved) == 0 && !removesListener(call) {
+	listeners, missing, err := a.awaitListeners(ctx, applied, call.Service)
+	if err != nil || len(missing) == 0 && !removesListener(call) {
 		return applied, listeners, err
 	}
-	for _, l := range stuck(listeners, unserved) {
+	for _, l := range stuckListeners(listeners, missing) {
 		klog.FromContext(ctx).Info("Replacing a listener that still sends to its old backend port", "port", l.port, "backendPort", l.backendPort)
 		if err := a.deleteListener(ctx, applied, l); err != nil {
 			return nil, nil, err
@@ -61,40 +62,42 @@ func (a *account) applyListeners(ctx context.Context, call cloud.Call, apply fun
 	if err := apply(); err != nil {
 		return nil, nil, err
 	}
-	listeners, unserved, err = a.settledListeners(ctx, applied, call.Service)
-	if err == nil && len(unserved) > 0 {
-		err = &provider.RetryError{After: settleTime, Message: fmt.Sprintf("aws lists no listener on port %d that sends to port %d", unserved[0].Port, unserved[0].NodePort)}
+	listeners, missing, err = a.awaitListeners(ctx, applied, call.Service)
+	if err == nil && len(missing) > 0 {
+		err = &provider.RetryError{After: consistencyTimeout, Message: fmt.Sprintf("aws lists no listener on port %d that sends to port %d", missing[0].Port, missing[0].NodePort)}
 	}
 	return applied, listeners, err
 }
 
-// settledListeners also returns the ports that have no listener, or one with another backend port.
-func (a *account) settledListeners(ctx context.Context, b *balancer, service *corev1.Service) (listeners []listener, unserved []corev1.ServicePort, err error) {
-	err = settle(ctx, func() (_ bool, err error) {
+// awaitListeners waits for AWS to list a matching listener for each of the Service's ports.
+// missing has the ports that still have none, or one with the wrong backend port.
+func (a *account) awaitListeners(ctx context.Context, b *balancer, service *corev1.Service) (listeners []listener, missing []corev1.ServicePort, err error) {
+	err = pollUntilConsistent(ctx, func() (_ bool, err error) {
 		listeners, err = a.listeners(ctx, b)
-		unserved = slices.DeleteFunc(slices.Clone(service.Spec.Ports), func(want corev1.ServicePort) bool {
+		missing = slices.DeleteFunc(slices.Clone(service.Spec.Ports), func(want corev1.ServicePort) bool {
 			return slices.ContainsFunc(listeners, func(l listener) bool { return l.port == want.Port && l.backendPort == want.NodePort })
 		})
-		return len(unserved) == 0, err
+		return len(missing) == 0, err
 	})
-	return listeners, unserved, err
+	return listeners, missing, err
 }
 
-// stuck returns the listeners that upstream will never move, because another has their new backend port.
-func stuck(listeners []listener, unserved []corev1.ServicePort) []listener {
+// stuckListeners returns the listeners that upstream will never move, because another listener
+// already uses their new backend port.
+func stuckListeners(listeners []listener, missing []corev1.ServicePort) []listener {
 	return slices.DeleteFunc(slices.Clone(listeners), func(l listener) bool {
-		i := slices.IndexFunc(unserved, func(want corev1.ServicePort) bool { return want.Port == l.port })
-		return i < 0 || !slices.ContainsFunc(listeners, func(other listener) bool { return other.backendPort == unserved[i].NodePort })
+		i := slices.IndexFunc(missing, func(want corev1.ServicePort) bool { return want.Port == l.port })
+		return i < 0 || !slices.ContainsFunc(listeners, func(other listener) bool { return other.backendPort == missing[i].NodePort })
 	})
 }
 
-// deleteListener deletes its target group too. It waits until AWS no longer lists the
-// listener, since upstream makes a new one only then.
+// deleteListener deletes a listener and its target group. It waits until AWS no longer lists
+// the listener, because only then does upstream create a new one.
 func (a *account) deleteListener(ctx context.Context, b *balancer, l listener) error {
 	if _, err := a.elbv2.DeleteListener(ctx, &elbv2.DeleteListenerInput{ListenerArn: &l.arn}); err != nil {
 		return err
 	}
-	if err := settle(ctx, func() (bool, error) {
+	if err := pollUntilConsistent(ctx, func() (bool, error) {
 		listeners, err := a.listeners(ctx, b)
 		return !slices.ContainsFunc(listeners, func(other listener) bool { return other.arn == l.arn }), err
 	}); err != nil {
@@ -102,25 +105,28 @@ func (a *account) deleteListener(ctx context.Context, b *balancer, l listener) e
 	}
 	// The group may count as in use for a little longer.
 	var groupErr error
-	err := settle(ctx, func() (bool, error) {
+	err := pollUntilConsistent(ctx, func() (bool, error) {
 		_, groupErr = a.elbv2.DeleteTargetGroup(ctx, &elbv2.DeleteTargetGroupInput{TargetGroupArn: &l.groupARN})
 		return groupErr == nil, nil
 	})
 	if groupErr != nil {
-		// The port has no listener now, which matters more.
+		// Do not fail: the port has no listener, and creating one matters more than the leaked
+		// group.
 		klog.FromContext(ctx).Error(groupErr, "Failed to delete the target group of a replaced listener; delete it by hand", "targetGroup", l.groupARN)
 	}
 	return err
 }
 
-// removesListener tells whether upstream may have updated only a group that it then deleted.
+// removesListener reports whether the call removes a listener. If so, the one target group
+// that upstream updated may be the one that it then deleted.
 func removesListener(call cloud.Call) bool {
 	return call.Previous != nil && slices.ContainsFunc(call.Previous.Listeners, func(was provider.Listener) bool {
 		return !slices.ContainsFunc(call.Spec.Listeners, func(now provider.Listener) bool { return now.Port == was.Port })
 	})
 }
 
-// listeners returns them sorted by port. A balancer has at most 50, which fit on one page.
+// listeners returns the balancer's listeners, sorted by port. There are at most 50, which fit
+// on one page.
 func (a *account) listeners(ctx context.Context, b *balancer) ([]listener, error) {
 	described, err := a.elbv2.DescribeListeners(ctx, &elbv2.DescribeListenersInput{LoadBalancerArn: &b.arn})
 	if err != nil {
@@ -165,13 +171,13 @@ func portsOf(listeners []listener) sets.Set[int32] {
 	return ports
 }
 
-// syncTargets gives the target groups that share a backend port the same targets,
-// and returns those. AWS does not tell which group upstream updated, so the targets
-// are the wanted instances that any group has.
+// syncTargets gives all target groups that share a backend port the same targets, and returns
+// the targets. AWS does not say which group upstream updated, so the targets are the wanted
+// instances that are registered in any group.
 func (a *account) syncTargets(ctx context.Context, call cloud.Call, listeners []listener) (sets.Set[string], error) {
-	wanted, awaited := instanceIDs(call.Nodes), awaitedTargets(call)
+	wanted, expected := instanceIDs(call.Nodes), expectedTargets(call)
 	registered, targets := make([]sets.Set[string], len(listeners)), sets.New[string]()
-	if err := settle(ctx, func() (_ bool, err error) {
+	if err := pollUntilConsistent(ctx, func() (_ bool, err error) {
 		targets.Clear()
 		for i, l := range listeners {
 			if registered[i], err = a.targets(ctx, l); err != nil {
@@ -179,7 +185,7 @@ func (a *account) syncTargets(ctx context.Context, call cloud.Call, listeners []
 			}
 			targets = targets.Union(registered[i].Intersection(wanted))
 		}
-		return targets.IsSuperset(awaited), nil
+		return targets.IsSuperset(expected), nil
 	}); err != nil {
 		return nil, err
 	}
@@ -191,12 +197,12 @@ func (a *account) syncTargets(ctx context.Context, call cloud.Call, listeners []
 		if groupsOnPort[l.backendPort] == 1 {
 			continue
 		}
-		for chunk := range slices.Chunk(l.describe(targets.Difference(registered[i])), idsPerRequest) {
+		for chunk := range slices.Chunk(l.targetDescriptions(targets.Difference(registered[i])), idsPerRequest) {
 			if _, err := a.elbv2.RegisterTargets(ctx, &elbv2.RegisterTargetsInput{TargetGroupArn: &l.groupARN, Targets: chunk}); err != nil {
 				return nil, err
 			}
 		}
-		for chunk := range slices.Chunk(l.describe(registered[i].Difference(targets)), idsPerRequest) {
+		for chunk := range slices.Chunk(l.targetDescriptions(registered[i].Difference(targets)), idsPerRequest) {
 			if _, err := a.elbv2.DeregisterTargets(ctx, &elbv2.DeregisterTargetsInput{TargetGroupArn: &l.groupARN, Targets: chunk}); err != nil {
 				return nil, err
 			}
@@ -205,7 +211,8 @@ func (a *account) syncTargets(ctx context.Context, call cloud.Call, listeners []
 	return targets, nil
 }
 
-// targets leaves out the instances that are being deregistered.
+// targets returns the instances in the listener's target group, except those that are being
+// deregistered.
 func (a *account) targets(ctx context.Context, l listener) (sets.Set[string], error) {
 	out, err := a.elbv2.DescribeTargetHealth(ctx, &elbv2.DescribeTargetHealthInput{TargetGroupArn: &l.groupARN})
 	if err != nil {
@@ -221,7 +228,7 @@ func (a *account) targets(ctx context.Context, l listener) (sets.Set[string], er
 	return ids, nil
 }
 
-func (l listener) describe(ids sets.Set[string]) []elbv2types.TargetDescription {
+func (l listener) targetDescriptions(ids sets.Set[string]) []elbv2types.TargetDescription {
 	var targets []elbv2types.TargetDescription
 	for _, id := range sets.List(ids) {
 		targets = append(targets, elbv2types.TargetDescription{Id: &id, Port: &l.backendPort})

@@ -20,10 +20,11 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// A security group has one rule for each port and source range, however many
-// network balancers need it. Upstream marks the rule with the name of the first,
-// and removes it once that one no longer needs it. So whenever a balancer's rules
-// change, the others on those ports are ensured again, and put back what they need.
+// A security group has one rule for each port and source range, however many network balancers
+// need it. Upstream marks the rule with the name of the balancer that needed it first, and
+// removes it when that balancer no longer needs it. So whenever a balancer's rules change, the
+// guard has the other balancers on those ports ensured again, which restores the rules that
+// they need.
 
 const (
 	rulePollInterval = 2 * time.Second
@@ -41,7 +42,7 @@ type rule struct {
 	forClients bool
 }
 
-// rules returns those of every network balancer in the VPC of b, which may be nil.
+// rules returns the rules of every network balancer in b's VPC, or none if b is nil.
 func (a *account) rules(ctx context.Context, b *balancer) ([]rule, error) {
 	if b == nil || a.config.Global.DisableSecurityGroupIngress {
 		return nil, nil
@@ -91,8 +92,10 @@ func changedPorts(owner string, before, after []rule) sets.Set[int32] {
 	return ports
 }
 
-// resyncIfRulesChanged reports whether they did. It leaves a failed read to recheckRules:
-// a resync skips the backoff, so throttled balancers would keep waking each other.
+// resyncIfRulesChanged resyncs the other balancers on the ports where this balancer's rules
+// have changed, and reports whether any have. If the read fails it does nothing, and leaves
+// the work to recheckRules. A resync bypasses the retry backoff, so balancers that AWS is
+// throttling would otherwise keep resyncing each other.
 func (g *guard) resyncIfRulesChanged(ctx context.Context, call cloud.Call, b *balancer, before []rule) bool {
 	if len(before) == 0 {
 		return false
@@ -106,8 +109,8 @@ func (g *guard) resyncIfRulesChanged(ctx context.Context, call cloud.Call, b *ba
 	return ports.Len() > 0
 }
 
-// recheckRules compares the rules again later, in the background. Just after a rule is
-// removed AWS may still list it, to this call or to the one that should put it back.
+// recheckRules compares the rules again after a delay, in the background. AWS may still list a
+// rule just after its removal, either to this call or to the call that should restore it.
 func (g *guard) recheckRules(ctx context.Context, call cloud.Call, b *balancer, before []rule) {
 	if owned := changedPorts(call.CloudName, before, nil); len(g.ports.others(call.Ref, owned)) == 0 {
 		return
@@ -135,7 +138,7 @@ func (g *guard) pollRules(ctx context.Context, call cloud.Call, b *balancer, bef
 	return stop
 }
 
-// portUsers knows which network balancers use which backend ports.
+// portUsers tracks which network balancers use which backend ports.
 type portUsers struct {
 	resync func(provider.Ref)
 
@@ -147,7 +150,8 @@ func newPortUsers(resync func(provider.Ref)) *portUsers {
 	return &portUsers{resync: resync, ports: map[provider.Ref]sets.Set[int32]{}}
 }
 
-// add is called before upstream is, which may find a rule in place just before another call removes it.
+// add must be called before upstream runs. Upstream may find a rule in place just before a
+// concurrent call removes it, and that call must know to resync this balancer.
 func (u *portUsers) add(ref provider.Ref, ports ...int32) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -166,7 +170,7 @@ func (u *portUsers) forget(ref provider.Ref) {
 	delete(u.ports, ref)
 }
 
-// others returns the balancers, but for one, that use any of the ports.
+// others returns the balancers that use any of the ports, without except.
 func (u *portUsers) others(except provider.Ref, ports sets.Set[int32]) []provider.Ref {
 	list := ports.UnsortedList()
 	u.mu.Lock()

@@ -16,16 +16,16 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// creationParameters are read only when upstream creates a network balancer.
-var creationParameters = []string{
+// createOnlyParameters are read only when upstream creates a network balancer.
+var createOnlyParameters = []string{
 	upstream.ServiceAnnotationLoadBalancerSubnets,
 	upstream.ServiceAnnotationLoadBalancerEIPAllocations,
 	upstream.ServiceAnnotationLoadBalancerPrivateIPv4Addresses,
 }
 
-// refuse rejects a new balancer or an edit that AWS cannot honour. It never rejects
-// the spec that is in force, whose backends must go on following the peers.
-func refuse(call cloud.Call, ranges sourceRanges, existing *balancer) error {
+// checkSpec refuses a new balancer or an edit that AWS cannot honour. It never refuses the
+// spec that is already applied, because that balancer must keep getting backend updates.
+func checkSpec(call cloud.Call, ranges sourceRanges, existing *balancer) error {
 	if existing != nil && call.Previous == nil {
 		return nil
 	}
@@ -36,12 +36,12 @@ func refuse(call cloud.Call, ranges sourceRanges, existing *balancer) error {
 		return nil
 	}
 	was, now := call.Previous.Parameters, call.Spec.Parameters
-	// An edit to the scheme that the balancer really has is a correction.
+	// Allow an edit that makes the parameter match the balancer's actual scheme.
 	if scheme := schemeOf(now); scheme != schemeOf(was) && scheme != existing.scheme {
 		return provider.Unsupported("spec.parameters[%s]: aws cannot make an %s balancer %s; restore the value, or delete the binding and create it again",
 			upstream.ServiceAnnotationLoadBalancerInternal, existing.scheme, scheme)
 	}
-	for _, key := range creationParameters {
+	for _, key := range createOnlyParameters {
 		if isNetwork(call.Service) && was[key] != now[key] {
 			return provider.Unsupported("spec.parameters[%s]: this applies only when a network balancer is created; restore the value, or delete the binding and create it again", key)
 		}
@@ -56,7 +56,8 @@ func schemeOf(parameters map[string]string) string {
 	return schemeInternal
 }
 
-// sourceRanges are those that the user gave, each family sorted. Both are empty if there are none.
+// sourceRanges are the ranges that the user set, sorted within each IP family. Both lists are
+// empty if the user set none.
 type sourceRanges struct{ ipv4, ipv6 []netip.Prefix }
 
 // sourceRangesOf reads the Service's field, or else its annotation.

@@ -39,7 +39,7 @@ func TestABadCloudFailsAtStart(t *testing.T) {
 	}
 }
 
-func TestACloudThatCannotStartFailsCallsUntilItsFileIsMended(t *testing.T) {
+func TestACloudThatCannotStartFailsCallsUntilItsConfigFileIsFixed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(t, Config{})
 		file := filepath.Join(t.TempDir(), "cloud.conf")
@@ -119,7 +119,7 @@ func TestCallsKeepWithinTheLimits(t *testing.T) {
 	}
 }
 
-func TestWaitingForATurnReadsAsPending(t *testing.T) {
+func TestARateLimitedCallReturnsARetryError(t *testing.T) {
 	f := newFixture(t, Config{CallsPerSecond: 0.001})
 	f.ensure()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
