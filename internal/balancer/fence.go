@@ -3,9 +3,7 @@ package balancer
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"os"
 	"strconv"
@@ -19,7 +17,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 )
 
-// sequenceMemory is far longer than a call can be in flight.
+// sequenceMemory is how long an idle balancer's last stamp is kept: far longer than a call can be in flight.
 const sequenceMemory = time.Hour
 
 // fence lets one change through at a time for each balancer, and refuses those of
@@ -35,8 +33,9 @@ type fence struct {
 	prunedAt time.Time
 }
 
+// gate orders the changes to one balancer.
 type gate struct {
-	// turn is full while a change runs.
+	// turn is a mutex whose wait can be cancelled: it is full while a change runs.
 	turn   chan struct{}
 	last   protocol.Stamp
 	usedAt time.Time
@@ -50,13 +49,10 @@ func openFence(ctx context.Context, file string, files *statefile.Tracker) (*fen
 	if err == nil {
 		term, err = strconv.ParseInt(strings.TrimSpace(string(bytes.TrimPrefix(content, []byte("\ufeff")))), 10, 64)
 	}
-	switch {
-	case err == nil:
+	if err == nil {
 		f.term = term
-	case statefile.IsIntact(err):
+	} else if err := files.SetAsideIfDamaged(ctx, file, err); err != nil {
 		return nil, fmt.Errorf("read the last leader's term: %w", err)
-	case !errors.Is(err, fs.ErrNotExist):
-		files.SetAside(ctx, file, err)
 	}
 	return f, nil
 }
@@ -85,7 +81,7 @@ func (f *fence) pass(ctx context.Context, id string, stamp protocol.Stamp, chang
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	// Only now, since a new leader may have come during the wait.
+	// Check the term after the wait, since a new leader may have called meanwhile.
 	if err := f.observe(ctx, stamp.Term); err != nil {
 		return err
 	}

@@ -15,26 +15,25 @@ import (
 	"k8s.io/klog/v2"
 	kjson "sigs.k8s.io/json"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
-	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 // handler answers the remote protocol. TLS has already checked the caller.
 type handler struct {
-	plane dataPlane
+	plane hostlb.Provider
 	fence *fence
-	files *statefile.Tracker
 	epoch atomic.Pointer[string]
 }
 
-func newHandler(plane dataPlane, fence *fence, files *statefile.Tracker) *handler {
-	h := &handler{plane: plane, fence: fence, files: files}
+func newHandler(plane hostlb.Provider, fence *fence) *handler {
+	h := &handler{plane: plane, fence: fence}
 	h.newEpoch()
 	return h
 }
 
-// newEpoch has the server send every balancer again.
+// newEpoch changes the epoch in replies to pings, which makes the server send every balancer again.
 func (h *handler) newEpoch() { h.epoch.Store(new(rand.Text())) }
 
 func (h *handler) routes() http.Handler {
@@ -55,7 +54,7 @@ func (h *handler) ping(ctx context.Context, ping protocol.Ping) (protocol.PingRe
 	return protocol.PingReply{Epoch: *h.epoch.Load()}, h.fence.observe(ctx, ping.Term)
 }
 
-// ensureCall also notes the settings that this release does not know.
+// ensureCall is protocol.Ensure, along with the spec fields that this release does not know.
 type ensureCall struct {
 	protocol.Ensure
 	unknown []string
@@ -93,7 +92,6 @@ func (h *handler) ensure(ctx context.Context, c ensureCall) (status provider.Sta
 		return err
 	})
 	status.Skipped = append(status.Skipped, skipped...)
-	status.Degraded = statefile.Join(status.Degraded, h.files.Problems())
 	logChange(ctx, "Ensure", c.Ref, err)
 	return status, err
 }

@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -19,7 +20,7 @@ import (
 
 // recorder stands in for the data plane, so that no address in these tests is ever used.
 type recorder struct {
-	dataPlane
+	hostlb.Provider
 	last *provider.Request
 }
 
@@ -54,7 +55,7 @@ func newTestHandler(t testing.TB, dir string) (http.Handler, *recorder) {
 	fence, err := openFence(t.Context(), filepath.Join(dir, "term"), files)
 	must(t, err)
 	plane := &recorder{}
-	return newHandler(plane, fence, files).routes(), plane
+	return newHandler(plane, fence).routes(), plane
 }
 
 type reply struct {
@@ -73,7 +74,7 @@ func send(t testing.TB, h http.Handler, path, body string) (r reply) {
 	return r
 }
 
-func TestWhatArrivesIsValidated(t *testing.T) {
+func TestRequestsAreValidated(t *testing.T) {
 	for _, test := range []struct {
 		old, new string
 		code     protocol.Code
@@ -114,7 +115,7 @@ func TestABackendWithABadAddressIsSkipped(t *testing.T) {
 	}
 }
 
-func TestARefusalGivesTheSpecThatIsHeld(t *testing.T) {
+func TestARefusalGivesTheSpecThatStillRuns(t *testing.T) {
 	h, _ := newTestHandler(t, t.TempDir())
 	send(t, h, protocol.PathEnsure, ensureBody)
 	if got := send(t, h, protocol.PathEnsure, strings.Replace(ensureBody, "15432", "0", 1)).HeldSpec; got == nil || got.Listeners[0].Port != 15432 {
@@ -173,7 +174,7 @@ func FuzzEnsure(f *testing.F) {
 	dir := f.TempDir()
 	f.Fuzz(func(t *testing.T, body string) {
 		plane, files := &recorder{}, &statefile.Tracker{}
-		h := newHandler(plane, &fence{file: filepath.Join(dir, "term"), files: files, term: 5, gates: map[string]*gate{}}, files).routes()
+		h := newHandler(plane, &fence{file: filepath.Join(dir, "term"), files: files, term: 5, gates: map[string]*gate{}}).routes()
 		got := send(t, h, protocol.PathEnsure, body)
 		if got.Code == protocol.CodeFailed || (plane.last != nil) != (got.Code == "") {
 			t.Fatalf("got %+v; applied: %v", got.Error, plane.last != nil)

@@ -57,12 +57,12 @@ func TestReplacedCertificatesNeedNoRestart(t *testing.T) {
 	_, err := s.client(t, pki.Replica, pki.Balancer).List(t.Context())
 	must(t, err)
 
-	s.issue(t, s.authorities[pki.Serving])
-	s.write(t, "ca.crt", s.authorities[pki.Admin].Cert)
+	s.issue(t, s.cas[pki.Serving])
+	s.write(t, "ca.crt", s.cas[pki.Admin].Cert)
 	_, err = s.client(t, pki.Admin, pki.Serving).List(t.Context())
 	must(t, err)
 	if _, err := s.client(t, pki.Replica, pki.Serving).List(t.Context()); err == nil {
-		t.Error("the replaced authority is still trusted")
+		t.Error("the replaced CA is still trusted")
 	}
 }
 
@@ -79,7 +79,7 @@ func TestStoredBalancersServeWithNoServer(t *testing.T) {
 	s.stop()
 	must(t, os.WriteFile(filepath.Join(s.stateDir, "proxy", "damaged.json"), []byte("{"), 0o600))
 
-	// Not even the server's port is to be had at first.
+	// At first, another program has the port that the server calls.
 	squatter, err := net.Listen("tcp", s.at(controlPort))
 	must(t, err)
 	s.launch(t)

@@ -5,7 +5,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"os"
@@ -17,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/haproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
@@ -26,23 +26,11 @@ import (
 )
 
 const (
-	// retryPeriod paces what may fail only because the host is still booting.
+	// retryPeriod is the pause between tries to listen, which may fail while the machine is still booting.
 	retryPeriod = time.Second
-	// connectionLifetime is how long a connection goes on under certificates that may have been replaced.
+	// connectionLifetime limits the reuse of a connection, so that replaced certificates take effect.
 	connectionLifetime = time.Minute
 )
-
-// dataPlane is a provider that keeps its balancers on disk.
-type dataPlane interface {
-	provider.Provider
-	provider.Lister
-	provider.ConnectionReporter
-	provider.Watcher
-	io.Closer
-
-	// Spec returns the spec that a balancer runs with, or nil.
-	Spec(id string) *provider.Spec
-}
 
 func run(ctx context.Context, c config) error {
 	if err := os.MkdirAll(c.stateDir, 0o700); err != nil {
@@ -68,17 +56,16 @@ func run(ctx context.Context, c config) error {
 	if err != nil {
 		return err
 	}
-	plane, err := openDataPlane(ctx, c, files)
+	plane, err := openDataPlane(c, files)
 	if err != nil {
 		return err
 	}
 	defer plane.Close()
 
-	h := newHandler(plane, fence, files)
+	h := newHandler(plane, fence)
 	ctx, stop := context.WithCancel(ctx)
 	var watching sync.WaitGroup
 	watching.Go(func() { plane.Watch(ctx, func(provider.Ref) { h.newEpoch() }) })
-	watching.Go(func() { watchFiles(ctx, files, h.newEpoch) })
 	defer watching.Wait()
 	defer stop()
 
@@ -90,28 +77,17 @@ func run(ctx context.Context, c config) error {
 	return serve(ctx, listener, credentials, h.routes())
 }
 
-// watchFiles saves what is unsaved, and calls changed when the bindings' status has to follow.
-func watchFiles(ctx context.Context, files *statefile.Tracker, changed func()) {
-	seen := 0
-	wait.UntilWithContext(ctx, func(ctx context.Context) {
-		files.Retry(ctx)
-		if revision := files.Poll(); revision != seen {
-			seen = revision
-			changed()
-		}
-	}, retryPeriod)
-}
-
-func openDataPlane(ctx context.Context, c config, files *statefile.Tracker) (dataPlane, error) {
+func openDataPlane(c config, files *statefile.Tracker) (hostlb.Provider, error) {
 	dir := filepath.Join(c.stateDir, c.provider)
 	if c.provider == providerHAProxy {
-		return haproxy.New(haproxy.Config{BindAddress: c.bindAddress, AllowedAddresses: c.allowed, StateDir: dir, Binary: c.haproxyBinary})
+		return haproxy.New(haproxy.Config{BindAddress: c.bindAddress, AllowedAddresses: c.allowed, StateDir: dir, Binary: c.haproxyBinary, Files: files})
 	}
-	return openStoredProxy(ctx, proxy.Config{BindAddress: c.bindAddress, AllowedAddresses: c.allowed}, dir, files)
+	store := &hostlb.Store{Dir: dir, Files: files, Validate: validateStored}
+	return proxy.New(proxy.Config{BindAddress: c.bindAddress, AllowedAddresses: c.allowed, Store: store})
 }
 
-// listen keeps trying until ctx ends, and then returns nil. To exit instead would
-// take the stored balancers down for want of an address that only the server needs.
+// listen keeps trying until ctx ends, and then returns nil. To exit instead would take
+// the stored balancers down, although only the server needs this address.
 func listen(ctx context.Context, address string) (listener net.Listener) {
 	var last string
 	_ = wait.PollUntilContextCancel(ctx, retryPeriod, true, func(ctx context.Context) (done bool, err error) {
@@ -146,7 +122,7 @@ func serve(ctx context.Context, listener net.Listener, credentials *protocol.Cre
 		IdleTimeout:       connectionLifetime,
 		ErrorLog:          klog.NewStandardLogger("INFO"),
 	}
-	// No call needs to finish: the server repeats them all for the next epoch.
+	// Calls in flight need not finish: after a restart the epoch is new, so the server sends every balancer again.
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.ServeTLS(listener, "", ""); !errors.Is(err, http.ErrServerClosed) {
 		return err

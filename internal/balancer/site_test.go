@@ -60,7 +60,7 @@ var (
 type site struct {
 	*remote.Provider
 	address           netip.Addr
-	authorities       pki.Set
+	cas               pki.Set
 	certDir, stateDir string
 	stop              func()
 }
@@ -70,10 +70,10 @@ func startSite(t *testing.T) *site {
 	t.Parallel()
 	s := &site{address: netip.AddrFrom4([4]byte{127, siteBlock, 0, byte(sites.Add(1))}), certDir: t.TempDir(), stateDir: t.TempDir()}
 	var err error
-	s.authorities, err = pki.Open(s.certDir, time.Now())
+	s.cas, err = pki.Open(s.certDir, time.Now())
 	must(t, err)
-	s.issue(t, s.authorities[pki.Balancer])
-	s.write(t, "ca.crt", s.authorities[pki.Replica].Cert)
+	s.issue(t, s.cas[pki.Balancer])
+	s.write(t, "ca.crt", s.cas[pki.Replica].Cert)
 	s.start(t)
 	return s
 }
@@ -83,9 +83,9 @@ func (s *site) write(t *testing.T, name string, content []byte) {
 	must(t, os.WriteFile(filepath.Join(s.certDir, name), content, 0o600))
 }
 
-func (s *site) issue(t *testing.T, authority *pki.CA) {
+func (s *site) issue(t *testing.T, ca *pki.CA) {
 	t.Helper()
-	pair, err := authority.Issue(pki.Subject{Name: "lb", Hosts: []string{s.address.String()}}, time.Hour)
+	pair, err := ca.Issue(pki.Subject{Name: "lb", Hosts: []string{s.address.String()}}, time.Hour)
 	must(t, err)
 	s.write(t, "tls.crt", pair.Cert)
 	s.write(t, "tls.key", pair.Key)
@@ -132,7 +132,7 @@ func (s *site) start(t *testing.T) {
 // client has a certificate of one role, and trusts hosts of another.
 func (s *site) client(t *testing.T, own, trusted pki.Role) *remote.Provider {
 	t.Helper()
-	credential := pki.Credential{Path: filepath.Join(t.TempDir(), "client.pem"), CA: s.authorities[own], Subject: pki.Subject{Name: "server", Client: true}, Lifetime: time.Hour}
+	credential := pki.Credential{Path: filepath.Join(t.TempDir(), "client.pem"), CA: s.cas[own], Subject: pki.Subject{Name: "server", Client: true}, Lifetime: time.Hour}
 	must(t, credential.Write())
 	p, err := remote.New(remote.Config{URLs: []string{"https://" + s.at(controlPort)}, CAFile: pki.CertPath(s.certDir, trusted), CertFile: credential.Path})
 	must(t, err)

@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -17,7 +18,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// What arrives is held to the API's own rules, by turning it back into API objects.
+// Requests are validated by the API's own rules, by turning them back into API objects.
 
 // anyAddress leaves it to the server to say which networks peers may be in.
 var anyAddress = validation.PeerEndpointOptions{AllowedCIDRs: cidr.Any()}
@@ -37,8 +38,14 @@ func validateRef(ref provider.Ref) error {
 	return validateID(ref.ID)
 }
 
-// validateSpec refuses, and does not call the request invalid: a newer server may
-// allow more, and the backends must then go on following the last spec.
+// validateStored applies the rules for a request to a balancer that was read from disk.
+func validateStored(b *provider.Balancer) (err error) {
+	b.Backends, _, err = usableBackends(b.Backends)
+	return errors.Join(err, validateRef(b.Ref), validateSpec(b.Spec, nil))
+}
+
+// validateSpec answers Unsupported and not Invalid, because a newer server may allow more.
+// After a refusal, the server goes on sending backends with the last accepted spec.
 func validateSpec(spec provider.Spec, unknownFields []string) error {
 	if len(unknownFields) > 0 {
 		return provider.Unsupported("%.256q is unknown to this peer-balancer; upgrade it", unknownFields[0])
@@ -65,7 +72,7 @@ func validateSpec(spec provider.Spec, unknownFields []string) error {
 	return nil
 }
 
-// usableBackends leaves out those with a bad address. The server checks a peer's
+// usableBackends skips the backends with a bad address. The server checks a peer's
 // addresses but not a node's, and one such node must not stop the rest.
 func usableBackends(backends []provider.Backend) (usable []provider.Backend, skipped []v1alpha1.SkippedBackend, err error) {
 	states := []provider.BackendState{provider.BackendReady, provider.BackendNotReady, provider.BackendDraining}

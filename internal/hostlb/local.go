@@ -8,10 +8,10 @@ import (
 	"time"
 )
 
-// localLifetime spares a large balancer a system call for each backend.
+// localLifetime is how long the list of addresses is cached, so that a large balancer does not make a system call for each backend.
 const localLifetime = time.Second
 
-// localAddresses returns a function that lists the addresses of this host's interfaces.
+// localAddresses returns a function that lists the addresses of this machine's interfaces.
 func localAddresses() func() []netip.Addr {
 	var (
 		mu        sync.Mutex
@@ -39,10 +39,10 @@ func localAddresses() func() []netip.Addr {
 	}
 }
 
-// catches reports whether a connection to target would arrive at the listener.
-func (h Host) catches(listener, target netip.AddrPort) bool {
-	if !Overlap(listener, target) {
-		return false
-	}
-	return !listener.Addr().IsUnspecified() || target.Addr().IsLoopback() || slices.Contains(h.local(), target.Addr())
+// loopsBack reports whether a connection to target would arrive at one of the balancer's
+// own sockets. It would then be forwarded again and again, until the descriptors ran out.
+func (h Host) loopsBack(own []Socket, target Socket) bool {
+	return slices.ContainsFunc(own, func(s Socket) bool {
+		return s.Overlaps(target) && (!s.Addr().IsUnspecified() || target.Addr().IsLoopback() || slices.Contains(h.local(), target.Addr()))
+	})
 }

@@ -1,5 +1,5 @@
 // Package statefile keeps a balancer host working when its state files cannot be
-// saved or read. Traffic matters more than the record of it, so such trouble goes
+// saved or read. Traffic matters more than the files, so such trouble goes
 // into the log and the bindings' status, and fails no call.
 package statefile
 
@@ -22,79 +22,73 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 )
 
-// damagedMarker comes between the name of a file that was set aside and the time of that.
+// damagedMarker is in the name of a file that was set aside: NAME.damaged-TIME.
 const damagedMarker = ".damaged-"
 
 // Tracker knows which state files are unsaved or damaged. The zero value is ready for use.
 type Tracker struct {
-	// writing keeps a retry from overwriting newer content. Only a retry holds it exclusively.
-	writing sync.RWMutex
+	// saving keeps a retry from overwriting newer content. Only Retry locks it exclusively.
+	saving sync.RWMutex
 
-	mu sync.Mutex
-	// failures holds why the last save of each path failed, and pending what Retry is to write there.
-	failures map[string]error
-	pending  map[string][]byte
+	mu       sync.Mutex
+	unsaved  map[string]failedSave
 	damaged  []string
 	revision int
 }
 
-// Write saves a file durably, or else leaves it to Retry. Calls for one path must not overlap.
+type failedSave struct {
+	save func() error
+	err  error
+}
+
+// Save calls save. If that fails, Retry calls it again until it succeeds or a
+// later Save for the same path replaces it. Calls for one path must not overlap.
+func (t *Tracker) Save(ctx context.Context, path string, save func() error) {
+	t.saving.RLock()
+	defer t.saving.RUnlock()
+	t.try(ctx, path, save)
+}
+
+// Write is Save for a durable write of one file.
 func (t *Tracker) Write(ctx context.Context, path string, content []byte) {
-	t.writing.RLock()
-	defer t.writing.RUnlock()
-	t.write(ctx, path, content)
+	t.Save(ctx, path, func() error { return atomicfile.Update(path, content, 0o600) })
 }
 
-func (t *Tracker) write(ctx context.Context, path string, content []byte) {
-	err := atomicfile.Update(path, content, 0o600)
-	t.NoteSave(ctx, path, err)
-	if err != nil {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.pending[path] = content
-	}
-}
-
-// Remove deletes a file durably, along with any content that waits for it.
+// Remove deletes a file durably, and ends the retries of a failed save of it.
 func (t *Tracker) Remove(ctx context.Context, path string) error {
-	t.writing.RLock()
-	defer t.writing.RUnlock()
-	t.NoteSave(ctx, path, nil)
+	t.Save(ctx, path, func() error { return nil })
 	return atomicfile.Remove(path)
 }
 
-// Retry tries once more to save what Write could not.
+// Retry repeats each save that has failed.
 func (t *Tracker) Retry(ctx context.Context) {
 	t.mu.Lock()
-	paths := slices.Collect(maps.Keys(t.pending))
+	paths := slices.Collect(maps.Keys(t.unsaved))
 	t.mu.Unlock()
 	for _, path := range paths {
-		t.writing.Lock()
+		t.saving.Lock()
 		t.mu.Lock()
-		content, waiting := t.pending[path]
+		failed, unsaved := t.unsaved[path]
 		t.mu.Unlock()
-		if waiting {
-			t.write(ctx, path, content)
+		if unsaved {
+			t.try(ctx, path, failed.save)
 		}
-		t.writing.Unlock()
+		t.saving.Unlock()
 	}
 }
 
-// NoteSave records the outcome of a save, for a caller that writes and retries by itself.
-func (t *Tracker) NoteSave(ctx context.Context, path string, err error) {
+func (t *Tracker) try(ctx context.Context, path string, save func() error) {
+	err := save()
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	wasFailing := len(t.failures) > 0
-	if err == nil {
-		delete(t.failures, path)
-		delete(t.pending, path)
-	} else {
-		if t.failures == nil {
-			t.failures, t.pending = map[string]error{}, map[string][]byte{}
+	wasFailing := len(t.unsaved) > 0
+	if delete(t.unsaved, path); err != nil {
+		if t.unsaved == nil {
+			t.unsaved = map[string]failedSave{}
 		}
-		t.failures[path] = err
+		t.unsaved[path] = failedSave{save: save, err: err}
 	}
-	switch failing := len(t.failures) > 0; {
+	switch failing := len(t.unsaved) > 0; {
 	case failing == wasFailing:
 		return
 	case failing:
@@ -105,15 +99,24 @@ func (t *Tracker) NoteSave(ctx context.Context, path string, err error) {
 	t.revision++
 }
 
-// SetAside renames a file that cannot be read, so that a new one can take its place.
-func (t *Tracker) SetAside(ctx context.Context, path string, cause error) {
+// SetAsideIfDamaged handles the error, if any, from reading a file. It renames a damaged file, so that
+// a new one can take its place. It returns the error only if the file is intact and yet cannot
+// be read: a later release wrote it, or permission is denied. A missing file is no error.
+func (t *Tracker) SetAsideIfDamaged(ctx context.Context, path string, cause error) error {
+	if cause == nil || errors.Is(cause, fs.ErrNotExist) {
+		return nil
+	}
+	if errors.Is(cause, errLaterVersion) || errors.Is(cause, fs.ErrPermission) {
+		return cause
+	}
 	aside := path + damagedMarker + time.Now().UTC().Format("20060102T150405.000Z")
 	if err := os.Rename(path, aside); err != nil {
 		klog.FromContext(ctx).Error(errors.Join(cause, err), "A state file is damaged and cannot be set aside; going on without it", "file", path)
-		return
+		return nil
 	}
 	klog.FromContext(ctx).Error(cause, "Set a damaged state file aside; going on without it", "file", aside)
 	t.addDamaged(aside)
+	return nil
 }
 
 // FindDamaged takes note of the files in a directory that an earlier process set aside.
@@ -134,8 +137,8 @@ func (t *Tracker) addDamaged(path string) {
 	t.revision++
 }
 
-// Poll forgets the damaged files that the operator has removed, and returns a number
-// that changes whenever Problems has, even if that has changed back since.
+// Poll forgets the damaged files that the operator has removed, and returns a
+// revision that grows whenever a problem begins or ends.
 func (t *Tracker) Poll() (revision int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -155,8 +158,8 @@ func (t *Tracker) Problems() string {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var unsaved, damaged string
-	if len(t.failures) > 0 {
-		cause := t.failures[slices.Min(slices.Collect(maps.Keys(t.failures)))]
+	if len(t.unsaved) > 0 {
+		cause := t.unsaved[slices.Min(slices.Collect(maps.Keys(t.unsaved)))].err
 		// The full text names a temporary file, and would change the status at every try.
 		if errno, ok := errors.AsType[syscall.Errno](cause); ok {
 			cause = errno

@@ -26,7 +26,7 @@ func TestRetrySavesOnlyWhatIsStillWanted(t *testing.T) {
 	}
 	files.Retry(t.Context())
 	if content, err := os.ReadFile(kept); string(content) != "new" {
-		t.Errorf("the file holds %q, %v", content, err)
+		t.Errorf("the file contains %q, %v", content, err)
 	}
 	if _, err := os.Stat(removed); err == nil {
 		t.Error("the removed file is back")
@@ -40,11 +40,34 @@ func TestADamagedFileIsReportedAfterARestartToo(t *testing.T) {
 	var first, second Tracker
 	path := filepath.Join(t.TempDir(), "state")
 	first.Write(t.Context(), path, nil)
-	first.SetAside(t.Context(), path, errors.New("it is empty"))
+	if err := first.SetAsideIfDamaged(t.Context(), path, errors.New("it is empty")); err != nil {
+		t.Fatal(err)
+	}
 	if err := second.FindDamaged(filepath.Dir(path)); err != nil {
 		t.Fatal(err)
 	}
 	if got := second.Problems(); !strings.Contains(got, path+".damaged-") || got != first.Problems() {
 		t.Errorf("the problems are %q, and were %q", got, first.Problems())
+	}
+}
+
+func TestOnlyADamagedFileIsSetAside(t *testing.T) {
+	for content, want := range map[string]struct{ setAside, refused bool }{
+		`{"version": 1, "name": "a"}`: {},
+		"\ufeff{\"version\": 1}":      {},
+		`{"version": 2, "name": []}`:  {refused: true},
+		`{"version": 1, "name": []}`:  {setAside: true},
+		`{"name": "a"}`:               {setAside: true},
+		`null`:                        {setAside: true},
+		``:                            {setAside: true},
+	} {
+		var files Tracker
+		path := filepath.Join(t.TempDir(), "state")
+		files.Write(t.Context(), path, []byte(content))
+		var into struct{ Name string }
+		err := files.SetAsideIfDamaged(t.Context(), path, Decode([]byte(content), 1, &into))
+		if _, missing := os.Stat(path); (missing != nil) != want.setAside || (err != nil) != want.refused {
+			t.Errorf("%q: got error %v, and then %v; want %+v", content, err, missing, want)
+		}
 	}
 }

@@ -1,190 +1,162 @@
 package haproxy
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
-	"net/netip"
 	"os"
 	"slices"
 	"time"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// prepare works out what a change leads to, and finishes it if it leads nowhere.
-func (e *engine) prepare(c *change, old *balancer) bool {
-	var err error
-	select {
-	case <-c.abandoned:
-		err = context.Canceled
-	default:
-		if c.request != nil {
-			c.next, err = plan(e.host, old, c.request, time.Now())
-		}
-	}
-	if err != nil || old == nil && c.next == nil {
-		c.finish(err)
-		return false
-	}
-	return true
-}
+// change is a call of Ensure or Delete.
+type change = hostlb.Change[*balancer]
 
-// apply carries out the changes that the runtime API can make, and queues the rest for a reload.
-func (e *engine) apply(ctx context.Context, batch []*change) {
-	if e.stale {
-		e.supervise(ctx)
+// Apply carries out the changes that the runtime API can make, and queues the rest for a reload.
+func (d *driver) Apply(ctx context.Context, batch []*change) {
+	if d.stale {
+		d.supervise(ctx)
 	}
-	batch = slices.DeleteFunc(batch, func(c *change) bool { return e.applyDuringRebuild(ctx, c) })
-	all, changed := maps.Clone(e.current()), balancers{}
-	var applied []*change
+	batch = slices.DeleteFunc(batch, func(c *change) bool { return d.applyDuringRebuild(ctx, c) })
+	changed := balancers{}
+	// failed says of each applied change whether HAProxy was failing when it was made.
+	failed := map[*change]bool{}
 	for _, c := range batch {
-		e.waiting.drop(c.id)
-		old := all[c.id]
-		if !e.prepare(c, old) {
+		d.waiting.drop(c.ID)
+		if !d.state.Prepare(c) {
 			continue
 		}
-		if old == nil || c.next == nil || c.next.frame != old.frame {
-			e.waiting.add(c, time.Now())
+		old := d.state.All()[c.ID]
+		if old == nil || c.Deletes() || c.Next.static != old.static {
+			d.waiting.add(c, time.Now())
+			d.state.WakeAt(d.waiting.deadline())
 			continue
 		}
-		c.next.parked = old.parked
-		all[c.id], changed[c.id] = c.next, c.next
-		applied = append(applied, c)
-		// Traffic first, then the disk. A crash in between undoes a change that was never acknowledged.
-		// The repair brings along what fails here, so a silent HAProxy costs the batch only one timeout.
-		if !errors.Is(e.failure, os.ErrDeadlineExceeded) {
-			e.sync(c)
+		c.Next.Parked = old.Parked
+		// Traffic first, then the disk. A crash in between undoes only a change that was never acknowledged.
+		// After a timeout the rest is left to the repair, so that a silent HAProxy costs the batch only one.
+		if !errors.Is(d.failure, os.ErrDeadlineExceeded) {
+			d.sync(c)
 		}
-		c.err = e.failure
+		d.state.Commit(c)
+		changed[c.ID], failed[c] = c.Next, d.failure != nil
 	}
-	if len(applied) == 0 {
+	if len(changed) == 0 {
 		return
 	}
-	e.publish(all)
-	e.save(ctx, changed)
-	if errors.Is(e.failure, errRefused) {
-		e.supervise(ctx)
+	d.save(ctx, changed)
+	if errors.Is(d.failure, errRefused) {
+		d.supervise(ctx)
 	}
-	for _, c := range applied {
-		if c.err != nil {
-			c.err = e.failure
+	for c, neededRepair := range failed {
+		if neededRepair {
+			c.Finish(d.failure)
+		} else {
+			c.Finish(nil)
 		}
-		c.finish(c.err)
 	}
 }
 
-// sync makes a change through the runtime API. An earlier failure usually says more than this one, and stays.
-func (e *engine) sync(c *change) {
-	err := e.process.sync(c.next)
-	if err == nil && c.request.Resync {
-		err = e.process.liftLimits(c.next)
+// sync makes a change through the runtime API. It keeps an earlier failure, which usually says more, unless this one is a timeout.
+func (d *driver) sync(c *change) {
+	err := d.process.sync(c.Next)
+	if err == nil && c.Request.Resync {
+		err = d.process.liftLimits(c.Next)
 	}
-	if err != nil && (e.failure == nil || errors.Is(err, os.ErrDeadlineExceeded)) {
-		e.stale, e.failure = true, err
+	if err != nil && (d.failure == nil || errors.Is(err, os.ErrDeadlineExceeded)) {
+		d.stale, d.failure = true, err
 	}
 }
 
-// applyWithReload carries out a batch with one reload, leaving out each change that would spoil it.
-func (e *engine) applyWithReload(ctx context.Context, batch []*change) {
-	e.supervise(ctx)
-	if e.rebuilding {
+// applyWithReload carries out a batch with one reload, leaving out each change that would make it fail.
+func (d *driver) applyWithReload(ctx context.Context, batch []*change) {
+	d.supervise(ctx)
+	if d.rebuilding {
 		for _, c := range batch {
-			c.finish(e.heldBack())
+			c.Finish(d.rebuildError())
 		}
 		return
 	}
-	batch = e.admit(batch)
+	batch = d.admit(batch)
 	if len(batch) == 0 {
 		return
 	}
-	err := e.validate(ctx, batch)
+	err := d.validate(ctx, batch)
 	if errors.Is(err, errRejected) {
-		batch, err = e.dropRejected(ctx, batch), nil
+		batch, err = d.dropRejected(ctx, batch), nil
 	}
 	if err == nil && len(batch) > 0 {
-		next := e.after(batch)
-		if err = e.load(ctx, next); err == nil {
-			e.publish(next)
-			e.saveAll(ctx)
-			err = e.settle(true)
+		if err = d.load(ctx, withChanges(maps.Clone(d.state.All()), batch)); err == nil {
+			for _, c := range batch {
+				d.state.Commit(c)
+			}
+			d.saveAll(ctx)
+			err = d.settle(true)
 		}
 	}
 	if err != nil {
-		e.stale = true
+		d.stale = true
 	}
 	for _, c := range batch {
-		c.finish(err)
+		c.Finish(err)
 	}
 }
 
-// admit refuses the changes whose sockets are taken, and returns the others. A
-// socket that a balancer gives up is free only after the reload, since that may fail.
-func (e *engine) admit(batch []*change) []*change {
-	all := e.current()
-	taken := claimsOf(all)
-	return slices.DeleteFunc(batch, func(c *change) bool {
-		// Drains may have ended while the change waited.
-		old := all[c.id]
-		if !e.prepare(c, old) {
-			return true
+// admit refuses the changes whose sockets are taken, and returns the others. HAProxy's own
+// check tries no socket, and a reload that cannot bind one pauses all listeners for two seconds.
+func (d *driver) admit(batch []*change) (admitted []*change) {
+	for _, c := range batch {
+		// This prepares the change again, since drains may have ended while it waited.
+		if !d.state.Admit(c, admitted...) {
+			continue
 		}
-		if c.next == nil {
-			return false
+		if !c.Deletes() {
+			if err := c.Next.CanListen(d.state.OpenSockets(c.ID)); err != nil {
+				c.Finish(err)
+				continue
+			}
 		}
-		var held []netip.AddrPort
-		if old != nil && old.parked == nil {
-			held = old.sockets()
-		}
-		if err := cmp.Or(taken.conflict(c.next), canListen(c.next, held)); err != nil {
-			c.finish(err)
-			return true
-		}
-		taken.add(c.next)
-		return false
-	})
+		admitted = append(admitted, c)
+	}
+	return admitted
 }
 
-// after returns the balancers as the changes leave them.
-func (e *engine) after(batch []*change) balancers {
-	next := maps.Clone(e.current())
+// withChanges applies a batch to a map of balancers, and returns the map.
+func withChanges(all balancers, batch []*change) balancers {
 	for _, c := range batch {
-		next.set(c.id, c.next)
+		if all[c.ID] = c.Next; c.Deletes() {
+			delete(all, c.ID)
+		}
 	}
-	return next
+	return all
 }
 
 // validate has HAProxy check the balancers of a batch. They share nothing with the
 // others, so the cost is that of the batch however many balancers there are.
-func (e *engine) validate(ctx context.Context, batch []*change) error {
-	changed := balancers{}
-	for _, c := range batch {
-		changed.set(c.id, c.next)
+func (d *driver) validate(ctx context.Context, batch []*change) error {
+	if changed := withChanges(balancers{}, batch); len(changed) > 0 {
+		return d.process.validate(ctx, changed)
 	}
-	if len(changed) == 0 {
-		return nil
-	}
-	if err := e.dir.writeConfig(candidateFile, changed); err != nil {
-		return err
-	}
-	return e.process.validate(ctx, candidateFile)
+	return nil
 }
 
-// dropRejected finishes the changes that HAProxy rejects, found by halving, and returns the others.
-func (e *engine) dropRejected(ctx context.Context, batch []*change) []*change {
-	err := e.validate(ctx, batch)
+// dropRejected finishes the changes that HAProxy rejects, found by bisection, and returns the others.
+func (d *driver) dropRejected(ctx context.Context, batch []*change) []*change {
+	err := d.validate(ctx, batch)
 	if err == nil {
 		return batch
 	}
 	if half := len(batch) / 2; half > 0 {
-		return slices.Concat(e.dropRejected(ctx, batch[:half]), e.dropRejected(ctx, batch[half:]))
+		return slices.Concat(d.dropRejected(ctx, batch[:half]), d.dropRejected(ctx, batch[half:]))
 	}
 	if errors.Is(err, errRejected) {
 		err = provider.Unsupported("%v", err)
 	}
-	// The check has overwritten the balancer's source ranges on disk.
-	e.stale = true
-	batch[0].finish(err)
+	// Validation has overwritten the files with the balancer's source ranges, and the repair restores them.
+	d.stale = true
+	batch[0].Finish(err)
 	return nil
 }

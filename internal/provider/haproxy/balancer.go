@@ -1,58 +1,80 @@
 package haproxy
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"hash/fnv"
-	"maps"
-	"net/netip"
 	"slices"
-	"strings"
-	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
-	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// unlisted is the state of a server whose backend, address or listener has gone.
-// It stays only until its connections have ended.
-const unlisted provider.BackendState = "Unlisted"
+// ringSize is how many server numbers HAProxy's consistent hash tells apart.
+const ringSize = 1<<20 - 1
 
-// record is what the state file holds of a balancer.
-type record struct {
-	provider.Ref `json:",inline"`
-	Spec         provider.Spec `json:"spec"`
-	// Addresses is where it listens, with the provider's default filled in.
-	Addresses []netip.Addr `json:"addresses"`
-	// Backends is as requested, for a later request that preserves them under another spec.
-	Backends []provider.Backend        `json:"backends,omitempty"`
-	Servers  []server                  `json:"servers,omitempty"`
-	Skipped  []v1alpha1.SkippedBackend `json:"skipped,omitempty"`
+// balancer is the engine's snapshot with its rendering, so that a change renders only one balancer.
+type balancer struct {
+	hostlb.Balancer
+	check healthCheck
+	// encoded is its entry in the state file.
+	encoded json.RawMessage
+	// sections is its part of the configuration. static is the
+	// same without what the runtime API can change, so a change to it needs a reload.
+	sections, static string
 }
 
-// server is one backend behind one listener.
-type server struct {
-	route
-	// Number places the server on the hash ring. HAProxy would number servers by
-	// position, and so move clients at each reload and disagree with other hosts.
-	Number int                   `json:"number"`
-	State  provider.BackendState `json:"state"`
-	Weight int32                 `json:"weight"`
-	// DrainingSince is set from when the server stops being Ready until its connections have ended.
-	DrainingSince time.Time `json:"drainingSince,omitzero"`
+// balancers maps IDs to balancers.
+type balancers map[string]*balancer
+
+func newBalancer(snapshot hostlb.Balancer) (*balancer, error) {
+	b := &balancer{Balancer: snapshot}
+	b.Servers = numbered(b.Servers)
+	var err error
+	if b.check, err = newHealthCheck(b.Spec.HealthCheck); err != nil {
+		return nil, err
+	}
+	if b.encoded, err = json.Marshal(b.Balancer); err != nil {
+		return nil, err
+	}
+	b.sections, b.static, err = b.render()
+	return b, err
 }
 
-// route is a server's identity. A backend that moves is a new server, and the old one drains.
-type route struct {
-	Listener  uint16         `json:"listener"`
-	Backend   string         `json:"backend"`
-	Target    netip.AddrPort `json:"target"`
-	CheckPort uint16         `json:"checkPort"`
+// serverName is what HAProxy lists a server's sessions under, in old workers too. It must never change
+// for a server, and must be what the first release would give it, which hashed the check's port too.
+func serverName(s *hostlb.Server) string {
+	return fmt.Sprintf("%s:%08x", escapeName(s.Backend), hash(fmt.Sprint(s.Target, cmp.Or(s.FirstCheckPort, s.CheckPort))))
 }
 
-func (r route) name() string {
-	return fmt.Sprintf("%s:%08x", escapeName(r.Backend), hash(fmt.Sprint(r.Target, r.CheckPort)))
+// numbered returns the servers in the order of the configuration, with a number for each new one.
+//
+// A server's number (HAProxy's "id") and weight alone decide which clients hash to it. Left to itself,
+// HAProxy would number servers by position, and so move clients at each reload and disagree with other
+// balancer hosts. The number comes from the name, as in the first release, so that both versions agree.
+func numbered(servers []hostlb.Server) []hostlb.Server {
+	type place struct {
+		listener uint16
+		number   int
+	}
+	taken := make(map[place]bool, len(servers))
+	for _, s := range servers {
+		taken[place{s.Listener, s.Number}] = true
+	}
+	servers = slices.Clone(servers)
+	for i := range servers {
+		if s := &servers[i]; s.Number == 0 {
+			s.Number = int(hash(serverName(s))%ringSize) + 1
+			for taken[place{s.Listener, s.Number}] {
+				s.Number = s.Number%ringSize + 1
+			}
+			taken[place{s.Listener, s.Number}] = true
+		}
+	}
+	slices.SortFunc(servers, func(a, b hostlb.Server) int {
+		return cmp.Or(cmp.Compare(a.Listener, b.Listener), cmp.Compare(a.Backend, b.Backend), cmp.Compare(a.Number, b.Number))
+	})
+	return servers
 }
 
 func hash(text string) uint32 {
@@ -61,101 +83,11 @@ func hash(text string) uint32 {
 	return h.Sum32()
 }
 
-// effectiveWeight is 0 for a server that gets no new connections. HAProxy's
-// maintenance state would not do: under a health check it cuts the open ones.
-func (s *server) effectiveWeight() int32 {
-	if s.State != provider.BackendReady {
-		return 0
-	}
-	return s.Weight
-}
-
-// checked reports whether a health check, if there is one, may cut the server's connections.
-func (s *server) checked() bool {
-	return s.State == provider.BackendReady || s.State == provider.BackendNotReady
-}
-
-// balancer is a record and all that follows from it. It never changes once built,
-// so a change costs only the rendering of one balancer.
-type balancer struct {
-	record
-	check healthCheck
-	// encoded is the record as JSON.
-	encoded json.RawMessage
-	// sections is its part of the configuration. frame is the same without what can change at run time.
-	sections, frame string
-	// deadline is the end of its earliest drain, or zero.
-	deadline time.Time
-	// parked, if set, says why it is left out of the configuration for now.
-	parked error
-}
-
-func newBalancer(r record) (*balancer, error) {
-	b := &balancer{record: r}
-	var err error
-	if b.check, err = newHealthCheck(r.Spec.HealthCheck); err != nil {
-		return nil, err
-	}
-	if b.encoded, err = json.Marshal(r); err != nil {
-		return nil, err
-	}
-	if b.sections, b.frame, err = b.render(); err != nil {
-		return nil, err
-	}
-	for _, s := range r.Servers {
-		end := s.DrainingSince.Add(r.Spec.DrainTimeout())
-		if !s.DrainingSince.IsZero() && (b.deadline.IsZero() || end.Before(b.deadline)) {
-			b.deadline = end
-		}
-	}
-	return b, nil
-}
-
-func (b *balancer) withParked(reason error) *balancer {
-	parked := *b
-	parked.parked = reason
-	return &parked
-}
-
 // proxyName names the HAProxy section of one listener.
 func (b *balancer) proxyName(listener uint16) string {
 	return fmt.Sprintf("%s:%d", escapeName(b.ID), listener)
 }
 
-func (b *balancer) key(s *server) serverKey {
-	return serverKey{proxy: b.proxyName(s.Listener), name: s.name()}
-}
-
-func (b *balancer) sockets() []netip.AddrPort {
-	var sockets []netip.AddrPort
-	for _, listener := range b.Spec.Listeners {
-		for _, address := range b.Addresses {
-			sockets = append(sockets, netip.AddrPortFrom(address, listener.Port))
-		}
-	}
-	return sockets
-}
-
-func (b *balancer) status() provider.Status {
-	status := provider.Status{Ingress: hostlb.Ingress(b.Addresses), Skipped: slices.Clone(b.Skipped)}
-	if b.parked != nil {
-		status.Degraded = "HAProxy cannot listen: " + b.parked.Error()
-	}
-	return status
-}
-
-// balancers maps IDs to balancers. Once published, a map is replaced and never changed.
-type balancers map[string]*balancer
-
-func (all balancers) sorted() []*balancer {
-	return slices.SortedFunc(maps.Values(all), func(a, b *balancer) int { return strings.Compare(a.ID, b.ID) })
-}
-
-// set stores a balancer, or removes it if b is nil.
-func (all balancers) set(id string, b *balancer) {
-	if b == nil {
-		delete(all, id)
-	} else {
-		all[id] = b
-	}
+func (b *balancer) key(s *hostlb.Server) serverKey {
+	return serverKey{proxy: b.proxyName(s.Listener), name: serverName(s)}
 }

@@ -6,6 +6,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 )
 
 // Config is the haproxy entry of a provider configuration.
@@ -13,7 +14,7 @@ type Config struct {
 	// BindAddress is where balancers listen unless they name addresses. Empty means 127.0.0.1.
 	BindAddress string `json:"bindAddress,omitempty"`
 
-	// StateDir holds the state, HAProxy's configuration and its sockets. It is
+	// StateDir contains the state, HAProxy's configuration and its sockets. It is
 	// created if absent, and belongs to one provider at a time.
 	StateDir string `json:"stateDir"`
 
@@ -22,6 +23,9 @@ type Config struct {
 
 	// AllowedAddresses are the addresses besides BindAddress that a balancer may ask for.
 	AllowedAddresses []netip.Prefix `json:"-"`
+
+	// Files, if set, also tracks the caller's own state files, whose problems then show in each status.
+	Files *statefile.Tracker `json:"-"`
 }
 
 // Validate returns every mistake in the configuration.

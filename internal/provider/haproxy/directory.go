@@ -13,7 +13,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 )
 
-// The contents of the state directory. All else is made from the state file, or else from its copy.
+// The contents of the state directory. The other files are generated from the state file, or else from its copy.
 const (
 	stateFile     = "state.json"
 	copyFile      = "state.copy.json"
@@ -29,7 +29,7 @@ const (
 	runtimeSocket = "runtime.sock"
 )
 
-// maxSocketPath is the longest path that a Unix socket address holds on every system.
+// maxSocketPath is the longest path that fits a Unix socket address on every system.
 const maxSocketPath = 103
 
 // directory is the locked state directory.
@@ -37,7 +37,7 @@ type directory struct {
 	root   string
 	handle *os.File
 	lock   *flock.Flock
-	// overflowed holds the path in memory of each file that did not fit on the disk, by name.
+	// overflowed has the path in memory of each file that did not fit on the disk, by name.
 	overflowed map[string]string
 }
 
@@ -68,7 +68,7 @@ func (d *directory) close() error { return errors.Join(d.handle.Close(), d.lock.
 
 func (d *directory) path(name string) string { return filepath.Join(d.root, name) }
 
-// socket returns a path to dial. Linux offers a short one however deep the directory lies.
+// socket returns a path to dial. If the real one is too long, it goes through /proc/self/fd on Linux.
 func (d *directory) socket(name string) socket {
 	if path := d.path(name); len(path) <= maxSocketPath {
 		return socket(path)
@@ -97,7 +97,7 @@ func (d *directory) write(name string, content []byte) error {
 	return nil
 }
 
-// replace has create make a file, and gives that the name.
+// replace calls create to make a temporary file or link, and renames that to name.
 func (d *directory) replace(name string, create func(temporary string) error) error {
 	temporary := d.path(name) + ".new"
 	_ = os.Remove(temporary)
@@ -119,11 +119,6 @@ func (d *directory) remove(name string) error {
 	}
 	d.dropOverflow(name)
 	return nil
-}
-
-// writeDurably is write for a file that has to survive a loss of power.
-func (d *directory) writeDurably(name string, content []byte) error {
-	return atomicfile.Update(d.path(name), content, 0o600)
 }
 
 func (d *directory) writeIncludes(some balancers) error {

@@ -1,174 +1,122 @@
 package haproxy
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
-	"time"
 
-	"k8s.io/klog/v2"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
-const (
-	// sweepPeriod is how often a round over all balancers begins.
-	sweepPeriod = time.Second
-	// sweepBudget is how long one tick may spend on the round.
-	sweepBudget = 10 * time.Millisecond
-)
+// noSuchServer is HAProxy's replies about a server that only old workers have.
+var noSuchServer = []string{"No such server", "No such backend"}
 
-// connected returns the names of a balancer's backends that have connections.
-func (e *engine) connected(id string) (map[string]bool, error) {
-	b := e.current()[id]
-	if b == nil {
-		return nil, nil
+// Connected counts the connections in old workers too.
+func (d *driver) Connected(b *balancer) ([]string, error) {
+	keys := make([]serverKey, len(b.Servers))
+	for i := range b.Servers {
+		keys[i] = b.key(&b.Servers[i])
 	}
-	busy, err := e.busy(b, func(*server) bool { return true })
+	busy, err := d.busy(b, keys)
 	if err != nil {
 		return nil, fmt.Errorf("count HAProxy's connections: %w", err)
 	}
-	backends := map[string]bool{}
-	for i := range b.Servers {
-		if s := &b.Servers[i]; busy[b.key(s)] {
-			backends[s.Backend] = true
+	var names []string
+	for i, key := range keys {
+		if busy.Has(key) {
+			names = append(names, b.Servers[i].Backend)
 		}
 	}
-	return backends, nil
+	return names, nil
 }
 
-// busy returns the servers that have connections. It spares the old workers any question about unwanted ones.
-func (e *engine) busy(b *balancer, wanted func(*server) bool) (map[serverKey]bool, error) {
-	busy := map[serverKey]bool{}
-	if b.parked == nil {
-		rows, err := e.process.stats(b, statServers)
+// busy returns those of a balancer's servers that have connections in any worker.
+func (d *driver) busy(b *balancer, servers []serverKey) (sets.Set[serverKey], error) {
+	// Old workers are slow to ask, so they are asked only about the servers that are idle in the current one.
+	idle := sets.New(servers...)
+	if b.Parked == nil {
+		rows, err := d.process.stats(b, statServers)
 		if err != nil {
 			return nil, err
 		}
 		for _, row := range rows {
-			busy[row.key] = row.busy
+			if row.busy {
+				idle.Delete(row.key)
+			}
 		}
 	}
-	unknown := map[serverKey]bool{}
-	for i := range b.Servers {
-		if s := &b.Servers[i]; wanted(s) && !busy[b.key(s)] {
-			unknown[b.key(s)] = true
-		}
-	}
-	return busy, e.oldWorkers.busy(unknown, busy)
+	err := d.oldWorkers.removeBusy(idle)
+	return sets.New(servers...).Difference(idle), err
 }
 
-// sweep ends the drains that are over, and gives the health check its effect on old workers.
-func (e *engine) sweep(ctx context.Context) {
-	if e.stale {
-		return
+func (d *driver) Sweep(b *balancer, drains []hostlb.Drain) ([]hostlb.Server, error) {
+	cutErr := d.cutFailed(b)
+	drained, err := d.endDrains(b, drains)
+	if err = errors.Join(cutErr, err); err != nil {
+		d.stale = true
 	}
-	now := time.Now()
-	if now.After(e.sweepAfter) && len(e.unswept) == 0 {
-		e.sweepAfter = now.Add(sweepPeriod)
-		e.unswept = slices.Collect(maps.Keys(e.current()))
-	}
-	var due []string
-	for id, b := range e.current() {
-		if !b.deadline.IsZero() && now.After(b.deadline) {
-			due = append(due, id)
-		}
-	}
-	// The round is spread over ticks, so that no change of membership waits long behind it.
-	for len(due) > 0 || len(e.unswept) > 0 && time.Since(now) < sweepBudget {
-		var id string
-		if len(due) > 0 {
-			id, due = due[0], due[1:]
-		} else {
-			id, e.unswept = e.unswept[0], e.unswept[1:]
-		}
-		b := e.current()[id]
-		if b == nil {
-			continue
-		}
-		if err := errors.Join(e.cutFailed(b), e.endDrains(b, now)); err != nil {
-			klog.FromContext(ctx).Error(err, "Cannot follow a balancer's connections", "binding", klog.KRef(b.Namespace, b.Name))
-			e.stale = true
-			return
-		}
-	}
+	return drained, err
 }
 
 // cutFailed ends a failed server's connections in old workers, which run no checks of their own.
-func (e *engine) cutFailed(b *balancer) error {
-	if b.Spec.HealthCheck == nil || b.parked != nil || len(e.oldWorkers.listings) == 0 {
+func (d *driver) cutFailed(b *balancer) error {
+	if b.Spec.HealthCheck == nil || b.Parked != nil || len(d.oldWorkers.listings) == 0 {
 		return nil
 	}
-	live, err := e.process.servers(b)
+	live, err := d.process.servers(b)
 	if err != nil {
 		return err
 	}
-	failed := map[serverKey]bool{}
+	failed := sets.New[serverKey]()
 	for _, l := range live {
-		if l.down && l.checking && !l.held {
-			failed[l.key] = true
+		if l.down && l.checking && !l.disabled {
+			failed.Insert(l.key)
 		}
 	}
-	return e.oldWorkers.cut(failed)
+	return d.oldWorkers.cut(failed)
 }
 
-// endDrains cuts connections that are past their time, and forgets unlisted servers
-// that have none. The state is not saved for this: to end a drain twice does no harm.
-func (e *engine) endDrains(b *balancer, now time.Time) error {
-	if b.deadline.IsZero() {
-		return nil
+func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb.Server, err error) {
+	if len(drains) == 0 {
+		return nil, nil
 	}
-	busy, err := e.busy(b, func(s *server) bool { return !s.DrainingSince.IsZero() })
+	keys := make([]serverKey, len(drains))
+	for i := range drains {
+		keys[i] = b.key(&drains[i].Server)
+	}
+	busy, err := d.busy(b, keys)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	r, overdue, ended := b.record, map[serverKey]bool{}, false
-	r.Servers = nil
-	for _, s := range b.Servers {
-		switch key := b.key(&s); {
-		case s.DrainingSince.IsZero():
-		case busy[key]:
-			// The drain ends at a later tick, once the connections are seen to be gone.
-			if now.Sub(s.DrainingSince) >= b.Spec.DrainTimeout() {
-				overdue[key] = true
-			}
-		case s.State != unlisted:
-			s.DrainingSince, ended = time.Time{}, true
+	overdue := sets.New[serverKey]()
+	for i, drain := range drains {
+		switch key := keys[i]; {
+		case busy.Has(key) && drain.Overdue:
+			// The drain ends at a later sweep, once the connections are seen to be gone.
+			overdue.Insert(key)
+			err = d.process.runtime.do("shutdown sessions server "+key.String(), noSuchServer...)
+		case busy.Has(key):
+		case drain.State != hostlb.Unlisted:
+			drained = append(drained, drain.Server)
 		default:
-			if err := e.process.remove(key); err == nil {
-				ended = true
-				continue
-			} else if !errors.Is(err, errRefused) {
-				return err
+			if err = d.process.remove(key); err == nil {
+				drained = append(drained, drain.Server)
+			} else if errors.Is(err, errRefused) {
+				err = nil
 			}
 		}
-		r.Servers = append(r.Servers, s)
-	}
-	for key := range overdue {
-		if err := e.process.runtime.do("shutdown sessions server "+key.String(), absent...); err != nil {
-			return err
+		if err != nil {
+			return nil, err
 		}
 	}
-	if err := e.oldWorkers.cut(overdue); err != nil || !ended {
-		return err
-	}
-	next, err := newBalancer(r)
-	if err != nil {
-		return err
-	}
-	all := maps.Clone(e.current())
-	all[b.ID] = next.withParked(b.parked)
-	e.publish(all)
-	return nil
+	return drained, d.oldWorkers.cut(overdue)
 }
-
-// absent holds the replies about a server that only old workers have.
-var absent = []string{"No such server", "No such backend"}
 
 // remove deletes a server from the current worker, which refuses while any connection lingers.
 func (p *process) remove(key serverKey) error {
-	if err := p.runtime.do(fmt.Sprintf("set server %s state maint", key), absent...); err != nil {
+	if err := p.runtime.do(fmt.Sprintf("set server %s state maint", key), noSuchServer...); err != nil {
 		return err
 	}
-	return p.runtime.do("del server "+key.String(), append([]string{"Server deleted"}, absent...)...)
+	return p.runtime.do("del server "+key.String(), append([]string{"Server deleted"}, noSuchServer...)...)
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 	"strconv"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
 // This file undoes changes that were made by hand through the runtime socket.
@@ -31,7 +33,7 @@ func (p *process) reopenFrontends(b *balancer) error {
 // liftLimits undoes "set maxconn" and "set rate-limit". The configuration sets neither.
 // It reads a long line for each server, which is why only a resync does it.
 func (p *process) liftLimits(b *balancer) error {
-	if b.parked != nil {
+	if b.Parked != nil {
 		return nil
 	}
 	info, err := p.runtime.ask("show info")
@@ -75,8 +77,9 @@ func limitCommands(info string, rows []statRow) []string {
 	return commands
 }
 
-// checkTargetCommands returns the commands that point a redirected check back at its server.
-func checkTargetCommands(l liveServer, s *server) []string {
+// checkTargetCommands returns the commands that point a check at the right address and port,
+// after a change by hand or a change of the port in the binding or the peer.
+func checkTargetCommands(l liveServer, s *hostlb.Server) []string {
 	var commands []string
 	if address, err := netip.ParseAddr(l.checkAddress); err == nil && address != s.Target.Addr() {
 		commands = append(commands, fmt.Sprintf("set server %s check-addr %s", l.key, s.Target.Addr()))

@@ -7,7 +7,7 @@ import (
 
 // escapeName turns any text into a name that is plain in the configuration, in a
 // runtime command and as a file name. Distinct texts give distinct names, and none
-// holds a colon, which is left to separate the parts of longer names.
+// contains a colon, which is reserved to separate the parts of longer names.
 func escapeName(text string) string { return escape(text, ".-", "_%02x") }
 
 // escapeWord turns text into one word of the configuration. HAProxy
@@ -27,8 +27,4 @@ func escape(text, punctuation, format string) string {
 		}
 	}
 	return out.String()
-}
-
-func printable(text string) bool {
-	return !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' })
 }

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -17,7 +18,7 @@ import (
 const (
 	probePeriod  = 500 * time.Millisecond
 	probeTimeout = 250 * time.Millisecond
-	// frozenAfter is how long a worker must neither run nor want to run, with a question waiting.
+	// frozenAfter is how long a worker must neither run nor be runnable, while a command waits for it.
 	frozenAfter = 2 * time.Second
 )
 
@@ -26,10 +27,10 @@ const exitTimeout = 500 * time.Millisecond
 
 var errFrozen = errors.New("it has not run for " + frozenAfter.String())
 
-// killFrozenWorkers runs until ctx ends, and signals on killed after each kill. It has
+// killFrozenWorkers runs until ctx ends, and sets killed after each kill. It has
 // a goroutine of its own, because a frozen worker blocks the engine for seconds at a time.
 // A reload alone would not help, since the new worker asks the old one for its sockets.
-func (p *process) killFrozenWorkers(ctx context.Context, killed chan<- struct{}) {
+func (p *process) killFrozenWorkers(ctx context.Context, killed *atomic.Bool) {
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		procs := p.lastListed.Load()
 		if procs == nil {
@@ -41,13 +42,10 @@ func (p *process) killFrozenWorkers(ctx context.Context, killed chan<- struct{})
 				// A stopped master would start no other worker.
 				signalAndWait(ctx, -procs.master, syscall.SIGKILL)
 			} else if !signalAndWait(ctx, pid, syscall.SIGTERM, syscall.SIGCONT) {
-				// Only now, since the master of 2.6 takes this for a crash, and ends the old workers too.
+				// SIGKILL is the last resort: the master of 2.6 takes it for a crash, and ends the old workers too.
 				signalAndWait(ctx, pid, syscall.SIGKILL)
 			}
-			select {
-			case killed <- struct{}{}:
-			default:
-			}
+			killed.Store(true)
 		}
 	}, probePeriod)
 }
@@ -79,8 +77,8 @@ func (p *process) frozenWorkers(ctx context.Context, procs processes) []int {
 	}
 
 	began := time.Now()
-	// A worker that sleeps is frozen only if it had a reason to wake.
-	// Its own socket may have no free slot, so the master asks it.
+	// An idle worker sleeps too, so send it a command that must wake it. Send that
+	// through the master, since the worker's own socket may be at its connection limit.
 	var ignoredMaster bool
 	if _, suspected := before[procs.newest()]; suspected && p.masterAnswers() {
 		_, err := p.master.askWithin(frozenAfter, forWorker(procs.newest(), "show info"))

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/util/cert"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -88,7 +89,7 @@ func refuseHTTP(name, format string, args ...any) error {
 
 // addRequest spells the exchange out, since HAProxy's own HTTP check takes an interim answer for the final one.
 func (c *healthCheck) addRequest(get *v1alpha1.HTTPGetAction) error {
-	if !printable(get.Path) || strings.Contains(get.Path, " ") {
+	if !hostlb.Printable(get.Path) || strings.Contains(get.Path, " ") {
 		return refuseHTTP("path", "must be printable ASCII without spaces")
 	}
 	if len(get.HTTPHeaders) > maxHeaders {
@@ -97,7 +98,7 @@ func (c *healthCheck) addRequest(get *v1alpha1.HTTPGetAction) error {
 	request := "GET /" + strings.TrimPrefix(get.Path, "/") + " HTTP/1.1\r\n"
 	size, hasHost, hasConnection := len(get.Path), false, false
 	for _, header := range get.HTTPHeaders {
-		if !httpguts.ValidHeaderFieldName(header.Name) || len(header.Name) > maxHeaderNameBytes || !printable(header.Value) {
+		if !httpguts.ValidHeaderFieldName(header.Name) || len(header.Name) > maxHeaderNameBytes || !hostlb.Printable(header.Value) {
 			return refuseHTTP("httpHeaders", "%q must be a header's name, and its value printable ASCII", header.Name)
 		}
 		if strings.TrimSpace(header.Value) == "" {
@@ -123,7 +124,7 @@ func (c *healthCheck) addRequest(get *v1alpha1.HTTPGetAction) error {
 	if !hasConnection {
 		request += "Connection: close\r\n"
 	}
-	// It is a format, in which % starts an expression.
+	// HAProxy reads this as a log format, in which % starts an expression.
 	send := escapeWord(strings.ReplaceAll(request, "%", "%%"))
 	if !hasHost {
 		send += escapeWord("Host: ") + peerHost + escapeWord("\r\n")

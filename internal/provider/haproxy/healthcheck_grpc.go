@@ -16,10 +16,10 @@ import (
 var grpcServing = []byte{0, 0, 0, 0, 2, 0x08, 1}
 
 // addGRPC spells the health call out in bytes. HAProxy has no gRPC check, and the
-// body of its HTTP check cannot hold the zero bytes that the call needs.
+// body of its HTTP check cannot contain the zero bytes that the call needs.
 func (c *healthCheck) addGRPC(service string) error {
-	if len(service) > maxNameLength {
-		return provider.Unsupported("spec.healthCheck.grpc.service: must have at most %d characters", maxNameLength)
+	if len(service) > maxServiceLength {
+		return provider.Unsupported("spec.healthCheck.grpc.service: must have at most %d characters", maxServiceLength)
 	}
 	request, err := grpcHealthRequest(service)
 	if err != nil {

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
 )
 
 const (
@@ -12,7 +14,8 @@ const (
 	// would cut every watch and database session some time after each reload.
 	maxOldWorkers = 32
 
-	// listingLifetime allows for a session that was still moving between servers when it was listed.
+	// listingLifetime is how long a listing is trusted. It expires because a session
+	// that was still being retried when it was listed may end up on another server.
 	listingLifetime = 10 * time.Second
 )
 
@@ -23,8 +26,8 @@ type oldWorkers struct {
 	listings map[int]listing
 }
 
-// listing is the sessions that a worker had. It takes no new ones, so a server
-// that is absent here needs no asking about.
+// listing is the sessions that a worker had. An old worker accepts no new ones,
+// so it need not be asked again about a server that is absent here.
 type listing struct {
 	sessions map[serverKey][]string
 	taken    time.Time
@@ -47,7 +50,7 @@ func (o *oldWorkers) visit(match func(pid int, key serverKey) bool, found func(p
 			}
 			l = listing{sessions: parseSessions(reply), taken: time.Now()}
 			if reply == "" {
-				// Even the question is a session, so the worker did not hear it. It is probably exiting.
+				// A reply lists at least the session of the command itself, so the worker did not get it. It is probably exiting.
 				l.taken = time.Time{}
 			}
 		}
@@ -64,22 +67,22 @@ func (o *oldWorkers) visit(match func(pid int, key serverKey) bool, found func(p
 	return nil
 }
 
-// busy adds to a set those of the servers that have connections.
-func (o *oldWorkers) busy(servers map[serverKey]bool, into map[serverKey]bool) error {
+// removeBusy removes from a set the servers that have connections.
+func (o *oldWorkers) removeBusy(servers sets.Set[serverKey]) error {
 	return o.visit(
-		func(_ int, key serverKey) bool { return servers[key] },
+		func(_ int, key serverKey) bool { return servers.Has(key) },
 		func(_ int, key serverKey, _ []string) error {
-			into[key] = true
+			servers.Delete(key)
 			return nil
 		})
 }
 
 // cut ends the connections of the servers.
-func (o *oldWorkers) cut(servers map[serverKey]bool) error {
+func (o *oldWorkers) cut(servers sets.Set[serverKey]) error {
 	if len(servers) == 0 {
 		return nil
 	}
-	return o.visit(func(_ int, key serverKey) bool { return servers[key] }, o.end)
+	return o.visit(func(_ int, key serverKey) bool { return servers.Has(key) }, o.end)
 }
 
 func (o *oldWorkers) end(pid int, _ serverKey, sessions []string) error {

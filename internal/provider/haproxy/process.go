@@ -31,14 +31,10 @@ type process struct {
 	lastListed atomic.Pointer[processes]
 }
 
-func newProcess(binary string, dir *directory) *process {
-	return &process{binary: binary, dir: dir, master: dir.socket(masterSocket), runtime: dir.socket(runtimeSocket)}
-}
-
-// claim returns the locked file that a new HAProxy must inherit, or nil if one is
-// running. Its processes hold the lock until the last of them has ended. Unlike a
-// process ID, that cannot mislead after a reboot; unlike a socket, not during a reload.
-func (p *process) claim() (*os.File, error) {
+// lockAliveFile returns the locked file that a new HAProxy must inherit, or nil if one is
+// running. The lock lasts until the last of HAProxy's processes has ended. It is the sign of
+// life because a process ID can be reused after a reboot, and a socket is silent during a reload.
+func (p *process) lockAliveFile() (*os.File, error) {
 	file, err := os.OpenFile(p.dir.path(aliveFile), os.O_RDONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
@@ -54,7 +50,7 @@ func (p *process) claim() (*os.File, error) {
 }
 
 func (p *process) running() (bool, error) {
-	file, err := p.claim()
+	file, err := p.lockAliveFile()
 	if file == nil {
 		return err == nil, err
 	}
@@ -70,7 +66,7 @@ func (p *process) running() (bool, error) {
 func (p *process) command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, p.binary, args...)
 	cmd.Dir = p.dir.root
-	// A signal for our process group is not for HAProxy.
+	// Its own session keeps signals for our process group, such as Ctrl-C, from reaching HAProxy.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	return cmd
 }
@@ -79,13 +75,16 @@ func (p *process) command(ctx context.Context, args ...string) *exec.Cmd {
 var errRejected = errors.New("HAProxy rejects the configuration")
 
 // validate has HAProxy read a configuration without acting on it.
-func (p *process) validate(ctx context.Context, name string) error {
+func (p *process) validate(ctx context.Context, all balancers) error {
+	if err := p.dir.writeConfig(candidateFile, all); err != nil {
+		return err
+	}
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
-	cmd := p.command(ctx, "-c", "-f", name)
+	cmd := p.command(ctx, "-c", "-f", candidateFile)
 	output, err := cmd.CombinedOutput()
 	switch cmd.ProcessState.ExitCode() {
-	case 0, 2: // The second means valid, with no listener.
+	case 0, 2: // 2 means valid, with no listener.
 		return nil
 	case 1:
 		return fmt.Errorf("%w: %s", errRejected, alerts(output))
@@ -107,12 +106,12 @@ func alerts(output []byte) string {
 
 // start runs HAProxy as a daemon, and waits until it serves.
 func (p *process) start(ctx context.Context) error {
-	alive, err := p.claim()
+	alive, err := p.lockAliveFile()
 	if alive == nil {
 		return cmp.Or(err, errors.New("HAProxy is running already"))
 	}
 	defer alive.Close()
-	// A pipe would tie the daemon to this process.
+	// The output goes to a file, since a pipe would tie the daemon to this process.
 	log, err := os.OpenFile(p.dir.path(startLogFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err

@@ -1,17 +1,17 @@
-// Package haproxy runs balancers in a real HAProxy, which outlives this process.
+// Package haproxy runs balancers in a real HAProxy, which outlives this process. It is a driver
+// of package hostlb: it renders the configuration, talks to HAProxy's sockets and supervises it.
 //
-// One goroutine owns the state directory and HAProxy. Calls queue up for it, and it
-// takes them in batches: changes of membership go through the runtime API at once,
-// while changes that need a reload wait a moment for others to share it with.
+// A change of backends goes through the runtime API at once. A change that needs
+// a reload waits a moment, so that other such changes can share the reload.
 package haproxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"maps"
-	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"k8s.io/klog/v2"
 
@@ -20,24 +20,43 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-var errClosed = errors.New("the haproxy provider is closed")
+// tickPeriod is how long a dead HAProxy can go unnoticed.
+const tickPeriod = 100 * time.Millisecond
 
-// Provider runs balancers in one HAProxy.
+// Provider runs balancers in one HAProxy. Close releases the state directory, and HAProxy goes on serving.
 type Provider struct {
-	host   hostlb.Host
-	engine *engine
-
-	stop    context.CancelFunc
-	stopped chan struct{}
-	release func() error
+	*hostlb.Engine[*balancer]
+	driver *driver
 }
 
-var (
-	_ provider.Provider           = (*Provider)(nil)
-	_ provider.Lister             = (*Provider)(nil)
-	_ provider.ConnectionReporter = (*Provider)(nil)
-	_ provider.Watcher            = (*Provider)(nil)
-)
+// driver implements hostlb.Driver. Only the engine's goroutine may use it, apart from its atomic fields.
+type driver struct {
+	state      *hostlb.State[*balancer]
+	dir        *directory
+	process    *process
+	waiting    reloadQueue
+	oldWorkers oldWorkers
+	// worker is the process that was last brought up to date, or 0 if that is not certain.
+	worker int
+
+	// stale is set while HAProxy or the files may differ from the balancers.
+	stale bool
+	// failure is why the last repair failed. The next one is not before retryAt.
+	failure   error
+	retryAt   time.Time
+	inspectAt time.Time
+	// unsaved is true if the last save failed.
+	unsaved bool
+
+	// rebuilding is set while a reload could drop a balancer that was only in a lost state file.
+	rebuilding bool
+	unknown    atomic.Pointer[unknownBalancers]
+
+	// killed is set by the watchdog when it has killed a frozen worker.
+	killed       atomic.Bool
+	watchdog     sync.WaitGroup
+	stopWatchdog context.CancelFunc
+}
 
 // New locks the state directory, and adopts the HAProxy that runs there or starts
 // one with the stored balancers. If HAProxy fails, calls say why while it is retried.
@@ -57,125 +76,43 @@ func New(config Config) (*Provider, error) {
 	if err != nil {
 		return nil, err
 	}
-	ctx, stop := context.WithCancel(klog.NewContext(context.Background(), klog.Background().WithName("haproxy")))
-	e, err := newEngine(ctx, host, dir, newProcess(binary, dir))
-	if err != nil {
-		stop()
+	ctx := klog.NewContext(context.Background(), klog.Background().WithName("haproxy"))
+	state := hostlb.NewState(host, cmp.Or(config.Files, &statefile.Tracker{}), newBalancer)
+	proc := &process{binary: binary, dir: dir, master: dir.socket(masterSocket), runtime: dir.socket(runtimeSocket)}
+	d := &driver{state: state, dir: dir, process: proc, oldWorkers: oldWorkers{process: proc}, stale: true}
+	if err := d.restore(ctx); err != nil {
 		return nil, errors.Join(err, dir.close())
 	}
-
-	p := &Provider{host: host, engine: e, stop: stop, stopped: make(chan struct{}), release: sync.OnceValue(dir.close)}
-	var watchdog sync.WaitGroup
-	watchdog.Go(func() { e.process.killFrozenWorkers(ctx, e.killed) })
-	e.supervise(ctx)
-	go func() {
-		defer close(p.stopped)
-		e.run(ctx)
-		watchdog.Wait()
-	}()
-	return p, nil
+	watchdogCtx, stop := context.WithCancel(ctx)
+	d.stopWatchdog = stop
+	d.watchdog.Go(func() { proc.killFrozenWorkers(watchdogCtx, &d.killed) })
+	d.supervise(ctx)
+	return &Provider{Engine: hostlb.Start(ctx, state, d, tickPeriod), driver: d}, nil
 }
 
-// Close lets go of the state directory. HAProxy goes on serving.
-func (p *Provider) Close() error {
-	p.stop()
-	<-p.stopped
-	return p.release()
+// Get also finds the balancers that HAProxy serves and that were lost from the state.
+func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.Status, error) {
+	// Read this first: a balancer is added to the state before it is removed from the unknown ones.
+	unknown := p.driver.currentUnknown().has(wanted.ID)
+	status, err := p.Engine.Get(ctx, wanted)
+	if err != nil && unknown {
+		return p.WithProblems(status), nil
+	}
+	return status, err
 }
 
-// Check refuses what HAProxy cannot honour.
-func (p *Provider) Check(_ context.Context, spec provider.Spec) error {
-	return checkSpec(p.host, spec)
+func (d *driver) Tick(ctx context.Context) bool {
+	if batch := d.waiting.takeIfDue(time.Now()); batch != nil {
+		d.applyWithReload(ctx, batch)
+	} else if len(d.waiting.changes) > 0 {
+		d.state.WakeAt(d.waiting.deadline())
+	}
+	d.supervise(ctx)
+	return !d.stale
 }
 
-// Get returns the status of a balancer.
-func (p *Provider) Get(_ context.Context, wanted provider.Balancer) (provider.Status, error) {
-	// In this order, since a balancer becomes known before it ceases to be unknown.
-	unknown := p.engine.currentUnknown().has(wanted.ID)
-	if b := p.engine.current()[wanted.ID]; b != nil {
-		return p.withProblems(b.status()), nil
-	}
-	if unknown {
-		return p.withProblems(provider.Status{}), nil
-	}
-	return provider.Status{}, provider.ErrNotFound
-}
-
-// withProblems adds to a balancer's status what troubles all of them.
-func (p *Provider) withProblems(status provider.Status) provider.Status {
-	status.Degraded = statefile.Join(status.Degraded, p.engine.currentUnknown().problem(), p.engine.files.Problems())
-	return status
-}
-
-// Spec returns the spec that a balancer runs with, or nil if there is no such balancer.
-func (p *Provider) Spec(id string) *provider.Spec {
-	if b := p.engine.current()[id]; b != nil {
-		return &b.Spec
-	}
-	return nil
-}
-
-// List returns every balancer, in order of ID.
-func (p *Provider) List(context.Context) ([]provider.Ref, error) {
-	var refs []provider.Ref
-	for _, b := range p.engine.current().sorted() {
-		refs = append(refs, b.Ref)
-	}
-	return refs, nil
-}
-
-// Ensure returns once HAProxy serves the balancer, and the state is on disk or the status says why not.
-func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
-	if request.ID == "" || len(request.ID) > maxIDLength {
-		return provider.Status{}, fmt.Errorf("a balancer's ID must have from 1 to %d characters", maxIDLength)
-	}
-	if err := p.Check(ctx, request.Spec); err != nil {
-		return provider.Status{}, err
-	}
-	return p.submit(ctx, request.ID, &request)
-}
-
-// Delete removes a balancer and ends its connections.
-func (p *Provider) Delete(ctx context.Context, unwanted provider.Balancer) error {
-	_, err := p.submit(ctx, unwanted.ID, nil)
-	return err
-}
-
-func (p *Provider) submit(ctx context.Context, id string, request *provider.Request) (provider.Status, error) {
-	c := &change{id: id, request: request, abandoned: ctx.Done(), done: make(chan struct{})}
-	if err := call(ctx, p.stopped, p.engine.changes, c, c.done); err != nil {
-		return provider.Status{}, err
-	}
-	if c.err != nil {
-		return provider.Status{}, c.err
-	}
-	return p.withProblems(c.status), nil
-}
-
-// Connected names the backends with open connections, in old workers too.
-func (p *Provider) Connected(ctx context.Context, ref provider.Ref) ([]string, error) {
-	q := &query{id: ref.ID, done: make(chan struct{})}
-	if err := call(ctx, p.stopped, p.engine.queries, q, q.done); err != nil {
-		return nil, err
-	}
-	return slices.Sorted(maps.Keys(q.backends)), q.err
-}
-
-// call hands work to the engine and waits until it is done.
-func call[T any](ctx context.Context, stopped <-chan struct{}, queue chan<- T, work T, done <-chan struct{}) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	for {
-		select {
-		case queue <- work:
-			queue = nil
-		case <-done:
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-stopped:
-			return errClosed
-		}
-	}
+func (d *driver) Close() error {
+	d.stopWatchdog()
+	d.watchdog.Wait()
+	return d.dir.close()
 }

@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// A lone change waits one step for company. Each further change in a burst adds a
+// A lone change waits one quietStep in case others follow. Each further change in a burst adds a
 // step, so that a burst takes few reloads and a single call stays quick.
 const (
 	quietStep = 25 * time.Millisecond
@@ -17,7 +17,7 @@ const (
 
 var errSuperseded = errors.New("a later call for the same balancer took this one's place")
 
-// reloadQueue holds the changes that wait for a reload.
+// reloadQueue is the changes that wait for a reload.
 type reloadQueue struct {
 	changes     []*change
 	first, last time.Time
@@ -39,10 +39,10 @@ func (q *reloadQueue) add(c *change, now time.Time) {
 // drop withdraws a balancer's waiting change. Its caller gave up, and it must not undo a later one.
 func (q *reloadQueue) drop(id string) {
 	q.changes = slices.DeleteFunc(q.changes, func(c *change) bool {
-		if c.id == id {
-			c.finish(errSuperseded)
+		if c.ID == id {
+			c.Finish(errSuperseded)
 		}
-		return c.id == id
+		return c.ID == id
 	})
 }
 
@@ -52,14 +52,11 @@ func (q *reloadQueue) deadline() time.Time {
 	return q.first.Add(min(q.last.Sub(q.first)+quiet, maxWait))
 }
 
-func (q *reloadQueue) due() <-chan time.Time {
-	if len(q.changes) == 0 {
+// takeIfDue empties the queue and returns its changes, or returns nil if they are to wait longer.
+func (q *reloadQueue) takeIfDue(now time.Time) []*change {
+	if len(q.changes) == 0 || now.Before(q.deadline()) {
 		return nil
 	}
-	return time.After(time.Until(q.deadline()))
-}
-
-func (q *reloadQueue) take(now time.Time) []*change {
 	batch := q.changes
 	*q = reloadQueue{previous: len(batch), takenAt: now}
 	return batch

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"k8s.io/klog/v2"
 
@@ -18,13 +19,13 @@ import (
 // and a reload would drop them. So a rebuild makes no reload until the server has
 // sent or deleted each of them. Until then, backends follow through the runtime API.
 
-// unknownBalancers holds the ports of each such balancer, by escaped ID. Once published it is never changed.
+// unknownBalancers has the ports of each such balancer, by escaped ID. A stored map is replaced, and never changed.
 type unknownBalancers map[string][]string
 
 var errNeedsReload = errors.New("its settings need a reload")
 
-func (e *engine) currentUnknown() unknownBalancers {
-	if unknown := e.unknown.Load(); unknown != nil {
+func (d *driver) currentUnknown() unknownBalancers {
+	if unknown := d.unknown.Load(); unknown != nil {
 		return *unknown
 	}
 	return nil
@@ -42,15 +43,15 @@ func (u unknownBalancers) problem() string {
 		"create their bindings, or stop HAProxy to drop them", strings.Join(ports, ", "))
 }
 
-// heldBack is the error of a change that has to wait for the rebuild.
-func (e *engine) heldBack() error {
-	return cmp.Or[error](e.failure, &provider.RetryError{After: retryPeriod, Message: e.currentUnknown().problem()})
+// rebuildError is the error of a change that has to wait for the rebuild.
+func (d *driver) rebuildError() error {
+	return cmp.Or[error](d.failure, &provider.RetryError{After: retryPeriod, Message: d.currentUnknown().problem()})
 }
 
-// findUnknown learns at first what the worker serves, and ends the rebuild once a reload would drop nothing.
-func (e *engine) findUnknown(ctx context.Context, hasWorker bool) error {
-	if hasWorker && e.currentUnknown() == nil {
-		sections, err := e.process.proxies()
+// findUnknown asks the worker, once, which balancers it serves, and ends the rebuild once a reload would drop nothing.
+func (d *driver) findUnknown(ctx context.Context, hasWorker bool) error {
+	if hasWorker && d.currentUnknown() == nil {
+		sections, err := d.process.proxies()
 		if err != nil {
 			return err
 		}
@@ -60,30 +61,29 @@ func (e *engine) findUnknown(ctx context.Context, hasWorker bool) error {
 				unknown[id] = append(unknown[id], port)
 			}
 		}
-		for id := range e.current() {
+		for id := range d.state.All() {
 			delete(unknown, escapeName(id))
 		}
-		e.unknown.Store(&unknown)
+		d.unknown.Store(&unknown)
 		if len(unknown) > 0 {
 			klog.FromContext(ctx).Info("HAProxy serves balancers that the state lacks; it is not reloaded until their bindings arrive", "portsByID", unknown)
 		}
 	}
-	if !hasWorker && len(e.currentUnknown()) > 0 {
-		e.unknown.Store(&unknownBalancers{})
+	if !hasWorker && len(d.currentUnknown()) > 0 {
+		d.unknown.Store(&unknownBalancers{})
 	}
-	e.rebuilding = len(e.currentUnknown()) > 0
+	d.rebuilding = len(d.currentUnknown()) > 0
 	return nil
 }
 
 // syncWithoutReload is the repair during a rebuild. It parks the balancers that the worker cannot serve as it is.
-func (e *engine) syncWithoutReload(some balancers) error {
-	all := maps.Clone(e.current())
-	defer e.publish(all)
+func (d *driver) syncWithoutReload(ctx context.Context, some balancers) error {
 	for id, b := range some {
-		all[id] = b
-		if err := e.process.sync(b); errors.Is(err, errRefused) {
-			all[id] = b.withParked(errNeedsReload)
-		} else if err != nil {
+		err := d.process.sync(b)
+		if errors.Is(err, errRefused) {
+			err = d.state.Park(ctx, id, errNeedsReload)
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -91,43 +91,42 @@ func (e *engine) syncWithoutReload(some balancers) error {
 }
 
 // applyDuringRebuild finishes a deletion, or a change to an unknown balancer, and reports whether it did.
-func (e *engine) applyDuringRebuild(ctx context.Context, c *change) bool {
-	unknown := e.currentUnknown()
-	if !e.rebuilding || c.request != nil && !unknown.has(c.id) {
+func (d *driver) applyDuringRebuild(ctx context.Context, c *change) bool {
+	unknown := d.currentUnknown()
+	if !d.rebuilding || !c.Deletes() && !unknown.has(c.ID) {
 		return false
 	}
-	if c.request != nil {
-		if c.request.PreserveBackends {
-			c.finish(&provider.RetryError{After: retryPeriod, Message: "the state was lost, so HAProxy keeps the backends that it has until a peer is Ready"})
+	if !c.Deletes() {
+		if c.Request.PreserveBackends {
+			c.Finish(&provider.RetryError{After: retryPeriod, Message: "the state was lost, so HAProxy keeps the backends that it has until a peer is Ready"})
 			return true
 		}
-		if !e.prepare(c, nil) {
+		if !d.state.Admit(c) {
 			return true
 		}
-		if err := claimsOf(e.current()).conflict(c.next); err != nil {
-			c.finish(err)
-			return true
-		}
-		if err := e.syncWithoutReload(balancers{c.id: c.next}); err != nil {
-			e.stale, e.failure = true, err
+		d.state.Commit(c)
+		if err := d.syncWithoutReload(ctx, balancers{c.ID: c.Next}); err != nil {
+			d.stale, d.failure = true, err
 		}
 	}
-	if unknown.has(c.id) {
+	if unknown.has(c.ID) {
 		rest := maps.Clone(unknown)
-		delete(rest, escapeName(c.id))
-		e.unknown.Store(&rest)
+		delete(rest, escapeName(c.ID))
+		d.unknown.Store(&rest)
+		d.report()
 		if len(rest) == 0 {
-			e.repairNow(ctx)
+			d.stale, d.retryAt = true, time.Time{}
+			d.supervise(ctx)
 		}
 	}
 	switch {
-	case c.request != nil:
-		c.next = e.current()[c.id]
-		c.finish(e.failure)
-	case e.rebuilding || e.failure != nil:
-		c.finish(e.heldBack())
+	case !c.Deletes():
+		c.Next = d.state.All()[c.ID]
+		c.Finish(d.failure)
+	case d.rebuilding || d.failure != nil:
+		c.Finish(d.rebuildError())
 	default:
-		c.finish(nil)
+		c.Finish(nil)
 	}
 	return true
 }

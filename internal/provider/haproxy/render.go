@@ -12,6 +12,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
 // defaultConnectSeconds bounds each attempt to reach a backend when no health check gives a timeout.
@@ -37,7 +38,8 @@ defaults
 `
 
 // keepOldWorkers stops HAProxy 3.3 and later from ending a worker's connections after some
-// number of reloads. It is apart from the preamble since it is no reason to reload.
+// number of reloads. It is kept out of the preamble, and so out of the
+// fingerprint, so that an upgrade from a release without it causes no reload.
 const keepOldWorkers = `
 global
     mworker-max-reloads 2147483647
@@ -45,10 +47,10 @@ global
 
 // render returns the whole configuration.
 func (all balancers) render() []byte {
-	out := fmt.Appendf(nil, preamble+keepOldWorkers, all.fingerprint())
-	for _, b := range all.sorted() {
+	out := fmt.Appendf(nil, preamble+keepOldWorkers, fingerprint(all))
+	for _, b := range hostlb.Sorted(all) {
 		out = fmt.Appendf(out, "\n# Binding %s/%s\n", escapeName(b.Namespace), escapeName(b.Name))
-		if b.parked != nil {
+		if b.Parked != nil {
 			out = append(out, "# is left out until its addresses and ports are free.\n"...)
 			continue
 		}
@@ -59,12 +61,12 @@ func (all balancers) render() []byte {
 
 // fingerprint changes with everything that only a reload can change. HAProxy gives
 // it back as its description, which tells what a running worker has loaded.
-func (all balancers) fingerprint() string {
+func fingerprint(all balancers) string {
 	sum := sha256.New()
 	sum.Write([]byte(preamble))
-	for _, b := range all.sorted() {
-		if b.parked == nil {
-			sum.Write([]byte(b.frame))
+	for _, b := range hostlb.Sorted(all) {
+		if b.Parked == nil {
+			sum.Write([]byte(b.static))
 		}
 	}
 	return fmt.Sprintf("%x", sum.Sum(nil)[:12])
@@ -76,8 +78,8 @@ func (b *balancer) render() (string, string, error) {
 	if err != nil {
 		return "", "", err
 	}
-	var sections, frame strings.Builder
-	both := io.MultiWriter(&sections, &frame)
+	var sections, static strings.Builder
+	both := io.MultiWriter(&sections, &static)
 	for _, listener := range b.Spec.Listeners {
 		_, _ = fmt.Fprintf(both, "listen %s\n", b.proxyName(listener.Port))
 		for _, address := range b.Addresses {
@@ -86,14 +88,14 @@ func (b *balancer) render() (string, string, error) {
 		for _, line := range settings {
 			_, _ = fmt.Fprintf(both, "    %s\n", line)
 		}
-		frame.WriteString(b.serverOptions())
+		static.WriteString(b.serverOptions())
 		for i := range b.Servers {
-			if s := &b.Servers[i]; s.Listener == listener.Port && s.State != unlisted {
-				fmt.Fprintf(&sections, "    server %s %s\n", s.name(), b.serverWords(s))
+			if s := &b.Servers[i]; s.Listener == listener.Port && s.State != hostlb.Unlisted {
+				fmt.Fprintf(&sections, "    server %s %s\n", serverName(s), b.serverWords(s))
 			}
 		}
 	}
-	return sections.String(), frame.String(), nil
+	return sections.String(), static.String(), nil
 }
 
 func bindWords(socket netip.AddrPort) string {
@@ -124,8 +126,10 @@ func (b *balancer) settings() ([]string, error) {
 }
 
 // serverWords follows a server's name, in the file and in "add server" alike.
-func (b *balancer) serverWords(s *server) string {
-	words := fmt.Sprintf("%s id %d weight %d%s", s.Target, s.Number, s.effectiveWeight(), b.serverOptions())
+// A server that gets no new connections has weight 0. Maintenance mode would
+// not do: under a health check it cuts the open connections.
+func (b *balancer) serverWords(s *hostlb.Server) string {
+	words := fmt.Sprintf("%s id %d weight %d%s", s.Target, s.Number, s.EffectiveWeight(), b.serverOptions())
 	if s.CheckPort != s.Target.Port() {
 		words += fmt.Sprintf(" port %d", s.CheckPort)
 	} else if b.Spec.HealthCheck != nil && b.sendsProxyHeader() {
@@ -145,7 +149,7 @@ func (b *balancer) serverOptions() string {
 }
 
 // rangeList is the clients of one family that a balancer admits. It is a file
-// because a line of the configuration holds too few words.
+// because a line of the configuration takes too few words.
 type rangeList struct {
 	file     string
 	prefixes []string

@@ -1,6 +1,7 @@
 package haproxy
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"maps"
@@ -48,12 +49,21 @@ func healthy(change func(*provider.Request)) *provider.Request {
 	return request
 }
 
-func mustPlan(t testing.TB, old *balancer, request *provider.Request, now time.Time) *balancer {
+func checkSpec(spec provider.Spec) error {
+	return errors.Join(testHost.Check(spec), new(driver).Check(spec))
+}
+
+// mustBuild returns what a balancer becomes after a request. For a new balancer, old is nil.
+func mustBuild(t testing.TB, old *balancer, request *provider.Request, now time.Time) *balancer {
 	t.Helper()
-	if err := checkSpec(testHost, request.Spec); err != nil {
+	if err := checkSpec(request.Spec); err != nil {
 		t.Fatal(err)
 	}
-	b, err := plan(testHost, old, request, now)
+	var before *hostlb.Balancer
+	if old != nil {
+		before = old.Base()
+	}
+	b, err := newBalancer(testHost.Next(before, request, now))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -89,7 +99,7 @@ func TestConfigurationMatchesGoldenFiles(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			b := mustPlan(t, nil, healthy(change), epoch)
+			b := mustBuild(t, nil, healthy(change), epoch)
 			got, includes := balancers{b.ID: b}.render(), b.includes()
 			for _, file := range slices.Sorted(maps.Keys(includes)) {
 				got = fmt.Appendf(got, "\n==> %s\n%s", file, includes[file])
@@ -109,8 +119,8 @@ func TestConfigurationMatchesGoldenFiles(t *testing.T) {
 }
 
 func TestOnlyWhatNeedsAReloadChangesTheFingerprint(t *testing.T) {
-	fingerprint := func(change func(*provider.Request)) string {
-		return balancers{"id": mustPlan(t, nil, healthy(change), epoch)}.fingerprint()
+	after := func(change func(*provider.Request)) string {
+		return fingerprint(balancers{"id": mustBuild(t, nil, healthy(change), epoch)})
 	}
 	for name, test := range map[string]struct {
 		change func(*provider.Request)
@@ -128,13 +138,13 @@ func TestOnlyWhatNeedsAReloadChangesTheFingerprint(t *testing.T) {
 		"health check":   {func(r *provider.Request) { r.Spec.HealthCheck = &v1alpha1.Probe{} }, true},
 		"idle timeout":   {func(r *provider.Request) { r.Spec.IdleTimeoutSeconds = new(int32(1)) }, true},
 	} {
-		if got := fingerprint(test.change) != fingerprint(nil); got != test.reload {
+		if got := after(test.change) != after(nil); got != test.reload {
 			t.Errorf("%s: takes a reload = %v, want %v", name, got, test.reload)
 		}
 	}
 }
 
-// FuzzTextNeverBecomesSyntax holds the output to a grammar with no room for a
+// FuzzTextNeverBecomesSyntax checks the output against a grammar with no room for a
 // second line or command. test/e2e/haproxy puts the same question to HAProxy.
 func FuzzTextNeverBecomesSyntax(f *testing.F) {
 	for _, text := range []string{"a", "a b", "a;b", "a\nb", `a\`, `"'`, "#", "${A}", "%[src]", "<<", "a/b", "é\x00"} {
@@ -146,7 +156,7 @@ func FuzzTextNeverBecomesSyntax(f *testing.F) {
 	const name = `[\w.-]+:[0-9]+/[\w.-]*:[0-9a-f]{8}`
 	command := regexp.MustCompile(`^(add server ` + name + `( [\w.:-]+)+|enable health ` + name + `|set server ` + name + ` state ready)$`)
 	line := regexp.MustCompile(`^(listen|   )( ([\w.:/=?&,%!{}-]|\\x[0-9a-f]{2})+)+\n$`)
-	plain := strings.Count(mustPlan(f, nil, healthy(func(r *provider.Request) {
+	plain := strings.Count(mustBuild(f, nil, healthy(func(r *provider.Request) {
 		r.Spec.HealthCheck = &v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{}}
 	}), epoch).sections, "\n")
 
@@ -157,10 +167,10 @@ func FuzzTextNeverBecomesSyntax(f *testing.F) {
 				Scheme: v1alpha1.URISchemeHTTPS, Path: path, ServerName: serverName, HTTPHeaders: []v1alpha1.HTTPHeader{{Name: header, Value: value}},
 			}}
 		})
-		if checkSpec(testHost, request.Spec) != nil {
+		if checkSpec(request.Spec) != nil {
 			return
 		}
-		b := mustPlan(t, nil, request, epoch)
+		b := mustBuild(t, nil, request, epoch)
 		for _, got := range serverCommands(b, nil) {
 			if !command.MatchString(got) {
 				t.Errorf("command %q", got)

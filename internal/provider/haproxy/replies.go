@@ -17,7 +17,7 @@ type processes struct {
 	master, reloads int
 	// worker is the ID of the current worker, or 0.
 	worker int
-	// old holds the workers that only finish their connections, the oldest first.
+	// old is the workers that only finish their connections, the oldest first.
 	old []int
 }
 
@@ -79,8 +79,8 @@ type liveServer struct {
 	checkAddress, checkPort string
 	weight                  int
 	down                    bool
-	// held is true in maintenance and in drain mode, and so for a server just added.
-	held     bool
+	// disabled is true in HAProxy's maintenance and drain modes. A server that was just added is in maintenance.
+	disabled bool
 	checking bool
 	// fields is the whole line.
 	fields []string
@@ -130,7 +130,7 @@ func parseServers(reply string) ([]liveServer, error) {
 			checkPort:    fields[columnCheckPort],
 			weight:       weight,
 			down:         fields[columnState] == "0",
-			held:         fields[columnAdminState] != "0",
+			disabled:     fields[columnAdminState] != "0",
 			checking:     checkState&checkEnabled != 0,
 			fields:       fields,
 		})

@@ -99,7 +99,7 @@ func FuzzReplies(f *testing.F) {
 
 func FuzzState(f *testing.F) {
 	f.Add(encodeState(nil))
-	f.Add(append([]byte("\ufeff"), encodeState(balancers{"id": mustPlan(f, nil, healthy(nil), epoch)})...))
+	f.Add(append([]byte("\ufeff"), encodeState(balancers{"id": mustBuild(f, nil, healthy(nil), epoch)})...))
 	f.Add([]byte(`{"version":2}`))
 	f.Fuzz(func(t *testing.T, content []byte) {
 		all, err := decodeState(content)

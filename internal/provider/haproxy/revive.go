@@ -16,8 +16,8 @@ import (
 // revivalTimeout is how long a master that was told to reload has to answer again.
 const revivalTimeout = 15 * time.Second
 
-// revive is processes, but deals with a master that holds its socket and answers nothing.
-// HAProxy can get stuck so for good, and its balancers could then never change again.
+// revive lists the processes, and recovers a master that keeps its socket open but answers nothing.
+// HAProxy can stay stuck that way for good, and its balancers could then never change again.
 //
 // A reload cures a master whose few command slots are taken, and cuts no connection.
 // One that ignores even that is killed, for supervise to start again.
@@ -53,12 +53,12 @@ func (p *process) masterPID() (int, error) {
 	}
 	pid, err := strconv.Atoi(strings.TrimSpace(string(content)))
 	if err != nil || pid <= 1 {
-		return 0, fmt.Errorf("%s holds no process ID", pidFile)
+		return 0, fmt.Errorf("%s contains no process ID", pidFile)
 	}
 	return pid, nil
 }
 
-// restorePIDFile makes up for HAProxy, which leaves the file empty if the disk is full.
+// restorePIDFile writes the PID file again, since HAProxy leaves it empty if the disk is full.
 func (p *process) restorePIDFile() error {
 	procs := p.lastListed.Load()
 	if procs == nil || syscall.Kill(procs.master, 0) != nil {

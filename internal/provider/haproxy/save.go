@@ -6,38 +6,36 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"syscall"
 	"time"
 
 	"k8s.io/klog/v2"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 )
 
 // restore reads the balancers from the state file or its copy, whichever is newer.
 // If the state file is lost, a rebuild begins.
-func (e *engine) restore(ctx context.Context) error {
-	if err := e.files.FindDamaged(e.dir.root); err != nil {
+func (d *driver) restore(ctx context.Context) error {
+	if err := d.state.Files.FindDamaged(d.dir.root); err != nil {
 		return err
 	}
-	all, savedAt, err := e.dir.readState(stateFile)
-	switch {
-	case statefile.IsIntact(err):
-		return fmt.Errorf("read %s: %w", e.dir.path(stateFile), err)
-	case err != nil && !errors.Is(err, fs.ErrNotExist):
-		e.files.SetAside(ctx, e.dir.path(stateFile), err)
+	all, savedAt, err := d.dir.readState(stateFile)
+	if err := d.state.Files.SetAsideIfDamaged(ctx, d.dir.path(stateFile), err); err != nil {
+		return fmt.Errorf("read %s: %w", d.dir.path(stateFile), err)
 	}
-	e.rebuilding = err != nil
-	// The copy is not synced, so a loss of power may have spoilt it. The next save replaces it.
-	if copied, copiedAt, err := e.dir.readState(copyFile); err == nil && !copiedAt.Before(savedAt) && !e.dir.wasRolledBack() {
+	d.rebuilding = err != nil
+	// The copy is not synced, so a loss of power may have damaged it. The next save replaces it.
+	if copied, copiedAt, err := d.dir.readState(copyFile); err == nil && !copiedAt.Before(savedAt) && !d.dir.wasRolledBack() {
 		all = copied
-		if e.rebuilding {
-			klog.FromContext(ctx).Info("Restoring the balancers from the copy of the state", "file", e.dir.path(copyFile))
+		if d.rebuilding {
+			klog.FromContext(ctx).Info("Restoring the balancers from the copy of the state", "file", d.dir.path(copyFile))
 		}
 	}
-	e.publish(all)
+	for _, b := range all {
+		d.state.Put(b)
+	}
 	return nil
 }
 
@@ -62,38 +60,37 @@ func (d *directory) readState(name string) (all balancers, savedAt time.Time, er
 }
 
 // save brings the files up to date after a change to some balancers. A failure stops
-// nothing: it shows in the status, and the engine calls saveAll until that succeeds.
-func (e *engine) save(ctx context.Context, changed balancers) {
-	if e.rebuilding {
-		// A restart would take the balancers that are known so far for all of them.
+// nothing: it shows in the status, and the engine retries the save until it succeeds.
+func (d *driver) save(ctx context.Context, changed balancers) {
+	if d.rebuilding {
+		// After a restart, the balancers that are known so far would be mistaken for all of them.
 		return
 	}
-	if !e.saveAt.IsZero() {
-		changed = e.current()
-	}
-	err := e.writeFiles(changed)
-	e.files.NoteSave(ctx, e.dir.root, err)
-	e.saveAt = time.Time{}
-	if err != nil {
-		e.saveAt = time.Now().Add(retryPeriod)
-	}
+	d.state.Files.Save(ctx, d.dir.root, func() error {
+		if d.unsaved {
+			changed = d.state.All()
+		}
+		err := d.writeFiles(changed)
+		d.unsaved = err != nil
+		return err
+	})
 }
 
-func (e *engine) saveAll(ctx context.Context) { e.save(ctx, e.current()) }
+func (d *driver) saveAll(ctx context.Context) { d.save(ctx, d.state.All()) }
 
-func (e *engine) writeFiles(changed balancers) error {
-	all := e.current()
+func (d *driver) writeFiles(changed balancers) error {
+	all := balancers(d.state.All())
 	state := encodeState(all)
 	err := errors.Join(
-		e.dir.writeIncludes(changed),
-		e.dir.write(configFile, all.render()),
-		e.dir.write(copyFile, state),
-		e.dir.writeDurably(stateFile, state))
-	// A change to a few balancers leaves no other file behind, and should be quick.
-	if len(changed) == len(all) || len(e.dir.overflowed) > 0 {
-		err = errors.Join(err, e.process.restorePIDFile(), e.dir.write(healthFile, []byte(noHealth)), e.dir.prune(all))
+		d.dir.writeIncludes(changed),
+		d.dir.write(configFile, all.render()),
+		d.dir.write(copyFile, state),
+		atomicfile.Update(d.dir.path(stateFile), state, 0o600))
+	// Skip the tidying after a change to only some balancers, which leaves no unused file and should be quick.
+	if len(changed) == len(all) || len(d.dir.overflowed) > 0 {
+		err = errors.Join(err, d.process.restorePIDFile(), d.dir.write(healthFile, []byte(noHealth)), d.dir.prune(all))
 	}
-	if err == nil && len(e.dir.overflowed) > 0 {
+	if err == nil && len(d.dir.overflowed) > 0 {
 		return syscall.ENOSPC
 	}
 	return err

@@ -8,9 +8,11 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
-// commandTimeout is for a frozen HAProxy. A command takes well under a millisecond.
+// commandTimeout only matters if HAProxy is frozen. A command takes well under a millisecond.
 const commandTimeout = 5 * time.Second
 
 // errRefused marks a command that HAProxy heard and did not carry out.
@@ -23,8 +25,8 @@ type socket string
 func (s socket) ask(command string) (string, error) { return s.askWithin(commandTimeout, command) }
 
 func (s socket) askWithin(timeout time.Duration, command string) (string, error) {
-	// Users' text is escaped long before here. These would start another command, or a payload.
-	if !printable(command) || strings.ContainsAny(command, `;\<`) {
+	// A last line of defence, since users' text is already escaped. These characters would start another command, or a payload.
+	if !hostlb.Printable(command) || strings.ContainsAny(command, `;\<`) {
 		return "", fmt.Errorf("%q is not a single command", command)
 	}
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: string(s)})

@@ -1,11 +1,10 @@
 package haproxy
 
 import (
-	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 )
 
@@ -15,7 +14,7 @@ const stateVersion = 1
 
 func encodeState(all balancers) []byte {
 	out := fmt.Appendf(nil, `{"version":%d,"balancers":[`, stateVersion)
-	for i, b := range all.sorted() {
+	for i, b := range hostlb.Sorted(all) {
 		if i > 0 {
 			out = append(out, ',')
 		}
@@ -26,33 +25,21 @@ func encodeState(all balancers) []byte {
 
 func decodeState(content []byte) (balancers, error) {
 	var file struct {
-		Version   int               `json:"version"`
-		Balancers []json.RawMessage `json:"balancers"`
+		Balancers []hostlb.Balancer `json:"balancers"`
 	}
-	// The version is read even if the rest has another shape.
-	err := json.Unmarshal(bytes.TrimPrefix(content, []byte("\ufeff")), &file)
-	switch {
-	case file.Version > stateVersion:
-		return nil, statefile.LaterVersion(file.Version, stateVersion)
-	case err != nil:
+	if err := statefile.Decode(content, stateVersion, &file); err != nil {
 		return nil, err
-	case file.Version != stateVersion:
-		return nil, errors.New("it has no version")
 	}
 	all := balancers{}
-	for _, encoded := range file.Balancers {
-		var r record
-		if err := json.Unmarshal(encoded, &r); err != nil {
-			return nil, err
-		}
-		if r.ID == "" || all[r.ID] != nil {
+	for _, stored := range file.Balancers {
+		if stored.ID == "" || all[stored.ID] != nil {
 			return nil, errors.New("a balancer's ID is missing or repeated")
 		}
-		b, err := newBalancer(r)
+		b, err := newBalancer(stored)
 		if err != nil {
-			return nil, fmt.Errorf("balancer %q: %w", r.ID, err)
+			return nil, fmt.Errorf("balancer %q: %w", stored.ID, err)
 		}
-		all[r.ID] = b
+		all[b.ID] = b
 	}
 	return all, nil
 }

@@ -4,11 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"net/netip"
+	"slices"
 	"time"
 
 	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
 const (
@@ -19,165 +20,153 @@ const (
 )
 
 // supervise keeps HAProxy running with the current balancers.
-func (e *engine) supervise(ctx context.Context) {
-	if time.Now().Before(e.retryAt) {
+func (d *driver) supervise(ctx context.Context) {
+	if d.killed.Swap(false) {
+		d.stale, d.retryAt = true, time.Time{}
+	}
+	if time.Now().Before(d.retryAt) {
 		return
 	}
-	running, err := e.process.running()
-	if err == nil && running && !e.stale && !e.drifted() {
+	running, err := d.process.running()
+	if err == nil && running && !d.stale && !d.drifted() {
 		return
 	}
 	if err == nil {
-		err = e.repair(ctx, running)
+		err = d.repair(ctx, running)
 	}
 	if err != nil {
-		if ctx.Err() == nil && (e.failure == nil || e.failure.Error() != err.Error()) {
-			klog.FromContext(ctx).Error(err, "Cannot bring HAProxy up to date; will keep trying", "directory", e.dir.root)
+		if ctx.Err() == nil && (d.failure == nil || d.failure.Error() != err.Error()) {
+			klog.FromContext(ctx).Error(err, "Cannot bring HAProxy up to date; will keep trying", "directory", d.dir.root)
 		}
-		e.retryAt = time.Now().Add(retryPeriod)
+		d.retryAt = time.Now().Add(retryPeriod)
 	}
-	e.stale, e.failure = err != nil, err
-	e.failing.Store(err != nil)
+	d.stale, d.failure = err != nil, err
+	d.report()
 }
 
-// repairNow is supervise, for when the reason for an earlier failure has gone.
-func (e *engine) repairNow(ctx context.Context) {
-	e.stale, e.retryAt = true, time.Time{}
-	e.supervise(ctx)
+// report tells the engine whether repairs fail, and what a rebuild waits for.
+func (d *driver) report() {
+	d.state.Report(hostlb.Trouble{Failing: d.failure != nil, Message: d.currentUnknown().problem()})
 }
 
 // drifted reports whether the worker has gone or runs something else, or a parked balancer could listen now.
-func (e *engine) drifted() bool {
-	if time.Now().Before(e.inspectAt) {
+func (d *driver) drifted() bool {
+	if time.Now().Before(d.inspectAt) {
 		return false
 	}
-	e.inspectAt = time.Now().Add(inspectPeriod)
-	for _, b := range e.current() {
-		if b.parked != nil && !e.rebuilding && canListen(b, nil) == nil {
+	d.inspectAt = time.Now().Add(inspectPeriod)
+	for _, b := range d.state.All() {
+		if b.Parked != nil && !d.rebuilding && b.CanListen(nil) == nil {
 			return true
 		}
 	}
 	// After someone else's reload, checks are on again for servers that drain.
-	procs, err := e.process.processes()
-	if err != nil || procs.worker != e.worker {
+	procs, err := d.process.processes()
+	if err != nil || procs.worker != d.worker {
 		return true
 	}
-	loaded, err := e.process.loaded()
-	return err != nil || !e.rebuilding && loaded != e.current().fingerprint()
+	loaded, err := d.process.loaded()
+	return err != nil || !d.rebuilding && loaded != fingerprint(d.state.All())
 }
 
 // repair starts, adopts or reloads HAProxy, whichever it takes.
-func (e *engine) repair(ctx context.Context, running bool) error {
+func (d *driver) repair(ctx context.Context, running bool) error {
 	var loaded string
 	if running {
-		procs, err := e.process.revive(ctx)
+		procs, err := d.process.revive(ctx)
 		if err == nil && procs.worker != 0 {
-			loaded, err = e.process.loaded()
+			loaded, err = d.process.loaded()
 		}
 		if err != nil {
 			return fmt.Errorf("HAProxy is running but does not answer: %w", err)
 		}
 	}
-	if e.rebuilding {
-		if err := e.findUnknown(ctx, loaded != ""); err != nil {
+	if d.rebuilding {
+		if err := d.findUnknown(ctx, loaded != ""); err != nil {
 			return err
 		}
 	}
-	if e.rebuilding {
-		e.worker = e.process.soleWorker()
-		return e.syncWithoutReload(e.current())
+	all := d.state.All()
+	if d.rebuilding {
+		d.worker = d.process.soleWorker()
+		return d.syncWithoutReload(ctx, all)
 	}
-	all, err := e.park(ctx, loaded != "")
-	if err != nil {
+	if err := d.park(ctx, loaded != ""); err != nil {
 		return err
 	}
-	e.publish(all)
-	defer e.saveAll(ctx)
+	defer d.saveAll(ctx)
 
-	if loaded == all.fingerprint() {
-		// What the runtime API refuses, the file can still bring about.
-		if err := e.settle(false); !errors.Is(err, errRefused) {
+	if loaded == fingerprint(all) {
+		// If the runtime API refuses something, fall back to a reload.
+		if err := d.settle(false); !errors.Is(err, errRefused) {
 			return err
 		}
 	}
-	if err := e.dir.writeConfig(candidateFile, all); err != nil {
+	if err := d.process.validate(ctx, all); err != nil {
 		return err
 	}
-	if err := e.process.validate(ctx, candidateFile); err != nil {
+	if err := d.load(ctx, all); err != nil {
 		return err
 	}
-	if err := e.load(ctx, all); err != nil {
-		return err
-	}
-	return e.settle(true)
+	return d.settle(true)
 }
 
-// park leaves out each balancer that cannot listen, as when another program took its
-// port while HAProxy was down, and takes back those that can. One must not stop all.
-func (e *engine) park(ctx context.Context, hasWorker bool) (balancers, error) {
+// park leaves out each balancer that cannot listen, as when another program took its port while
+// HAProxy was down, and takes back those that can. One such balancer would stop HAProxy from starting.
+func (d *driver) park(ctx context.Context, hasWorker bool) (err error) {
 	var serving map[string]bool
 	if hasWorker {
-		var err error
-		if serving, err = e.process.proxies(); err != nil {
-			return nil, err
+		if serving, err = d.process.proxies(); err != nil {
+			return err
 		}
 	}
-	all := maps.Clone(e.current())
-	for id, b := range all {
-		var held []netip.AddrPort
-		for _, socket := range b.sockets() {
-			if serving[b.proxyName(socket.Port())] {
-				held = append(held, socket)
-			}
-		}
-		reason := canListen(b, held)
-		if reason != nil && b.parked == nil {
-			klog.FromContext(ctx).Error(reason, "Leaving a balancer out until it can listen", "binding", klog.KRef(b.Namespace, b.Name))
-		}
-		all[id] = b.withParked(reason)
+	for id, b := range d.state.All() {
+		open := slices.DeleteFunc(b.Sockets(), func(s hostlb.Socket) bool { return !serving[b.proxyName(s.Port())] })
+		err = errors.Join(err, d.state.Park(ctx, id, b.CanListen(open)))
 	}
-	return all, nil
+	return err
 }
 
 // load has HAProxy run the given balancers, by a start or a reload.
-func (e *engine) load(ctx context.Context, all balancers) error {
-	running, err := e.process.running()
+func (d *driver) load(ctx context.Context, all balancers) error {
+	running, err := d.process.running()
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(e.dir.writeConfig(configFile, all), e.dir.write(healthFile, e.process.health(all))); err != nil {
+	if err := errors.Join(d.dir.writeConfig(configFile, all), d.dir.write(healthFile, d.process.health(all))); err != nil {
 		return err
 	}
 	if running {
 		klog.FromContext(ctx).V(2).Info("Reloading HAProxy", "balancers", len(all))
-		err = e.process.reload(ctx)
+		err = d.process.reload(ctx)
 	} else {
-		klog.FromContext(ctx).Info("Starting HAProxy", "directory", e.dir.root, "balancers", len(all))
-		err = e.process.start(ctx)
+		klog.FromContext(ctx).Info("Starting HAProxy", "directory", d.dir.root, "balancers", len(all))
+		err = d.process.start(ctx)
 	}
 	// The verdicts would be out of date by the time that anyone else reloads.
-	if err = errors.Join(err, e.dir.write(healthFile, []byte(noHealth))); err != nil {
+	if err = errors.Join(err, d.dir.write(healthFile, []byte(noHealth))); err != nil {
 		return err
 	}
-	loaded, err := e.process.loaded()
-	if err == nil && loaded != all.fingerprint() {
+	loaded, err := d.process.loaded()
+	if err == nil && loaded != fingerprint(all) {
 		err = errors.New("HAProxy runs another configuration than the one just written")
 	}
 	return err
 }
 
-// settle finishes a load or an adoption with what the file cannot say, and ends the connections that are left over.
-func (e *engine) settle(loaded bool) error {
-	// First, so that a worker that takes over during the commands below counts as drift.
-	e.worker = e.process.soleWorker()
-	all := e.current()
+// settle follows a load or an adoption. It sets through the runtime API what the
+// configuration file cannot, and ends the connections of deleted balancers in old workers.
+func (d *driver) settle(loaded bool) error {
+	// Record the worker first, so that a worker that takes over during the commands below counts as drift.
+	d.worker = d.process.soleWorker()
+	all := d.state.All()
 	for _, b := range all {
-		// The file says everything, except which servers are spared the health check.
+		// A file that was just loaded has set everything, except that draining servers are not checked.
 		if !loaded || b.Spec.HealthCheck != nil {
-			if err := e.process.sync(b); err != nil {
+			if err := d.process.sync(b); err != nil {
 				return err
 			}
 		}
 	}
-	return e.oldWorkers.tidy(all)
+	return d.oldWorkers.tidy(all)
 }

@@ -21,7 +21,7 @@ func (p *process) list() (processes, error) {
 	return procs, err
 }
 
-// processes is list, corrected: from 3.1, a failed reload leaves the worker that still serves among the old ones.
+// processes corrects what list returns: from HAProxy 3.1, a failed reload leaves the worker that still serves among the old ones.
 func (p *process) processes() (processes, error) {
 	procs, err := p.list()
 	if err != nil || procs.worker != 0 || len(procs.old) == 0 {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -14,71 +13,59 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
-	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// acceptRetryDelay keeps a lack of descriptors from becoming a busy loop.
+// acceptRetryDelay keeps a lack of file descriptors from causing a busy loop.
 const acceptRetryDelay = 50 * time.Millisecond
 
-// balancer owns the listening sockets of one binding. The provider's lock guards desired and sockets.
+// balancer owns the listening sockets of one binding. Only the engine's goroutine uses sockets.
 type balancer struct {
 	logger klog.Logger
-	host   hostlb.Host
 	slots  *semaphore.Weighted
 	pool   *pool
 	// complaints keeps a flood of connections from flooding the log.
 	complaints rate.Sometimes
 	goroutines sync.WaitGroup
 
-	desired provider.Balancer
-	sockets map[netip.AddrPort]*net.TCPListener
+	sockets map[hostlb.Socket]*net.TCPListener
 }
 
-func newBalancer(logger klog.Logger, host hostlb.Host, slots *semaphore.Weighted) *balancer {
+func newBalancer(logger klog.Logger, slots *semaphore.Weighted) *balancer {
 	return &balancer{
 		logger:     logger,
-		host:       host,
 		slots:      slots,
-		pool:       newPool(logger),
+		pool:       &pool{logger: logger, servers: map[hostlb.ServerID]*server{}},
 		complaints: rate.Sometimes{Interval: 10 * time.Second},
-		sockets:    map[netip.AddrPort]*net.TCPListener{},
+		sockets:    map[hostlb.Socket]*net.TCPListener{},
 	}
 }
 
 // apply makes the balancer match, or fails and leaves it as it was.
-func (b *balancer) apply(desired provider.Balancer) ([]v1alpha1.SkippedBackend, error) {
-	var wanted []netip.AddrPort
-	for _, address := range b.host.Addresses(desired.Spec) {
-		for _, listener := range desired.Spec.Listeners {
-			wanted = append(wanted, netip.AddrPortFrom(address, listener.Port))
-		}
-	}
+func (b *balancer) apply(desired *hostlb.Balancer) error {
+	wanted := desired.Sockets()
 	opened, err := b.open(wanted)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	for address := range b.sockets {
 		if !slices.Contains(wanted, address) {
 			b.closeSocket(address)
 		}
 	}
-	b.desired = desired
-	skipped := b.pool.update(b.host, desired)
-	// Only now, so that the first connection finds its backends.
+	b.pool.update(desired)
+	// Accept only after the update, so that the first connection finds its backends.
 	b.serve(opened)
-	return skipped, nil
+	return nil
 }
 
 // open listens on all the wanted addresses that have no socket yet, or on none.
-func (b *balancer) open(wanted []netip.AddrPort) (map[netip.AddrPort]*net.TCPListener, error) {
-	missing := slices.DeleteFunc(slices.Clone(wanted), func(address netip.AddrPort) bool { return b.sockets[address] != nil })
+func (b *balancer) open(wanted []hostlb.Socket) (map[hostlb.Socket]*net.TCPListener, error) {
+	missing := slices.DeleteFunc(slices.Clone(wanted), func(address hostlb.Socket) bool { return b.sockets[address] != nil })
 
-	// In a move between a wildcard and one address, our own socket is in the way.
-	var displaced []netip.AddrPort
+	// In a move between a wildcard and a single address, the balancer's old socket must close before the new one can open.
+	var displaced []hostlb.Socket
 	for address := range b.sockets {
-		inTheWay := slices.ContainsFunc(missing, func(other netip.AddrPort) bool { return hostlb.Overlap(address, other) })
-		if inTheWay && !slices.Contains(wanted, address) {
+		if slices.ContainsFunc(missing, address.Overlaps) && !slices.Contains(wanted, address) {
 			b.closeSocket(address)
 			displaced = append(displaced, address)
 		}
@@ -92,16 +79,16 @@ func (b *balancer) open(wanted []netip.AddrPort) (map[netip.AddrPort]*net.TCPLis
 	return opened, nil
 }
 
-func listen(addresses []netip.AddrPort) (map[netip.AddrPort]*net.TCPListener, error) {
+func listen(addresses []hostlb.Socket) (map[hostlb.Socket]*net.TCPListener, error) {
 	// relay turns keep-alives on for the connections that last.
 	config := net.ListenConfig{KeepAlive: -1}
 	config.SetMultipathTCP(false)
 
-	opened := map[netip.AddrPort]*net.TCPListener{}
+	opened := map[hostlb.Socket]*net.TCPListener{}
 	for _, address := range addresses {
 		network := "tcp"
 		if address.Addr().Is4() {
-			// Or else 0.0.0.0 would take in IPv6.
+			// With "tcp", 0.0.0.0 would accept IPv6 too.
 			network = "tcp4"
 		}
 		socket, err := config.Listen(context.Background(), network, address.String())
@@ -116,7 +103,7 @@ func listen(addresses []netip.AddrPort) (map[netip.AddrPort]*net.TCPListener, er
 	return opened, nil
 }
 
-func (b *balancer) serve(sockets map[netip.AddrPort]*net.TCPListener) {
+func (b *balancer) serve(sockets map[hostlb.Socket]*net.TCPListener) {
 	for address, socket := range sockets {
 		b.sockets[address] = socket
 		b.goroutines.Go(func() { b.accept(socket, address.Port()) })
@@ -150,7 +137,7 @@ func (b *balancer) complain(err error) {
 	b.complaints.Do(func() { b.logger.Error(err, "Could not forward a connection") })
 }
 
-func (b *balancer) closeSocket(address netip.AddrPort) {
+func (b *balancer) closeSocket(address hostlb.Socket) {
 	_ = b.sockets[address].Close()
 	delete(b.sockets, address)
 }

@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/utils/ptr"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -40,36 +41,40 @@ func (h *health) reset() {
 }
 
 func (s *server) cutIfFailing() {
-	if s.health.failing() && s.state != provider.BackendDraining {
+	if s.health.failing() && s.CutByCheck() {
 		s.cut()
 	}
 }
 
-// updateHealthCheck brings the check in line with the spec, for a server that is
-// about to enter a state. The caller holds p.mu.
-func (p *pool) updateHealthCheck(s *server, next provider.BackendState, port uint16) {
-	spec := p.spec.Load()
+// updateHealthCheck starts, replaces or stops the check of a server that is about to become
+// next. A replaced check keeps its verdict. The caller must have locked p.mu.
+func (p *pool) updateHealthCheck(s *server, next hostlb.Server) {
+	if next.State == hostlb.Unlisted {
+		s.health.reset()
+		return
+	}
+	spec, port := p.spec.Load(), next.CheckPort
 	if spec.HealthCheck == nil {
 		s.health.reset()
 		s.health.verdict = v1alpha1.ProbeSuccess
 		return
 	}
-	wanted := check{spec: spec.HealthCheck, port: port, proxyProtocol: ptr.Deref(spec.ProxyProtocol, false) && port == s.target.Port()}
-	// A backend that is back from a restart should not wait out a period.
-	returned := s.health.failing() && s.state != provider.BackendReady && next == provider.BackendReady
+	wanted := check{spec: spec.HealthCheck, port: port, proxyProtocol: ptr.Deref(spec.ProxyProtocol, false) && port == s.Target.Port()}
+	// A failing backend that turns Ready has probably restarted, so check it at once and not a period later.
+	returned := s.health.failing() && s.State != provider.BackendReady && next.State == provider.BackendReady
 	if s.health.stop != nil && !returned && wanted.equal(s.health.check) {
 		return
 	}
 
 	verdict := s.health.verdict
-	if verdict == "" && s.connections > 0 && s.state == stateUnlisted {
-		// It is listed again, and one failed check must not cut what it still holds.
+	if verdict == "" && s.connections > 0 && s.State == hostlb.Unlisted {
+		// It is listed again, and one failed check must not cut its open connections.
 		verdict = v1alpha1.ProbeSuccess
 	}
 	s.health.reset()
-	prober, err := wanted.prober(s.target.Addr())
+	prober, err := wanted.prober(s.Target.Addr())
 	if err != nil {
-		p.logger.Error(err, "Cannot check a backend", "backend", s.backend)
+		p.logger.Error(err, "Cannot check a backend", "backend", next.Backend)
 		s.health.verdict = v1alpha1.ProbeFailure
 		return
 	}
@@ -77,7 +82,7 @@ func (p *pool) updateHealthCheck(s *server, next provider.BackendState, port uin
 	s.health = health{verdict: verdict, check: wanted, stop: stop}
 	p.checks.Go(func() {
 		prober.Run(ctx, verdict, func(status v1alpha1.ProbeStatus) {
-			p.logger.Info("Health check changed", "backend", s.backend, "port", s.listener, "result", status.Result, "message", status.Message)
+			p.logger.Info("Health check changed", "backend", next.Backend, "port", next.Listener, "result", status.Result, "message", status.Message)
 			p.mu.Lock()
 			defer p.mu.Unlock()
 			if ctx.Err() == nil {
@@ -107,12 +112,12 @@ func (c check) prober(address netip.Addr) (*probe.Prober, error) {
 	return probe.New(c.spec, target)
 }
 
-// checkHealthCheck refuses a check that could run against no backend at all.
-func checkHealthCheck(spec *v1alpha1.Probe) error {
-	if spec == nil {
+// Check refuses a health check that could not run against any backend.
+func (*driver) Check(spec provider.Spec) error {
+	if spec.HealthCheck == nil {
 		return nil
 	}
-	if _, err := (check{spec: spec, port: 1}).prober(netip.IPv6Loopback()); err != nil {
+	if _, err := (check{spec: spec.HealthCheck, port: 1}).prober(netip.IPv6Loopback()); err != nil {
 		return provider.Unsupported("spec.healthCheck: %v", err)
 	}
 	return nil

@@ -7,10 +7,10 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// pick chooses among the servers not yet tried for a connection. The caller holds p.mu.
+// pick chooses among the servers not yet tried for a connection. The caller must have locked p.mu.
 func (p *pool) pick(port uint16, client netip.Addr, tried []*server) *server {
-	// A server that awaits its first check is used only in place of none, as when
-	// one request has replaced every backend.
+	// A server that awaits its first check is used only if no server has passed one,
+	// as when one request has replaced every backend.
 	for _, verdict := range [...]v1alpha1.ProbeResult{v1alpha1.ProbeSuccess, ""} {
 		usable := func(s *server) bool { return s.health.verdict == verdict && !slices.Contains(tried, s) }
 		if s := p.pickUsable(p.ready[port], client, usable); s != nil {
@@ -23,7 +23,7 @@ func (p *pool) pick(port uint16, client netip.Addr, tried []*server) *server {
 func (p *pool) pickUsable(servers []*server, client netip.Addr, usable func(*server) bool) *server {
 	if p.sticky != nil {
 		if name, ok := p.sticky.Get(client); ok {
-			if i := slices.IndexFunc(servers, func(s *server) bool { return s.backend == name.(string) && usable(s) }); i >= 0 {
+			if i := slices.IndexFunc(servers, func(s *server) bool { return s.Backend == name.(string) && usable(s) }); i >= 0 {
 				return servers[i]
 			}
 		}
@@ -34,12 +34,12 @@ func (p *pool) pickUsable(servers []*server, client netip.Addr, usable func(*ser
 	}
 	s := choose(servers, usable)
 	if s != nil && p.sticky != nil {
-		p.sticky.Add(client, s.backend)
+		p.sticky.Add(client, s.Backend)
 	}
 	return s
 }
 
-// roundRobin is the smooth weighted kind: a heavy server's turns are spread out,
+// roundRobin is smooth weighted round robin: a heavy server's turns are spread out,
 // and the order carries on across changes of membership.
 func roundRobin(servers []*server, usable func(*server) bool) *server {
 	var best *server

@@ -37,17 +37,17 @@ func TestLeastConnectionsFillsServersByWeight(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
 	for range 100 {
 		servers, total := randomServers(random)
-		held := 0
+		open := 0
 		for _, s := range servers {
 			s.connections = random.IntN(s.weight)
-			held += s.connections
+			open += s.connections
 		}
-		for range total - held {
+		for range total - open {
 			leastConnections(servers, anyServer).connections++
 		}
 		for _, s := range servers {
 			if s.connections != s.weight {
-				t.Fatalf("a server of weight %d holds %d of %d connections", s.weight, s.connections, total)
+				t.Fatalf("a server of weight %d has %d of %d connections", s.weight, s.connections, total)
 			}
 		}
 	}

@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/pires/go-proxyproto"
-	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -111,7 +110,7 @@ func (f *fixture) connect() (net.Conn, string) {
 
 func (f *fixture) awaitNoConnections() {
 	f.Helper()
-	eventually(f.T, "the connections to be let go", func() bool {
+	eventually(f.T, "the connections to end", func() bool {
 		names, err := f.Connected(f.Context(), f.request.Ref)
 		return len(names) == 0 && err == nil
 	})
@@ -158,6 +157,17 @@ func TestACutIsNeverMistakenForTheEndOfTheStream(t *testing.T) {
 	}
 }
 
+func TestDeleteWorksAfterItsContextHasEnded(t *testing.T) {
+	f := newFixture(t)
+	f.ensure()
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	must(t, f.Delete(ended, f.request.Balancer))
+	if _, err := f.Get(t.Context(), f.request.Balancer); !errors.Is(err, provider.ErrNotFound) {
+		t.Errorf("Get = %v", err)
+	}
+}
+
 func TestAClientThatVanishesFreesItsBackend(t *testing.T) {
 	f := newFixture(t)
 	f.ensure(serve(t, "a", func(conn net.Conn) {
@@ -187,7 +197,10 @@ func TestABackendMayFinishFirstAndStillListen(t *testing.T) {
 
 func TestConnectionsBeyondTheLimitAreTurnedAway(t *testing.T) {
 	f := newFixture(t)
-	f.slots = semaphore.NewWeighted(1)
+	limited, err := newWithLimit(Config{BindAddress: f.address.Addr().String()}, 1)
+	must(t, err)
+	defer limited.Close()
+	f.Provider = limited
 	f.ensure(greeter(t, "a"))
 	first, _ := f.connect()
 	if _, got := f.connect(); got != "" {

@@ -13,7 +13,7 @@ import (
 const (
 	bufferSize = 16 << 10
 
-	// keepAliveAfter spares short connections the system calls that set keep-alives up.
+	// keepAliveAfter is when TCP keep-alives are turned on. Shorter connections save the system calls.
 	keepAliveAfter = 15 * time.Second
 )
 
@@ -24,7 +24,7 @@ var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 func relay(ctx context.Context, client, backend *net.TCPConn, idleTimeout time.Duration) {
 	defer backend.Close()
 
-	// A reset, so that neither side takes a truncated stream for a whole one.
+	// Close with a TCP reset, so that neither side takes a truncated stream for a whole one.
 	cut := func() {
 		_, _ = client.SetLinger(0), backend.SetLinger(0)
 		_, _ = client.Close(), backend.Close()
@@ -63,8 +63,9 @@ func relay(ctx context.Context, client, backend *net.TCPConn, idleTimeout time.D
 }
 
 // copyStream copies until from ends. It starts with a buffer and changes to
-// splice(2) once that fills: splicing is faster for bulk, but holds a pipe, which
-// short or quiet connections would only waste. It also hides progress from idle.
+// splice(2) once that fills: splicing is faster for bulk, but needs a pipe, which
+// short or quiet connections would only waste. With an idle timer it never splices,
+// since the timer could not see the progress.
 func copyStream(to, from *net.TCPConn, idle *idleTimer) error {
 	buffer := buffers.Get().(*[bufferSize]byte)
 	defer buffers.Put(buffer)

@@ -33,7 +33,7 @@ func TestSettingsThatHAProxyCannotHonourAreNamed(t *testing.T) {
 		}},
 		{"spec.sessionAffinity", func(s *provider.Spec) { s.SessionAffinity = "Cookie" }},
 		{"spec.sourceRanges", func(s *provider.Spec) { s.SourceRanges = make([]netip.Prefix, 1) }},
-		{"spec.idleTimeoutSeconds", func(s *provider.Spec) { s.IdleTimeoutSeconds = new(int32(maxSeconds + 1)) }},
+		{"spec.IDleTimeoutSeconds", func(s *provider.Spec) { s.IdleTimeoutSeconds = new(int32(maxSeconds + 1)) }},
 		{"spec.healthCheck", func(s *provider.Spec) { s.HealthCheck = &v1alpha1.Probe{PeriodSeconds: -1} }},
 		{"httpGet.path", get(v1alpha1.HTTPGetAction{Path: "/a b"})},
 		{"httpGet.httpHeaders", get(v1alpha1.HTTPGetAction{HTTPHeaders: []v1alpha1.HTTPHeader{{Name: "X-Empty"}}})},
@@ -43,31 +43,31 @@ func TestSettingsThatHAProxyCannotHonourAreNamed(t *testing.T) {
 	} {
 		spec := healthy(nil).Spec
 		test.change(&spec)
-		if refused, ok := errors.AsType[*provider.RefusedError](checkSpec(testHost, spec)); !ok || !strings.Contains(refused.Message, test.field) {
+		if refused, ok := errors.AsType[*provider.RefusedError](checkSpec(spec)); !ok || !strings.Contains(refused.Message, test.field) {
 			t.Errorf("got %v, want a refusal that names %s", refused, test.field)
 		}
 	}
 }
 
 func TestADrainKeepsItsDeadline(t *testing.T) {
-	b := mustPlan(t, nil, healthy(nil), epoch)
+	b := mustBuild(t, nil, healthy(nil), epoch)
 	start := epoch.Add(time.Hour)
 	for i, change := range []func(*provider.Request){
 		func(r *provider.Request) { r.Backends[0].State = provider.BackendDraining },
 		func(r *provider.Request) { r.Backends[0].State = provider.BackendNotReady },
 		func(r *provider.Request) { r.Backends = r.Backends[1:] },
 	} {
-		b = mustPlan(t, b, healthy(change), start.Add(time.Duration(i)*time.Second))
+		b = mustBuild(t, b, healthy(change), start.Add(time.Duration(i)*time.Second))
 		all, err := decodeState(encodeState(balancers{b.ID: b}))
 		if err != nil {
 			t.Fatal(err)
 		}
-		if b = all[b.ID]; !b.deadline.Equal(start.Add(provider.DefaultDrainTimeout)) {
-			t.Errorf("after change %d and a restart the drain ends at %v", i, b.deadline)
+		if b = all[b.ID]; !b.Deadline().Equal(start.Add(provider.DefaultDrainTimeout)) {
+			t.Errorf("after change %d and a restart the drain ends at %v", i, b.Deadline())
 		}
 	}
-	if b = mustPlan(t, b, healthy(nil), start); !b.deadline.IsZero() {
-		t.Errorf("a backend that is Ready again would be cut at %v", b.deadline)
+	if b = mustBuild(t, b, healthy(nil), start); !b.Deadline().IsZero() {
+		t.Errorf("a backend that is Ready again would be cut at %v", b.Deadline())
 	}
 }
 
@@ -85,8 +85,8 @@ func TestTheConfigurationDoesNotDependOnHistory(t *testing.T) {
 				r.Backends = append(r.Backends, one)
 			}
 		})
-		b = mustPlan(t, b, request, epoch)
-		if diff := cmp.Diff(mustPlan(t, nil, request, epoch).sections, b.sections); diff != "" {
+		b = mustBuild(t, b, request, epoch)
+		if diff := cmp.Diff(mustBuild(t, nil, request, epoch).sections, b.sections); diff != "" {
 			t.Fatalf("-new +old:\n%s", diff)
 		}
 	}
@@ -94,7 +94,7 @@ func TestTheConfigurationDoesNotDependOnHistory(t *testing.T) {
 
 func TestCommandsGiveTrafficBeforeTheyTakeIt(t *testing.T) {
 	checked := func(r *provider.Request) { r.Spec.HealthCheck = &v1alpha1.Probe{} }
-	old := mustPlan(t, nil, healthy(checked), epoch)
+	old := mustBuild(t, nil, healthy(checked), epoch)
 	var live []liveServer
 	for _, s := range old.Servers {
 		live = append(live, liveServer{key: old.key(&s), address: s.Target.Addr().String(), port: "5432", weight: 1, checking: true})
@@ -121,7 +121,7 @@ func TestCommandsGiveTrafficBeforeTheyTakeIt(t *testing.T) {
 		request := healthy(checked)
 		test.change(request)
 		var got []string
-		for _, command := range serverCommands(mustPlan(t, old, request, epoch), live) {
+		for _, command := range serverCommands(mustBuild(t, old, request, epoch), live) {
 			got = append(got, noise.ReplaceAllString(command, ""))
 		}
 		if !slices.Equal(got, test.want) {
@@ -143,7 +143,7 @@ func TestALoneChangeIsQuickAndABurstIsBounded(t *testing.T) {
 		t.Errorf("the first of an endless burst waits %v", got)
 	}
 	later := epoch.Add(time.Minute)
-	q.take(epoch)
+	q.takeIfDue(epoch.Add(maxWait))
 	q.add(&change{}, later)
 	if got := q.deadline().Sub(later); got != quietStep {
 		t.Errorf("a lone change after the burst waits %v", got)

@@ -5,6 +5,8 @@ import (
 	"os"
 	"strings"
 	"testing"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
 func FuzzAStoredBalancerReadsTheSameOnceSavedAgain(f *testing.F) {
@@ -15,13 +17,13 @@ func FuzzAStoredBalancerReadsTheSameOnceSavedAgain(f *testing.F) {
 	f.Add(strings.Replace(file, "192.0.2.1", "0.0.0.0", 1))
 	f.Add(strings.Replace(file, `"id": "id"`, `"id": "other"`, 1))
 	f.Add("null")
-	p := &storedProxy{dir: f.TempDir()}
+	p := &hostlb.Store{Dir: f.TempDir(), Validate: validateStored}
 	f.Fuzz(func(t *testing.T, content string) {
 		resave := func(content []byte) ([]byte, error) {
-			if err := os.WriteFile(p.file("id"), content, 0o600); err != nil {
+			if err := os.WriteFile(p.Path("id"), content, 0o600); err != nil {
 				t.Fatal(err)
 			}
-			b, err := p.read("id")
+			b, err := p.Read("id")
 			if err != nil {
 				return nil, err
 			}

@@ -1,0 +1,71 @@
+package hostlb
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// Balancer is a snapshot of one balancer. Once it is in a State it never changes, so any
+// goroutine may read it. Its JSON is a stored format: an entry of HAProxy's state.json.
+type Balancer struct {
+	provider.Ref `json:",inline"`
+	Spec         provider.Spec `json:"spec"`
+	// Addresses is where it listens, with the provider's default filled in.
+	Addresses []netip.Addr `json:"addresses"`
+	// Backends is as requested. A later request with PreserveBackends applies its spec to them.
+	Backends []provider.Backend        `json:"backends,omitempty"`
+	Servers  []Server                  `json:"servers,omitempty"`
+	Skipped  []v1alpha1.SkippedBackend `json:"skipped,omitempty"`
+
+	// Parked, if set, says why the balancer is not listening: for example,
+	// another program took its port during a reboot. The driver keeps trying.
+	Parked error `json:"-"`
+}
+
+// Snapshot is a *Balancer, or a driver's type that embeds one beside what the driver derives from it.
+type Snapshot interface{ Base() *Balancer }
+
+// Base implements Snapshot.
+func (b *Balancer) Base() *Balancer { return b }
+
+// Sockets returns all that the balancer listens on, or would if it were not parked.
+func (b *Balancer) Sockets() []Socket { return socketsOf(b.Spec.Listeners, b.Addresses) }
+
+// Next returns what a balancer becomes after a request. For a new balancer, old is nil.
+func (h Host) Next(old *Balancer, request *provider.Request, now time.Time) Balancer {
+	next := Balancer{Ref: request.Ref, Spec: request.Spec, Addresses: h.addresses(request.Spec), Backends: request.Backends}
+	var before []Server
+	if old != nil {
+		before = old.Servers
+		if request.PreserveBackends {
+			next.Backends = old.Backends
+		}
+	}
+	sockets := next.Sockets()
+	wanted := make([]Server, 0, len(next.Backends))
+	for i := range next.Backends {
+		servers, skipped := h.serversOf(&next.Spec, sockets, &next.Backends[i])
+		if skipped != nil {
+			next.Skipped = append(next.Skipped, *skipped)
+		}
+		wanted = append(wanted, servers...)
+	}
+	next.Servers = merge(before, wanted, now)
+	return next
+}
+
+func (b *Balancer) status() provider.Status {
+	status := provider.Status{Skipped: slices.Clone(b.Skipped)}
+	for _, address := range b.Addresses {
+		// Without mode Proxy, kube-proxy would send pods' traffic around the balancer.
+		status.Ingress = append(status.Ingress, v1alpha1.Ingress{IP: address.String(), IPMode: v1alpha1.IPModeProxy})
+	}
+	if b.Parked != nil {
+		status.Degraded = "cannot listen: " + b.Parked.Error()
+	}
+	return status
+}

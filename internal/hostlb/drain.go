@@ -1,0 +1,89 @@
+package hostlb
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
+)
+
+// sweepBudget is how long one tick may spend on the round of sweeps, so that no change waits long behind it.
+const sweepBudget = 10 * time.Millisecond
+
+// Drain is a server that gets no new connections, and may still have open ones.
+type Drain struct {
+	Server
+	// Overdue is true once the drain's deadline has come.
+	Overdue bool
+}
+
+// Deadline returns the earliest deadline of the balancer's drains, or zero if it has none.
+func (b *Balancer) Deadline() time.Time {
+	var first time.Time
+	for i := range b.Servers {
+		if since := b.Servers[i].DrainingSince; !since.IsZero() && (first.IsZero() || since.Before(first)) {
+			first = since
+		}
+	}
+	if first.IsZero() {
+		return first
+	}
+	return first.Add(b.Spec.DrainTimeout())
+}
+
+// sweep visits each balancer whose deadline has come, and then goes on with the round over all of them.
+func (e *Engine[B]) sweep(ctx context.Context) {
+	now := time.Now()
+	var due []string
+	for id, deadline := range e.state.deadlines {
+		if now.Before(deadline) {
+			e.state.WakeAt(deadline)
+		} else {
+			due = append(due, id)
+		}
+	}
+	e.unswept = append(e.unswept, due...)
+	for visited := 0; len(e.unswept) > 0 && (visited < len(due) || time.Since(now) < sweepBudget); visited++ {
+		last := len(e.unswept) - 1
+		b, exists := e.state.all[e.unswept[last]]
+		if e.unswept = e.unswept[:last]; !exists {
+			continue
+		}
+		if err := e.endDrains(b, now); err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot follow a balancer's connections", "binding", klog.KRef(b.Base().Namespace, b.Base().Name))
+			return
+		}
+	}
+}
+
+// endDrains has the driver cut what is overdue, and forgets the drains that are over.
+// The result is not saved, since to end a drain again after a restart does no harm.
+func (e *Engine[B]) endDrains(snapshot B, now time.Time) error {
+	b := *snapshot.Base()
+	var drains []Drain
+	for _, s := range b.Servers {
+		if s.DrainingSince.IsZero() {
+			continue
+		}
+		deadline := s.DrainingSince.Add(b.Spec.DrainTimeout())
+		drains = append(drains, Drain{Server: s, Overdue: !now.Before(deadline)})
+		if now.Before(deadline) {
+			// State.deadlines has only the balancer's earliest, which may be overdue.
+			e.state.WakeAt(deadline)
+		}
+	}
+	drained, err := e.driver.Sweep(snapshot, drains)
+	if err != nil || len(drained) == 0 {
+		return err
+	}
+	over := sets.New(drained...)
+	b.Servers = slices.DeleteFunc(slices.Clone(b.Servers), func(s Server) bool { return s.State == Unlisted && over.Has(s) })
+	for i, s := range b.Servers {
+		if over.Has(s) {
+			b.Servers[i].DrainingSince = time.Time{}
+		}
+	}
+	return e.state.Build(b)
+}

@@ -1,0 +1,184 @@
+package hostlb
+
+// This file is the Engine's provider interface. Any goroutine may call it.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+const (
+	// maxIDLength keeps a balancer's ID, even when escaped, within a file name.
+	maxIDLength = 64
+	watchPeriod = time.Second
+)
+
+var errClosed = errors.New("the provider is closed")
+
+// Provider is all that an Engine offers.
+type Provider interface {
+	provider.Provider
+	provider.Lister
+	provider.ConnectionReporter
+	provider.Watcher
+	Spec(id string) *provider.Spec
+	Close() error
+}
+
+// Check implements provider.Provider.
+func (e *Engine[B]) Check(_ context.Context, spec provider.Spec) error {
+	return cmp.Or(e.state.host.Check(spec), e.driver.Check(spec))
+}
+
+// Get implements provider.Provider.
+func (e *Engine[B]) Get(_ context.Context, wanted provider.Balancer) (provider.Status, error) {
+	if b := e.get(wanted.ID); b != nil {
+		return e.WithProblems(b.status()), nil
+	}
+	return provider.Status{}, provider.ErrNotFound
+}
+
+// WithProblems adds to a balancer's status the problems that all balancers share.
+func (e *Engine[B]) WithProblems(status provider.Status) provider.Status {
+	status.Degraded = statefile.Join(status.Degraded, e.state.trouble.Load().Message, e.state.Files.Problems())
+	return status
+}
+
+// Spec returns the spec that a balancer runs with, or nil if there is no such balancer.
+func (e *Engine[B]) Spec(id string) *provider.Spec {
+	if b := e.get(id); b != nil {
+		return &b.Spec
+	}
+	return nil
+}
+
+// List implements provider.Lister. It is in order of ID.
+func (e *Engine[B]) List(context.Context) ([]provider.Ref, error) {
+	var refs []provider.Ref
+	for _, b := range Sorted(e.snapshots()) {
+		refs = append(refs, b.Base().Ref)
+	}
+	return refs, nil
+}
+
+// Sorted returns balancers in order of ID.
+func Sorted[B Snapshot](all map[string]B) []B {
+	return slices.SortedFunc(maps.Values(all), func(a, b B) int { return cmp.Compare(a.Base().ID, b.Base().ID) })
+}
+
+// Ensure returns once the data plane serves the balancer, and any state file is saved or the status says why not.
+func (e *Engine[B]) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
+	if request.ID == "" || len(request.ID) > maxIDLength {
+		return provider.Status{}, fmt.Errorf("a balancer's ID must have from 1 to %d characters", maxIDLength)
+	}
+	if err := e.Check(ctx, request.Spec); err != nil {
+		return provider.Status{}, err
+	}
+	c := &Change[B]{ID: request.ID, Request: &request}
+	if err := e.submit(ctx, c); err != nil {
+		return provider.Status{}, err
+	}
+	if e.state.store != nil {
+		// On the caller's goroutine, so that other balancers do not wait for the disk.
+		e.state.store.save(ctx, c.Next.Base())
+	}
+	return e.WithProblems(c.Next.Base().status()), nil
+}
+
+// Delete removes a balancer and cuts its connections. It does so even if the balancer's
+// file cannot be removed, but then returns an error, since a restart would bring it back.
+func (e *Engine[B]) Delete(ctx context.Context, unwanted provider.Balancer) error {
+	var err error
+	if e.state.store != nil {
+		err = e.state.store.Files.Remove(ctx, e.state.store.Path(unwanted.ID))
+	}
+	return errors.Join(e.submit(ctx, &Change[B]{ID: unwanted.ID}), err)
+}
+
+// Connected implements provider.ConnectionReporter.
+func (e *Engine[B]) Connected(ctx context.Context, ref provider.Ref) ([]string, error) {
+	var names []string
+	var queryErr error
+	done := make(chan struct{})
+	query := func() {
+		defer close(done)
+		if b, ok := e.state.all[ref.ID]; ok {
+			names, queryErr = e.driver.Connected(b)
+		}
+	}
+	if err := call(ctx, e.stopped, e.queries, query, done); err != nil {
+		return nil, err
+	}
+	slices.Sort(names)
+	return slices.Compact(names), queryErr
+}
+
+// Watch implements provider.Watcher. It reports each balancer that is parked or
+// ceases to be, and every balancer when the problems that they share have changed.
+func (e *Engine[B]) Watch(ctx context.Context, changed func(provider.Ref)) {
+	var before map[string]B
+	var lastTrouble Trouble
+	var lastFiles int
+	wait.UntilWithContext(ctx, func(context.Context) {
+		trouble, files, all := *e.state.trouble.Load(), e.state.Files.Poll(), e.snapshots()
+		for id, b := range all {
+			old, existed := before[id]
+			if wasParked := existed && old.Base().Parked != nil; wasParked != (b.Base().Parked != nil) || trouble != lastTrouble || files != lastFiles {
+				changed(b.Base().Ref)
+			}
+		}
+		before, lastTrouble, lastFiles = all, trouble, files
+	}, watchPeriod)
+}
+
+func (e *Engine[B]) get(id string) *Balancer {
+	e.state.mu.RLock()
+	defer e.state.mu.RUnlock()
+	if b, ok := e.state.all[id]; ok {
+		return b.Base()
+	}
+	return nil
+}
+
+func (e *Engine[B]) snapshots() map[string]B {
+	e.state.mu.RLock()
+	defer e.state.mu.RUnlock()
+	return maps.Clone(e.state.all)
+}
+
+func (e *Engine[B]) submit(ctx context.Context, c *Change[B]) error {
+	c.abandoned, c.done = ctx.Done(), make(chan struct{})
+	if err := call(ctx, e.stopped, e.changes, c, c.done); err != nil {
+		return err
+	}
+	return c.err
+}
+
+// call hands work to the engine's goroutine and waits until it is done.
+func call[T any](ctx context.Context, stopped <-chan struct{}, queue chan<- T, work T, done <-chan struct{}) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	for {
+		select {
+		case queue <- work:
+			queue = nil
+		case <-done:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-stopped:
+			return errClosed
+		}
+	}
+}

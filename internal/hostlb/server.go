@@ -1,0 +1,148 @@
+package hostlb
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/probe"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// Unlisted is the state of a server that the last request did not have, because its backend
+// or listener has gone or its target has moved. It stays only until its connections have ended.
+const Unlisted provider.BackendState = "Unlisted"
+
+// These are the API's limits. They also keep a server within what HAProxy's commands take.
+const (
+	maxNameLength = 253
+	maxWeight     = 256
+)
+
+// ServerID identifies a server by where its traffic goes. A backend that moves to another
+// address or port is a new server, and the old one drains. No other change makes a new server.
+type ServerID struct {
+	Listener uint16         `json:"listener"`
+	Backend  string         `json:"backend"`
+	Target   netip.AddrPort `json:"target"`
+}
+
+// Server is one backend behind one listener.
+type Server struct {
+	ServerID
+	// CheckPort is where the health check goes. With no check, it is the target's port.
+	CheckPort uint16 `json:"checkPort"`
+	// FirstCheckPort is the CheckPort that the server was created with, or 0 if that is the same.
+	// HAProxy's name for the server is derived from it.
+	FirstCheckPort uint16 `json:"firstCheckPort,omitempty"`
+	// Number is the server's place on a hash ring. A driver that has one
+	// assigns it while it is 0, and the server then keeps it.
+	Number int                   `json:"number"`
+	State  provider.BackendState `json:"state"`
+	Weight int32                 `json:"weight"`
+	// DrainingSince is set from when the server stops being Ready until its connections have ended.
+	DrainingSince time.Time `json:"drainingSince,omitzero"`
+}
+
+// EffectiveWeight is the server's share of new connections: 0 unless it is Ready.
+func (s *Server) EffectiveWeight() int {
+	if s.State != provider.BackendReady {
+		return 0
+	}
+	return int(s.Weight)
+}
+
+// CutByCheck reports whether a failed health check ends the server's connections. A drain is left to finish.
+func (s *Server) CutByCheck() bool {
+	return s.State == provider.BackendReady || s.State == provider.BackendNotReady
+}
+
+// serversOf returns a backend's server for each listener, or else why the backend must be skipped.
+func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Backend) ([]Server, *v1alpha1.SkippedBackend) {
+	skip := func(reason, format string, args ...any) ([]Server, *v1alpha1.SkippedBackend) {
+		return nil, &v1alpha1.SkippedBackend{Name: backend.Name, Reason: reason, Message: fmt.Sprintf(format, args...)}
+	}
+	if len(backend.Name) > maxNameLength || !Printable(backend.Name) || backend.Weight < 0 || backend.Weight > maxWeight {
+		return skip(v1alpha1.ReasonUnsupported, "this provider takes names of up to %d printable characters, and weights up to %d", maxNameLength, maxWeight)
+	}
+	if len(backend.Addresses) == 0 {
+		return skip(v1alpha1.ReasonUnusableAddress, "it has no address")
+	}
+	address := backend.Addresses[0].Unmap()
+	// A zone is free text, and to HAProxy the unspecified address means wherever the client was going.
+	if !address.IsValid() || address.Zone() != "" || address.IsUnspecified() {
+		return skip(v1alpha1.ReasonUnusableAddress, "this provider cannot send to %q", address)
+	}
+	servers := make([]Server, len(spec.Listeners))
+	for i, listener := range spec.Listeners {
+		port, ok := backend.TargetPort(listener)
+		if !ok {
+			return skip(v1alpha1.ReasonNoTargetPort, "it has no TCP port for the binding's port %d", listener.Port)
+		}
+		target := netip.AddrPortFrom(address, port)
+		if h.loopsBack(own, Socket{target, listener.Protocol}) {
+			return skip(v1alpha1.ReasonUnusableAddress, "%s is the balancer's own listener", target)
+		}
+		checkPort := port
+		if spec.HealthCheck != nil {
+			if named := probe.Port(spec.HealthCheck); named != nil {
+				if checkPort, ok = backend.Port(*named, v1alpha1.ProtocolTCP); !ok {
+					return skip(v1alpha1.ReasonNoTargetPort, "it has no TCP port %q for spec.healthCheck", named.String())
+				}
+			}
+		}
+		servers[i] = Server{ServerID: ServerID{listener.Port, backend.Name, target}, CheckPort: checkPort, State: backend.State, Weight: backend.Weight}
+	}
+	return servers, nil
+}
+
+// Printable reports whether text is all printable ASCII.
+func Printable(text string) bool {
+	return !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' })
+}
+
+// merge returns the wanted servers, and those of before that still have to drain. A drain
+// keeps the time at which it began, so neither a repeated request nor another state prolongs it.
+func merge(before, wanted []Server, now time.Time) []Server {
+	servers := slices.Clone(before)
+	index := make(map[ServerID]int, len(before))
+	for i, s := range before {
+		// The first release made a second server when a check's port changed, so its
+		// state can have an ID twice. The listed one goes on, and the other finishes its drain.
+		if _, twice := index[s.ServerID]; !twice || s.State != Unlisted {
+			index[s.ServerID] = i
+		}
+		servers[i].State, servers[i].DrainingSince = Unlisted, cmp.Or(s.DrainingSince, now)
+	}
+	for _, s := range wanted {
+		i, known := index[s.ServerID]
+		if !known {
+			i, index[s.ServerID] = len(servers), len(servers)
+			servers = append(servers, s)
+		}
+		if i < len(before) {
+			s.inherit(before[i], now)
+		}
+		servers[i] = s
+	}
+	return servers
+}
+
+// inherit takes over from the server's last snapshot what a request does not say.
+func (s *Server) inherit(old Server, now time.Time) {
+	s.Number = old.Number
+	if first := cmp.Or(old.FirstCheckPort, old.CheckPort); first != s.CheckPort {
+		s.FirstCheckPort = first
+	}
+	switch {
+	case s.State == provider.BackendReady:
+	case old.State == provider.BackendReady:
+		s.DrainingSince = now
+	default:
+		s.DrainingSince = old.DrainingSince
+	}
+}

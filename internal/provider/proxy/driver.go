@@ -1,0 +1,90 @@
+package proxy
+
+import (
+	"cmp"
+	"context"
+
+	"golang.org/x/sync/semaphore"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+)
+
+// driver implements hostlb.Driver.
+type driver struct {
+	host  hostlb.Host
+	state *hostlb.State[*hostlb.Balancer]
+	// slots bounds the connections of all balancers together.
+	slots *semaphore.Weighted
+	// running has the balancers that are not parked, by ID.
+	running map[string]*balancer
+}
+
+func (d *driver) Apply(_ context.Context, batch []*hostlb.Change[*hostlb.Balancer]) {
+	for _, c := range batch {
+		if !d.state.Admit(c) {
+			continue
+		}
+		var err error
+		if !c.Deletes() {
+			err = d.serve(c.Next)
+		} else if b := d.running[c.ID]; b != nil {
+			b.close()
+			delete(d.running, c.ID)
+		}
+		if err == nil {
+			d.state.Commit(c)
+		}
+		c.Finish(err)
+	}
+}
+
+// serve starts or updates a balancer, or fails and leaves it as it was.
+func (d *driver) serve(desired *hostlb.Balancer) error {
+	b := d.running[desired.ID]
+	if b == nil {
+		b = newBalancer(klog.Background().WithValues("binding", klog.KRef(desired.Namespace, desired.Name)), d.slots)
+	}
+	err := b.apply(desired)
+	if err == nil {
+		d.running[desired.ID] = b
+	}
+	return err
+}
+
+// Tick starts the stored balancers that are not running yet, and parks those that cannot listen.
+func (d *driver) Tick(ctx context.Context) bool {
+	for id, b := range d.state.All() {
+		if d.running[id] != nil {
+			continue
+		}
+		// The allowed addresses may have changed since the balancer was stored.
+		err := cmp.Or(d.host.Check(b.Spec), d.Check(b.Spec))
+		if err == nil {
+			err = d.serve(b)
+		}
+		_ = d.state.Park(ctx, id, err) // It fails only if building a snapshot does, which the proxy's cannot.
+	}
+	return true
+}
+
+func (d *driver) Sweep(desired *hostlb.Balancer, drains []hostlb.Drain) ([]hostlb.Server, error) {
+	if b := d.running[desired.ID]; b != nil {
+		return b.pool.sweep(drains), nil
+	}
+	return nil, nil
+}
+
+func (d *driver) Connected(desired *hostlb.Balancer) ([]string, error) {
+	if b := d.running[desired.ID]; b != nil {
+		return b.pool.connected(), nil
+	}
+	return nil, nil
+}
+
+func (d *driver) Close() error {
+	for _, b := range d.running {
+		b.close()
+	}
+	return nil
+}
