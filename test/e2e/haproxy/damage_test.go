@@ -96,7 +96,7 @@ func TestBalancerHostRebuildsEveryDamagedFile(t *testing.T) {
 			s.awaitDegraded(t, "one", "term.damaged-")
 			for _, file := range aside {
 				if content, err := os.ReadFile(file); string(content) != "\x00junk" {
-					t.Errorf("%s holds %q, %v", file, content, err)
+					t.Errorf("%s contains %q, %v", file, content, err)
 				}
 				framework.Must(t, os.Remove(file))
 			}
@@ -129,7 +129,7 @@ func TestACopyFromBeforeARollbackIsNotUsed(t *testing.T) {
 	s.removePeer(t, "a")
 	awaitReaches(t, web, "b")
 
-	// With no server, nothing would put an old state right.
+	// Stop the server, so that it cannot correct an outdated state.
 	s.Kill(t)
 	e.Kill(t)
 	overwrite(t, "", e.HAProxy.File("state.json"))
@@ -160,7 +160,7 @@ func TestHAProxyIsNotReloadedWhileItServesAnUnknownBalancer(t *testing.T) {
 	workers := l.Workers(t)
 	l.loseState(t)
 	l.ensure(t, first, a)
-	// A restart halfway must not take what has been rebuilt for the whole.
+	// A restart halfway through the rebuild must not mistake the partial state for a complete one.
 	framework.Must(t, l.Close())
 	l.open(t)
 
@@ -195,7 +195,7 @@ func TestHAProxyIsNotReloadedWhileItServesAnUnknownBalancer(t *testing.T) {
 	framework.Must(t, reaches(freshAddress, "b"))
 }
 
-func TestHAProxyThatHasEndedHoldsUpNoRebuild(t *testing.T) {
+func TestARebuildDoesNotWaitForADeadHAProxy(t *testing.T) {
 	t.Parallel()
 	l, a := startLocal(t), startBackend(t, "a")
 	orphan, _ := newRequest()

@@ -101,7 +101,7 @@ func TestBalancerHostWorksWithAFullDisk(t *testing.T) {
 			awaitReaches(t, e.At(web), "b")
 			late := s.addBinding(t, "late")
 			awaitReaches(t, e.At(late), "b")
-			// Before the deletion, which may free enough room to save everything.
+			// Check this before the deletion, which may free enough room to save everything.
 			s.awaitDegraded(t, "web", "no space left on device")
 			s.Kubectl(t, "delete", "lbbinding", "doomed", "--timeout=100s")
 			awaitClosed(t, e.At(doomed))
@@ -109,7 +109,7 @@ func TestBalancerHostWorksWithAFullDisk(t *testing.T) {
 			load.StopClean(t)
 
 			if kind == "haproxy" {
-				// Neither program goes back to the last state that reached the disk.
+				// After a restart, peer-balancer and HAProxy use the files in memory, not the older ones on disk.
 				s.Freeze(t)
 				powerOff(t, e, web)
 				e.Start(t)
@@ -140,7 +140,7 @@ func TestBalancerHostWorksWithAFullDisk(t *testing.T) {
 	}
 }
 
-// It is not parallel, because it covers /dev/shm as the test above does.
+// It is not parallel, because it mounts over /dev/shm as the test above does.
 func TestHAProxyStartsAfterARebootWithAFullDisk(t *testing.T) {
 	dir := framework.TempDir(t)
 	mountSmallDisk(t, dir)
@@ -163,7 +163,7 @@ func TestHAProxyStartsAfterARebootWithAFullDisk(t *testing.T) {
 
 func onlyOnDisk(e *framework.Balancer) error {
 	if left, err := os.ReadDir("/dev/shm"); err != nil || len(left) > 0 {
-		return fmt.Errorf("/dev/shm holds %v, %w", left, err)
+		return fmt.Errorf("/dev/shm contains %v, %w", left, err)
 	}
 	return filepath.WalkDir(e.StateDir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type() == fs.ModeSymlink {
@@ -186,7 +186,7 @@ func TestHAProxyFollowsPeersOnAReadOnlyDisk(t *testing.T) {
 	framework.Eventually(t, "the disk to turn read-only", func() error {
 		return syscall.Mount("", dir, "", syscall.MS_REMOUNT|syscall.MS_BIND|syscall.MS_RDONLY, "")
 	})
-	// A reload is out of reach, and its failure must not hold up the rest.
+	// A reload cannot work, and its failure must not block changes of backends.
 	other, _ := newRequest()
 	if _, err := l.Ensure(t.Context(), other); !errors.Is(err, syscall.EROFS) {
 		t.Errorf("a new balancer gave error %v", err)

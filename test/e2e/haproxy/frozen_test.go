@@ -68,7 +68,7 @@ func TestFrozenWorkerIsReplacedWithinFiveSeconds(t *testing.T) {
 	expectRecovery("a stopped master and worker", func(int) { framework.Must(t, l.Signal(syscall.SIGSTOP)) })
 }
 
-func TestFrozenOldWorkerHoldsUpNoChange(t *testing.T) {
+func TestFrozenOldWorkerBlocksNoChange(t *testing.T) {
 	t.Parallel()
 	l := startLocal(t)
 	request, address := newRequest()
@@ -96,7 +96,7 @@ func TestBusyWorkerIsLeftAlone(t *testing.T) {
 	l.ensure(t, request, startBackend(t, "a"))
 	session, workers := framework.OpenSession(t, address), l.Workers(t)
 
-	// With its ten command slots taken, the worker leaves its socket unanswered.
+	// With all ten connections to its socket taken, the worker leaves its socket unanswered.
 	for range 10 {
 		conn, err := net.Dial("unix", l.File("runtime.sock"))
 		framework.Must(t, err)

@@ -14,8 +14,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// FuzzHAProxyTakesEveryAcceptedBinding passes over the API's validation, and so
-// tries more than a user could write. What Check accepts, HAProxy must load, with
+// FuzzHAProxyTakesEveryAcceptedBinding bypasses the API's validation, and so
+// tries more than a user could write. HAProxy must load whatever Check accepts, with
 // one section, one server and no effect on the neighbour.
 func FuzzHAProxyTakesEveryAcceptedBinding(f *testing.F) {
 	for i, text := range []string{

@@ -122,7 +122,7 @@ func TestHAProxyCheckSpeaksGRPC(t *testing.T) {
 		t.Cleanup(server.Stop)
 		return serveBackend(t, name, framework.Loopback, server.Serve)
 	}
-	// HAProxy learns of a bad answer only by waiting in vain for the good one.
+	// HAProxy waits for the answer SERVING, so any other answer shows as a timeout.
 	request.Spec.HealthCheck = &v1alpha1.Probe{GRPC: request.Spec.HealthCheck.GRPC, PeriodSeconds: 1, TimeoutSeconds: 1, FailureThreshold: 1}
 	l.ensure(t, request,
 		backend("serving", "db", grpc_health_v1.HealthCheckResponse_SERVING),
@@ -215,7 +215,7 @@ func TestHAProxyCheckWaitsForTheFinalStatus(t *testing.T) {
 	}
 }
 
-// Python's http.server, and so Patroni, sends the head and the body apart.
+// Python's http.server, and so Patroni, sends the headers and the body in separate writes.
 func TestHAProxyCheckLetsTheServerWriteItsBody(t *testing.T) {
 	t.Parallel()
 	l, request, _ := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{}})

@@ -50,7 +50,7 @@ func (l *local) ensure(t testing.TB, request provider.Request, backends ...provi
 	framework.Must(t, err)
 }
 
-// reload brings a reload about, as a new binding does.
+// reload causes a reload by adding a balancer.
 func (l *local) reload(t testing.TB) {
 	t.Helper()
 	before := l.Reloads(t)

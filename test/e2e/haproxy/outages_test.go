@@ -24,7 +24,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// powerOff ends a host's peer-balancer and its HAProxy at once.
+// powerOff ends a balancer host's peer-balancer and its HAProxy at once.
 func powerOff(t testing.TB, e *framework.Balancer, port int) {
 	t.Helper()
 	e.Kill(t)
@@ -44,7 +44,7 @@ func TestBalancerOutlivesTheServerAndItself(t *testing.T) {
 	s.addPeer(t, "a", framework.Loopback)
 	port := s.addBinding(t, "web")
 	address := e.At(port)
-	held := framework.OpenSession(t, address)
+	longSession := framework.OpenSession(t, address)
 	workers := e.HAProxy.Workers(t)
 	load := framework.StartHTTPLoad(t, 100, "http://"+address)
 
@@ -61,7 +61,7 @@ func TestBalancerOutlivesTheServerAndItself(t *testing.T) {
 	if got := e.HAProxy.Workers(t); !slices.Equal(got, workers) {
 		t.Errorf("HAProxy's workers are %v, and were %v: it was not adopted as it ran", got, workers)
 	}
-	held.Expect(t, "a")
+	longSession.Expect(t, "a")
 	load.StopClean(t)
 
 	// A reboot of the balancer host, with no server in reach.
@@ -81,7 +81,7 @@ func TestBalancerOutlivesTheServerAndItself(t *testing.T) {
 func TestBalancerHostsConvergeAfterAPartition(t *testing.T) {
 	t.Parallel()
 	backendAddress, cutHost := framework.NewAddress(t), framework.NewHost(t)
-	// The one to be cut off comes first, where it could hold the other up.
+	// The balancer host that will be cut off is listed first, where it could delay calls to the other.
 	cut, well := framework.NewBalancer(t, cutHost), framework.NewBalancer(t, framework.NewHost(t))
 	s := startWithEdges(t, cut, well)
 	s.addPeer(t, "a", backendAddress)
@@ -135,7 +135,7 @@ func TestBalancerHostsConvergeAfterAPartition(t *testing.T) {
 		return nil
 	})
 
-	// The host is rebuilt, and comes back with nothing.
+	// The balancer host is reinstalled, and comes back with no state.
 	powerOff(t, cut, web)
 	framework.Must(t, os.RemoveAll(cut.StateDir))
 	cut.Start(t)
@@ -168,7 +168,7 @@ func TestBalancerRefusesADeposedLeader(t *testing.T) {
 	s.WaitReady(t)
 	s.addPeer(t, "b", framework.Loopback)
 	awaitReaches(t, address, "a", "b")
-	// The host must remember by itself.
+	// The balancer host must remember the term without help from the server.
 	s.Kill(t)
 	e.Restart(t)
 	e.WaitListening(t)

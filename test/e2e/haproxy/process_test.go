@@ -161,7 +161,7 @@ func TestHAProxyDrainReachesOldWorkers(t *testing.T) {
 		})
 	}
 
-	// A new owner of the directory carries the drain on.
+	// A restarted provider continues the drain.
 	framework.Must(t, l.Close())
 	l.open(t)
 	expectConnected("a", "b")

@@ -25,7 +25,7 @@ func TestHAProxyFollows200ChangesWithNoReload(t *testing.T) {
 	s, h := startWithHAProxy(t)
 	s.addPeer(t, "peer-0", framework.Loopback)
 	address := loopback(s.addBinding(t, "web"))
-	held := framework.OpenSession(t, address)
+	longSession := framework.OpenSession(t, address)
 	reloads := h.Reloads(t)
 	load := framework.StartHTTPLoad(t, 200, "http://"+address)
 
@@ -49,9 +49,9 @@ func TestHAProxyFollows200ChangesWithNoReload(t *testing.T) {
 	if got := h.Reloads(t) - reloads; got != 0 {
 		t.Errorf("the changes took %d reloads", got)
 	}
-	held.Expect(t, "peer-0")
+	longSession.Expect(t, "peer-0")
 	want := h.Servers(t)
-	// HAProxy hears of a change before the file does, and this comes after both.
+	// A change reaches HAProxy first and the file second, so wait for the status, which follows both.
 	s.Kubectl(t, "wait", "--for=condition=Drained", "pep/peer-99", "--timeout=100s")
 
 	// First an operator's reload, which has only the file to go by, and then one of ours.
@@ -70,7 +70,7 @@ func TestHAProxyFollows200ChangesWithNoReload(t *testing.T) {
 		t.Errorf("after the reloads the servers are %q, want %q and the other binding's", got, want)
 	}
 	framework.Must(t, reaches(address, "peer-100"))
-	held.Expect(t, "peer-0")
+	longSession.Expect(t, "peer-0")
 	result := load.StopClean(t)
 	t.Logf("%d requests reached %d backends", result.Succeeded, len(result.Answers))
 }
