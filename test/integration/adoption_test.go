@@ -11,7 +11,7 @@ import (
 
 // stopAfterFirstEnsure creates a binding, and stops the server once the balancer
 // exists but before the provider has answered.
-func (s *space) stopAfterFirstEnsure(binding string, meanwhile func()) {
+func (s *testNamespace) stopAfterFirstEnsure(binding string, meanwhile func()) {
 	made := make(chan struct{}, 1)
 	s.server.cloud.inject(s.key(binding), fault{after: true, do: func(ctx context.Context, verb string) error {
 		if verb != "ensure" {
@@ -41,7 +41,7 @@ func TestANewLeaderDoesNotAdoptTheBindingsOwnBalancer(t *testing.T) {
 	for name, hadPeer := range map[string]bool{"made empty": false, "made with a peer that then left": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s := newServer(t, nil).in(t)
+			s := newServer(t, nil).newNamespace(t)
 			if hadPeer {
 				s.addPeer("a")
 				s.addBinding("witness")

@@ -18,7 +18,7 @@ func allowing(allow providerconfig.Allow) func(*options.Options) {
 
 func TestABindingThatWasNeverAllowedCausesNoProviderCall(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a")
 	s.addBinding("web", func(spec *v1alpha1.LBBindingSpec) { spec.DeletionPolicy = v1alpha1.DeletionPolicyRetain })
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
@@ -29,7 +29,7 @@ func TestABindingThatWasNeverAllowedCausesNoProviderCall(t *testing.T) {
 	before := s.server.cloud.callsFor(s.key("web"))
 
 	s.addBinding("web")
-	// Another finalizer keeps the binding in view once the server is done with it.
+	// A second finalizer keeps the binding readable after the server has removed its own.
 	s.patchBinding("web", `{"metadata":{"finalizers":["example.com/keep"]}}`)
 	eventually(t, s.bindingIs("web", "Accepted", "False/NotAllowed"))
 	s.deleteBinding("web")
@@ -48,7 +48,7 @@ func TestABindingThatWasNeverAllowedCausesNoProviderCall(t *testing.T) {
 
 func TestDeletionDoesNotUseAnEditThatWasNotAllowed(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, allowing(providerconfig.Allow{Ports: []providerconfig.PortRange{"80"}})).in(t)
+	s := newServer(t, allowing(providerconfig.Allow{Ports: []providerconfig.PortRange{"80"}})).newNamespace(t)
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Programmed", "True/Programmed"))
 	s.patchBinding("web", `{"spec":{"ports":[{"port":81}]}}`)
@@ -67,7 +67,7 @@ func TestDeletionDoesNotUseAnEditThatWasNotAllowed(t *testing.T) {
 
 func TestAHalfMadeBalancerIsDeletedAfterItsNamespaceIsDisallowed(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.stopAfterFirstEnsure("web", func() {})
 	s.server.tweak = allowing(providerconfig.Allow{Namespaces: []string{}})
 	must(t, s.server.start())

@@ -14,7 +14,7 @@ import (
 
 func TestAReplicaRegistersOutsideTheAllowList(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, func(o *options.Options) { o.AllowedPeerCIDRs = []string{"192.0.2.0/24"} }).in(t)
+	s := newServer(t, func(o *options.Options) { o.AllowedPeerCIDRs = []string{"192.0.2.0/24"} }).newNamespace(t)
 	s.name = "peer-system"
 	var replica *v1alpha1.PeerEndpoint
 	eventually(t, func() error {
@@ -27,7 +27,7 @@ func TestAReplicaRegistersOutsideTheAllowList(t *testing.T) {
 		return nil
 	})
 
-	// The exemption is the server's alone.
+	// Only the server itself is exempt from the allow list.
 	peer := newPeer("a")
 	_, err := s.peers().Create(t.Context(), peer, metav1.CreateOptions{})
 	wantError(t, err, apierrors.IsInvalid, "--allowed-peer-cidrs")

@@ -19,9 +19,9 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/fake"
 )
 
-func TestSpecAndStatusAreWrittenApart(t *testing.T) {
+func TestSpecAndStatusAreWrittenSeparately(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	peer := s.addPeer("a")
 	peer.Spec.Zone, peer.Labels["app"], peer.Status.Instance = "ignored", "ignored", &v1alpha1.InstanceStatus{Gone: true}
 	peer, err := s.peers().UpdateStatus(t.Context(), peer, metav1.UpdateOptions{})
@@ -41,7 +41,7 @@ func TestSpecAndStatusAreWrittenApart(t *testing.T) {
 
 func TestListsSelectAndPaginateInProtobuf(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	for i := range 5 {
 		s.addPeer(fmt.Sprint("p", i), func(spec *v1alpha1.PeerEndpointSpec) { spec.Zone = fmt.Sprint("z", i%2) })
 	}
@@ -75,7 +75,7 @@ func (w *warnings) HandleWarningHeader(_ int, _, text string) { *w = append(*w, 
 
 func TestApplyKeepsValuesAsTypedAndCausesNoDrift(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	var warned warnings
 	config := rest.CopyConfig(shared.config)
 	config.WarningHandler = &warned
@@ -103,7 +103,7 @@ func TestApplyKeepsValuesAsTypedAndCausesNoDrift(t *testing.T) {
 
 func TestProviderIsDefaultedAndThenImmutable(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	binding := newBinding("web")
 	binding.Spec.Provider = ""
 	binding, err := s.bindings().Create(t.Context(), binding, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
@@ -118,9 +118,9 @@ func TestProviderIsDefaultedAndThenImmutable(t *testing.T) {
 	wantError(t, err, apierrors.IsInvalid, "spec.provider", "immutable")
 }
 
-func TestOnlyTheServerMaySpeakForRolesAndServices(t *testing.T) {
+func TestOnlyTheServerMaySetRoleLabelsAndServiceOrigins(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	peer := newPeer("a")
 	peer.Labels[v1alpha1.LabelRole] = v1alpha1.RolePeerAPIServer
 	_, err := s.peers().Create(t.Context(), peer, metav1.CreateOptions{})
@@ -131,18 +131,18 @@ func TestOnlyTheServerMaySpeakForRolesAndServices(t *testing.T) {
 	_, err = s.bindings().Create(t.Context(), binding, metav1.CreateOptions{})
 	wantError(t, err, apierrors.IsForbidden, "spec.service")
 
-	system := &space{T: t, server: shared, name: "peer-system"}
+	system := &testNamespace{T: t, server: shared, name: "peer-system"}
 	name := "peer-apiserver-127-0-0-1-" + shared.config.Host[strings.LastIndex(shared.config.Host, ":")+1:]
 	eventually(t, system.peerIs(name, "Ready", "True/Ready"))
 	system.patchPeer(name, `{"metadata":{"labels":{"rack":"4"}}}`)
-	wantError(t, system.beat(name, v1alpha1.PeerLeaseSpec{Holder: "x", TakeOver: true}), apierrors.IsForbidden)
+	wantError(t, system.heartbeat(name, v1alpha1.PeerLeaseSpec{Holder: "x", TakeOver: true}), apierrors.IsForbidden)
 	_, err = system.peers().Patch(t.Context(), name, types.MergePatchType, []byte(`{"spec":{"addresses":["192.0.2.1"]}}`), metav1.PatchOptions{})
 	wantError(t, err, apierrors.IsForbidden, "spec.drain")
 }
 
-func TestTablesShowWhatAnOperatorAsksFirst(t *testing.T) {
+func TestTablesShowTheDefaultColumns(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addPeer("a", func(spec *v1alpha1.PeerEndpointSpec) { spec.Version, spec.Ports[0].Port = "16.4", 1 })
 	s.addPeer("b", leased(600))
 	s.addBinding("web")
@@ -173,7 +173,7 @@ func TestTablesShowWhatAnOperatorAsksFirst(t *testing.T) {
 
 func TestGeneratedClientsKnowTheSchema(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	manifest := applyv1alpha1.PeerEndpoint("a", s.name).WithSpec(applyv1alpha1.PeerEndpointSpec().WithAddresses("192.0.2.1"))
 	for name, client := range map[string]clientset.Interface{"real": shared.client, "fake": fake.NewClientset()} {
 		peers := client.PeeringV1alpha1().PeerEndpoints(s.name)

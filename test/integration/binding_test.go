@@ -17,7 +17,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-func TestOneFailingBalancerHoldsUpNoOther(t *testing.T) {
+func TestOneFailingBalancerDoesNotBlockOthers(t *testing.T) {
 	t.Parallel()
 	for name, test := range map[string]struct {
 		fail          func(healed <-chan struct{}) error
@@ -35,7 +35,7 @@ func TestOneFailingBalancerHoldsUpNoOther(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s := shared.in(t)
+			s := shared.newNamespace(t)
 			healed := make(chan struct{})
 			shared.cloud.inject(s.key("bad"), fault{do: func(context.Context, string) error { return test.fail(healed) }})
 			s.addPeer("a")
@@ -59,9 +59,9 @@ func TestOneFailingBalancerHoldsUpNoOther(t *testing.T) {
 	}
 }
 
-func TestChangesOfMembershipNeverBypassABackoff(t *testing.T) {
+func TestPeerChangesNeverBypassABackoff(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	shared.cloud.inject(s.key("web"), fault{do: func(context.Context, string) error {
 		return fmt.Errorf("wrapped: %w", &provider.RetryError{After: time.Hour, Message: "throttled"})
 	}})
@@ -75,7 +75,7 @@ func TestChangesOfMembershipNeverBypassABackoff(t *testing.T) {
 		t.Errorf("got the calls %v, want one", calls)
 	}
 
-	// An edit may be the cure, so it is tried at once.
+	// An edit to the spec may fix the error, so it skips the backoff.
 	shared.cloud.inject(s.key("web"), fault{})
 	s.patchBinding("web", `{"spec":{"ports":[{"port":81}]}}`)
 	eventually(t, s.sendsTo("web", "a,b"))
@@ -83,7 +83,7 @@ func TestChangesOfMembershipNeverBypassABackoff(t *testing.T) {
 
 func TestResyncRepairsDrift(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, func(o *options.Options) { o.ResyncPeriod = time.Second }).in(t)
+	s := newServer(t, func(o *options.Options) { o.ResyncPeriod = time.Second }).newNamespace(t)
 	s.addPeer("a")
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
@@ -101,7 +101,7 @@ func TestResyncRepairsDrift(t *testing.T) {
 
 func TestRefusedSpecLeavesTheAppliedOneInForce(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addPeer("a")
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
@@ -125,14 +125,15 @@ func TestRefusedSpecLeavesTheAppliedOneInForce(t *testing.T) {
 
 func TestRetainedBalancerIsAdoptedWithItsBackends(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a")
 	s.addBinding("web", func(spec *v1alpha1.LBBindingSpec) { spec.DeletionPolicy = v1alpha1.DeletionPolicyRetain })
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
 	id := s.binding("web").Status.LoadBalancerID
 	s.deleteBinding("web")
 	eventually(t, s.bindingGone("web"))
-	// Peers and bindings reach the controller apart, and it must know that a has gone.
+	// The controller watches peers and bindings separately. The binding "witness" shows when it has seen that
+	// peer a is gone.
 	s.addBinding("witness")
 	eventually(t, s.sendsTo("witness", "a"))
 	must(t, s.peers().Delete(t.Context(), "a", metav1.DeleteOptions{}))
@@ -149,12 +150,12 @@ func TestRetainedBalancerIsAdoptedWithItsBackends(t *testing.T) {
 		t.Errorf("the ID changed from %s to %s", id, got)
 	}
 
-	must(t, s.beat("b", v1alpha1.PeerLeaseSpec{Holder: "b"}))
+	must(t, s.heartbeat("b", v1alpha1.PeerLeaseSpec{Holder: "b"}))
 	eventually(t, s.sendsTo("web", "b"))
 	eventually(t, s.bindingIs("web", "Degraded", ""))
 }
 
-func (s *space) called(binding string, atLeast int) func() error {
+func (s *testNamespace) called(binding string, atLeast int) func() error {
 	return func() error {
 		if calls := s.server.cloud.callsFor(s.key(binding)); len(calls) < atLeast {
 			return fmt.Errorf("the calls are %v, want %d", calls, atLeast)
@@ -165,7 +166,7 @@ func (s *space) called(binding string, atLeast int) func() error {
 
 func TestFailedDeleteKeepsTheBindingUntilItWorks(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Programmed", "True/Programmed"))
 	var failing atomic.Bool
@@ -192,7 +193,7 @@ func TestFailedDeleteKeepsTheBindingUntilItWorks(t *testing.T) {
 
 func TestDrainWithoutConnectionCountsWaitsOutTheTimeout(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addPeer("a")
 	s.addPeer("b")
 	s.addPeer("unbound")

@@ -21,8 +21,8 @@ import (
 
 func run(t *testing.T, args ...string) (string, error) {
 	t.Helper()
-	building.Lock()
-	defer building.Unlock()
+	buildMu.Lock()
+	defer buildMu.Unlock()
 	var out bytes.Buffer
 	root := command.New()
 	root.SetArgs(args)
@@ -52,9 +52,9 @@ func TestAnonymousCallersGetOnlyHealthChecks(t *testing.T) {
 	}
 }
 
-func TestCertificatesAreGoodForTheirOwnRoleAndServerOnly(t *testing.T) {
+func TestCertificatesGrantOnlyTheirOwnRole(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addPeer("other", leased(60))
 	_, err := shared.issue(t, "admin", "ops").PeeringV1alpha1().PeerEndpoints(s.name).Get(t.Context(), "other", metav1.GetOptions{})
 	must(t, err)
@@ -91,7 +91,7 @@ func TestCertificatesAreGoodForTheirOwnRoleAndServerOnly(t *testing.T) {
 		}
 	}
 
-	// A replica's certificate comes from this server too, but from another authority.
+	// The server also issues the replicas' certificates, but from another CA, so they grant no API access.
 	config := rest.AnonymousClientConfig(shared.config)
 	config.CertFile = filepath.Join(shared.dir, "run", "replica.pem")
 	config.KeyFile = config.CertFile
@@ -126,7 +126,7 @@ func TestNoCommandMakesADirectoryCalledDash(t *testing.T) {
 	}
 }
 
-// A named pipe stands for /dev/stdout and its like, which must be written to and not replaced.
+// The named pipe stands in for special files such as /dev/stdout, which must be written to and not replaced.
 func TestOutputGoesIntoAPipe(t *testing.T) {
 	t.Parallel()
 	for start, args := range map[string][]string{"apiVersion": {"issue", "admin", "me", "--output"}, "\x1f\x8b": {"backup"}} {
@@ -148,9 +148,9 @@ func TestOutputGoesIntoAPipe(t *testing.T) {
 	}
 }
 
-func TestBackupComesBackWholeOrNotAtAll(t *testing.T) {
+func TestRestoreIsAllOrNothing(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a")
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))

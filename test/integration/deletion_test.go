@@ -9,7 +9,7 @@ import (
 
 func TestASlowDeleteKeepsShowingItsLastError(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Programmed", "True/Programmed"))
 	var attempts atomic.Int32

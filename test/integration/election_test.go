@@ -14,11 +14,11 @@ import (
 func TestOneReplicaLeadsAtATimeAndCampaignsAgain(t *testing.T) {
 	t.Parallel()
 	const prefix = "/election-test"
-	type spell struct {
+	type leadership struct {
 		name string
 		term int64
 	}
-	spells := make(chan spell, 16)
+	leaderships := make(chan leadership, 16)
 	var leading sync.Mutex
 	campaign := func(name string, rank int) (stop func()) {
 		elector := &election.Elector{Client: shared.etcd(t), Prefix: prefix, Rank: rank, Lead: func(ctx context.Context, term *election.Term) error {
@@ -27,7 +27,7 @@ func TestOneReplicaLeadsAtATimeAndCampaignsAgain(t *testing.T) {
 				return nil
 			}
 			defer leading.Unlock()
-			spells <- spell{name, term.Number}
+			leaderships <- leadership{name, term.Number}
 			<-ctx.Done()
 			return nil
 		}}
@@ -45,19 +45,19 @@ func TestOneReplicaLeadsAtATimeAndCampaignsAgain(t *testing.T) {
 	expect := func(name string) {
 		t.Helper()
 		select {
-		case got := <-spells:
+		case got := <-leaderships:
 			if got.name != name || got.term <= last {
 				t.Fatalf("%s leads in term %d after term %d, want %s", got.name, got.term, last, name)
 			}
 			last = got.term
-		case <-time.After(patience):
+		case <-time.After(waitTimeout):
 			t.Fatalf("%s did not lead", name)
 		}
 	}
 
 	campaign("old", 1)
 	expect("old")
-	// As when etcd is wiped: the term must still rise.
+	// Deleting the election's keys simulates a wiped etcd. The next term's number must still be higher.
 	_, err := shared.etcd(t).Delete(t.Context(), prefix, clientv3.WithPrefix())
 	must(t, err)
 	expect("old")

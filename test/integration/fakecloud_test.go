@@ -11,18 +11,21 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// fakeCloud is a provider that outlives servers, records its calls, and fails on request.
+// fakeCloud is an in-memory provider that records its calls and can be made to fail. Like a real cloud, it
+// keeps its balancers when the server restarts.
 type fakeCloud struct {
 	mu        sync.Mutex
 	balancers map[string]provider.Balancer
 	calls     map[string][]string
 	faults    map[string]fault
 	inCall    map[string]bool
-	overlaps  int
+	// overlaps counts the calls that began while another call for the same binding was in flight.
+	overlaps int
 }
 
-// fault runs before each call for one binding, or with after once the call has done its work.
+// fault is injected into every provider call for one binding. An error from do fails the call.
 type fault struct {
+	// after runs do once the call has taken effect, and not before.
 	after bool
 	do    func(ctx context.Context, verb string) error
 }

@@ -21,9 +21,9 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// The server has a short way for plain heartbeats. With --shutdown-send-retry-after
-// it has none, and so shows what the library would do.
-func TestHeartbeatsAreAnsweredAndAuditedAsByTheLibrary(t *testing.T) {
+// The server has a fast path for plain heartbeats, which must behave like k8s.io/apiserver's generic handler.
+// --shutdown-send-retry-after turns the fast path off, so the test compares a run with it to a run without.
+func TestHeartbeatFastPathMatchesTheGenericHandler(t *testing.T) {
 	t.Parallel()
 	const valid = `{"spec": {"holder": "one"}}`
 	cases := []struct {
@@ -67,9 +67,9 @@ func TestHeartbeatsAreAnsweredAndAuditedAsByTheLibrary(t *testing.T) {
 		log = filepath.Join(dir, fmt.Sprint("audit-", library))
 		o.API.Audit.PolicyFile, o.API.Audit.LogOptions.Path = policy, log
 		o.Generic.ShutdownSendRetryAfter = library
-	}).in(t)
+	}).newNamespace(t)
 	s.addPeer("a", leased(3600))
-	must(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "one"}))
+	must(t, s.heartbeat("a", v1alpha1.PeerLeaseSpec{Holder: "one"}))
 
 	sendAll := func() map[string]outcome {
 		outcomes := map[string]outcome{}
@@ -81,7 +81,8 @@ func TestHeartbeatsAreAnsweredAndAuditedAsByTheLibrary(t *testing.T) {
 			if path == "" {
 				path = "a/lease"
 			}
-			// A field manager means nothing to a lease, but only the library's handler takes options.
+			// fieldManager has no effect on a lease, but a request with options always goes to the generic
+			// handler.
 			if library {
 				path += map[bool]string{false: "?", true: "&"}[strings.Contains(path, "?")] + "fieldManager=test"
 			}

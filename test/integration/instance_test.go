@@ -12,9 +12,9 @@ func TestKeepBackendsDropsAnInstanceThatIsGone(t *testing.T) {
 	for name, expiresFirst := range map[string]bool{"while its lease lasts": false, "while it is being kept": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s := shared.in(t)
+			s := shared.newNamespace(t)
 			s.addPeer("a", leased(2))
-			stop := s.renew("a")
+			stop := s.keepRenewing("a")
 			s.addBinding("web")
 			eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
 			if expiresFirst {

@@ -15,13 +15,13 @@ import (
 
 func TestSilentPeerLeavesAndReturnsWhenItRenews(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addPeer("a", leased(2))
 	s.addPeer("b", leased(3600))
 	must(t, s.peerIs("a", "Ready", "False/Pending")())
 	s.addBinding("web")
-	must(t, s.beat("b", v1alpha1.PeerLeaseSpec{Holder: "b"}))
-	stop := s.renew("a")
+	must(t, s.heartbeat("b", v1alpha1.PeerLeaseSpec{Holder: "b"}))
+	stop := s.keepRenewing("a")
 	must(t, s.peerIs("a", "Ready", "True/Ready")())
 	eventually(t, s.sendsTo("web", "a,b"))
 	consistently(t, 3*time.Second, s.sendsTo("web", "a,b"))
@@ -29,19 +29,19 @@ func TestSilentPeerLeavesAndReturnsWhenItRenews(t *testing.T) {
 	stop()
 	eventually(t, s.sendsTo("web", "b"))
 	must(t, s.peerIs("a", "Ready", "False/LeaseExpired")())
-	s.renew("a")
+	s.keepRenewing("a")
 	eventually(t, s.sendsTo("web", "a,b"))
 }
 
 func TestRenewalsWriteNothing(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a", leased(60))
 	beat := v1alpha1.PeerLeaseSpec{Holder: "one", Sequence: 1}
-	must(t, s.beat("a", beat))
+	must(t, s.heartbeat("a", beat))
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
-	self := &space{T: t, server: s.server, name: "peer-system"}
+	self := &testNamespace{T: t, server: s.server, name: "peer-system"}
 	eventually(t, func() error {
 		list, err := self.peers().List(t.Context(), metav1.ListOptions{})
 		if err != nil || len(list.Items) != 1 {
@@ -61,7 +61,7 @@ func TestRenewalsWriteNothing(t *testing.T) {
 	for range 4 {
 		clients.Go(func() {
 			for range 250 {
-				if err := s.beat("a", beat); err != nil {
+				if err := s.heartbeat("a", beat); err != nil {
 					t.Error(err)
 					return
 				}
@@ -77,9 +77,9 @@ func TestRenewalsWriteNothing(t *testing.T) {
 	}
 }
 
-func TestOnlyTheCurrentHolderIsHeard(t *testing.T) {
+func TestOnlyTheCurrentHolderCanChangeALease(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addPeer("a", leased(600))
 	type beat = v1alpha1.PeerLeaseSpec
 	const released, notReady = v1alpha1.LeaseStateReleased, v1alpha1.LeaseStateNotReady
@@ -102,7 +102,7 @@ func TestOnlyTheCurrentHolderIsHeard(t *testing.T) {
 		{"a late heartbeat with no sequence", beat{Holder: "new"}, v1alpha1.CauseLeaseHeld, "False/Released"},
 		{"a restart", beat{Holder: "newer", TakeOver: true, Sequence: 1}, "", "True/Ready"},
 	} {
-		err := s.beat("a", step.beat)
+		err := s.heartbeat("a", step.beat)
 		if step.refusal == "" && err != nil || step.refusal != "" && (!apierrors.IsConflict(err) || !apierrors.HasStatusCause(err, step.refusal)) {
 			t.Fatalf("%s: got %v, want the refusal %q", step.what, err, step.refusal)
 		}
@@ -117,24 +117,24 @@ func TestOnlyTheCurrentHolderIsHeard(t *testing.T) {
 	}
 }
 
-func TestHeartbeatsThatCannotCountAreExplained(t *testing.T) {
+func TestRejectedHeartbeatsSayWhy(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addPeer("static")
 	s.addPeer("a", leased(600))
-	wantError(t, s.beat("absent", v1alpha1.PeerLeaseSpec{Holder: "x"}), apierrors.IsNotFound)
-	wantError(t, s.beat("static", v1alpha1.PeerLeaseSpec{Holder: "x"}), apierrors.IsBadRequest, "spec.lease")
-	wantError(t, s.beat("a", v1alpha1.PeerLeaseSpec{}), apierrors.IsInvalid, "spec.holder")
-	wantError(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "x", State: "Fine"}), apierrors.IsInvalid, "spec.state", "Draining")
+	wantError(t, s.heartbeat("absent", v1alpha1.PeerLeaseSpec{Holder: "x"}), apierrors.IsNotFound)
+	wantError(t, s.heartbeat("static", v1alpha1.PeerLeaseSpec{Holder: "x"}), apierrors.IsBadRequest, "spec.lease")
+	wantError(t, s.heartbeat("a", v1alpha1.PeerLeaseSpec{}), apierrors.IsInvalid, "spec.holder")
+	wantError(t, s.heartbeat("a", v1alpha1.PeerLeaseSpec{Holder: "x", State: "Fine"}), apierrors.IsInvalid, "spec.state", "Draining")
 
 	_, err := s.peers().CreateLease(t.Context(), "a", &v1alpha1.PeerLease{Spec: v1alpha1.PeerLeaseSpec{Holder: "x"}}, metav1.CreateOptions{DryRun: []string{"All"}})
 	must(t, err)
 	must(t, s.peerIs("a", "Ready", "False/Pending")())
 }
 
-func TestReaperFollowsThePolicyAndSparesDrainedPeers(t *testing.T) {
+func TestReaperFollowsThePolicyAndKeepsDrainedPeers(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	policy := func(expiry, release *int32) func(*v1alpha1.PeerEndpointSpec) {
 		return func(spec *v1alpha1.PeerEndpointSpec) {
 			spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: 2, DeleteAfterExpirySeconds: expiry, DeleteAfterReleaseSeconds: release}
@@ -146,9 +146,9 @@ func TestReaperFollowsThePolicyAndSparesDrainedPeers(t *testing.T) {
 	s.addPeer("kept", policy(nil, now))
 	s.addPeer("drained", policy(now, now), func(spec *v1alpha1.PeerEndpointSpec) { spec.Drain = true })
 	for _, name := range []string{"drained", "kept", "releases", "expires"} {
-		must(t, s.beat(name, v1alpha1.PeerLeaseSpec{Holder: "x"}))
+		must(t, s.heartbeat(name, v1alpha1.PeerLeaseSpec{Holder: "x"}))
 	}
-	must(t, s.beat("releases", v1alpha1.PeerLeaseSpec{Holder: "x", State: v1alpha1.LeaseStateReleased}))
+	must(t, s.heartbeat("releases", v1alpha1.PeerLeaseSpec{Holder: "x", State: v1alpha1.LeaseStateReleased}))
 	eventually(t, s.peerGone("releases"))
 	eventually(t, s.peerGone("expires"))
 	must(t, s.peerIs("kept", "Ready", "False/LeaseExpired")())
@@ -160,7 +160,7 @@ func TestReaperFollowsThePolicyAndSparesDrainedPeers(t *testing.T) {
 
 func TestLosingEveryLeaseKeepsTheBackends(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	reaped := func(spec *v1alpha1.PeerEndpointSpec) {
 		spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: 3, DeleteAfterExpirySeconds: ptr.To[int32](0)}
 	}
@@ -169,7 +169,7 @@ func TestLosingEveryLeaseKeepsTheBackends(t *testing.T) {
 	var stops []func()
 	for _, name := range []string{"a", "b", "c"} {
 		s.addPeer(name, reaped)
-		stops = append(stops, s.renew(name))
+		stops = append(stops, s.keepRenewing(name))
 	}
 	eventually(t, s.sendsTo("web", "a,b,c"))
 	for _, stop := range stops {
@@ -179,17 +179,17 @@ func TestLosingEveryLeaseKeepsTheBackends(t *testing.T) {
 	eventually(t, s.sendsTo("strict", ""))
 	must(t, s.sendsTo("web", "a,b,c")())
 
-	// A new leader goes on keeping them, and spares them from the reaper too.
+	// A new leader also keeps the lost peers as backends, and does not let the reaper delete them.
 	s.server.restart(t)
 	consistently(t, 5*time.Second, s.sendsTo("web", "a,b,c"))
 	must(t, s.peerIs("c", "Ready", "False/LeaseExpired")())
 
 	returned := time.Now()
 	calls := len(s.server.cloud.callsFor(s.key("web")))
-	s.renew("a")
+	s.keepRenewing("a")
 	eventually(t, s.sendsTo("web", "a"))
-	if held := time.Since(returned); held < 3*time.Second {
-		t.Errorf("the others were held for %v after the first returned, want one lease duration", held)
+	if kept := time.Since(returned); kept < 3*time.Second {
+		t.Errorf("the others were kept for %v after the first returned, want one lease duration", kept)
 	}
 	for _, call := range s.server.cloud.callsFor(s.key("web"))[calls:] {
 		if call != "ensure a,b,c" && call != "ensure a" {
@@ -203,17 +203,17 @@ func TestLosingEveryLeaseKeepsTheBackends(t *testing.T) {
 
 func TestLastReleaseEmptiesTheBalancerButKeepsItsAddress(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addBinding("web")
 	s.addPeer("dead", leased(2))
 	s.addPeer("last", leased(600))
 	for _, name := range []string{"last", "dead"} {
-		must(t, s.beat(name, v1alpha1.PeerLeaseSpec{Holder: "x"}))
+		must(t, s.heartbeat(name, v1alpha1.PeerLeaseSpec{Holder: "x"}))
 	}
 	eventually(t, s.peerIs("dead", "Ready", "False/LeaseExpired"))
 	eventually(t, s.sendsTo("web", "last"))
 
-	must(t, s.beat("last", v1alpha1.PeerLeaseSpec{Holder: "x", State: v1alpha1.LeaseStateReleased}))
+	must(t, s.heartbeat("last", v1alpha1.PeerLeaseSpec{Holder: "x", State: v1alpha1.LeaseStateReleased}))
 	eventually(t, s.bindingIs("web", "Ready", "False/NoReadyBackends"))
 	must(t, s.sendsTo("web", "")())
 	must(t, s.bindingIs("web", "Programmed", "True/Programmed")())

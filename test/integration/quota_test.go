@@ -9,7 +9,7 @@ import (
 
 func TestAServerThatStartsOverItsQuotaRecovers(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a")
 	s.addBinding("web")
 	_, err := etcdserverpb.NewMaintenanceClient(s.server.etcd(t).ActiveConnection()).Alarm(t.Context(),

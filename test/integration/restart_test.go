@@ -25,7 +25,7 @@ func (f roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { ret
 
 func TestRestartWithASlowPeerListShowsTheProviderNoPartialSet(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	var names []string
 	for i := range 20 {
 		names = append(names, s.addPeer(fmt.Sprintf("p%02d", i)).Name)
@@ -58,8 +58,9 @@ func TestRestartWithASlowPeerListShowsTheProviderNoPartialSet(t *testing.T) {
 	}
 }
 
-// dieAfter lets a call do its work, and never lets the server hear of it.
-func dieAfter(verb string, reached chan<- struct{}) fault {
+// hangAfter lets a call take effect and then blocks it until it is cancelled, so the server never sees it
+// succeed.
+func hangAfter(verb string, reached chan<- struct{}) fault {
 	return fault{after: true, do: func(ctx context.Context, called string) error {
 		if called != verb {
 			return nil
@@ -73,10 +74,10 @@ func dieAfter(verb string, reached chan<- struct{}) fault {
 	}}
 }
 
-func TestDeathAroundProviderCallsLeaksAndDuplicatesNothing(t *testing.T) {
+func TestStoppingDuringProviderCallsLeaksAndDuplicatesNothing(t *testing.T) {
 	t.Parallel()
-	// Only the server's stop may end the calls.
-	s := newServer(t, func(o *options.Options) { o.ExtraProviders["fake"].CallTimeout = time.Hour }).in(t)
+	// The long timeout ensures that only stopping the server ends the calls.
+	s := newServer(t, func(o *options.Options) { o.ExtraProviders["fake"].CallTimeout = time.Hour }).newNamespace(t)
 	cloud := s.server.cloud
 	s.addPeer("a")
 	s.addBinding("deleting")
@@ -85,7 +86,7 @@ func TestDeathAroundProviderCallsLeaksAndDuplicatesNothing(t *testing.T) {
 	reached := map[string]chan struct{}{}
 	for name, verb := range map[string]string{"creating": "ensure", "abandoned": "ensure", "deleting": "delete"} {
 		reached[name] = make(chan struct{}, 1)
-		cloud.inject(s.key(name), dieAfter(verb, reached[name]))
+		cloud.inject(s.key(name), hangAfter(verb, reached[name]))
 	}
 	s.addBinding("creating")
 	s.addBinding("abandoned")
@@ -119,12 +120,12 @@ func TestDeathAroundProviderCallsLeaksAndDuplicatesNothing(t *testing.T) {
 	}
 }
 
-func TestOurOwnOutageExpiresNobody(t *testing.T) {
+func TestAServerOutageExpiresNoLease(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a", leased(10))
-	must(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
-	// A pause longer than its duration makes etcd drop a lease.
+	must(t, s.heartbeat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
+	// Revoking the etcd leases simulates an outage that is longer than their TTL.
 	leases, err := s.server.etcd(t).Leases(t.Context())
 	must(t, err)
 	for _, lease := range leases.Leases {
@@ -142,7 +143,7 @@ func TestOurOwnOutageExpiresNobody(t *testing.T) {
 
 func TestWipedStorageEmptiesNoBalancer(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a")
 	s.addBinding("web")
 	eventually(t, s.sendsTo("web", "a"))
@@ -157,7 +158,7 @@ func TestWipedStorageEmptiesNoBalancer(t *testing.T) {
 
 func TestDataDirectoryAndClusterNameAreGuarded(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	second := &testServer{dir: s.server.dir}
 	wantError(t, second.start(), func(err error) bool { return errors.Is(err, datadir.ErrLocked) }, s.server.dir)
 
@@ -171,9 +172,9 @@ func TestDataDirectoryAndClusterNameAreGuarded(t *testing.T) {
 
 func TestMovingToAnExternalEtcdKeepsEverything(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a", leased(600))
-	must(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
+	must(t, s.heartbeat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
 	s.addBinding("web")
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
 	must(t, s.server.stop())
@@ -195,15 +196,15 @@ func TestMovingToAnExternalEtcdKeepsEverything(t *testing.T) {
 
 	_, err = run(t, "backup", "-", "--data-dir", s.server.dir)
 	wantError(t, err, nil, "last ran on an external etcd")
-	must(t, s.beat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
+	must(t, s.heartbeat("a", v1alpha1.PeerLeaseSpec{Holder: "a"}))
 	s.addPeer("b")
 	eventually(t, s.sendsTo("web", "a,b"))
 }
 
-func TestIncumbentsKeepTheirPortsOverARestart(t *testing.T) {
+func TestBindingsKeepContestedPortsAcrossARestart(t *testing.T) {
 	t.Parallel()
 	server := newServer(t, nil)
-	owner, late := server.in(t), server.in(t)
+	owner, late := server.newNamespace(t), server.newNamespace(t)
 	owner.addServer("owner")
 	late.addServer("late")
 	ports := map[string]int32{}
@@ -220,9 +221,9 @@ func TestIncumbentsKeepTheirPortsOverARestart(t *testing.T) {
 	}
 }
 
-func TestBindingsStuckInDeletionHoldUpNoOtherDrain(t *testing.T) {
+func TestBindingsStuckInDeletionBlockOnlyTheirOwnPeersDrains(t *testing.T) {
 	t.Parallel()
-	s := newServer(t, nil).in(t)
+	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a")
 	for _, name := range []string{"finalized", "failing"} {
 		s.addBinding(name)

@@ -28,14 +28,15 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 )
 
-const patience = 30 * time.Second
+const waitTimeout = 30 * time.Second
 
 var (
 	showLogs = flag.Bool("server-logs", false, "Show what the servers log.")
-	// shared serves the tests that need no server of their own, each in its own namespace.
+	// shared is the server for tests that neither restart nor configure one. Each test uses its own namespace.
 	shared *testServer
-	// building is held while a server is built, which sets globals of k8s.io/apiserver.
-	building sync.Mutex
+	// buildMu serializes building servers and commands, because that sets global variables in
+	// k8s.io/apiserver.
+	buildMu sync.Mutex
 )
 
 func TestMain(m *testing.M) {
@@ -64,10 +65,12 @@ func TestMain(m *testing.M) {
 	os.Exit(code)
 }
 
-// testServer is a standalone server with the providers proxy, which is the default, and fake.
+// testServer is a standalone server with two providers: "proxy", which is the default, and "fake", which is
+// its fakeCloud.
 type testServer struct {
 	dir   string
 	cloud *fakeCloud
+	// tweak, if set, edits the options before each start.
 	tweak func(*options.Options)
 
 	config *rest.Config
@@ -89,7 +92,7 @@ func (s *testServer) start() error {
 		return err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	building.Lock()
+	buildMu.Lock()
 	o := options.New()
 	o.Standalone, o.DataDir, o.API.SecureServing.Listener = true, s.dir, listener
 	o.ExtraProviders = map[string]*providerconfig.Provider{"fake": {Provider: s.cloud, CallTimeout: 2 * time.Second}}
@@ -101,7 +104,7 @@ func (s *testServer) start() error {
 	if err == nil {
 		running, err = server.New(ctx, config)
 	}
-	building.Unlock()
+	buildMu.Unlock()
 	if err != nil {
 		cancel()
 		_ = listener.Close()
@@ -114,7 +117,7 @@ func (s *testServer) start() error {
 		return <-stopped
 	})
 
-	readyCtx, stopWaiting := context.WithTimeout(ctx, patience)
+	readyCtx, stopWaiting := context.WithTimeout(ctx, waitTimeout)
 	defer stopWaiting()
 	if err := running.WaitReady(readyCtx); err != nil {
 		return fmt.Errorf("the server did not get ready: %w", err)
@@ -151,9 +154,9 @@ func (s *testServer) etcd(t *testing.T) *clientv3.Client {
 
 var namespaces atomic.Int64
 
-// in returns a new namespace of the server.
-func (s *testServer) in(t *testing.T) *space {
-	return &space{T: t, server: s, name: fmt.Sprintf("test-%d", namespaces.Add(1))}
+// newNamespace returns a new namespace on this server, for one test.
+func (s *testServer) newNamespace(t *testing.T) *testNamespace {
+	return &testNamespace{T: t, server: s, name: fmt.Sprintf("test-%d", namespaces.Add(1))}
 }
 
 func must(t *testing.T, err error) {
@@ -163,6 +166,8 @@ func must(t *testing.T, err error) {
 	}
 }
 
+// wantError fails the test unless there is an error that satisfies is (which may be nil) and contains all
+// parts.
 func wantError(t *testing.T, err error, is func(error) bool, parts ...string) {
 	t.Helper()
 	if err == nil || is != nil && !is(err) {
@@ -177,13 +182,13 @@ func wantError(t *testing.T, err error, is func(error) bool, parts ...string) {
 
 func eventually(t *testing.T, check func() error) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(waitTimeout); ; time.Sleep(20 * time.Millisecond) {
 		err := check()
 		if err == nil {
 			return
 		}
 		if time.Now().After(deadline) {
-			t.Fatalf("after %v: %v", patience, err)
+			t.Fatalf("after %v: %v", waitTimeout, err)
 		}
 	}
 }

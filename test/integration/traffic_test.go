@@ -27,8 +27,9 @@ func listen(t *testing.T) (net.Listener, int32) {
 	return listener, int32(port)
 }
 
-// addServer registers a server that says its name and then waits for the client to close.
-func (s *space) addServer(name string, changes ...func(*v1alpha1.PeerEndpointSpec)) net.Listener {
+// addServer starts a TCP server and registers it as a peer. It sends its name and waits for the client to
+// close.
+func (s *testNamespace) addServer(name string, changes ...func(*v1alpha1.PeerEndpointSpec)) net.Listener {
 	listener, port := listen(s.T)
 	go func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
@@ -47,7 +48,7 @@ func proxyOn(port int32) func(*v1alpha1.LBBindingSpec) {
 	return func(spec *v1alpha1.LBBindingSpec) { spec.Provider, spec.Ports[0].Port = "", port }
 }
 
-func (s *space) addProxy(name string) (port int32) {
+func (s *testNamespace) addProxy(name string) (port int32) {
 	listener, port := listen(s.T)
 	must(s.T, listener.Close())
 	s.addBinding(name, proxyOn(port))
@@ -58,7 +59,7 @@ func connect(port int32) (conn net.Conn, name string, err error) {
 	if conn, err = net.Dial("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err != nil {
 		return nil, "", err
 	}
-	_ = conn.SetDeadline(time.Now().Add(patience))
+	_ = conn.SetDeadline(time.Now().Add(waitTimeout))
 	if name, err = bufio.NewReader(conn).ReadString('\n'); err != nil {
 		_ = conn.Close()
 	}
@@ -85,7 +86,7 @@ func answeredBy(port int32, want ...string) func() error {
 
 func TestTrafficFollowsProbesAndDrains(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addServer("a")
 	probed := s.addServer("b", func(spec *v1alpha1.PeerEndpointSpec) {
 		spec.Probe = &v1alpha1.Probe{PeriodSeconds: 1, FailureThreshold: 1}
@@ -114,7 +115,7 @@ func TestTrafficFollowsProbesAndDrains(t *testing.T) {
 
 func TestMistakesShowInStatus(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	s.addServer("a")
 
 	squatter, occupied := listen(t)
@@ -148,7 +149,7 @@ func TestMistakesShowInStatus(t *testing.T) {
 
 func TestProbedPeersThatFallSilentTogetherAreKept(t *testing.T) {
 	t.Parallel()
-	s := shared.in(t)
+	s := shared.newNamespace(t)
 	var hanging atomic.Bool
 	backend := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) {
 		if hanging.Load() {

@@ -11,7 +11,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// barePlugin finds only at run time that it lacks an optional call.
+// barePlugin has the optional method Connected but answers ErrUnsupported, as a remote plug-in without it
+// does.
 type barePlugin struct{ *fakeCloud }
 
 func (barePlugin) Connected(context.Context, provider.Ref) ([]string, error) {
@@ -22,7 +23,7 @@ func TestADrainSaysWhenAPluginReportsNoConnections(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, func(o *options.Options) {
 		o.ExtraProviders["bare"] = &providerconfig.Provider{Provider: barePlugin{newFakeCloud()}}
-	}).in(t)
+	}).newNamespace(t)
 	s.addPeer("a")
 	s.addBinding("web", func(spec *v1alpha1.LBBindingSpec) { spec.Provider, spec.DrainTimeoutSeconds = "bare", new(int32(600)) })
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))

@@ -29,7 +29,7 @@ const (
 	Describe Verb = "Describe"
 )
 
-// Call is a request to the cloud. Describe has only a ProviderID, and the others all but that.
+// Call is a request to the cloud. Describe sets only ProviderID, and the other verbs leave ProviderID empty.
 type Call struct {
 	Verb       Verb
 	Cluster    string
@@ -38,13 +38,13 @@ type Call struct {
 	ProviderID string
 }
 
-// reply has a nil field for what does not exist.
+// reply is the result of a Call. Status or Instance is nil if the balancer or the machine does not exist.
 type reply struct {
 	Status   *corev1.LoadBalancerStatus
 	Instance *Instance
 }
 
-// Record is the trace that a call leaves, whether or not it succeeds.
+// Record describes one call. Failed calls are recorded too.
 type Record struct {
 	Verb Verb
 	// Service is the Service's name, and Nodes the number of Nodes.
@@ -57,7 +57,7 @@ type Record struct {
 type Balancer struct {
 	Name    string
 	Cluster string
-	// Service is that of the last Ensure.
+	// Service is the Service that was passed to the last Ensure.
 	Service *corev1.Service
 	Nodes   []*corev1.Node
 	Status  corev1.LoadBalancerStatus
@@ -117,7 +117,7 @@ func (c *Cloud) Terminate(providerID string) {
 	delete(c.instances, providerID)
 }
 
-// Lose removes a balancer behind its controller's back.
+// Lose removes a balancer without its controller's knowledge, as a deletion in the cloud's console would.
 func (c *Cloud) Lose(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -138,7 +138,8 @@ func (c *Cloud) Records() []Record {
 	return slices.Clone(c.records)
 }
 
-// do takes the same time for any number of Nodes, so that a benchmark measures its caller.
+// do handles one call. Its cost does not depend on the number of Nodes, so that a benchmark measures only the
+// caller.
 func (c *Cloud) do(ctx context.Context, call Call) (reply, error) {
 	record := Record{Verb: call.Verb, Nodes: len(call.Nodes)}
 	if call.Service != nil {

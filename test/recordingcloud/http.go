@@ -13,16 +13,16 @@ import (
 	"k8s.io/cloud-provider/api"
 )
 
-// Summary is a Cloud in few enough bytes to be polled during a benchmark.
+// Summary describes a Cloud briefly enough to be polled during a benchmark.
 type Summary struct {
 	Calls int
-	// BySize counts the balancers that have each number of Nodes.
+	// BySize maps a number of Nodes to how many balancers have that many.
 	BySize map[int]int
 	// Changed is when the latest Ensure or Update of an existing balancer ended.
 	Changed time.Time
 }
 
-// answer carries the errors that a controller tells apart.
+// answer is a reply as sent over HTTP. It keeps the kinds of error that a controller treats differently.
 type answer struct {
 	Reply      reply
 	Error      string

@@ -20,24 +20,25 @@ import (
 	peeringclient "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
 )
 
-// space is one test's namespace.
-type space struct {
+// testNamespace is one test's namespace, with helpers for the peers and bindings in it. Those that return a
+// func() error are checks to pass to eventually or consistently.
+type testNamespace struct {
 	*testing.T
 	server *testServer
 	name   string
 }
 
-func (s *space) peers() peeringclient.PeerEndpointInterface {
+func (s *testNamespace) peers() peeringclient.PeerEndpointInterface {
 	return s.server.client.PeeringV1alpha1().PeerEndpoints(s.name)
 }
 
-func (s *space) bindings() peeringclient.LBBindingInterface {
+func (s *testNamespace) bindings() peeringclient.LBBindingInterface {
 	return s.server.client.PeeringV1alpha1().LBBindings(s.name)
 }
 
-func (s *space) key(binding string) string { return s.name + "/" + binding }
+func (s *testNamespace) key(binding string) string { return s.name + "/" + binding }
 
-// newPeer takes the port from the name, since peers with one address and port count as one backend.
+// newPeer derives the port from the name, because peers with the same address and port count as one backend.
 func newPeer(name string) *v1alpha1.PeerEndpoint {
 	port := int32(crc32.ChecksumIEEE([]byte(name))%1023 + 1)
 	return &v1alpha1.PeerEndpoint{
@@ -50,7 +51,7 @@ func leased(seconds int32) func(*v1alpha1.PeerEndpointSpec) {
 	return func(spec *v1alpha1.PeerEndpointSpec) { spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: seconds} }
 }
 
-func (s *space) addPeer(name string, changes ...func(*v1alpha1.PeerEndpointSpec)) *v1alpha1.PeerEndpoint {
+func (s *testNamespace) addPeer(name string, changes ...func(*v1alpha1.PeerEndpointSpec)) *v1alpha1.PeerEndpoint {
 	s.Helper()
 	peer := newPeer(name)
 	for _, change := range changes {
@@ -69,7 +70,7 @@ func newBinding(name string) *v1alpha1.LBBinding {
 	}}
 }
 
-func (s *space) addBinding(name string, changes ...func(*v1alpha1.LBBindingSpec)) {
+func (s *testNamespace) addBinding(name string, changes ...func(*v1alpha1.LBBindingSpec)) {
 	s.Helper()
 	binding := newBinding(name)
 	for _, change := range changes {
@@ -79,39 +80,40 @@ func (s *space) addBinding(name string, changes ...func(*v1alpha1.LBBindingSpec)
 	must(s.T, err)
 }
 
-func (s *space) patchPeer(name, patch string) {
+func (s *testNamespace) patchPeer(name, patch string) {
 	s.Helper()
 	_, err := s.peers().Patch(s.Context(), name, types.MergePatchType, []byte(patch), metav1.PatchOptions{})
 	must(s.T, err)
 }
 
-func (s *space) patchBinding(name, patch string) {
+func (s *testNamespace) patchBinding(name, patch string) {
 	s.Helper()
 	_, err := s.bindings().Patch(s.Context(), name, types.MergePatchType, []byte(patch), metav1.PatchOptions{})
 	must(s.T, err)
 }
 
-func (s *space) deleteBinding(name string) {
+func (s *testNamespace) deleteBinding(name string) {
 	s.Helper()
 	must(s.T, s.bindings().Delete(s.Context(), name, metav1.DeleteOptions{}))
 }
 
-// beat tries again as any client would, since a busy machine can hold etcd past a renewal's deadline.
-func (s *space) beat(name string, spec v1alpha1.PeerLeaseSpec) error {
+// heartbeat sends one heartbeat. It retries on a 503 as any client would, because on a busy machine etcd can
+// miss the renewal's deadline.
+func (s *testNamespace) heartbeat(name string, spec v1alpha1.PeerLeaseSpec) error {
 	return retry.OnError(retry.DefaultRetry, apierrors.IsServiceUnavailable, func() error {
 		_, err := s.peers().CreateLease(s.Context(), name, &v1alpha1.PeerLease{Spec: spec}, metav1.CreateOptions{})
 		return err
 	})
 }
 
-// renew holds a peer's lease until stop is called. It has the lease when it returns.
-func (s *space) renew(name string) (stop func()) {
+// keepRenewing acquires a peer's lease, and then renews it in the background until stop is called.
+func (s *testNamespace) keepRenewing(name string) (stop func()) {
 	s.Helper()
-	must(s.T, s.beat(name, v1alpha1.PeerLeaseSpec{Holder: name}))
+	must(s.T, s.heartbeat(name, v1alpha1.PeerLeaseSpec{Holder: name}))
 	ctx, cancel := context.WithCancel(s.Context())
 	var running sync.WaitGroup
 	running.Go(func() {
-		wait.Until(func() { _ = s.beat(name, v1alpha1.PeerLeaseSpec{Holder: name}) }, 250*time.Millisecond, ctx.Done())
+		wait.Until(func() { _ = s.heartbeat(name, v1alpha1.PeerLeaseSpec{Holder: name}) }, 250*time.Millisecond, ctx.Done())
 	})
 	stop = func() {
 		cancel()
@@ -121,7 +123,8 @@ func (s *space) renew(name string) (stop func()) {
 	return stop
 }
 
-// hasCondition wants "Status/Reason", and then any parts of the message; "" wants no such condition.
+// hasCondition checks the condition of type kind. want is "Status/Reason", such as "True/Ready", or "" if the
+// condition must be absent. Its message must contain all parts.
 func hasCondition(conditions []metav1.Condition, kind, want string, parts ...string) error {
 	var got string
 	condition := meta.FindStatusCondition(conditions, kind)
@@ -139,7 +142,7 @@ func hasCondition(conditions []metav1.Condition, kind, want string, parts ...str
 	return nil
 }
 
-func (s *space) peerIs(name, kind, want string, parts ...string) func() error {
+func (s *testNamespace) peerIs(name, kind, want string, parts ...string) func() error {
 	return func() error {
 		peer, err := s.peers().Get(s.Context(), name, metav1.GetOptions{})
 		if err != nil {
@@ -149,7 +152,7 @@ func (s *space) peerIs(name, kind, want string, parts ...string) func() error {
 	}
 }
 
-func (s *space) bindingIs(name, kind, want string, parts ...string) func() error {
+func (s *testNamespace) bindingIs(name, kind, want string, parts ...string) func() error {
 	return func() error {
 		binding, err := s.bindings().Get(s.Context(), name, metav1.GetOptions{})
 		if err != nil {
@@ -162,15 +165,16 @@ func (s *space) bindingIs(name, kind, want string, parts ...string) func() error
 	}
 }
 
-func (s *space) binding(name string) *v1alpha1.LBBinding {
+func (s *testNamespace) binding(name string) *v1alpha1.LBBinding {
 	s.Helper()
 	binding, err := s.bindings().Get(s.Context(), name, metav1.GetOptions{})
 	must(s.T, err)
 	return binding
 }
 
-// sendsTo wants the fake cloud to have one balancer for the binding, with these ready backends.
-func (s *space) sendsTo(binding, want string) func() error {
+// sendsTo checks that the fake cloud has exactly one balancer for the binding, and that want lists its ready
+// backends, as in "a,b".
+func (s *testNamespace) sendsTo(binding, want string) func() error {
 	return func() error {
 		found := s.server.cloud.find(s.key(binding))
 		if len(found) != 1 {
@@ -190,10 +194,10 @@ func gone[T any](object T, err error) error {
 	return fmt.Errorf("still there: %+v, %w", object, err)
 }
 
-func (s *space) bindingGone(name string) func() error {
+func (s *testNamespace) bindingGone(name string) func() error {
 	return func() error { return gone(s.bindings().Get(s.Context(), name, metav1.GetOptions{})) }
 }
 
-func (s *space) peerGone(name string) func() error {
+func (s *testNamespace) peerGone(name string) func() error {
 	return func() error { return gone(s.peers().Get(s.Context(), name, metav1.GetOptions{})) }
 }
