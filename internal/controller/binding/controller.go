@@ -1,33 +1,50 @@
-// Package binding keeps each LBBinding's load balancer in step with the peers or
-// Nodes that it selects. It plans from a snapshot, applies the plan through the
-// provider, and reports in status, off the path to the provider.
+// Package binding keeps each LBBinding's load balancer in line with the peers or
+// Nodes that it selects.
+//
+// Informers feed package membership (watch.go), and queue the bindings that a change
+// affects. For each, the pure function step decides what to do (step*.go), and
+// Controller.sync does it (executor.go): make a plan with package plan, call the
+// provider, or write the binding. Separate workers turn the outcome into status
+// (status.go, report.go), and tell peers when package drain finds them drained (drains.go).
 package binding
 
 import (
 	"cmp"
 	"context"
+	"maps"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/wait"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/record"
-	"k8s.io/client-go/util/workqueue"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/drain"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
-	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 const (
-	reportWorkers = 16
-	drainWorkers  = 16
+	defaultProviderWorkers = 32
+	// statusWorkers is how many bindings, and how many peers, have their status written at once.
+	statusWorkers = 16
+	// firstWriteRetry and lastWriteRetry bound the backoff after a failed write of status.
+	firstWriteRetry, lastWriteRetry = 20 * time.Millisecond, 5 * time.Second
 	// writeTimeout bounds one request to this server's own API.
 	writeTimeout = 15 * time.Second
+	// restoreTimeout bounds how long bindings that wait for Nodes delay the others after a restart.
+	restoreTimeout = 3 * time.Second
+	// unconfigured names the queue for the bindings whose provider is not configured.
+	unconfigured = ""
 )
 
 // Config is what a Controller needs.
@@ -37,7 +54,7 @@ type Config struct {
 	Peers  peeringinformers.PeerEndpointInformer
 	// Bindings should drop managed fields, or each write of status sends them back.
 	Bindings peeringinformers.LBBindingInformer
-	// Host is nil when the server stands alone.
+	// Host is nil for a standalone server.
 	Host *Host
 
 	Providers    map[string]*providerconfig.Provider
@@ -45,8 +62,7 @@ type Config struct {
 	ResyncPeriod time.Duration
 	Metrics      *Metrics
 
-	// Leading is asked before each call to a provider. A process that resumes from
-	// a freeze runs for a while before its context ends.
+	// Leading tells whether the term is still valid. It is asked before each call to a provider.
 	Leading func() bool
 }
 
@@ -58,113 +74,113 @@ type Host struct {
 	Terminating func(ctx context.Context, namespace string) bool
 }
 
-// lane is the bindings of one provider. Each has its own workers, so a provider
-// that hangs holds up no other.
-type lane struct {
-	name string
-	// provider is nil in the lane of the bindings whose provider is not configured.
-	provider *providerconfig.Provider
-	queue    workqueue.TypedDelayingInterface[cache.ObjectName]
-	leading  func() bool
-	metrics  *Metrics
+// providerQueue is the work queue for the bindings of one provider. Each has its
+// own workers, so a provider that hangs delays no other.
+type providerQueue struct {
+	worker.Queue
+	env    environment
+	caller providerconfig.Caller
 }
 
 // Controller serves one term of leadership.
 type Controller struct {
-	config  Config
-	lanes   map[string]*lane
-	unknown *lane
-	reports workqueue.TypedRateLimitingInterface[cache.ObjectName]
-	drains  workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	config Config
+	queues map[string]*providerQueue
+	// reports has the bindings whose status may need writing, and drains the peers whose drain needs checking.
+	reports, drains worker.Queue
 
 	synced      []cache.InformerSynced
 	nodesSynced cache.InformerSynced
 	started     atomic.Bool
 
-	// mu guards what follows, and the shared part of every entry.
+	// mu guards what follows, and the shared part of every entry. It is never locked during I/O.
 	mu          sync.Mutex
-	catalog     *catalog
+	catalog     *membership.Catalog[*entry]
 	entries     map[cache.ObjectName]*entry
-	inNamespace index[string, *entry]
-	// conflicted are the bindings that wait for something that another may have.
+	inNamespace membership.Index[string, *entry]
+	draining    map[cache.ObjectName]*drain.Drain
+	// conflicted are the bindings that were refused a listener or a name that another has.
 	conflicted sets.Set[*entry]
-	// draining has the peers whose Drained condition is still false.
-	draining map[cache.ObjectName]*v1alpha1.PeerEndpoint
 }
 
 // New registers with the informers, which the caller then starts.
 func New(config Config) (*Controller, error) {
 	c := &Controller{
 		config:      config,
-		lanes:       map[string]*lane{},
-		reports:     newRetryQueue("binding_status"),
-		drains:      newRetryQueue("drain"),
-		catalog:     newCatalog(),
+		queues:      map[string]*providerQueue{},
+		reports:     worker.NewQueue("binding_status", firstWriteRetry, lastWriteRetry),
+		drains:      worker.NewQueue("drain", firstWriteRetry, lastWriteRetry),
+		catalog:     membership.NewCatalog[*entry](),
 		entries:     map[cache.ObjectName]*entry{},
-		inNamespace: index[string, *entry]{},
+		inNamespace: membership.Index[string, *entry]{},
+		draining:    map[cache.ObjectName]*drain.Drain{},
 		conflicted:  sets.New[*entry](),
-		draining:    map[cache.ObjectName]*v1alpha1.PeerEndpoint{},
 	}
 	for name, p := range config.Providers {
-		c.lanes[name] = c.newLane(name, p)
+		c.addQueue(name, p, &p.Allow)
 	}
-	c.unknown = c.newLane("", nil)
+	c.addQueue(unconfigured, &providerconfig.Provider{Workers: 1}, nil)
 	return c, c.watch()
 }
 
-func (c *Controller) newLane(name string, p *providerconfig.Provider) *lane {
-	queue := workqueue.NewTypedDelayingQueueWithConfig(
-		workqueue.TypedDelayingQueueConfig[cache.ObjectName]{Name: "binding/" + name})
-	return &lane{name: name, provider: p, queue: queue, leading: c.config.Leading, metrics: c.config.Metrics}
-}
-
-func newRetryQueue(name string) workqueue.TypedRateLimitingInterface[cache.ObjectName] {
-	return workqueue.NewTypedRateLimitingQueueWithConfig(
-		workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](20*time.Millisecond, 5*time.Second),
-		workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: name})
+func (c *Controller) addQueue(name string, p *providerconfig.Provider, allow *providerconfig.Allow) {
+	c.queues[name] = &providerQueue{
+		Queue:  worker.NewQueue("binding/"+name, firstRetry, lastRetry),
+		caller: providerconfig.Caller{Name: name, Provider: p, Leading: c.config.Leading, Observe: c.config.Metrics.observeCall},
+		env: environment{
+			allow: allow, providers: strings.Join(slices.Sorted(maps.Keys(c.config.Providers)), ", "),
+			standalone: c.config.Host == nil, resyncPeriod: c.config.ResyncPeriod,
+		},
+	}
 }
 
 // Run works until ctx ends, and returns once its workers have stopped.
 func (c *Controller) Run(ctx context.Context) error {
-	var workers sync.WaitGroup
-	defer workers.Wait()
-	work := func(queue workqueue.TypedInterface[cache.ObjectName], count int, do func(context.Context, cache.ObjectName)) {
-		context.AfterFunc(ctx, queue.ShutDown)
-		for range count {
-			workers.Go(func() {
-				for key, done := queue.Get(); !done && ctx.Err() == nil; key, done = queue.Get() {
-					do(ctx, key)
-					queue.Done(key)
-				}
-			})
-		}
-	}
-
 	// A plan made from part of the peers would take the rest out of their balancers.
 	c.started.Store(cache.WaitForCacheSync(ctx.Done(), c.synced...))
-	work(c.reports, reportWorkers, c.report)
-	work(c.drains, drainWorkers, c.checkDrain)
-	work(c.unknown.queue, 1, func(ctx context.Context, key cache.ObjectName) { c.sync(ctx, c.unknown, key) })
-	for _, l := range c.lanes {
-		if l.provider.Volatile {
-			c.reinstate(ctx, l)
+	var running sync.WaitGroup
+	running.Go(func() { worker.Run(ctx, c.reports, statusWorkers, c.report) })
+	running.Go(func() { worker.Run(ctx, c.drains, statusWorkers, c.syncDrain) })
+	for _, q := range c.queues {
+		if q.caller.Provider.Volatile {
+			c.restoreAfterRestart(ctx, q)
 		}
-		work(l.queue, cmp.Or(l.provider.Workers, defaultWorkers), func(ctx context.Context, key cache.ObjectName) { c.sync(ctx, l, key) })
-		if watcher, ok := l.provider.Provider.(provider.Watcher); ok {
-			workers.Go(func() { watcher.Watch(ctx, func(ref provider.Ref) { c.providerChanged(l, ref) }) })
-		}
-		if lister, ok := l.provider.Provider.(provider.Lister); ok {
-			workers.Go(func() { c.reportOrphans(ctx, l, lister) })
+		running.Go(func() { c.runQueue(ctx, q) })
+		running.Go(func() { q.caller.Watch(ctx, func(ref provider.Ref) { c.providerChanged(q, ref) }) })
+		if _, ok := q.caller.Provider.Provider.(provider.Lister); ok {
+			running.Go(func() { c.reportOrphans(ctx, q) })
 		}
 	}
-	<-ctx.Done()
+	running.Wait()
 	return nil
 }
 
-func (c *Controller) providerChanged(l *lane, ref provider.Ref) {
+func (c *Controller) runQueue(ctx context.Context, q *providerQueue) {
+	worker.Run(ctx, q, cmp.Or(q.caller.Provider.Workers, defaultProviderWorkers), func(ctx context.Context, key cache.ObjectName) error {
+		c.mu.Lock()
+		e := c.entries[key]
+		c.mu.Unlock()
+		// The binding may have been created again, with another provider.
+		if e != nil && e.queue == q {
+			if wake := c.sync(ctx, e, false); !wake.IsZero() {
+				q.AddAfter(key, max(time.Until(wake), time.Millisecond))
+			}
+		}
+		// step has its own backoff, so the queue's is not used.
+		return nil
+	})
+}
+
+// restoreAfterRestart gives a provider that starts empty the balancers that it had, before
+// its workers start. Otherwise a binding that was refused a listener could take it from
+// the binding that had it, and so receive the clients of another namespace.
+func (c *Controller) restoreAfterRestart(ctx context.Context, q *providerQueue) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if e := c.entries[cache.NewObjectName(ref.Namespace, ref.Name)]; e != nil && e.lane == l && e.ref.ID == ref.ID {
-		e.urge()
-	}
+	waiting := slices.Collect(maps.Values(c.entries))
+	c.mu.Unlock()
+	// The timeout ends the polling, but not a call that is under way. The workers take over what is left.
+	_ = wait.PollUntilContextTimeout(ctx, catchUpRetry, restoreTimeout, true, func(context.Context) (bool, error) {
+		waiting = slices.DeleteFunc(waiting, func(e *entry) bool { return e.queue != q || c.sync(ctx, e, true).IsZero() })
+		return len(waiting) == 0, nil
+	})
 }

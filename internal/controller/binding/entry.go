@@ -2,112 +2,131 @@ package binding
 
 import (
 	"cmp"
+	"sync/atomic"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/drain"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
+type group = membership.Group[*entry]
+
 // entry is what this term knows of one binding.
 type entry struct {
-	key  cache.ObjectName
-	ref  provider.Ref
-	lane *lane
+	key   cache.ObjectName
+	ref   provider.Ref
+	queue *providerQueue
+	// connected is the provider's last answer about open connections, or nil.
+	connected atomic.Pointer[connectedPeers]
 
-	// work belongs to the worker that has the key. The controller's lock guards the rest.
-	work work
+	// These belong to the worker that is syncing the binding. plannedChange is when
+	// the oldest change of members that is planned, but not yet applied, was seen.
+	state         state
+	plannedChange time.Time
 
-	// binding is nil once it is gone.
+	// Controller.mu guards the rest. binding is nil once the binding is gone.
 	binding *v1alpha1.LBBinding
-	// applied is the last spec that the provider took. It runs ahead of status.
-	applied *v1alpha1.LBBindingSpec
-	// wanted and inForce are the groups of the binding's spec and of applied.
-	wanted, inForce *group
+	// group has the members that the binding's spec selects, and appliedGroup those that
+	// the applied spec does, if there is one. They differ until an edit of the selector is applied.
+	group, appliedGroup *group
+	tracker             drain.Tracker
 	// history is nil before the first plan.
-	history *history
-	holds   holds
+	history *plan.History
+	// changedAt is when the oldest change of members that is in no plan yet was seen.
+	changedAt time.Time
+	// resync is input.resync for the next sync.
+	resync bool
 	// outcome is nil until there is something to report.
 	outcome *outcome
-	// reportDue says that a report has been put off, to gather further changes.
-	reportDue bool
-	// urgent asks for a resync, whatever the backoff.
-	urgent bool
-	// changedAt is when the oldest change that is not yet applied was seen.
-	changedAt time.Time
+	// reportDelayed says that a report is waiting out countsDelay.
+	reportDelayed bool
 }
 
 func (c *Controller) newEntry(key cache.ObjectName, binding *v1alpha1.LBBinding) *entry {
+	q, ref := cmp.Or(c.queues[binding.Spec.Provider], c.queues[unconfigured]), plan.RefOf(c.config.ClusterName, key.Namespace, key.Name)
+	_, reportsConnections := q.caller.Provider.Provider.(provider.ConnectionReporter)
 	e := &entry{
-		key:     key,
-		ref:     refOf(c.config.ClusterName, key.Namespace, key.Name),
-		lane:    cmp.Or(c.lanes[binding.Spec.Provider], c.unknown),
-		binding: binding,
-		applied: binding.Status.AppliedSpec,
+		key: key, ref: ref, queue: q, state: newState(&q.env, ref, binding),
+		tracker: drain.NewTracker(&binding.Status, claimed(binding), reportsConnections),
 	}
-	e.holds.inherited = claimed(binding)
-	// A provider that reports connections needs no stored time: it ends them by its own clock.
-	if counts := binding.Status.Backends; counts != nil && e.lane.connectionReporter() == nil {
-		e.holds.knownDraining = counts.Draining
+	if binding.Status.AppliedSpec != nil {
+		e.appliedGroup = c.switchGroup(e, nil, binding.Status.AppliedSpec)
 	}
-	e.work.adoption = adoptionOf(binding)
 	c.entries[key] = e
-	c.inNamespace.add(key.Namespace, e)
+	c.inNamespace.Add(key.Namespace, e)
 	return e
 }
 
 func (c *Controller) forget(e *entry) {
-	e.binding, e.applied = nil, nil
-	c.regroup(e)
+	e.binding = nil
+	c.catalog.Leave(e, e.group)
+	c.catalog.Leave(e, e.appliedGroup)
 	delete(c.entries, e.key)
-	c.inNamespace.remove(e.key.Namespace, e)
+	c.inNamespace.Remove(e.key.Namespace, e)
 	c.conflicted.Delete(e)
 	c.config.Metrics.moveBinding(e.outcome, nil)
 	c.retryConflicts()
 }
 
-// retryConflicts is for when a binding may have let go of a listener or a name.
-// It covers every provider, because two of them may share a host.
+// retryConflicts is for when a binding may have given up a listener or a name.
+// It covers every provider, because two of them may share a balancer host.
 func (c *Controller) retryConflicts() {
 	for e := range c.conflicted {
-		e.urge()
+		e.resyncNow()
 	}
 }
 
-func (e *entry) urge() {
-	e.urgent = true
-	e.lane.queue.Add(e.key)
+func (e *entry) resyncNow() {
+	e.resync = true
+	e.queue.Add(e.key)
 }
 
-// regroup makes the entry a user of just the groups that its two specs select.
-func (c *Controller) regroup(e *entry) {
-	before := [2]*group{e.wanted, e.inForce}
-	e.wanted, e.inForce = nil, nil
-	if e.binding != nil {
-		e.wanted = c.joinGroup(e, &e.binding.Spec)
+// switchGroup joins the group that spec selects, and only then leaves old, so that an unchanged group is not rebuilt.
+func (c *Controller) switchGroup(e *entry, old *group, spec *v1alpha1.LBBindingSpec) *group {
+	defer c.catalog.Leave(e, old)
+	scope, selector := membership.SelectorOf(e.key.Namespace, spec)
+	return c.catalog.Join(e, scope, selector)
+}
+
+// chooseBackends starts a plan from one of the entry's groups. It needs Controller.mu.
+func (c *Controller) chooseBackends(e *entry, g *group, now time.Time) plan.Plan {
+	s := c.catalog.Snapshot(g)
+	if e.history == nil {
+		counts := e.binding.Status.Backends
+		e.history = new(plan.Recall(s, counts != nil && counts.Ready > 0, degradedSince(e.binding, v1alpha1.ReasonLivenessLost)))
 	}
-	if e.applied != nil {
-		e.inForce = c.joinGroup(e, e.applied)
+	return plan.Make(s, keepsBackends(e.binding), *e.history, now)
+}
+
+func keepsBackends(binding *v1alpha1.LBBinding) bool {
+	return binding.Spec.OnLivenessLoss != v1alpha1.LivenessLossRemoveBackends
+}
+
+// KeepsLostPeer tells whether a binding still sends traffic to a lost peer, which must then
+// not be deleted. It also says yes for one lease duration after the loss: the other peers
+// of the same outage may take that long to expire, and only then does keeping begin.
+func (c *Controller) KeepsLostPeer(peer *v1alpha1.PeerEndpoint) bool {
+	if !c.started.Load() {
+		return true
 	}
-	for _, g := range before {
-		if g != nil && g != e.wanted && g != e.inForce {
-			c.catalog.leave(e, g)
+	m := membership.ForPeer(peer)
+	if !m.Keepable {
+		return false
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	for _, g := range c.catalog.GroupsOf(peer.Namespace, m) {
+		for e := range g.Users {
+			if keepsBackends(e.binding) && (now.Sub(m.Since) < m.Window+plan.TimeSlack || c.chooseBackends(e, g, now).History.Keeps(m)) {
+				return true
+			}
 		}
 	}
-}
-
-func (c *Controller) joinGroup(e *entry, spec *v1alpha1.LBBindingSpec) *group {
-	scope, given := e.key.Namespace, spec.PeerSelector
-	if spec.NodeSelector != nil {
-		scope, given = nodeScope, spec.NodeSelector
-	}
-	selector, err := metav1.LabelSelectorAsSelector(given)
-	if err != nil || given == nil {
-		// Validation rules this out. Nothing prints like Everything, so it gets a scope of its own.
-		scope, selector = "/", labels.Nothing()
-	}
-	return c.catalog.join(e, scope, selector)
+	return false
 }

@@ -6,19 +6,14 @@ import (
 
 	"k8s.io/component-base/metrics"
 
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// The states by which bindings are counted.
-const (
-	stateProgrammed = "programmed"
-	stateDegraded   = "degraded"
-	statePending    = "pending"
-	stateFailing    = "failing"
-	stateStalled    = "stalled"
-)
+// bindingStates are the values of metricState.
+var bindingStates = []string{"programmed", "degraded", "pending", "failing", "stalled"}
 
-// Metrics outlast the terms of a process.
+// Metrics are registered once for a process, and shared by the Controllers of all its terms.
 type Metrics struct {
 	bindings, orphans    *metrics.GaugeVec
 	calls                *metrics.CounterVec
@@ -47,7 +42,7 @@ func NewMetrics(register func(...metrics.Registerable), providers []string) *Met
 		}, []string{"provider", "call"}),
 		propagation: metrics.NewHistogramVec(&metrics.HistogramOpts{
 			Name: "peer_apiserver_propagation_duration_seconds", Buckets: buckets,
-			Help: "Time from the leader seeing a change to a peer or Node until a balancer holds it.",
+			Help: "Time from the leader seeing a change to a peer or Node until a provider has applied it.",
 		}, []string{"provider"}),
 	}
 	register(m.bindings, m.orphans, m.calls, m.latency, m.propagation)
@@ -63,26 +58,31 @@ func NewMetrics(register func(...metrics.Registerable), providers []string) *Met
 // Reset zeroes the gauges. Call it between terms, once the informers have stopped.
 func (m *Metrics) Reset() {
 	m.orphans.Reset()
-	for _, state := range []string{stateProgrammed, stateDegraded, statePending, stateFailing, stateStalled} {
+	for _, state := range bindingStates {
 		m.bindings.WithLabelValues(state).Set(0)
 	}
 }
 
-func (m *Metrics) observeCall(name, verb string, err error, took time.Duration) {
-	result, optional := "error", verb == "list" || verb == "connected"
-	if _, pending := errors.AsType[*provider.RetryError](err); pending {
+func (m *Metrics) observeCall(name string, verb providerconfig.Verb, err error, took time.Duration) {
+	result, optional := "error", verb == providerconfig.List || verb == providerconfig.Connected
+	switch {
+	case verb == providerconfig.Check:
+		// It does no I/O, so it is not counted.
+		return
+	case isPending(err):
 		result = "pending"
-	} else if _, refused := errors.AsType[*provider.RefusedError](err); refused {
+	case isRefusal(err):
 		result = "refused"
-	} else if err == nil || errors.Is(err, provider.ErrNotFound) || optional && errors.Is(err, errors.ErrUnsupported) {
+	case err == nil || errors.Is(err, provider.ErrNotFound) || optional && errors.Is(err, errors.ErrUnsupported):
 		result = "success"
 	}
-	m.calls.WithLabelValues(name, verb, result).Inc()
-	m.latency.WithLabelValues(name, verb).Observe(took.Seconds())
+	m.calls.WithLabelValues(name, string(verb), result).Inc()
+	m.latency.WithLabelValues(name, string(verb)).Observe(took.Seconds())
 }
 
+// moveBinding moves a binding between the states that it is counted in. A nil outcome is in none.
 func (m *Metrics) moveBinding(from, to *outcome) {
-	was, is := from.state(), to.state()
+	was, is := from.metricState(), to.metricState()
 	if was != is && was != "" {
 		m.bindings.WithLabelValues(was).Dec()
 	}
@@ -91,21 +91,19 @@ func (m *Metrics) moveBinding(from, to *outcome) {
 	}
 }
 
-func (o *outcome) state() string {
-	if o == nil {
-		return ""
-	}
-	_, pending := errors.AsType[*provider.RetryError](o.failure)
+func (o *outcome) metricState() string {
 	switch {
-	case o.failure != nil && !pending:
-		return stateFailing
+	case o == nil:
+		return ""
+	case o.failure != nil && !isPending(o.failure):
+		return "failing"
 	case o.refusal != nil:
-		return stateStalled
-	case o.deleting || o.held == nil || !o.current:
-		return statePending
+		return "stalled"
+	case o.deleting || o.applied == nil || !o.current:
+		return "pending"
 	}
-	if reason, _ := o.held.degraded(); reason != "" {
-		return stateDegraded
+	if reason, _ := degraded(o.applied); reason != "" {
+		return "degraded"
 	}
-	return stateProgrammed
+	return "programmed"
 }

@@ -5,11 +5,13 @@ import (
 	"reflect"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
+	"k8s.io/client-go/tools/record"
+	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -18,20 +20,8 @@ import (
 // binding, and keeps those writes from competing with the calls to providers.
 const countsDelay = 500 * time.Millisecond
 
-// publish hands the state of a binding's work to the reporters.
-func (c *Controller) publish(e *entry, binding *v1alpha1.LBBinding) {
-	w := &e.work
-	c.mu.Lock()
-	applied := e.applied
-	c.mu.Unlock()
-	c.publishOutcome(e, &outcome{
-		generation: binding.Generation, deleting: deleting(binding), refusal: w.refusal, failure: w.failure,
-		held: w.held, applied: applied, id: e.ref.ID,
-		current: applied == &binding.Spec || equality.Semantic.DeepEqual(applied, &binding.Spec),
-	})
-}
-
-func (c *Controller) publishOutcome(e *entry, o *outcome) {
+// publish hands an outcome to the workers that write status.
+func (c *Controller) publish(e *entry, o *outcome) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if e.binding == nil {
@@ -48,51 +38,63 @@ func (c *Controller) publishOutcome(e *entry, o *outcome) {
 	switch {
 	case !onlyCountsDiffer(was, o):
 		c.reports.Add(e.key)
-	case !e.reportDue:
-		e.reportDue = true
+	case !e.reportDelayed:
+		e.reportDelayed = true
 		c.reports.AddAfter(e.key, countsDelay)
 	}
 }
 
 func onlyCountsDiffer(a, b *outcome) bool {
-	calm := func(o *outcome) bool { return o != nil && o.held != nil && o.refusal == nil && o.failure == nil }
-	return calm(a) && calm(b) && a.generation == b.generation && a.held.kept == b.held.kept && a.held.adopted == b.held.adopted &&
-		anyReady(a.held.backends) == anyReady(b.held.backends) && reflect.DeepEqual(a.held.status, b.held.status)
+	healthy := func(o *outcome) bool { return o != nil && o.applied != nil && o.refusal == nil && o.failure == nil }
+	return healthy(a) && healthy(b) && a.generation == b.generation && a.applied.Kept == b.applied.Kept && a.applied.Adopted == b.applied.Adopted &&
+		a.applied.AnyReady() == b.applied.AnyReady() && reflect.DeepEqual(&a.applied.Status, &b.applied.Status)
 }
 
 // report writes a binding's status if it has changed.
-func (c *Controller) report(ctx context.Context, key cache.ObjectName) {
+func (c *Controller) report(ctx context.Context, key cache.ObjectName) error {
 	var binding *v1alpha1.LBBinding
 	var o *outcome
 	c.mu.Lock()
 	if e := c.entries[key]; e != nil {
-		binding, o, e.reportDue = e.binding, e.outcome, false
+		binding, o, e.reportDelayed = e.binding, e.outcome, false
 	}
 	c.mu.Unlock()
 	if o == nil {
-		c.reports.Forget(key)
-		return
+		return nil
 	}
 	updated := *binding
 	updated.Status = o.status(&binding.Status, metav1.Now())
 	if equality.Semantic.DeepEqual(&updated.Status, &binding.Status) {
-		c.reports.Forget(key)
-		return
+		return nil
 	}
+	err := write(ctx, c, "Cannot write status", c.config.Client.PeeringV1alpha1().LBBindings(key.Namespace).UpdateStatus, &updated)
+	// The events of a Service's binding go on the Service, from the service controller.
+	if err == nil && c.config.Host != nil && binding.Spec.Service == nil {
+		recordTransitions(c.config.Host.Events, binding, &updated.Status)
+	}
+	return err
+}
 
-	writeCtx, cancel := context.WithTimeout(ctx, writeTimeout)
-	defer cancel()
-	_, err := c.config.Client.PeeringV1alpha1().LBBindings(key.Namespace).UpdateStatus(writeCtx, &updated, metav1.UpdateOptions{})
-	switch {
-	case err == nil:
-		c.reports.Forget(key)
-		c.recordTransitions(binding, &updated.Status)
-	case apierrors.IsNotFound(err) || ctx.Err() != nil:
-		c.reports.Forget(key)
+// recordTransitions records an event for each change in the reason of Ready or Degraded.
+// Accepted and Programmed need none, because Ready repeats their reasons.
+func recordTransitions(events record.EventRecorder, binding *v1alpha1.LBBinding, written *v1alpha1.LBBindingStatus) {
+	find := func(status *v1alpha1.LBBindingStatus, kind string) metav1.Condition {
+		return ptr.Deref(meta.FindStatusCondition(status.Conditions, kind), metav1.Condition{})
+	}
+	switch was, is := find(&binding.Status, v1alpha1.ConditionReady), find(written, v1alpha1.ConditionReady); is.Reason {
+	case was.Reason:
+	case v1alpha1.ReasonReady:
+		events.Event(binding, corev1.EventTypeNormal, is.Reason, "The balancer is programmed and has a ready backend.")
+	case v1alpha1.ReasonPending, v1alpha1.ReasonDeleting:
+		events.Event(binding, corev1.EventTypeNormal, is.Reason, is.Message)
 	default:
-		if !apierrors.IsConflict(err) {
-			klog.FromContext(ctx).Error(err, "Cannot write status", "binding", key)
-		}
-		c.reports.AddRateLimited(key)
+		events.Event(binding, corev1.EventTypeWarning, is.Reason, is.Message)
+	}
+	switch was, is := find(&binding.Status, v1alpha1.ConditionDegraded), find(written, v1alpha1.ConditionDegraded); is.Reason {
+	case was.Reason:
+	case "":
+		events.Event(binding, corev1.EventTypeNormal, "Recovered", "The balancer is no longer degraded.")
+	default:
+		events.Event(binding, corev1.EventTypeWarning, is.Reason, is.Message)
 	}
 }

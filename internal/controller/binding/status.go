@@ -2,37 +2,36 @@ package binding
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
-	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// outcome is the result of a sync, from which status follows. It is never changed.
+// outcome is everything that a binding's status is derived from. It is immutable.
 type outcome struct {
 	generation int64
 	deleting   bool
 	refusal    *provider.RefusedError
 	failure    error
 
-	// held is nil if no call of this term has succeeded; applied is its spec.
-	held    *held
-	applied *v1alpha1.LBBindingSpec
-	// current means that applied is the spec of generation.
+	// applied is nil until a call to Ensure has succeeded in this term.
+	applied *plan.Applied
+	// current means that the applied plan has the spec of this generation.
 	current bool
 	id      string
 }
 
-// status returns what follows from the outcome for a binding whose status was old.
+// status returns the status to write over old.
 func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha1.LBBindingStatus {
 	status := *old
 	status.ObservedGeneration = o.generation
@@ -44,14 +43,14 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 		})
 	}
 
-	if h := o.held; h != nil {
-		status.AppliedSpec = o.applied
-		status.LoadBalancerID = clip(cmp.Or(h.status.Name, o.id), bounds.LoadBalancerID)
-		status.Ingress = h.status.Ingress[:min(len(h.status.Ingress), bounds.Ingress)]
-		status.Backends, status.Skipped = h.counts(), firstSkipped(h.skipped())
+	if applied := o.applied; applied != nil {
+		status.AppliedSpec = applied.Source
+		status.LoadBalancerID = clip(cmp.Or(applied.Status.Name, o.id), bounds.LoadBalancerID)
+		status.Ingress = applied.Status.Ingress[:min(len(applied.Status.Ingress), bounds.Ingress)]
+		status.Backends, status.Skipped = applied.Counts(), firstSkipped(applied.Skipped())
 
-		reason, message := h.degraded()
-		// The next leader reads from the transition time when this reason began.
+		reason, message := degraded(applied)
+		// A new reason needs a new transition time, which the next leader reads as its start.
 		if was := meta.FindStatusCondition(status.Conditions, v1alpha1.ConditionDegraded); was != nil && was.Reason != reason {
 			meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionDegraded)
 		}
@@ -60,16 +59,15 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 		}
 	}
 
-	switch {
-	case o.refusal != nil:
+	if o.refusal != nil {
 		set(v1alpha1.ConditionAccepted, metav1.ConditionFalse, o.refusal.Reason, o.refusal.Message)
 		set(v1alpha1.ConditionStalled, metav1.ConditionTrue, o.refusal.Reason, o.refusal.Message)
-	case o.deleting && meta.IsStatusConditionFalse(status.Conditions, v1alpha1.ConditionAccepted):
-		// The spec is not checked again during deletion, so its refusal stands.
+	} else {
 		meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionStalled)
-	default:
-		set(v1alpha1.ConditionAccepted, metav1.ConditionTrue, v1alpha1.ReasonAccepted, "")
-		meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionStalled)
+		// The spec is not checked again during deletion, so an earlier refusal stands.
+		if !o.deleting || !meta.IsStatusConditionFalse(status.Conditions, v1alpha1.ConditionAccepted) {
+			set(v1alpha1.ConditionAccepted, metav1.ConditionTrue, v1alpha1.ReasonAccepted, "")
+		}
 	}
 
 	if reason, message := o.notProgrammed(); reason != "" {
@@ -86,10 +84,9 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 	return status
 }
 
-// notProgrammed returns no reason if the provider holds this generation.
+// notProgrammed returns no reason if the provider has applied this generation.
 func (o *outcome) notProgrammed() (reason, message string) {
-	_, pending := errors.AsType[*provider.RetryError](o.failure)
-	switch {
+	switch pending := isPending(o.failure); {
 	case o.failure != nil && !pending:
 		// Even the applied spec can be refused, as when its port has been taken.
 		return asRefusal(o.failure).Reason, o.failure.Error()
@@ -99,8 +96,8 @@ func (o *outcome) notProgrammed() (reason, message string) {
 		return v1alpha1.ReasonDeleting, o.failure.Error()
 	case o.deleting:
 		return v1alpha1.ReasonDeleting, "Waiting for the provider to remove the balancer."
-	case o.held != nil && o.current:
-		// Even if a change of backends is waiting its turn.
+	case o.applied != nil && o.current:
+		// A pending change of backends does not make the binding unprogrammed.
 		return "", ""
 	case pending:
 		return v1alpha1.ReasonPending, o.failure.Error()
@@ -109,43 +106,27 @@ func (o *outcome) notProgrammed() (reason, message string) {
 	}
 }
 
-func (h *held) degraded() (reason, message string) {
+// degraded returns the reason and message of the Degraded condition, or none.
+func degraded(applied *plan.Applied) (reason, message string) {
 	switch {
-	case h.adopted:
+	case applied.Adopted:
 		return v1alpha1.ReasonAdopted, "The balancer existed already, and keeps the backends that it had until a peer is Ready."
-	case h.kept > 0:
+	case applied.Kept > 0:
 		return v1alpha1.ReasonLivenessLost, fmt.Sprintf(
-			"All monitored peers were lost, which is more often a fault of the monitoring, so %d of them still get traffic.", h.kept)
-	case h.status.Degraded != "":
-		return v1alpha1.ReasonProviderDegraded, h.status.Degraded
+			"All monitored peers were lost, which is more often a fault of the monitoring, so %d of them still get traffic.", applied.Kept)
+	case applied.Status.Degraded != "":
+		return v1alpha1.ReasonProviderDegraded, applied.Status.Degraded
 	}
 	return "", ""
 }
 
-func (h *held) skipped() []v1alpha1.SkippedBackend {
-	return slices.Concat(h.duplicates, h.status.Skipped)
-}
-
-func (h *held) counts() *v1alpha1.BackendCounts {
-	skipped := sets.New[string]()
-	for _, backend := range h.skipped() {
-		skipped.Insert(backend.Name)
+// degradedSince returns when a binding became Degraded for the reason, or zero. A new
+// leader learns from this condition that its predecessor had adopted or was keeping backends.
+func degradedSince(binding *v1alpha1.LBBinding, reason string) time.Time {
+	if condition := meta.FindStatusCondition(binding.Status.Conditions, v1alpha1.ConditionDegraded); condition != nil && condition.Reason == reason {
+		return condition.LastTransitionTime.Time
 	}
-	var counts v1alpha1.BackendCounts
-	for i := range h.backends {
-		backend := &h.backends[i]
-		if skipped.Has(backend.Name) {
-			continue
-		}
-		counts.Total++
-		switch {
-		case backend.State == provider.BackendReady && backend.Weight > 0:
-			counts.Ready++
-		case backend.State == provider.BackendDraining:
-			counts.Draining++
-		}
-	}
-	return &counts
+	return time.Time{}
 }
 
 func firstSkipped(all []v1alpha1.SkippedBackend) []v1alpha1.SkippedBackend {

@@ -1,15 +1,17 @@
 package binding
 
 import (
+	"cmp"
 	"errors"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/drain"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 func (c *Controller) watch() error {
@@ -18,29 +20,24 @@ func (c *Controller) watch() error {
 	c.synced = []cache.InformerSynced{peers, bindings}
 	var nodesErr error
 	if host := c.config.Host; host != nil {
-		// Only the bindings that need Nodes wait for them: the host may be down.
+		// Only the bindings that need Nodes wait for them: the host cluster may be down.
 		c.nodesSynced, nodesErr = follow(c, host.Nodes.Informer(), c.nodeChanged)
 	}
 	return errors.Join(peersErr, bindingsErr, nodesErr)
 }
 
 // follow calls changed under the controller's lock, with nil for an object that is gone.
-func follow[T metav1.Object](c *Controller, informer cache.SharedIndexInformer, changed func(cache.ObjectName, T)) (cache.InformerSynced, error) {
+func follow[T cache.Object](c *Controller, informer cache.SharedIndexInformer, changed func(cache.ObjectName, T)) (cache.InformerSynced, error) {
 	notify := func(name cache.ObjectName, object T) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		changed(name, object)
 	}
-	put := func(object any) { notify(cache.MetaObjectToName(object.(T)), object.(T)) }
-	registration, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+	put := func(object T) { notify(cache.NewObjectName(object.GetNamespace(), object.GetName()), object) }
+	registration, err := cache.NewTypedSharedIndexInformer[T](informer).AddTypedEventHandler(cache.TypedResourceEventHandlerFuncs[T]{
 		AddFunc:    put,
-		UpdateFunc: func(_, object any) { put(object) },
-		DeleteFunc: func(object any) {
-			if name, err := cache.DeletionHandlingObjectToName(object); err == nil {
-				var gone T
-				notify(name, gone)
-			}
-		},
+		UpdateFunc: func(_, object T) { put(object) },
+		DeleteFunc: func(deleted cache.DeletedObject[T]) { notify(deleted.GetObjectName(), *new(T)) },
 	})
 	if err != nil {
 		return nil, err
@@ -54,33 +51,31 @@ func (c *Controller) peerChanged(name cache.ObjectName, peer *v1alpha1.PeerEndpo
 		c.memberChanged(name, nil)
 		return
 	}
-	c.memberChanged(name, peerMember(peer))
-	if meta.IsStatusConditionFalse(peer.Status.Conditions, v1alpha1.ConditionDrained) {
-		c.draining[name] = peer
+	c.memberChanged(name, membership.ForPeer(peer))
+	if d := drain.Of(peer); d != nil {
+		c.draining[name] = d
 		c.drains.Add(name)
 	}
 }
 
 func (c *Controller) nodeChanged(name cache.ObjectName, node *corev1.Node) {
-	if node == nil {
-		c.memberChanged(name, nil)
-	} else {
-		c.memberChanged(name, nodeMember(node))
+	var m *membership.Member
+	if node != nil {
+		m = membership.ForNode(node)
 	}
+	c.memberChanged(name, m)
 }
 
-func (c *Controller) memberChanged(name cache.ObjectName, m *member) {
+func (c *Controller) memberChanged(name cache.ObjectName, m *membership.Member) {
+	// The first listing is not a change: with a zero time it is neither debounced nor timed.
 	var now time.Time
 	if c.started.Load() {
 		now = time.Now()
 	}
-	for g := range c.catalog.put(name, m) {
-		g.burst.note(now, len(g.users))
-		for e := range g.users {
-			if e.changedAt.IsZero() {
-				e.changedAt = now
-			}
-			e.lane.queue.Add(e.key)
+	for g := range c.catalog.Put(name, m, now) {
+		for e := range g.Users {
+			e.changedAt = cmp.Or(e.changedAt, now)
+			e.queue.Add(e.key)
 		}
 	}
 }
@@ -97,16 +92,23 @@ func (c *Controller) bindingChanged(name cache.ObjectName, binding *v1alpha1.LBB
 	case e == nil:
 		e = c.newEntry(name, binding)
 	case binding.Generation == e.binding.Generation && deleting(binding) == deleting(e.binding):
-		// Status may have been overwritten, or a report may have lost a race with this write.
+		// The spec is unchanged, so no sync is needed. But check the status again: this
+		// write may have overwritten it, or made our own write fail with a conflict.
 		e.binding = binding
-		if e.outcome != nil && !e.reportDue {
+		if e.outcome != nil && !e.reportDelayed {
 			c.reports.Add(name)
 		}
 		return
 	}
-	e.binding = binding
-	c.regroup(e)
-	e.lane.queue.Add(name)
+	e.binding, e.group = binding, c.switchGroup(e, e.group, &binding.Spec)
+	e.queue.Add(name)
 }
 
-func deleting(binding *v1alpha1.LBBinding) bool { return binding.DeletionTimestamp != nil }
+// providerChanged is called by a provider.Watcher for a balancer that needs repair.
+func (c *Controller) providerChanged(q *providerQueue, ref provider.Ref) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e := c.entries[cache.NewObjectName(ref.Namespace, ref.Name)]; e != nil && e.queue == q && e.ref.ID == ref.ID {
+		e.resyncNow()
+	}
+}

@@ -1,6 +1,8 @@
 package config
 
 import (
+	"encoding/json"
+	"fmt"
 	"maps"
 	"net/netip"
 	"path"
@@ -16,7 +18,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// Allow fences the users of a provider. A list that is left out allows
+// Allow limits what bindings may ask of a provider. A list that is left out allows
 // everything, and an empty one nothing.
 type Allow struct {
 	// Namespaces are those whose bindings may use the provider.
@@ -50,7 +52,7 @@ func (r PortRange) bounds() (low, high int32, ok bool) {
 	return int32(from), int32(to), fromErr == nil && toErr == nil && 0 < from && from <= to
 }
 
-// Validate returns all that is wrong with the fence.
+// Validate returns all that is wrong with the allow list.
 func (a *Allow) Validate(at *field.Path) field.ErrorList {
 	var errs field.ErrorList
 	for i, namespace := range a.Namespaces {
@@ -122,11 +124,37 @@ func (a *Allow) Check(namespace string, spec *v1alpha1.LBBindingSpec) error {
 
 // AllowsParameter tells whether spec.parameters may have the key.
 func (a *Allow) AllowsParameter(key string) bool {
-	return a.Parameters == nil || slices.ContainsFunc(a.Parameters, func(pattern string) bool { return matchesKey(pattern, key) })
+	return a.Parameters == nil || slices.ContainsFunc(a.Parameters, func(pattern string) bool {
+		// Replace slashes, because the * of path.Match stops at one and ours must match keys such as example.com/type.
+		matched, _ := path.Match(strings.ReplaceAll(pattern, "/", "|"), strings.ReplaceAll(key, "/", "|"))
+		return matched
+	})
 }
 
-// matchesKey hides the slash of a prefixed key from path.Match, whose * stops at one.
-func matchesKey(pattern, key string) bool {
-	matched, _ := path.Match(strings.ReplaceAll(pattern, "/", "|"), strings.ReplaceAll(key, "/", "|"))
-	return matched
+// readValuelessKeys reads a key under allow that has no value, as when all its entries are
+// commented out, as an empty list. Decoding alone would leave it nil, which allows everything.
+func (c *Configuration) readValuelessKeys(document []byte) error {
+	var written struct {
+		Providers []struct{ Allow map[string]*json.RawMessage }
+	}
+	if err := json.Unmarshal(document, &written); err != nil {
+		return err
+	}
+	// The lengths differ only in a file that has already failed for a key in the wrong case.
+	for i := range min(len(written.Providers), len(c.Providers)) {
+		keys, allow := written.Providers[i].Allow, &c.Providers[i].Allow
+		for _, key := range slices.Sorted(maps.Keys(keys)) {
+			if keys[key] != nil {
+				continue
+			}
+			meaning := "an empty list, which allows nothing; write [] if you mean that, or remove the key to allow everything"
+			if key == "nodeSelector" {
+				meaning = "true, which allows spec.nodeSelector; write true if you mean that, or false to forbid it"
+			} else if err := json.Unmarshal(fmt.Appendf(nil, `{%q: []}`, key), allow); err != nil {
+				return err
+			}
+			c.Warnings = append(c.Warnings, fmt.Errorf("providers[%d].allow.%s has no value, and is read as %s", i, key, meaning))
+		}
+	}
+	return nil
 }

@@ -39,7 +39,7 @@ func TestAllowNamesWhatItForbids(t *testing.T) {
 	}
 }
 
-func FuzzAValidPortRangeHoldsPorts(f *testing.F) {
+func FuzzAValidPortRangeIsWithinBounds(f *testing.F) {
 	for _, seed := range []string{"443", "1024 - 9999", "0", "9-1", "1-65536", "-"} {
 		f.Add(seed)
 	}

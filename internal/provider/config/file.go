@@ -1,4 +1,5 @@
-// Package config reads the --provider-config file, and opens the providers that it names.
+// Package config reads the --provider-config file and opens the providers that it names.
+// Its Caller applies the allow list, a deadline and panic recovery to each call to them.
 package config
 
 import (
@@ -39,8 +40,8 @@ type Configuration struct {
 	Default   string  `json:"default,omitempty"`
 	Providers []Entry `json:"providers"`
 
-	// Doubts are settings that are valid, but may not mean what the file's author intended.
-	Doubts []error `json:"-"`
+	// Warnings describe settings that are valid, but may not mean what the file's author intended.
+	Warnings []error `json:"-"`
 }
 
 // Entry is one provider: a name, and exactly one kind.
@@ -94,7 +95,7 @@ func decode(data []byte) (*Configuration, error) {
 		}
 	}
 	if found == nil {
-		return nil, fmt.Errorf("the file is empty, and must hold a %s", kind)
+		return nil, fmt.Errorf("the file is empty, and must contain a %s", kind)
 	}
 	config := &Configuration{}
 	strictErrs, err := strictjson.UnmarshalStrict(found, config)
@@ -104,11 +105,11 @@ func decode(data []byte) (*Configuration, error) {
 	if config.APIVersion != apiVersion || config.Kind != kind {
 		return nil, fmt.Errorf("the file must have apiVersion %s and kind %s, not %q and %q", apiVersion, kind, config.APIVersion, config.Kind)
 	}
-	return config, errors.Join(append(strictErrs, config.readValuelessLimits(found))...)
+	return config, errors.Join(append(strictErrs, config.readValuelessKeys(found))...)
 }
 
 // Validate returns all that is wrong with the configuration, for a server that has a host cluster or not.
-func (c *Configuration) Validate(hasHost bool) field.ErrorList {
+func (c *Configuration) Validate(hasHostCluster bool) field.ErrorList {
 	var errs field.ErrorList
 	path, names := field.NewPath("providers"), sets.New[string]()
 	if len(c.Providers) == 0 {
@@ -120,7 +121,7 @@ func (c *Configuration) Validate(hasHost bool) field.ErrorList {
 			errs = append(errs, field.Duplicate(path.Index(i).Child("name"), entry.Name))
 		}
 		names.Insert(entry.Name)
-		errs = append(errs, entry.validate(path.Index(i), hasHost)...)
+		errs = append(errs, entry.validate(path.Index(i), hasHostCluster)...)
 	}
 	if c.Default != "" && !names.Has(c.Default) {
 		errs = append(errs, field.NotSupported(field.NewPath("default"), c.Default, sets.List(names)))
@@ -128,33 +129,27 @@ func (c *Configuration) Validate(hasHost bool) field.ErrorList {
 	return errs
 }
 
-func (e *Entry) validate(path *field.Path, hasHost bool) field.ErrorList {
+func (e *Entry) validate(path *field.Path, hasHostCluster bool) field.ErrorList {
 	errs := e.Allow.Validate(path.Child("allow"))
 	if len(validation.IsDNS1123Label(e.Name)) > 0 {
 		errs = append(errs, field.Invalid(path.Child("name"), e.Name, "must be at most 63 lower-case letters, digits and inner hyphens"))
 	}
 	kinds := 0
-	add := func(kindErrs field.ErrorList) {
-		kinds++
-		errs = append(errs, kindErrs...)
-	}
-	if e.Proxy != nil {
-		add(e.Proxy.Validate(path.Child("proxy")))
-	}
-	if e.HAProxy != nil {
-		add(e.HAProxy.Validate(path.Child("haproxy")))
-	}
-	if e.Remote != nil {
-		add(e.Remote.Validate(path.Child("remote")))
-	}
-	if e.Cloud != nil {
-		add(e.Cloud.Validate(path.Child("cloud")))
-	}
-	if e.Service != nil {
-		add(e.Service.Validate(path.Child("service")))
-		if !hasHost {
-			errs = append(errs, field.Forbidden(path.Child("service"), "needs a host cluster, and cannot be used with --standalone"))
+	add := func(given bool, name string, config interface {
+		Validate(*field.Path) field.ErrorList
+	}) {
+		if given {
+			kinds++
+			errs = append(errs, config.Validate(path.Child(name))...)
 		}
+	}
+	add(e.Proxy != nil, "proxy", e.Proxy)
+	add(e.HAProxy != nil, "haproxy", e.HAProxy)
+	add(e.Remote != nil, "remote", e.Remote)
+	add(e.Cloud != nil, "cloud", e.Cloud)
+	add(e.Service != nil, "service", e.Service)
+	if e.Service != nil && !hasHostCluster {
+		errs = append(errs, field.Forbidden(path.Child("service"), "needs a host cluster, and cannot be used with --standalone"))
 	}
 	if kinds != 1 {
 		errs = append(errs, field.Invalid(path, e.Name, "must have exactly one of proxy, haproxy, remote, service and cloud; write one with no settings as proxy: {}"))

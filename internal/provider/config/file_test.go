@@ -88,8 +88,8 @@ func TestALimitWithNoValueAllowsNothing(t *testing.T) {
 		if diff := cmp.Diff([]Allow{{}, want}, []Allow{config.Providers[0].Allow, config.Providers[1].Allow}); diff != "" {
 			t.Errorf("%s:\n%s", limit, diff)
 		}
-		if len(config.Doubts) != 1 || !strings.Contains(config.Doubts[0].Error(), "providers[1].allow."+limit) {
-			t.Errorf("%s: the doubts are %v", limit, config.Doubts)
+		if len(config.Warnings) != 1 || !strings.Contains(config.Warnings[0].Error(), "providers[1].allow."+limit) {
+			t.Errorf("%s: the warnings are %v", limit, config.Warnings)
 		}
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -16,6 +17,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/service"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 const (
@@ -25,16 +27,36 @@ const (
 	batchWorkers = 256
 )
 
-// Two entries of these kinds can name one place.
+// Two providers of these kinds can share a balancer host, or the host cluster.
 var (
 	_ PlaceLister = (*remote.Provider)(nil)
 	_ PlaceLister = (*service.Provider)(nil)
 )
 
+// Provider is a configured provider. One value serves every term of a process.
+type Provider struct {
+	// Provider is the implementation. Call it through a Caller.
+	Provider provider.Provider
+	Allow    Allow
+
+	// Workers bounds the bindings that are worked on at once. Zero means 32.
+	Workers int
+	// CallTimeout is the deadline of each call. Zero means 30 seconds.
+	CallTimeout time.Duration
+	// TargetsInstances says that it sends to cloud instances, so backends need their Nodes' provider IDs.
+	TargetsInstances bool
+	// Volatile says that its balancers run in this process, and are lost when that ends.
+	Volatile bool
+
+	// inFlight has the IDs of the balancers with a call under way. It is here and not
+	// in Caller because a call that ignores its deadline can outlast its term.
+	inFlight sync.Map
+}
+
 // Environment is what providers need of the server.
 type Environment struct {
 	ClusterName string
-	// Host is nil when the server stands alone.
+	// Host is the host cluster. It is nil for a standalone server.
 	Host *rest.Config
 	// BalancerCAFile and ReplicaCredentialFile are the defaults of a remote provider.
 	BalancerCAFile, ReplicaCredentialFile string
@@ -46,15 +68,13 @@ type Set struct {
 	Default string
 	ByName  map[string]*Provider
 	Clouds  []*cloud.Provider
-
-	closers []io.Closer
 }
 
 // Open starts the providers of a configuration that is valid.
 func Open(config *Configuration, env Environment) (*Set, error) {
 	set := &Set{Default: config.Default, ByName: map[string]*Provider{}}
-	for _, doubt := range config.Doubts {
-		klog.ErrorS(doubt, "Check --provider-config")
+	for _, warning := range config.Warnings {
+		klog.ErrorS(warning, "Check --provider-config")
 	}
 	if len(config.Providers) == 1 {
 		set.Default = config.Providers[0].Name
@@ -66,9 +86,6 @@ func Open(config *Configuration, env Environment) (*Set, error) {
 			return nil, fmt.Errorf("provider %s: %w", entry.Name, err)
 		}
 		set.ByName[entry.Name] = opened
-		if closer, ok := opened.Provider.(io.Closer); ok {
-			set.closers = append(set.closers, closer)
-		}
 		if instances, ok := opened.Provider.(*cloud.Provider); ok {
 			set.Clouds = append(set.Clouds, instances)
 		}
@@ -100,7 +117,7 @@ func open(entry Entry, env Environment) (p *Provider, err error) {
 	default:
 		config := rest.CopyConfig(env.Host)
 		config.ContentType = runtime.ContentTypeProtobuf
-		// Endpoints are deprecated, and the host would say so at every write.
+		// Endpoints are deprecated, and the host cluster would say so at every write.
 		config.WarningHandler = rest.NoWarnings{}
 		var client kubernetes.Interface
 		if client, err = kubernetes.NewForConfig(config); err == nil {
@@ -110,9 +127,11 @@ func open(entry Entry, env Environment) (p *Provider, err error) {
 	return p, err
 }
 
-// Close lets go of the providers. Only the proxy's balancers stop with it.
+// Close closes the providers. The balancers of a proxy provider stop, and all others keep running.
 func (s *Set) Close() {
-	for _, closer := range s.closers {
-		_ = closer.Close()
+	for _, p := range s.ByName {
+		if closer, ok := p.Provider.(io.Closer); ok {
+			_ = closer.Close()
+		}
 	}
 }

@@ -1,4 +1,4 @@
-package binding
+package membership
 
 import (
 	"fmt"
@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -19,53 +20,53 @@ func TestCatalogAgreesWithMatchingEverything(t *testing.T) {
 	for seed := range uint64(50) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		scope := func() string { return fmt.Sprint("ns", random.IntN(2)) }
-		c, joined := newCatalog(), map[*entry]*group{}
+		c, joined := NewCatalog[*int](), map[*int]*Group[*int]{}
 		for range 200 {
-			before := map[*group][]provider.Backend{}
+			before := map[*Group[*int]][]provider.Backend{}
 			for _, g := range joined {
-				before[g] = c.snapshot(g).backends
+				before[g] = c.Snapshot(g).Backends
 			}
 			name := cache.NewObjectName(scope(), fmt.Sprint("p", random.IntN(6)))
-			var changed sets.Set[*group]
+			var changed sets.Set[*Group[*int]]
 			switch random.IntN(6) {
 			case 0:
 				selector, _ := labels.Parse(selectors[random.IntN(len(selectors))])
-				user := &entry{}
-				joined[user] = c.join(user, scope(), selector)
+				user := new(int)
+				joined[user] = c.Join(user, scope(), selector)
 			case 1:
 				for user, g := range joined {
-					c.leave(user, g)
+					c.Leave(user, g)
 					delete(joined, user)
 					break
 				}
 			case 2:
-				changed = c.put(name, nil)
+				changed = c.Put(name, nil, time.Time{})
 			default:
 				set := labels.Set{"a": fmt.Sprint(random.IntN(3)), "b": fmt.Sprint(random.IntN(2))}
 				delete(set, []string{"a", "b", "", ""}[random.IntN(4)])
-				changed = c.put(name, &member{labels: set, excluded: random.IntN(9) == 0, backend: provider.Backend{Name: name.Name, Weight: random.Int32N(2)}})
+				changed = c.Put(name, &Member{labels: set, excluded: random.IntN(9) == 0, Backend: provider.Backend{Name: name.Name, Weight: random.Int32N(2)}}, time.Time{})
 			}
 
 			for _, g := range joined {
 				var want []provider.Backend
 				for _, key := range slices.SortedFunc(maps.Keys(c.members), func(a, b cache.ObjectName) int { return int(a.Name[1]) - int(b.Name[1]) }) {
 					if m := c.members[key]; key.Namespace == g.key.scope && !m.excluded && g.selector.Matches(m.labels) {
-						want = append(want, m.backend)
+						want = append(want, m.Backend)
 					}
 				}
-				if got := c.snapshot(g).backends; !sameBackends(got, want) {
+				if got := c.Snapshot(g).Backends; !SameBackends(got, want) {
 					t.Fatalf("seed %d: %v has %v, want %v", seed, g.key, got, want)
 				}
-				if was, existed := before[g]; existed && !sameBackends(was, want) && !changed.Has(g) {
+				if was, existed := before[g]; existed && !SameBackends(was, want) && !changed.Has(g) {
 					t.Fatalf("seed %d: %v changed unannounced", seed, g.key)
 				}
 			}
 		}
 		for user, g := range joined {
-			c.leave(user, g)
+			c.Leave(user, g)
 		}
 		for name := range c.members {
-			c.put(name, nil)
+			c.Put(name, nil, time.Time{})
 		}
 		if left := len(c.labelled) + len(c.groups) + len(c.anchored) + len(c.onNode); left > 0 {
 			t.Fatalf("seed %d: %d index entries outlived what they index", seed, left)
@@ -74,16 +75,28 @@ func TestCatalogAgreesWithMatchingEverything(t *testing.T) {
 }
 
 func TestAPeerTakesItsNodesProviderID(t *testing.T) {
-	c := newCatalog()
-	g := c.join(&entry{}, "ns", labels.Everything())
-	c.put(cache.NewObjectName("ns", "p"), &member{backend: provider.Backend{Name: "p", NodeName: "n"}})
-	node := func() *member {
-		return &member{excluded: true, backend: provider.Backend{Name: "n", Node: true, ProviderID: "cloud://1"}}
+	c := NewCatalog[*int]()
+	g := c.Join(new(int), "ns", labels.Everything())
+	c.Put(cache.NewObjectName("ns", "p"), &Member{Backend: provider.Backend{Name: "p", NodeName: "n"}}, time.Time{})
+	node := func() *Member {
+		return &Member{excluded: true, Backend: provider.Backend{Name: "n", Node: true, ProviderID: "cloud://1"}}
 	}
-	if changed := c.put(cache.NewObjectName(nodeScope, "n"), node()); !changed.Has(g) || c.snapshot(g).backends[0].ProviderID != "cloud://1" {
-		t.Errorf("the backends are %+v", c.snapshot(g).backends)
+	if changed := c.Put(cache.NewObjectName(NodeScope, "n"), node(), time.Time{}); !changed.Has(g) || c.Snapshot(g).Backends[0].ProviderID != "cloud://1" {
+		t.Errorf("the backends are %+v", c.Snapshot(g).Backends)
 	}
-	if changed := c.put(cache.NewObjectName(nodeScope, "n"), node()); len(changed) > 0 {
+	if changed := c.Put(cache.NewObjectName(NodeScope, "n"), node(), time.Time{}); len(changed) > 0 {
 		t.Error("an update that changed nothing had an effect")
+	}
+}
+
+func TestAUserStaysInAGroupUntilEachJoinIsUndone(t *testing.T) {
+	c := NewCatalog[string]()
+	g := c.Join("web", "ns", labels.Everything())
+	c.Leave("web", c.Join("web", "ns", labels.Everything()))
+	if changed := c.Put(cache.NewObjectName("ns", "p"), &Member{}, time.Time{}); !changed.Has(g) || len(g.Users) != 1 {
+		t.Errorf("the users are %v, and the groups that changed are %v", g.Users, changed)
+	}
+	if c.Leave("web", g); len(c.groups) > 0 {
+		t.Error("a group outlived its last user")
 	}
 }

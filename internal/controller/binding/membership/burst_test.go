@@ -1,4 +1,4 @@
-package binding
+package membership
 
 import (
 	"testing"
@@ -18,16 +18,16 @@ func TestOnlyABurstOverManyBindingsWaits(t *testing.T) {
 		"a burst with no end":   {bindings: 1000, changes: 500, gap: 10 * ms, want: time.Second},
 		"a great many bindings": {bindings: 100000, changes: 2, want: maxQuiet},
 	} {
-		var b burst
+		var b Burst
 		start := time.Unix(1, 0)
 		for i := range test.changes {
 			b.note(start.Add(time.Duration(i)*test.gap), test.bindings)
 		}
-		if got := max(b.holdsUntil(start).Sub(start), 0); got != test.want {
+		if got := max(b.WaitUntil(start).Sub(start), 0); got != test.want {
 			t.Errorf("%s: the first change waits %v, want %v", name, got, test.want)
 		}
-		if got := b.holdsUntil(time.Time{}); !got.IsZero() {
-			t.Errorf("%s: a binding with no waiting change is held until %v", name, got)
+		if got := b.WaitUntil(time.Time{}); !got.IsZero() {
+			t.Errorf("%s: a binding with no waiting change waits until %v", name, got)
 		}
 	}
 }

@@ -1,4 +1,4 @@
-package binding
+package plan
 
 import (
 	"slices"
@@ -8,14 +8,14 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 // twins is two Ready peers with one address and port, of which b is the older.
 type twins struct {
 	a, b  *v1alpha1.PeerEndpoint
-	spec  provider.Spec
+	spec  v1alpha1.LBBindingSpec
 	cloud bool
 }
 
@@ -25,7 +25,7 @@ func newTwins() *twins {
 		p.CreationTimestamp, p.Spec.Ports = metav1.NewTime(at(created)), []v1alpha1.PeerPort{{Name: "http", Port: 80}}
 		return p
 	}
-	return &twins{a: peer("a", 2), b: peer("b", 1), spec: provider.Spec{Listeners: []provider.Listener{
+	return &twins{a: peer("a", 2), b: peer("b", 1), spec: v1alpha1.LBBindingSpec{Ports: []v1alpha1.BindingPort{
 		{Port: 443, Protocol: v1alpha1.ProtocolTCP, TargetPort: new(intstr.FromString("http"))},
 	}}}
 }
@@ -60,9 +60,10 @@ func TestOneOfTwoDuplicatesIsSkipped(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newTwins()
 			test.change(w)
-			p := makePlan(newSnapshot([]*member{peerMember(w.a), peerMember(w.b)}), true, history{keepFrom: at(10)}, at(11))
-			shared := slices.Clone(p.backends)
-			backends, skipped := p.skipDuplicates(&w.spec, w.cloud)
+			p := Make(membership.NewSnapshot([]*membership.Member{membership.ForPeer(w.a), membership.ForPeer(w.b)}), true, History{keepFrom: at(10)}, at(11))
+			shared := slices.Clone(p.Backends)
+			complete := p.For(&w.spec, w.cloud)
+			backends, skipped := complete.Backends, complete.Duplicates
 			var names []string
 			for _, backend := range skipped {
 				names = append(names, backend.Name)
@@ -71,13 +72,13 @@ func TestOneOfTwoDuplicatesIsSkipped(t *testing.T) {
 				t.Errorf("skipped %q, want %q", got, test.skipped)
 			}
 			want := slices.Clone(shared)
-			if i, found := indexOf(want, test.skipped); found {
+			if i, found := membership.IndexOf(want, test.skipped); found {
 				want[i].Weight = 0
 			}
-			if !sameBackends(backends, want) {
+			if !membership.SameBackends(backends, want) {
 				t.Errorf("got the backends %+v, want %+v", backends, want)
 			}
-			if !sameBackends(p.backends, shared) {
+			if !membership.SameBackends(p.Backends, shared) {
 				t.Error("the backends that other bindings share were changed")
 			}
 		})

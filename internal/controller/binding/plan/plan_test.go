@@ -1,4 +1,4 @@
-package binding
+package plan
 
 import (
 	"fmt"
@@ -7,9 +7,9 @@ import (
 	"testing"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -37,16 +37,16 @@ func peerIn(name, reason string, since int) *v1alpha1.PeerEndpoint {
 	}
 }
 
-func snapshotOf(peers map[string]*v1alpha1.PeerEndpoint) *snapshot {
-	var members []*member
+func snapshotOf(peers map[string]*v1alpha1.PeerEndpoint) *membership.Snapshot {
+	var members []*membership.Member
 	for _, peer := range peers {
-		members = append(members, peerMember(peer))
+		members = append(members, membership.ForPeer(peer))
 	}
-	return newSnapshot(members)
+	return membership.NewSnapshot(members)
 }
 
-func ready(p plan) (names string) {
-	for _, backend := range p.backends {
+func ready(p Plan) (names string) {
+	for _, backend := range p.Backends {
 		if backend.State == provider.BackendReady {
 			names += backend.Name
 		}
@@ -55,21 +55,21 @@ func ready(p plan) (names string) {
 }
 
 // Each step is "time peer reason want", from a, b and c all Ready. A reason of - lets only time pass.
-func TestPlanKeepsTheLastRunOfLosses(t *testing.T) {
+func TestPlanKeepsThePeersOfTheLastOutage(t *testing.T) {
 	for name, steps := range map[string][]string{
-		"one loss among the living":       {"100 a LeaseExpired bc"},
+		"one loss while others are heard": {"100 a LeaseExpired bc"},
 		"all lost together":               {"100 a LeaseExpired bc", "102 b LeaseExpired c", "104 c LeaseExpired abc", "9999 - - abc"},
 		"all lost at the same time":       {"100 a LeaseExpired bc", "100 b LeaseExpired c", "100 c LeaseExpired abc"},
 		"losses that arrive out of order": {"102 a LeaseExpired bc", "101 b LeaseExpired c", "100 c LeaseExpired abc"},
-		"the first one back does not prolong the hold": {
+		"the first one back does not prolong keeping": {
 			"100 a LeaseExpired bc", "100 b LeaseExpired c", "100 c LeaseExpired abc", "200 b NotReady ac", "208 b Ready abc", "210 - - b"},
 		"a chain of short gaps": {"100 a LeaseExpired bc", "110 b LeaseExpired c", "120 c LeaseExpired abc"},
 		"an earlier death":      {"100 a LeaseExpired bc", "111 b LeaseExpired c", "112 c LeaseExpired bc"},
-		"held for one duration after the first returns": {
+		"kept for one duration after the first returns": {
 			"100 a LeaseExpired bc", "100 b LeaseExpired c", "101 c LeaseExpired abc", "200 b Ready abc", "205 c Ready abc", "209 - - abc", "210 - - bc"},
-		"the earlier dead are not held once the run is back": {
+		"the earlier dead are not kept once the outage is over": {
 			"10 a LeaseExpired bc", "100 b LeaseExpired c", "101 c LeaseExpired bc", "200 b Ready bc", "201 c Ready bc"},
-		"lost again during the hold": {
+		"lost again while the others are kept": {
 			"100 a LeaseExpired bc", "100 b LeaseExpired c", "101 c LeaseExpired abc", "200 b Ready abc", "205 b LeaseExpired abc", "999 - - abc"},
 		"those who left on purpose":     {"100 a Released bc", "100 b Draining c", "101 c LeaseExpired c"},
 		"the last leaves on purpose":    {"100 a LeaseExpired bc", "100 b LeaseExpired c", "101 c Released "},
@@ -82,7 +82,7 @@ func TestPlanKeepsTheLastRunOfLosses(t *testing.T) {
 			for _, name := range []string{"a", "b", "c"} {
 				peers[name] = peerIn(name, v1alpha1.ReasonReady, 1)
 			}
-			var past history
+			var past History
 			for _, step := range steps {
 				var now int
 				fields := strings.Split(step, " ")
@@ -92,8 +92,8 @@ func TestPlanKeepsTheLastRunOfLosses(t *testing.T) {
 				if fields[1] != "-" {
 					peers[fields[1]] = peerIn(fields[1], fields[2], now)
 				}
-				p := makePlan(snapshotOf(peers), true, past, at(now))
-				if past = p.history; ready(p) != fields[3] {
+				p := Make(snapshotOf(peers), true, past, at(now))
+				if past = p.History; ready(p) != fields[3] {
 					t.Fatalf("after %q the ready backends are %q", step, ready(p))
 				}
 			}
@@ -112,19 +112,19 @@ func probedPeer(name, reason string, previous, result v1alpha1.ProbeResult, sinc
 func TestAnUnreachablePeerIsKeptOnlyIfItWasPassing(t *testing.T) {
 	for previous, want := range map[v1alpha1.ProbeResult]string{"": "", v1alpha1.ProbeFailure: "", v1alpha1.ProbeSuccess: "a"} {
 		peer := probedPeer("a", v1alpha1.ReasonUnreachable, previous, v1alpha1.ProbeUnreachable, 50)
-		if got := ready(makePlan(newSnapshot([]*member{peerMember(peer)}), true, history{}, at(60))); got != want {
+		if got := ready(Make(membership.NewSnapshot([]*membership.Member{membership.ForPeer(peer)}), true, History{}, at(60))); got != want {
 			t.Errorf("after %q the ready backends are %q, want %q", previous, got, want)
 		}
 	}
 }
 
-func TestAProbedPeerThatReturnsSayingNoStartsTheHold(t *testing.T) {
+func TestAProbedPeerThatReturnsSayingNoStartsTheLastWindow(t *testing.T) {
 	s := snapshotOf(map[string]*v1alpha1.PeerEndpoint{
 		"a": probedPeer("a", v1alpha1.ReasonUnreachable, v1alpha1.ProbeSuccess, v1alpha1.ProbeUnreachable, 50),
 		"b": probedPeer("b", v1alpha1.ReasonNotReady, v1alpha1.ProbeUnreachable, v1alpha1.ProbeFailure, 500),
 	})
-	if p := makePlan(s, true, history{keepFrom: at(50)}, at(501)); ready(p) != "a" || !p.history.keepUntil.Equal(at(530)) {
-		t.Errorf("the ready backends are %q until %v", ready(p), p.history.keepUntil)
+	if p := Make(s, true, History{keepFrom: at(50)}, at(501)); ready(p) != "a" || !p.History.KeepUntil.Equal(at(530)) {
+		t.Errorf("the ready backends are %q until %v", ready(p), p.History.KeepUntil)
 	}
 }
 
@@ -140,7 +140,7 @@ func TestANewLeaderRecallsWhatWasKept(t *testing.T) {
 		"the balancer was already empty": {false, time.Time{}, ""},
 		"others were kept, and are gone": {true, at(500), ""},
 	} {
-		if got := ready(makePlan(s, true, recallHistory(s, test.hadReady, test.keeping), at(1000))); got != test.want {
+		if got := ready(Make(s, true, Recall(s, test.hadReady, test.keeping), at(1000))); got != test.want {
 			t.Errorf("%s: the ready backends are %q, want %q", name, got, test.want)
 		}
 	}
@@ -153,59 +153,32 @@ func TestPlansOfRandomHistoriesKeepOnlyTheLost(t *testing.T) {
 	for seed := range uint64(200) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		peers, states := map[string]*v1alpha1.PeerEndpoint{}, map[string]string{}
-		var past history
+		var past History
 		for now := 1; now < 300; now += 1 + random.IntN(12) {
 			name := string(rune('a' + random.IntN(4)))
 			states[name] = reasons[random.IntN(len(reasons))]
 			peers[name] = peerIn(name, states[name], now)
 			s := snapshotOf(peers)
-			p := makePlan(s, true, past, at(now))
-			past, keeps = p.history, keeps+p.kept
+			p := Make(s, true, past, at(now))
+			past, keeps = p.History, keeps+p.Kept
 			for name, state := range states {
 				gets := strings.Contains(ready(p), name)
 				if state == v1alpha1.ReasonReady && !gets || gets && state != v1alpha1.ReasonReady && state != v1alpha1.ReasonLeaseExpired {
 					t.Fatalf("seed %d: %s is %s, and the ready backends are %q", seed, name, state, ready(p))
 				}
 			}
-			if again := makePlan(s, true, past, at(now)); ready(again) != ready(p) {
+			if again := Make(s, true, past, at(now)); ready(again) != ready(p) {
 				t.Fatalf("seed %d: planning again turned %q into %q", seed, ready(p), ready(again))
 			}
-			if later := makePlan(s, true, past, at(now+10)); s.heard && later.kept > 0 {
+			if later := Make(s, true, past, at(now+10)); s.Heard && later.Kept > 0 {
 				t.Fatalf("seed %d: peers are kept a whole duration after one was heard", seed)
 			}
-			if strict := makePlan(s, false, past, at(now)); strict.kept > 0 {
-				t.Fatalf("seed %d: RemoveBackends kept %d", seed, strict.kept)
+			if strict := Make(s, false, past, at(now)); strict.Kept > 0 {
+				t.Fatalf("seed %d: RemoveBackends kept %d", seed, strict.Kept)
 			}
 		}
 	}
 	if keeps == 0 {
 		t.Error("no history kept a peer")
-	}
-}
-
-func TestNodesAreExcludedAsUpstreamDoes(t *testing.T) {
-	exclude := func(value string) func(*corev1.Node) {
-		return func(n *corev1.Node) { n.Labels = map[string]string{corev1.LabelNodeExcludeBalancers: value} }
-	}
-	for name, test := range map[string]struct {
-		change   func(*corev1.Node)
-		excluded bool
-	}{
-		"not ready":      {func(n *corev1.Node) { n.Status.Conditions = []corev1.NodeCondition{{Type: "Ready", Status: "False"}} }, false},
-		"cordoned":       {func(n *corev1.Node) { n.Spec.Unschedulable = true }, false},
-		"labelled":       {exclude(""), true},
-		"labelled true":  {exclude("true"), true},
-		"labelled false": {exclude("false"), false},
-		"scaling down":   {func(n *corev1.Node) { n.Spec.Taints = []corev1.Taint{{Key: scaleDownTaint}} }, true},
-		"being deleted":  {func(n *corev1.Node) { n.DeletionTimestamp = new(metav1.Now()) }, true},
-	} {
-		node := &corev1.Node{Status: corev1.NodeStatus{Addresses: []corev1.NodeAddress{
-			{Type: corev1.NodeExternalIP, Address: "203.0.113.1"}, {Type: corev1.NodeHostName, Address: "n1"},
-			{Type: corev1.NodeExternalIP, Address: "2001:db8::1"}, {Type: corev1.NodeInternalIP, Address: "192.0.2.1"},
-		}}}
-		test.change(node)
-		if m := nodeMember(node); m.excluded != test.excluded || fmt.Sprint(m.backend.Addresses) != "[192.0.2.1 2001:db8::1]" {
-			t.Errorf("%s: excluded is %v, and the addresses are %v", name, m.excluded, m.backend.Addresses)
-		}
 	}
 }

@@ -1,4 +1,4 @@
-package binding
+package plan
 
 import (
 	"cmp"
@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -20,36 +21,18 @@ type destination struct {
 	providerID, nodeName string
 }
 
-// sharingAddresses returns the indexes of the members that have an address in common with another.
-func sharingAddresses(members []*member) []int {
-	users := make(map[netip.Addr]int, len(members))
-	for _, m := range members {
-		for _, address := range m.backend.Addresses {
-			users[address]++
-		}
-	}
-	var indexes []int
-	for i, m := range members {
-		if slices.ContainsFunc(m.backend.Addresses, func(address netip.Addr) bool { return users[address] > 1 }) {
-			indexes = append(indexes, i)
-		}
-	}
-	return indexes
-}
-
-// skipDuplicates returns the plan's backends with only one of each destination taking traffic.
-// The others stay listed at weight 0, so that a change of winner cuts no connection.
-func (p plan) skipDuplicates(spec *provider.Spec, targetsInstances bool) ([]provider.Backend, []v1alpha1.SkippedBackend) {
-	s := p.history.seen
+// For completes the plan for a spec. Of the backends with one destination only one takes
+// traffic. The others stay listed at weight 0, so that a change of winner cuts no connection.
+func (p Plan) For(source *v1alpha1.LBBindingSpec, targetsInstances bool) *Plan {
+	p.Source, p.Spec = source, ProviderSpec(source)
+	s := p.History.seen
 	// The indexes are in order of name, which settles a tie.
-	candidates := slices.SortedStableFunc(slices.Values(s.sharing()), func(a, b int) int {
-		return cmp.Or(cmp.Compare(p.precedence(a), p.precedence(b)), s.members[a].created.Compare(s.members[b].created))
+	candidates := slices.SortedStableFunc(slices.Values(s.SharingAddresses()), func(a, b int) int {
+		return cmp.Or(cmp.Compare(p.precedence(a), p.precedence(b)), s.Members[a].Created.Compare(s.Members[b].Created))
 	})
-	backends := p.backends
-	var skipped []v1alpha1.SkippedBackend
 	winners := map[destination]string{}
 	for _, i := range candidates {
-		name, own := backends[i].Name, destinations(&backends[i], spec, targetsInstances)
+		name, own := p.Backends[i].Name, destinations(&p.Backends[i], &p.Spec, targetsInstances)
 		taken := slices.IndexFunc(own, func(d destination) bool { return winners[d] != "" })
 		if taken < 0 {
 			for _, d := range own {
@@ -57,25 +40,25 @@ func (p plan) skipDuplicates(spec *provider.Spec, targetsInstances bool) ([]prov
 			}
 			continue
 		}
-		if skipped == nil {
+		if p.Duplicates == nil {
 			// Other bindings share the slice.
-			backends = slices.Clone(backends)
+			p.Backends = slices.Clone(p.Backends)
 		}
-		backends[i].Weight = 0
-		skipped = append(skipped, v1alpha1.SkippedBackend{
+		p.Backends[i].Weight = 0
+		p.Duplicates = append(p.Duplicates, v1alpha1.SkippedBackend{
 			Name: name, Reason: v1alpha1.ReasonDuplicateAddress,
 			Message: fmt.Sprintf("%s has the same address, %s, and the same ports", winners[own[taken]], own[taken].address),
 		})
 	}
-	return backends, skipped
+	return &p
 }
 
 // precedence is lowest for the backend that should win among duplicates.
-func (p plan) precedence(i int) int {
-	switch backend := &p.backends[i]; {
+func (p *Plan) precedence(i int) int {
+	switch backend := &p.Backends[i]; {
 	case backend.State != provider.BackendReady || backend.Weight == 0:
 		return 2
-	case p.history.seen.members[i].signal == lost:
+	case p.History.seen.Members[i].Signal == membership.Lost:
 		// It is Ready only because KeepBackends keeps it.
 		return 1
 	default:

@@ -1,0 +1,196 @@
+// Package drain decides when a draining peer is drained: once every balancer has stopped
+// sending it new connections, and the open ones have ended or timed out. It has no
+// lock, does no I/O and reads no clock.
+package drain
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// explainAfter is how long a drain lasts before its condition says what it waits
+// for. Most drains end sooner, and so cost one write.
+const explainAfter = 2 * time.Second
+
+// Drain is the drain of one version of a peer. It is immutable.
+type Drain struct {
+	peer      *v1alpha1.PeerEndpoint
+	condition metav1.Condition
+}
+
+// Of returns nil unless the peer's Drained condition is False.
+func Of(peer *v1alpha1.PeerEndpoint) *Drain {
+	if condition := meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionDrained); condition != nil && condition.Status == metav1.ConditionFalse {
+		return &Drain{peer, *condition}
+	}
+	return nil
+}
+
+// Progress is how far one balancer is with one drain.
+type Progress struct {
+	// Serving means that the balancer may still send the peer new connections.
+	Serving bool
+	// From is when the balancer stopped that, and Until is when open connections time out.
+	// Both are zero if it has none to the peer.
+	From, Until time.Time
+	// unsure means that the peer is not known to have been a backend of the balancer at all.
+	unsure bool
+}
+
+// WaitingFor says why the drain must wait for a binding's balancer, or returns "" if it need not. For one
+// that has stopped serving the peer, it takes the peers that have open connections from connected.
+func (d *Drain) WaitingFor(binding string, p Progress, connected func() ([]string, error)) string {
+	if p.Serving {
+		return fmt.Sprintf("Waiting for the binding %s to apply the drain.", binding)
+	}
+	until := p.Until.UTC().Format(time.RFC3339)
+	switch peers, err := connected(); {
+	case errors.Is(err, errors.ErrUnsupported) && !p.unsure:
+		return fmt.Sprintf("Waiting until %s for the binding %s, whose provider does not report connections.", until, binding)
+	case err != nil && !p.unsure || slices.Contains(peers, d.peer.Name):
+		return fmt.Sprintf("Waiting until %s at the latest for connections through the binding %s to end.", until, binding)
+	}
+	return ""
+}
+
+// Update returns the peer with the status to write, or nil if there is nothing to write. An empty
+// waitingFor ends the drain. The peer's resourceVersion makes the write fail if the peer has changed.
+func (d *Drain) Update(waitingFor string, now time.Time) *v1alpha1.PeerEndpoint {
+	condition := d.condition
+	if waitingFor == "" {
+		condition.Status, condition.Reason = metav1.ConditionTrue, v1alpha1.ReasonDrained
+	} else if waitingFor == condition.Message || now.Sub(condition.LastTransitionTime.Time) < explainAfter {
+		return nil
+	}
+	condition.Message = waitingFor
+	peer := d.peer.DeepCopy()
+	meta.SetStatusCondition(&peer.Status.Conditions, condition)
+	return peer
+}
+
+// Tracker knows which peers one balancer may be sending to or connected to, which
+// can be more than its binding selects.
+type Tracker struct {
+	// stoppedAt has, by peer, when the balancer stopped sending it new connections: zero while it may send some.
+	stoppedAt map[string]time.Time
+	// lastSent is the last slice passed to Sending, so that the same one is not walked again.
+	lastSent []provider.Backend
+	// timeout is the drain timeout of the applied plan.
+	timeout time.Duration
+
+	// inherited means that the balancer had backends before this term, so stoppedAt is incomplete.
+	inherited bool
+	// spec is the applied one, or nil, and selector is its selector.
+	spec     *v1alpha1.LBBindingSpec
+	selector labels.Selector
+	// storedDraining is how many backends the last leader reported as draining. If this term's
+	// first plan has no more, that leader had applied their drains, and resumed is set.
+	storedDraining int32
+	resumed        bool
+	// attempted means that a first attempt to apply a plan is over, whether it worked or not.
+	attempted bool
+	// firstApplied is when the balancer first took its backends from a plan of this term.
+	firstApplied time.Time
+}
+
+// NewTracker starts from a binding's status. Set inherited if an earlier leader may have programmed the balancer.
+func NewTracker(status *v1alpha1.LBBindingStatus, inherited, reportsConnections bool) Tracker {
+	t := Tracker{stoppedAt: map[string]time.Time{}, inherited: inherited}
+	t.setSpec(status.AppliedSpec)
+	// A provider that reports connections needs no stored start: it ends them by its own clock.
+	if status.Backends != nil && !reportsConnections {
+		t.storedDraining = status.Backends.Draining
+	}
+	return t
+}
+
+func (t *Tracker) setSpec(spec *v1alpha1.LBBindingSpec) {
+	if spec != t.spec {
+		t.spec = spec
+		_, t.selector = membership.SelectorOf("", spec)
+	}
+}
+
+// Sending notes that the provider is about to be given a plan's backends. Call it under the
+// lock under which the plan was made. Otherwise a peer could start to drain, and be reported
+// drained, while a plan in which it is Ready is on its way to the provider.
+func (t *Tracker) Sending(backends []provider.Backend) {
+	if len(backends) == 0 || backends[0].Node || len(backends) == len(t.lastSent) && &backends[0] == &t.lastSent[0] {
+		return
+	}
+	t.lastSent = backends
+	for i := range backends {
+		if backends[i].State == provider.BackendReady {
+			t.stoppedAt[backends[i].Name] = time.Time{}
+		}
+	}
+}
+
+// Applied notes that the provider has accepted a plan, and returns the peers that it stopped sending to.
+func (t *Tracker) Applied(p *plan.Applied, now time.Time) (stopped []string) {
+	t.setSpec(p.Source)
+	t.attempted, t.timeout = true, p.Spec.DrainTimeout()
+	if p.Adopted {
+		t.inherited = true
+		return nil
+	}
+	if t.firstApplied.IsZero() {
+		t.firstApplied = now
+		t.resumed = t.storedDraining > 0 && p.Counts().Draining <= t.storedDraining
+	}
+	for name, since := range t.stoppedAt {
+		switch i, listed := membership.IndexOf(p.Backends, name); {
+		case listed && p.Backends[i].State == provider.BackendReady:
+		case since.IsZero():
+			t.stoppedAt[name], t.lastSent = now, nil
+			stopped = append(stopped, name)
+		case now.Sub(since) > t.timeout:
+			delete(t.stoppedAt, name)
+		}
+	}
+	return stopped
+}
+
+// Stuck notes that no plan may be applied for a long time. From then on an inherited
+// balancer delays only the drains of the peers that its binding selects.
+func (t *Tracker) Stuck() { t.attempted = true }
+
+// Absent notes that the balancer does not exist or is no longer ours, so that it delays no drain.
+func (t *Tracker) Absent() { *t = Tracker{stoppedAt: map[string]time.Time{}, attempted: true} }
+
+// ProgressOf returns how far the balancer is with a drain.
+func (t *Tracker) ProgressOf(d *Drain) Progress {
+	since, tracked := t.stoppedAt[d.peer.Name]
+	overNodes := t.spec != nil && t.spec.NodeSelector != nil
+	switch {
+	case tracked && since.IsZero():
+		return Progress{Serving: true}
+	case tracked:
+		return Progress{From: since, Until: since.Add(t.timeout)}
+	case !t.inherited || overNodes && len(t.stoppedAt) == 0:
+		return Progress{}
+	}
+	// The balancer may have been sending to the peer before this term.
+	selected := t.spec != nil && !overNodes && t.selector.Matches(labels.Set(d.peer.Labels))
+	if t.firstApplied.IsZero() {
+		return Progress{Serving: selected || !t.attempted}
+	}
+	// If the last leader applied the drain, count from its start, so that a change of
+	// leader does not restart the timeout.
+	start := d.condition.LastTransitionTime.Add(plan.TimeSlack)
+	if !t.resumed || t.firstApplied.Before(start) {
+		start = t.firstApplied
+	}
+	return Progress{From: t.firstApplied, Until: start.Add(t.timeout), unsure: !selected}
+}

@@ -1,0 +1,183 @@
+// Package plan computes the balancer that a binding should have, from its spec, a
+// snapshot of its members, its History and the time. Every function is pure.
+package plan
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/google/uuid"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// TimeSlack allows for the times of conditions, which are rounded down to whole seconds.
+const TimeSlack = time.Second
+
+// Plan is the balancer that a binding should have. Make chooses the backends, and For adds the rest.
+type Plan struct {
+	// Backends is sorted by name, and may be shared with other plans.
+	Backends []provider.Backend
+	// Kept counts the lost members that go on getting traffic.
+	Kept    int
+	History History
+
+	// Source is the binding's spec, and Spec is the same as providers take it.
+	Source *v1alpha1.LBBindingSpec
+	Spec   provider.Spec
+	// Duplicates are the backends that were given weight 0 because another has their address and ports.
+	Duplicates []v1alpha1.SkippedBackend
+}
+
+// History is what one plan of a binding passes to the next, for onLivenessLoss: KeepBackends.
+type History struct {
+	// seen is what the last plan was made from. Nil means that any member may have been heard.
+	seen *membership.Snapshot
+	// keepFrom, unless it is zero, says that members lost since then are being kept.
+	keepFrom time.Time
+	// KeepUntil, unless it is zero, is when keeping ends because a member was heard again.
+	KeepUntil time.Time
+}
+
+// Make chooses a plan's backends.
+//
+// With keepBackends, lost members are kept once the last member that was heard is lost too. If
+// that member instead leaves on purpose, the monitoring works, so the earlier losses were real.
+func Make(s *membership.Snapshot, keepBackends bool, past History, now time.Time) Plan {
+	p := Plan{Backends: s.Backends, History: History{seen: s}}
+	from := past.keepFrom
+	if from.IsZero() && !s.Heard && s.LostSince(past.seen) {
+		from = s.OutageStart
+	}
+	if !keepBackends || from.IsZero() || s.LastLoss.Before(from) {
+		return p
+	}
+	if s.Heard {
+		// One member is back. The others get one more window, such as a lease duration, to follow.
+		until := cmp.Or(past.KeepUntil, s.FirstHeard.Add(s.Window))
+		if !now.Before(until) {
+			return p
+		}
+		p.History.KeepUntil = until
+	}
+
+	p.History.keepFrom = from
+	p.Backends = slices.Clone(s.Backends)
+	for i, m := range s.Members {
+		if p.History.Keeps(m) {
+			p.Backends[i].State = provider.BackendReady
+			p.Kept++
+		}
+	}
+	return p
+}
+
+// Keeps tells whether a member is lost and still gets traffic.
+func (h History) Keeps(m *membership.Member) bool {
+	return m.Keepable && !h.keepFrom.IsZero() && !m.Since.Before(h.keepFrom)
+}
+
+// Recall rebuilds a binding's history for a new leader. The binding's status tells
+// whether it had ready backends, and since when, if at all, it was keeping lost ones.
+func Recall(s *membership.Snapshot, hadReady bool, keepingSince time.Time) History {
+	switch {
+	case !keepingSince.IsZero() && s.LastLoss.Add(s.Window+TimeSlack).After(keepingSince):
+		return History{seen: s, keepFrom: s.OutageStart}
+	case hadReady && keepingSince.IsZero():
+		// Any losses may be ones that the last leader never acted on.
+		return History{}
+	}
+	return History{seen: s}
+}
+
+// AnyReady tells whether any backend is Ready.
+func (p *Plan) AnyReady() bool {
+	return slices.ContainsFunc(p.Backends, func(b provider.Backend) bool { return b.State == provider.BackendReady })
+}
+
+// Drops tells whether the plan no longer lists some backend of an earlier one.
+func (p *Plan) Drops(earlier *Plan) bool {
+	return slices.ContainsFunc(earlier.Backends, func(b provider.Backend) bool {
+		_, listed := membership.IndexOf(p.Backends, b.Name)
+		return !listed
+	})
+}
+
+// Applied is a plan that the provider has accepted, with its answer. It is immutable.
+type Applied struct {
+	*Plan
+	Status provider.Status
+	// Adopted means that the balancer has kept the backends that it had, in place of the plan's.
+	Adopted bool
+}
+
+// Skipped returns the backends that the plan or the provider leaves out.
+func (a *Applied) Skipped() []v1alpha1.SkippedBackend {
+	return slices.Concat(a.Duplicates, a.Status.Skipped)
+}
+
+// Counts counts the backends that are not skipped.
+func (a *Applied) Counts() *v1alpha1.BackendCounts {
+	skipped := sets.New[string]()
+	for _, backend := range a.Skipped() {
+		skipped.Insert(backend.Name)
+	}
+	var counts v1alpha1.BackendCounts
+	for i := range a.Backends {
+		backend := &a.Backends[i]
+		if skipped.Has(backend.Name) {
+			continue
+		}
+		counts.Total++
+		switch {
+		case backend.State == provider.BackendReady && backend.Weight > 0:
+			counts.Ready++
+		case backend.State == provider.BackendDraining:
+			counts.Draining++
+		}
+	}
+	return &counts
+}
+
+// idSpace and the derivation in RefOf must never change: every existing balancer would be orphaned.
+var idSpace = uuid.NewSHA1(uuid.NameSpaceDNS, []byte(v1alpha1.GroupName))
+
+// RefOf returns the identity of a binding's balancer.
+func RefOf(clusterName, namespace, name string) provider.Ref {
+	id := uuid.NewSHA1(idSpace, []byte(strings.Join([]string{clusterName, namespace, name}, "/")))
+	return provider.Ref{ID: id.String(), Namespace: namespace, Name: name}
+}
+
+// ProviderSpec converts a validated spec to the form that providers take. A setting
+// of the balancer reaches the provider only if it is copied here.
+func ProviderSpec(in *v1alpha1.LBBindingSpec) provider.Spec {
+	spec := provider.Spec{
+		Addresses:           membership.ParseAddresses(in.Addresses),
+		SessionAffinity:     in.SessionAffinity,
+		Algorithm:           in.Algorithm,
+		ProxyProtocol:       in.ProxyProtocol,
+		HealthCheck:         in.HealthCheck,
+		IdleTimeoutSeconds:  in.IdleTimeoutSeconds,
+		DrainTimeoutSeconds: in.DrainTimeoutSeconds,
+		Parameters:          in.Parameters,
+		Service:             in.Service,
+	}
+	for _, port := range in.Ports {
+		spec.Listeners = append(spec.Listeners, provider.Listener{
+			Name: port.Name, Port: uint16(port.Port), Protocol: cmp.Or(port.Protocol, v1alpha1.ProtocolTCP), TargetPort: port.TargetPort,
+		})
+	}
+	for _, text := range in.SourceRanges {
+		// Keep a range that does not parse, as one that matches no client. Dropping
+		// it could leave the list empty, which admits every client.
+		prefix, _ := cidr.Parse(text)
+		spec.SourceRanges = append(spec.SourceRanges, prefix)
+	}
+	return spec
+}

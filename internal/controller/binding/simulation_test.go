@@ -1,0 +1,233 @@
+package binding
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"reflect"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/component-base/metrics"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
+)
+
+const (
+	simulatedCallTimeout = 2 * time.Second
+	simulatedResync      = time.Minute
+	// settleTime outlasts the longest backoff, and then a drain timeout.
+	settleTime = lastRetry + 2*time.Minute
+)
+
+// TestSimulation runs real Controllers, one term after another, on the fake clock of synctest,
+// which also fails the test if a goroutine is left. The seed fixes the edits and the changes of
+// leader. Which call meets which fault also depends on the scheduler, so repeat a failing seed with -count.
+func TestSimulation(t *testing.T) {
+	for seed := range uint64(40) {
+		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) { simulate(t, seed) })
+		})
+	}
+}
+
+func simulate(t *testing.T, seed uint64) {
+	random, w := rand.New(rand.NewPCG(seed, 0)), newWorld(t, rand.New(rand.NewPCG(seed, 1)))
+	p := &providerconfig.Provider{Provider: w, CallTimeout: simulatedCallTimeout, Workers: 3, Volatile: seed%2 == 0}
+	c, stop := lead(w, p)
+	defer func() { stop() }()
+	for range 150 {
+		switch n := random.IntN(30); {
+		case n == 0:
+			stop()
+			c, stop = lead(w, p)
+		case n < 12:
+			w.locked(func() { editBinding(w, random) })
+		default:
+			w.locked(func() { editPeer(w, random) })
+		}
+		time.Sleep([]time.Duration{time.Microsecond, 20 * time.Millisecond, time.Second, 4 * time.Second}[random.IntN(4)])
+	}
+
+	w.locked(func() { w.faults = nil })
+	time.Sleep(settleTime)
+	var stillDraining bool
+	w.locked(func() {
+		stillDraining = checkConverged(w)
+		checkNoBalancerLeaked(w)
+		// Events that change nothing must cost nothing, and so must resyncs and a change of leader.
+		w.changes = nil
+		for _, peer := range w.peers {
+			store(w, peersResource, w.peers, peer.DeepCopy())
+		}
+		for _, binding := range w.bindings {
+			store(w, bindingsResource, w.bindings, binding.DeepCopy())
+		}
+	})
+	time.Sleep(3 * simulatedResync)
+	// A new leader may rightly rewrite the message of an unfinished drain, to name another binding.
+	if seed%4 < 2 && !stillDraining {
+		stop()
+		c, stop = lead(w, p)
+		time.Sleep(simulatedResync)
+	}
+	w.locked(func() {
+		if len(w.changes) > 0 {
+			t.Errorf("nothing changed, and yet: %q", w.changes)
+		}
+		for _, binding := range w.bindings {
+			store(w, bindingsResource, w.bindings, deleted(binding.DeepCopy()))
+		}
+		for _, peer := range w.peers {
+			store(w, peersResource, w.peers, deleted(peer.DeepCopy()))
+		}
+	})
+	time.Sleep(time.Minute)
+	w.locked(func() {
+		checkConverged(w)
+		checkNoBalancerLeaked(w)
+	})
+	checkNoStateLeaked(t, c)
+}
+
+// lead starts a term. stop ends it, and may leave calls running that ignore their deadline.
+func lead(w *world, p *providerconfig.Provider) (_ *Controller, stop func()) {
+	// The zero Logger discards the errors that the faults cause.
+	ctx, cancel := context.WithCancel(klog.NewContext(w.t.Context(), klog.Logger{}))
+	factory := informers.NewSharedInformerFactory(w.client, 0)
+	c, err := New(Config{
+		Client: w.client, Peers: factory.Peering().V1alpha1().PeerEndpoints(), Bindings: factory.Peering().V1alpha1().LBBindings(),
+		Providers: map[string]*providerconfig.Provider{"fake": p}, ResyncPeriod: simulatedResync,
+		Metrics: NewMetrics(metrics.NewKubeRegistry().MustRegister, nil), Leading: func() bool { return ctx.Err() == nil },
+	})
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	factory.StartWithContext(ctx)
+	done := make(chan error)
+	go func() { done <- c.Run(ctx) }()
+	// The fake client would miss a deletion between an informer's list and its watch.
+	synctest.Wait()
+	return c, func() {
+		cancel()
+		factory.Shutdown()
+		if err := <-done; err != nil {
+			w.t.Error(err)
+		}
+	}
+}
+
+func deleted[T object](o T) T {
+	o.SetDeletionTimestamp(new(metav1.Now()))
+	o.SetGeneration(o.GetGeneration() + 1)
+	return o
+}
+
+func editBinding(w *world, random *rand.Rand) {
+	name, n, value := fmt.Sprint("web", random.IntN(4)), random.IntN(6), random.IntN(2)
+	binding := w.bindings[name].DeepCopy()
+	switch {
+	case binding == nil:
+		binding = newBinding(name)
+		binding.UID = types.UID(fmt.Sprint(w.version))
+	case deleting(binding):
+		return
+	case n == 0:
+		deleted(binding)
+	case n == 1:
+		binding.Spec.PeerSelector.MatchLabels["app"] = fmt.Sprint(value)
+	case n == 2:
+		binding.Spec.Algorithm = []v1alpha1.Algorithm{"", "Refused"}[value]
+	case n == 3:
+		binding.Spec.DeletionPolicy = []v1alpha1.DeletionPolicy{"", v1alpha1.DeletionPolicyRetain}[value]
+	default:
+		binding.Spec.Ports[0].Port++
+	}
+	binding.Generation++
+	store(w, bindingsResource, w.bindings, binding)
+}
+
+func editPeer(w *world, random *rand.Rand) {
+	i, n, app := random.IntN(6), random.IntN(7), fmt.Sprint(random.IntN(2))
+	name := string(rune('a' + i))
+	peer := w.peers[name].DeepCopy()
+	become := func(status metav1.ConditionStatus, reason string) {
+		peer.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionReady, Status: status, Reason: reason, LastTransitionTime: metav1.Now()}}
+	}
+	switch {
+	case peer == nil:
+		peer = &v1alpha1.PeerEndpoint{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: name, Labels: map[string]string{"app": app}}}
+		peer.Spec.Addresses = []string{fmt.Sprint("192.0.2.", i)}
+		become(metav1.ConditionTrue, v1alpha1.ReasonReady)
+	case n == 0:
+		deleted(peer)
+	case n < 3:
+		become(metav1.ConditionTrue, v1alpha1.ReasonReady)
+	case meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionDrained) != nil:
+		return
+	case n == 3:
+		peer.Labels["app"] = app
+	case n == 4:
+		become(metav1.ConditionFalse, v1alpha1.ReasonNotReady)
+	default:
+		become(metav1.ConditionFalse, v1alpha1.ReasonDraining)
+		meta.SetStatusCondition(&peer.Status.Conditions, metav1.Condition{Type: v1alpha1.ConditionDrained, Status: metav1.ConditionFalse, Reason: v1alpha1.ReasonDraining})
+	}
+	store(w, peersResource, w.peers, peer)
+}
+
+// checkConverged returns whether a drain is unfinished, which only an adopted balancer may cause.
+func checkConverged(w *world) (stillDraining bool) {
+	// An adopted balancer has backends that the controller cannot drain.
+	anyAdopted := false
+	for name, binding := range w.bindings {
+		status, refused := &binding.Status, binding.Spec.Algorithm != ""
+		adopted := !degradedSince(binding, v1alpha1.ReasonAdopted).IsZero()
+		anyAdopted = anyAdopted || adopted
+		if deleting(binding) || status.ObservedGeneration != binding.Generation || meta.IsStatusConditionTrue(status.Conditions, v1alpha1.ConditionProgrammed) == refused ||
+			!refused && !reflect.DeepEqual(status.AppliedSpec, &binding.Spec) {
+			w.t.Errorf("not converged: the binding is %+v", binding)
+		}
+		if status.AppliedSpec == nil {
+			continue
+		}
+		balancer, exists := w.balancers[name]
+		want := w.readyPeers(status.AppliedSpec)
+		if !exists || int32(balancer.Spec.Listeners[0].Port) != status.AppliedSpec.Ports[0].Port || int(status.Backends.Ready) != len(want) ||
+			adopted && want != "" || !adopted && readyNames(balancer.Backends) != want {
+			w.t.Errorf("not converged: %s should send to %q, but its balancer is %+v and its status %+v", name, want, balancer, status)
+		}
+	}
+	for name, peer := range w.peers {
+		draining := meta.IsStatusConditionFalse(peer.Status.Conditions, v1alpha1.ConditionDrained)
+		if draining && !anyAdopted {
+			w.t.Errorf("not converged: %s is still draining: %+v", name, peer.Status.Conditions)
+		}
+		stillDraining = stillDraining || draining
+	}
+	return stillDraining
+}
+
+func checkNoBalancerLeaked(w *world) {
+	for name := range w.balancers {
+		if w.bindings[name] == nil && !w.retained[name] {
+			w.t.Errorf("leaked the balancer %s", name)
+		}
+	}
+}
+
+func checkNoStateLeaked(t *testing.T, c *Controller) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.entries)+len(c.inNamespace)+len(c.draining)+len(c.conflicted) > 0 || !reflect.DeepEqual(c.catalog, membership.NewCatalog[*entry]()) {
+		t.Errorf("leaked state: entries %v, by namespace %v, drains %v, conflicts %v, catalog %+v", c.entries, c.inNamespace, c.draining, c.conflicted, c.catalog)
+	}
+}

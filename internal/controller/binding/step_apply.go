@@ -1,0 +1,152 @@
+package binding
+
+import (
+	"cmp"
+	"errors"
+	"reflect"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+const (
+	// catchUpRetry is the wait for an informer: to list the Nodes, or to deliver a newer version of the binding.
+	catchUpRetry = 100 * time.Millisecond
+	// writeRetry follows a failed write to the binding.
+	writeRetry = time.Second
+)
+
+func (s *state) askForPlan(in *input, spec *v1alpha1.LBBindingSpec) decision {
+	call := providerconfig.Call{Verb: makePlan, Source: spec, AllowedBefore: s.usingApplied}
+	if in.now.Before(s.retry.until) {
+		call.Verb = updateHistory
+	}
+	return decision{call: call}
+}
+
+// afterPlan settles whether the balancer is adopted. It asks the provider only if the
+// answer matters, which is when the plan has no Ready backend.
+func (s *state) afterPlan(in *input) decision {
+	if in.plan == nil {
+		return s.postpone(in, cmp.Or(in.planAt, s.retry.until))
+	}
+	switch ready := in.plan.AnyReady(); {
+	case s.adoption == adoptionUnknown && !ready:
+		return s.callWithSpec(providerconfig.Get, in.plan.Source)
+	case s.adoption == adoptionUnknown && !in.plan.Backends[0].Node:
+		// Nodes need no claim: they always count as Ready, so the next leader will not call
+		// Get either. That saves a write for each LoadBalancer Service.
+		return ask(claim)
+	case ready:
+		s.adoption = adoptionOver
+	}
+	return s.apply(in)
+}
+
+func (s *state) afterGet(in *input) decision {
+	switch {
+	case errors.Is(in.err, provider.ErrNotFound):
+		return ask(claim)
+	case in.err != nil:
+		return s.endAttempt(in, in.err)
+	}
+	s.adoption = adoptionPending
+	return s.apply(in)
+}
+
+// afterClaim reports no failure in status, because the provider is not at fault.
+func (s *state) afterClaim(in *input) decision {
+	if in.err != nil {
+		return s.postpone(in, retryWriteAt(in))
+	}
+	s.adoption = adoptionOver
+	return s.apply(in)
+}
+
+func retryWriteAt(in *input) time.Time {
+	if isStaleWrite(in.err) {
+		return in.now.Add(catchUpRetry)
+	}
+	return in.now.Add(writeRetry)
+}
+
+// isStaleWrite tells whether a write failed only because the informer's cache is behind.
+func isStaleWrite(err error) bool { return apierrors.IsConflict(err) || apierrors.IsNotFound(err) }
+
+// apply sends the plan, unless the provider has it already.
+func (s *state) apply(in *input) decision {
+	was := s.applied
+	if was != nil && !s.stale && in.now.Before(s.resyncAt) && was.Adopted == (s.adoption == adoptionPending) &&
+		membership.SameBackends(was.Backends, in.plan.Backends) && reflect.DeepEqual(&was.Spec, &in.plan.Spec) {
+		return s.accept(in, was.Status)
+	}
+	// Deleting a namespace may remove the peers before the binding. That must not empty a retained balancer.
+	retained := s.spec.DeletionPolicy == v1alpha1.DeletionPolicyRetain && s.appliedSpec != nil
+	if retained && !s.env.standalone && (was == nil || in.plan.Drops(was.Plan)) {
+		return ask(checkNamespace)
+	}
+	return s.ensure(in)
+}
+
+func (s *state) afterCheckNamespace(in *input) decision {
+	if in.err != nil {
+		return s.postpone(in, in.now.Add(s.env.resyncPeriod))
+	}
+	return s.ensure(in)
+}
+
+func (s *state) ensure(in *input) decision {
+	request := provider.Request{
+		Balancer:         provider.Balancer{Ref: s.ref, Spec: in.plan.Spec, Backends: in.plan.Backends},
+		Resync:           !in.now.Before(s.resyncAt),
+		PreserveBackends: s.adoption == adoptionPending,
+	}
+	if s.appliedSpec != nil && s.appliedSpec != in.plan.Source {
+		if previous := plan.ProviderSpec(s.appliedSpec); !reflect.DeepEqual(&previous, &in.plan.Spec) {
+			request.Previous = &previous
+		}
+	}
+	return decision{call: providerconfig.Call{Verb: providerconfig.Ensure, Request: request, Source: in.plan.Source, AllowedBefore: s.usingApplied}}
+}
+
+func (s *state) afterEnsure(in *input) decision {
+	if in.err != nil {
+		// Only a refusal promises that the balancer is as it was.
+		s.stale = s.stale || !isRefusal(in.err)
+		return s.endAttempt(in, in.err)
+	}
+	if in.last.Resync {
+		s.resyncAt = in.now.Add(scale(s.env.resyncPeriod, 0.9+0.18*in.jitter))
+	}
+	return s.accept(in, in.status)
+}
+
+// accept makes the plan the applied one.
+func (s *state) accept(in *input, status provider.Status) decision {
+	s.applied = &plan.Applied{Plan: in.plan, Status: status, Adopted: s.adoption == adoptionPending}
+	s.appliedSpec, s.stale = in.plan.Source, false
+	return s.endAttempt(in, nil)
+}
+
+// endAttempt takes the provider's answer to a plan.
+func (s *state) endAttempt(in *input, err error) decision {
+	switch {
+	case in.restore:
+		// The first ordinary sync tries again if need be, and reports.
+		return decision{}
+	case s.usingApplied:
+		// The refusal of the binding's spec stands. A refusal of the applied one is a failure.
+	case isRefusal(err):
+		s.failure, s.retry = nil, backoff{}
+		return s.refuse(in, err)
+	default:
+		s.refusal, s.refusalRetry = nil, backoff{}
+	}
+	return s.finish(in, err, in.plan.History.KeepUntil)
+}
