@@ -53,7 +53,7 @@ func (o *options) addFlags(f *pflag.FlagSet) {
 
 	f.StringVar(&o.name, "name", "", "The peer's name. Defaults to the one in a peer's certificate, or else the hostname.")
 	f.StringVarP(&o.namespace, "namespace", "n", "", "The peer's namespace. Defaults to the one in a peer's certificate, or else the kubeconfig's.")
-	f.BoolVar(&o.leaseOnly, "lease-only", false, "Hold the lease of a PeerEndpoint that is declared elsewhere, and take the address and ports from it.")
+	f.BoolVar(&o.leaseOnly, "lease-only", false, "Hold the lease of a PeerEndpoint that someone else creates, and take the address and ports from it.")
 	f.StringSliceVar(&o.labels, "labels", nil, "Labels that bindings select the peer by, as `KEY=VALUE` pairs with commas between.")
 	f.StringSliceVar(&o.addresses, "address", nil, "The peer's `IP`, or one of each family. Defaults to the machine's own on the route to the server, and follows it when it changes.")
 	f.StringSliceVar(&o.ports, "port", nil, "A port that the service listens on, as `[NAME=]NUMBER[/PROTOCOL]`. May be repeated.")

@@ -34,8 +34,8 @@ func (o *probeOptions) addFlags(f *pflag.FlagSet) {
 	// period + 2 * timeout, which is 2.5s.
 	f.DurationVar(&o.period, "probe-period", 500*time.Millisecond, "The time between checks, from 100ms to 1h.")
 	f.DurationVar(&o.timeout, "probe-timeout", time.Second, "How long one check may take: whole seconds, from 1s to 1h.")
-	f.Int32Var(&o.failureThreshold, "probe-failure-threshold", 2, "How many checks in a row must fail to take the peer out, from 1 to 100.")
-	f.Int32Var(&o.successThreshold, "probe-success-threshold", 1, "How many checks in a row must pass to bring the peer in, from 1 to 100.")
+	f.Int32Var(&o.failureThreshold, "probe-failure-threshold", 2, "How many checks in a row must fail to mark the peer not ready, from 1 to 100.")
+	f.Int32Var(&o.successThreshold, "probe-success-threshold", 1, "How many checks in a row must pass to mark the peer ready, from 1 to 100.")
 	f.StringVar(&o.caFile, "probe-ca-file", "", "The CAs that an https check verifies the service against. Unset skips verification.")
 	f.StringVar(&o.serverName, "probe-server-name", "", "The name that an https check asks for and verifies, in place of the address.")
 	f.StringVar(&o.certFile, "probe-cert-file", "", "The client certificate of an https check.")

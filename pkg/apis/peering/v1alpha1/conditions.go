@@ -21,15 +21,15 @@ const (
 	// ReasonPending means that the first heartbeat or probe result has yet to come.
 	// On a binding it means that the provider has yet to finish.
 	ReasonPending = "Pending"
-	// ReasonNotReady means that the peer says no, or refuses connections.
+	// ReasonNotReady means that the peer reported NotReady, or failed its probe.
 	ReasonNotReady = "NotReady"
 	// ReasonUnreachable means that the peer's probe timed out.
 	ReasonUnreachable = "Unreachable"
 )
 
 // ConditionDrained is on a peer only while it is being drained. It turns true
-// once every binding that selects or still holds the peer has applied the drain,
-// and the peer's connections have ended or timed out.
+// once every binding that selects the peer, or still has it as a backend, has applied
+// the drain, and the peer's connections have ended or timed out.
 const ConditionDrained = "Drained"
 
 // ReasonDrained is the reason of a Drained condition that is true.
@@ -39,7 +39,7 @@ const ReasonDrained = "Drained"
 const (
 	// ConditionAccepted is true if the provider exists and can honour the whole spec.
 	ConditionAccepted = "Accepted"
-	// ConditionProgrammed is true if the provider holds this generation, even with no peers.
+	// ConditionProgrammed is true if the provider has applied this generation, even with no peers.
 	ConditionProgrammed = "Programmed"
 	// ConditionDegraded is present while the balancer works, but not as it should.
 	ConditionDegraded = "Degraded"
@@ -65,11 +65,12 @@ const (
 	ReasonProviderError = "ProviderError"
 	// ReasonNoReadyBackends means that the balancer has nowhere to send connections.
 	ReasonNoReadyBackends = "NoReadyBackends"
-	// ReasonLivenessLost means that all monitored peers were lost and are being kept.
+	// ReasonLivenessLost means that every peer with a lease or probe has expired or is
+	// unreachable, and that the balancer keeps sending to those that were lost last.
 	ReasonLivenessLost = "LivenessLost"
 	// ReasonAdopted means that an adopted balancer keeps its backends until a peer is Ready.
 	ReasonAdopted = "Adopted"
-	// ReasonProviderDegraded means that a part of the provider, such as one host, is failing.
+	// ReasonProviderDegraded means that a part of the provider, such as one balancer host, is failing.
 	ReasonProviderDegraded = "ProviderDegraded"
 	// ReasonDeleting means that the balancer is being removed.
 	ReasonDeleting = "Deleting"

@@ -80,8 +80,8 @@ type LBBindingSpec struct {
 	// +optional
 	ProxyProtocol *bool `json:"proxyProtocol,omitempty" protobuf:"varint,9,opt,name=proxyProtocol"`
 
-	// healthCheck is run by the balancer itself, so it works while this server is
-	// away. A backend that fails it loses its open connections, unless it is draining.
+	// healthCheck is run by the balancer itself, so it works while peer-apiserver is
+	// down. A backend that fails it loses its open connections, unless it is draining.
 	// +optional
 	HealthCheck *Probe `json:"healthCheck,omitempty" protobuf:"bytes,10,opt,name=healthCheck"`
 
@@ -97,8 +97,9 @@ type LBBindingSpec struct {
 	// +optional
 	DrainTimeoutSeconds *int32 `json:"drainTimeoutSeconds,omitempty" protobuf:"varint,12,opt,name=drainTimeoutSeconds"`
 
-	// onLivenessLoss says what to do when every monitored peer is lost, which is more
-	// often a fault of the monitoring than of all the peers. Defaults to KeepBackends.
+	// onLivenessLoss says what to do when every peer with a lease or probe has expired
+	// or is unreachable. That is more often a fault of the monitoring than of all the
+	// peers. Defaults to KeepBackends.
 	// +default="KeepBackends"
 	// +optional
 	OnLivenessLoss LivenessLossPolicy `json:"onLivenessLoss,omitempty" protobuf:"bytes,13,opt,name=onLivenessLoss,casttype=LivenessLossPolicy"`
@@ -171,7 +172,7 @@ const (
 // +enum
 type LivenessLossPolicy string
 
-// The answers to a loss of all peers.
+// The liveness loss policies.
 const (
 	// LivenessLossKeepBackends goes on sending to the peers that were lost last, and sets Degraded.
 	LivenessLossKeepBackends LivenessLossPolicy = "KeepBackends"
@@ -183,7 +184,7 @@ const (
 // +enum
 type DeletionPolicy string
 
-// The fates of a balancer whose binding is deleted.
+// The deletion policies.
 const (
 	// DeletionPolicyDelete removes the balancer before the binding goes.
 	DeletionPolicyDelete DeletionPolicy = "Delete"

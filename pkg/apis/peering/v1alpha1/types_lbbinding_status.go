@@ -14,7 +14,7 @@ type LBBindingStatus struct {
 	// +optional
 	LoadBalancerID string `json:"loadBalancerID,omitempty" protobuf:"bytes,2,opt,name=loadBalancerID"`
 
-	// appliedSpec is the last spec that the provider took. While a newer one is not
+	// appliedSpec is the last spec that the provider applied. While a newer one is not
 	// Accepted, the backends keep following this one.
 	// +optional
 	AppliedSpec *LBBindingSpec `json:"appliedSpec,omitempty" protobuf:"bytes,3,opt,name=appliedSpec"`
@@ -24,7 +24,7 @@ type LBBindingStatus struct {
 	// +optional
 	Ingress []Ingress `json:"ingress,omitempty" protobuf:"bytes,4,rep,name=ingress"`
 
-	// backends counts the backends that the provider holds.
+	// backends counts the balancer's backends.
 	// +optional
 	Backends *BackendCounts `json:"backends,omitempty" protobuf:"bytes,5,opt,name=backends"`
 
@@ -34,8 +34,8 @@ type LBBindingStatus struct {
 	// +optional
 	Skipped []SkippedBackend `json:"skipped,omitempty" protobuf:"bytes,6,rep,name=skipped"`
 
-	// conditions holds Accepted (the provider can honour the whole spec), Programmed
-	// (it holds this generation) and Ready (programmed, with a ready backend), and
+	// conditions has Accepted (the provider can honour the whole spec), Programmed
+	// (it has applied this generation) and Ready (programmed, with a ready backend), and
 	// Degraded and Stalled while they are true. At most 16.
 	// +listType=map
 	// +listMapKey=type

@@ -7,11 +7,11 @@ import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 // +genclient:method=CreateLease,verb=create,subresource=lease,input=PeerLease,result=PeerLease
 // +k8s:deepcopy-gen:interfaces=k8s.io/apimachinery/pkg/runtime.Object
 
-// PeerEndpoint is one member of a replicated service: where it listens, and how
+// PeerEndpoint is one server of a replicated service: where it listens, and how
 // to tell that it is alive. LBBindings select peers by label and send new
-// connections to those that are Ready. A peer is Ready when everything that it
-// declares (lease, probe, cloud instance) agrees and it is not drained; one that
-// declares nothing is always Ready.
+// connections to those that are Ready. A peer is Ready unless it is being drained,
+// or its lease, probe or cloud instance shows a fault. A peer that has none of
+// those three is not monitored, and counts as alive.
 type PeerEndpoint struct {
 	metav1.TypeMeta `json:",inline"`
 	// metadata is the standard object metadata. Bindings select on its labels.
@@ -166,7 +166,7 @@ type LeasePolicy struct {
 	DeleteAfterReleaseSeconds *int32 `json:"deleteAfterReleaseSeconds,omitempty" protobuf:"varint,3,opt,name=deleteAfterReleaseSeconds"`
 }
 
-// PeerEndpointStatus holds the evidence on a peer's liveness, and the conditions
+// PeerEndpointStatus has the evidence on a peer's liveness, and the conditions
 // that follow from it.
 type PeerEndpointStatus struct {
 	// observedGeneration is the generation of the spec that the conditions reflect.
@@ -186,7 +186,7 @@ type PeerEndpointStatus struct {
 	// +optional
 	Instance *InstanceStatus `json:"instance,omitempty" protobuf:"bytes,4,opt,name=instance"`
 
-	// conditions holds Ready, which the server derives on every write, and Drained
+	// conditions has Ready, which the server derives on every write, and Drained
 	// while the peer is being drained. At most 16.
 	// +listType=map
 	// +listMapKey=type

@@ -124,7 +124,7 @@ type ProbeResult string
 const (
 	// ProbeSuccess means that the peer passed.
 	ProbeSuccess ProbeResult = "Success"
-	// ProbeFailure means that the peer said no, or refused the connection.
+	// ProbeFailure means that the peer answered with an error, or refused the connection.
 	ProbeFailure ProbeResult = "Failure"
 	// ProbeUnreachable means that no answer came in time.
 	ProbeUnreachable ProbeResult = "Unreachable"
@@ -141,8 +141,8 @@ type ProbeStatus struct {
 	// +optional
 	Message string `json:"message,omitempty" protobuf:"bytes,2,opt,name=message"`
 
-	// previousResult is the verdict before this one, which the server fills in. A
-	// peer that falls silent is kept in a balancer only if that was Success.
+	// previousResult is the verdict before this one, which the server fills in.
+	// onLivenessLoss keeps an Unreachable peer only if this is Success.
 	// +optional
 	PreviousResult ProbeResult `json:"previousResult,omitempty" protobuf:"bytes,3,opt,name=previousResult,casttype=ProbeResult"`
 
