@@ -39,6 +39,9 @@ func ServingCredential(dir string) string { return filepath.Join(dir, "run", "se
 // ReplicaCredential is the certificate and key that this replica presents to other replicas and to balancer hosts.
 func ReplicaCredential(dir string) string { return filepath.Join(dir, "run", "replica.pem") }
 
+// EtcdCAs is the CA bundle that the server gives its etcd clients in place of --etcd-cafile.
+func EtcdCAs(dir string) string { return filepath.Join(dir, "run", "etcd-cas.pem") }
+
 func accessFile(dir string) string { return filepath.Join(dir, "run", "access.json") }
 
 // ErrLocked means that another process is using the data directory.

@@ -44,7 +44,8 @@ type CA struct {
 	signer crypto.Signer
 }
 
-func newCA(role Role, now time.Time) (*CA, error) {
+// NewCA makes a self-signed CA with a new key.
+func NewCA(role Role, now time.Time) (*CA, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err

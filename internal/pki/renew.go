@@ -4,6 +4,7 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -26,11 +27,14 @@ type Credential struct {
 	// Encode returns the content of the file. Nil means the certificate and then the key.
 	Encode func(KeyPair) ([]byte, error)
 
+	mu       sync.Mutex
 	issuedAt time.Time
 }
 
 // Write issues the certificate anew.
 func (c *Credential) Write() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	// Round drops the monotonic reading: a certificate's dates go by the wall clock.
 	now := time.Now().Round(0)
 	pair, err := c.CA.Issue(c.Subject, c.Lifetime)
@@ -59,7 +63,10 @@ func (c *Credential) KeepFresh(ctx context.Context) {
 	period := c.Lifetime / 3
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		now := time.Now()
-		if age := now.Sub(c.issuedAt); age >= 0 && age < period {
+		c.mu.Lock()
+		age := now.Sub(c.issuedAt)
+		c.mu.Unlock()
+		if age >= 0 && age < period {
 			return
 		}
 		if err := c.CA.CheckDates(now); err != nil {

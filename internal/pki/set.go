@@ -58,7 +58,7 @@ func Open(dir string, now time.Time) (Set, error) {
 		ca, err := Load(dir, role)
 		switch {
 		case errors.Is(err, fs.ErrNotExist):
-			ca, err = newCA(role, now)
+			ca, err = NewCA(role, now)
 		case err == nil:
 			ca, err = ca.renewed(now)
 		}

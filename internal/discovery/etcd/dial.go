@@ -37,7 +37,7 @@ func (d dialer) dial(ctx context.Context, t target) (*grpc.ClientConn, error) {
 		if d.clientCertificate != nil {
 			config.Certificates = []tls.Certificate{*d.clientCertificate()}
 		}
-		connect, transport = (&tls.Dialer{Config: config}).DialContext, secured{credentials.NewTLS(config)}
+		connect, transport = (&tls.Dialer{Config: config}).DialContext, handshakeDone{credentials.NewTLS(config)}
 	}
 	conn, err := connect(ctx, "tcp", address)
 	if err != nil {
@@ -55,12 +55,12 @@ func (d dialer) dial(ctx context.Context, t target) (*grpc.ClientConn, error) {
 		}))
 }
 
-// secured tells gRPC that the TLS handshake is already done. Requests must still say https,
+// handshakeDone tells gRPC that the TLS handshake is already done. Requests must still say https,
 // or etcd would not look at the client certificate.
-type secured struct {
+type handshakeDone struct {
 	credentials.TransportCredentials
 }
 
-func (secured) ClientHandshake(_ context.Context, _ string, conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
+func (handshakeDone) ClientHandshake(_ context.Context, _ string, conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
 	return conn, credentials.TLSInfo{CommonAuthInfo: credentials.CommonAuthInfo{SecurityLevel: credentials.PrivacyAndIntegrity}}, nil
 }

@@ -20,7 +20,7 @@ func nameFor(id uint64) string {
 }
 
 // describeAll describes the members concurrently, so that slow DNS look-ups do not add up.
-func (s *source) describeAll(ctx context.Context, got answer, known []discovery.Member) []discovery.Member {
+func (s *source) describeAll(ctx context.Context, got memberList, known []discovery.Member) []discovery.Member {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	members := make([]discovery.Member, len(got.members))

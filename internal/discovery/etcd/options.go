@@ -23,11 +23,6 @@ func NewOptions() *Options {
 	return &Options{}
 }
 
-// Enabled reports whether there is a cluster to discover.
-func (o *Options) Enabled() bool {
-	return len(o.Servers) > 0
-}
-
 // AddFlags adds the options to fs.
 func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.StringSliceVar(&o.Servers, "discover-etcd-servers", o.Servers,
@@ -37,38 +32,38 @@ func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.StringVar(&o.KeyFile, "discover-etcd-keyfile", o.KeyFile, "Key of --discover-etcd-certfile.")
 }
 
-// Validate returns all that is wrong with the options, unreadable files included.
-func (o *Options) Validate() []error {
+// Cluster says how to reach the etcd cluster to discover.
+type Cluster struct {
+	seeds  []target
+	dialer dialer
+}
+
+// Complete parses the flags and loads their files, and reports all mistakes at once.
+// With discovery off, the Cluster is nil.
+func (o *Options) Complete() (*Cluster, error) {
+	c, hasTLSFiles := &Cluster{}, o.CAFile != "" || o.CertFile != "" || o.KeyFile != ""
 	var errs []error
-	var seeds []target
 	for _, server := range o.Servers {
-		seed, err := parseSeed(server, o.hasTLSFiles())
+		seed, err := parseSeed(server, hasTLSFiles)
 		if err != nil {
 			errs = append(errs, fmt.Errorf("--discover-etcd-servers: %w", err))
 		}
-		seeds = append(seeds, seed)
+		c.seeds = append(c.seeds, seed)
 	}
-	if o.hasTLSFiles() && len(errs) == 0 && !slices.ContainsFunc(seeds, func(seed target) bool { return seed.secure }) {
+	if hasTLSFiles && len(errs) == 0 && !slices.ContainsFunc(c.seeds, func(seed target) bool { return seed.secure }) {
 		errs = append(errs, errors.New("--discover-etcd-cafile, -certfile and -keyfile need an https:// URL in --discover-etcd-servers"))
+	}
+	var err error
+	if c.dialer.rootCAs, err = pki.FollowCAs(o.CAFile); err != nil {
+		errs = append(errs, fmt.Errorf("--discover-etcd-cafile: %w", err))
 	}
 	if (o.CertFile == "") != (o.KeyFile == "") {
 		errs = append(errs, errors.New("--discover-etcd-certfile and --discover-etcd-keyfile must be set together"))
-	} else if _, err := o.newDialer(); err != nil {
-		errs = append(errs, err)
+	} else if c.dialer.clientCertificate, err = pki.FollowKeyPair(o.CertFile, o.KeyFile); err != nil {
+		errs = append(errs, fmt.Errorf("--discover-etcd-certfile and --discover-etcd-keyfile: %w", err))
 	}
-	return errs
-}
-
-func (o *Options) hasTLSFiles() bool {
-	return o.CAFile != "" || o.CertFile != "" || o.KeyFile != ""
-}
-
-func (o *Options) newDialer() (d dialer, err error) {
-	if d.rootCAs, err = pki.FollowCAs(o.CAFile); err != nil {
-		return d, fmt.Errorf("--discover-etcd-cafile: %w", err)
+	if len(errs) > 0 || len(c.seeds) == 0 {
+		return nil, errors.Join(errs...)
 	}
-	if d.clientCertificate, err = pki.FollowKeyPair(o.CertFile, o.KeyFile); err != nil {
-		return d, fmt.Errorf("--discover-etcd-certfile and --discover-etcd-keyfile: %w", err)
-	}
-	return d, nil
+	return c, nil
 }

@@ -1,7 +1,6 @@
 package etcd
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -25,7 +24,8 @@ func TestMistakesNameTheirFlags(t *testing.T) {
 		if err := flags.Parse(strings.Fields(args)); err != nil {
 			t.Fatal(err)
 		}
-		if got := fmt.Sprint(errors.Join(o.Validate()...)); !strings.Contains(got, want) {
+		_, err := o.Complete()
+		if got := fmt.Sprint(err); !strings.Contains(got, want) {
 			t.Errorf("%s: got %q, want %q", args, got, want)
 		}
 	}

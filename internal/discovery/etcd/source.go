@@ -29,62 +29,35 @@ const (
 	listTimeout = 2 * time.Second
 )
 
-// Config describes the discovery of etcd members.
-type Config struct {
-	// Client is the loopback client.
-	Client  clientset.Interface
-	Options *Options
-}
-
-// New returns the loop for one term. It makes no request.
-func New(config Config) (*discovery.Loop, error) {
-	source, err := newSource(config.Options)
-	if err != nil {
-		return nil, err
-	}
+// New returns the loop for one term, which writes through the loopback client. It makes no request.
+func New(client clientset.Interface, cluster *Cluster) *discovery.Loop {
 	return discovery.New(discovery.Config{
-		Client:      config.Client,
-		Source:      source,
+		Client:      client,
+		Source:      newSource(cluster),
 		Role:        v1alpha1.RoleEtcd,
 		Annotations: []string{annotationMemberName, annotationClientURL, annotationClusterID},
 		ListPeriod:  time.Second,
 		// A removed member's ID never returns, so there is nothing to wait for.
 		KeepGone: 0,
-	}), nil
+	})
 }
 
 type source struct {
-	dialer  dialer
-	seeds   []target
+	Cluster
 	resolve func(ctx context.Context, host string) ([]netip.Addr, error)
 
-	// last is the answer that was last believed, nil at first.
-	last *answer
+	// last is the list that was last accepted, nil at first.
+	last *memberList
 }
 
-func newSource(options *Options) (*source, error) {
-	dialer, err := options.newDialer()
-	if err != nil {
-		return nil, err
-	}
-	s := &source{
-		dialer: dialer,
-		resolve: func(ctx context.Context, host string) ([]netip.Addr, error) {
-			return net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-		},
-	}
-	for _, server := range options.Servers {
-		seed, err := parseSeed(server, options.hasTLSFiles())
-		if err != nil {
-			return nil, fmt.Errorf("--discover-etcd-servers: %w", err)
-		}
-		s.seeds = append(s.seeds, seed)
-	}
-	return s, nil
+func newSource(cluster *Cluster) *source {
+	return &source{Cluster: *cluster, resolve: func(ctx context.Context, host string) ([]netip.Addr, error) {
+		return net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	}}
 }
 
-// answer is one server's member list.
-type answer struct {
+// memberList is one server's member list.
+type memberList struct {
 	from      target
 	clusterID string
 	members   []*etcdserverpb.Member
@@ -93,12 +66,12 @@ type answer struct {
 
 // List asks the server that answered last, and failing that all that it knows of.
 func (s *source) List(ctx context.Context, known []discovery.Member) ([]discovery.Member, error) {
-	var got answer
+	var got memberList
 	if s.last != nil {
-		got = s.ask(ctx, s.last.from)
+		got = s.listFrom(ctx, s.last.from)
 	}
 	if s.last == nil || got.err != nil || got.clusterID != s.last.clusterID {
-		if got = s.askAll(ctx, known); got.err != nil {
+		if got = s.listFromAny(ctx, known); got.err != nil {
 			return nil, got.err
 		}
 	}
@@ -106,14 +79,14 @@ func (s *source) List(ctx context.Context, known []discovery.Member) ([]discover
 	return s.describeAll(ctx, got, known), nil
 }
 
-// askAll prefers the cluster that was followed so far, because the address of a
-// replaced member may now belong to another. Otherwise the seeds are believed,
+// listFromAny prefers the cluster that was followed so far, because the address of a
+// replaced member may now belong to another. Otherwise the seeds decide,
 // so a restore from a snapshot or a change of the flag is followed.
-func (s *source) askAll(ctx context.Context, known []discovery.Member) answer {
-	answers := make([]answer, len(s.seeds)+len(known))
+func (s *source) listFromAny(ctx context.Context, known []discovery.Member) memberList {
+	answers := make([]memberList, len(s.seeds)+len(known))
 	var asking sync.WaitGroup
 	for i, seed := range s.seeds {
-		asking.Go(func() { answers[i] = s.ask(ctx, seed) })
+		asking.Go(func() { answers[i] = s.listFrom(ctx, seed) })
 	}
 	for i, member := range known {
 		got := &answers[len(s.seeds)+i]
@@ -123,7 +96,7 @@ func (s *source) askAll(ctx context.Context, known []discovery.Member) answer {
 			continue
 		}
 		asking.Go(func() {
-			if *got = s.ask(ctx, t); got.err == nil && got.clusterID != member.Annotations[annotationClusterID] {
+			if *got = s.listFrom(ctx, t); got.err == nil && got.clusterID != member.Annotations[annotationClusterID] {
 				got.err = fmt.Errorf("%s: it now belongs to cluster %s", t, got.clusterID)
 			}
 		})
@@ -142,21 +115,21 @@ func (s *source) askAll(ctx context.Context, known []discovery.Member) answer {
 		}
 		errs = append(errs, got.err)
 	}
-	return answer{err: errors.Join(errs...)}
+	return memberList{err: errors.Join(errs...)}
 }
 
-func (s *source) ask(ctx context.Context, t target) answer {
+func (s *source) listFrom(ctx context.Context, t target) memberList {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	connection, err := s.dialer.dial(ctx, t)
 	if err != nil {
-		return answer{err: fmt.Errorf("%s: %w", t, err)}
+		return memberList{err: fmt.Errorf("%s: %w", t, err)}
 	}
 	defer func() { _ = connection.Close() }()
-	// Linearizable, or a member that is cut off would answer with the past.
+	// Linearizable, or a member that is cut off would return a stale list.
 	response, err := etcdserverpb.NewClusterClient(connection).MemberList(ctx, &etcdserverpb.MemberListRequest{Linearizable: true})
 	if err != nil {
-		return answer{err: fmt.Errorf("%s: %s", t, status.Convert(err).Message())}
+		return memberList{err: fmt.Errorf("%s: %s", t, status.Convert(err).Message())}
 	}
-	return answer{from: t, clusterID: fmt.Sprintf("%x", response.GetHeader().GetClusterId()), members: response.GetMembers()}
+	return memberList{from: t, clusterID: fmt.Sprintf("%x", response.GetHeader().GetClusterId()), members: response.GetMembers()}
 }

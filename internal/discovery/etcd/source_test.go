@@ -63,11 +63,11 @@ func (s *server) Range(context.Context, *etcdserverpb.RangeRequest) (*etcdserver
 
 func seededWith(t *testing.T, s *server) *source {
 	t.Helper()
-	source, err := newSource(&Options{Servers: []string{s.url}})
+	cluster, err := (&Options{Servers: []string{s.url}}).Complete()
 	if err != nil {
 		t.Fatal(err)
 	}
-	return source
+	return newSource(cluster)
 }
 
 func expectList(t *testing.T, source *source, known []discovery.Member, want string) []discovery.Member {

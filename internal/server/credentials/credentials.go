@@ -3,11 +3,15 @@
 package credentials
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"strings"
 	"sync"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
@@ -20,6 +24,8 @@ const (
 	replicaServerName = "replica.peer-apiserver.io"
 
 	adminKubeconfigLifetime = 365 * 24 * time.Hour
+
+	servingCheckPeriod = 2 * time.Second
 )
 
 // Files are the credentials in a data directory.
@@ -29,6 +35,10 @@ type Files struct {
 
 	config *options.Config
 	issued []*pki.Credential
+	// admin is nil unless standalone.
+	admin *pki.Credential
+	// writtenCA is the ServingCA that the client files have.
+	writtenCA []byte
 }
 
 // Open loads or creates the CAs, shares them through --ca-secret, and issues the server's own certificates.
@@ -36,7 +46,7 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 	dir := datadir.PKI(config.DataDir)
 	cas, err := pki.Open(dir, time.Now())
 	if err != nil {
-		return nil, fmt.Errorf("certificate authorities: %w", err)
+		return nil, fmt.Errorf("CAs: %w", err)
 	}
 	if namespace, name, ok := strings.Cut(config.CASecret, "/"); ok {
 		if cas, err = config.Host.ShareCAs(ctx, cas, namespace, name); err != nil {
@@ -48,6 +58,18 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 		}
 	}
 	f := &Files{CAs: cas, config: config}
+	if config.Standalone {
+		f.admin = &pki.Credential{
+			Path:     datadir.AdminKubeconfig(config.DataDir),
+			CA:       cas[pki.Admin],
+			Subject:  pki.Subject{Name: "admin", Client: true},
+			Lifetime: adminKubeconfigLifetime,
+			Encode: func(pair pki.KeyPair) ([]byte, error) {
+				return pki.Kubeconfig(config.LocalURL(), f.ServingCA(), pair, "")
+			},
+		}
+		f.issued = append(f.issued, f.admin)
+	}
 	if config.ServingCertificates == nil {
 		if err := f.issueToSelf(datadir.ServingCredential(config.DataDir), pki.Serving, pki.Subject{Name: "peer-apiserver", Hosts: config.ServingHosts()}); err != nil {
 			return nil, err
@@ -57,10 +79,7 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 }
 
 func (f *Files) issueToSelf(path string, role pki.Role, subject pki.Subject) error {
-	return f.issue(&pki.Credential{Path: path, CA: f.CAs[role], Subject: subject, Lifetime: f.config.CertificateLifetime})
-}
-
-func (f *Files) issue(credential *pki.Credential) error {
+	credential := &pki.Credential{Path: path, CA: f.CAs[role], Subject: subject, Lifetime: f.config.CertificateLifetime}
 	f.issued = append(f.issued, credential)
 	return credential.Write()
 }
@@ -74,28 +93,33 @@ func (f *Files) ServingCA() []byte {
 }
 
 // WriteClientFiles writes what tells clients how to reach the server: access.json and, when
-// standalone, admin.kubeconfig. Call it once, when the port is open and before KeepFresh.
+// standalone, admin.kubeconfig. Call it when the port is open, and before KeepFresh.
 func (f *Files) WriteClientFiles() error {
-	config, url := f.config, f.config.LocalURL()
-	if config.Standalone {
-		if err := f.issue(&pki.Credential{
-			Path:     datadir.AdminKubeconfig(config.DataDir),
-			CA:       f.CAs[pki.Admin],
-			Subject:  pki.Subject{Name: "admin", Client: true},
-			Lifetime: adminKubeconfigLifetime,
-			Encode:   func(pair pki.KeyPair) ([]byte, error) { return pki.Kubeconfig(url, f.ServingCA(), pair, "") },
-		}); err != nil {
-			return err
-		}
+	config, ca := f.config, f.ServingCA()
+	err := datadir.WriteAccess(config.DataDir, datadir.Access{URL: config.LocalURL(), CA: ca, Standalone: config.Standalone, ExternalEtcd: !config.EmbedsEtcd()})
+	if err == nil && f.admin != nil {
+		err = f.admin.Write()
 	}
-	return datadir.WriteAccess(config.DataDir, datadir.Access{URL: url, CA: f.ServingCA(), Standalone: config.Standalone, ExternalEtcd: !config.EmbedsEtcd()})
+	if err == nil {
+		f.writtenCA = ca
+	}
+	return err
 }
 
-// KeepFresh renews every issued certificate until ctx ends.
+// KeepFresh renews every issued certificate, and rewrites the client files when
+// --tls-cert-file is replaced, until ctx ends.
 func (f *Files) KeepFresh(ctx context.Context) {
 	var renewals sync.WaitGroup
 	for _, credential := range f.issued {
 		renewals.Go(func() { credential.KeepFresh(ctx) })
 	}
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		if bytes.Equal(f.ServingCA(), f.writtenCA) {
+			return
+		}
+		if err := f.WriteClientFiles(); err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot give the new --tls-cert-file to admin.kubeconfig and the issue command")
+		}
+	}, servingCheckPeriod)
 	renewals.Wait()
 }

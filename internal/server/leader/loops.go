@@ -129,14 +129,13 @@ func (l *loops) addServices() error {
 }
 
 func (l *loops) addDiscovery() error {
-	var errs []error
+	if l.Config.EtcdToDiscover != nil {
+		l.all = append(l.all, etcd.New(l.Client, l.Config.EtcdToDiscover))
+	}
 	if l.Config.Host != nil && l.Config.DiscoverKubeAPIServers.Enabled {
-		errs = append(errs, l.add(kubeapiserver.New(kubeapiserver.Config{Client: l.Client, Host: l.Config.Host.Config})))
+		return l.add(kubeapiserver.New(kubeapiserver.Config{Client: l.Client, Host: l.Config.Host.Config}))
 	}
-	if l.Config.DiscoverEtcd.Enabled() {
-		errs = append(errs, l.add(etcd.New(etcd.Config{Client: l.Client, Options: l.Config.DiscoverEtcd})))
-	}
-	return errors.Join(errs...)
+	return nil
 }
 
 func (l *loops) start(ctx context.Context, running *errgroup.Group) {

@@ -6,11 +6,11 @@ import (
 	"net/netip"
 	"slices"
 
-	"go.etcd.io/etcd/client/pkg/v3/transport"
 	genericoptions "k8s.io/apiserver/pkg/server/options"
 	serverstorage "k8s.io/apiserver/pkg/server/storage"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
+	etcddiscovery "github.com/peer-apiserver/peer-apiserver/internal/discovery/etcd"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/hostcluster"
@@ -44,8 +44,12 @@ type Config struct {
 	ServingCertificates func() []byte
 	// ProbeCertificate returns the client certificate for HTTPS probes.
 	ProbeCertificate func() *tls.Certificate
-	// EtcdTLS is for the etcd clients in package storage. k8s.io/apiserver makes its own from the same flags.
-	EtcdTLS *tls.Config
+	// EtcdCAs returns the certificates that are now in --etcd-cafile.
+	EtcdCAs func() []byte
+	// EtcdCertificate returns the client certificate for etcd.
+	EtcdCertificate func() *tls.Certificate
+	// EtcdToDiscover is the cluster of --discover-etcd-servers.
+	EtcdToDiscover *etcddiscovery.Cluster
 }
 
 // Complete validates the flags, loads the files that they name and fills in defaults.
@@ -53,14 +57,15 @@ type Config struct {
 // The Config shares memory with o, so do not use o afterwards.
 func (o *Options) Complete() (*Config, error) {
 	c := &Config{Options: *o}
-	var hostErr, resourcesErr, peersErr, providersErr error
+	var hostErr, resourcesErr, peersErr, providersErr, discoveryErr error
 	if !c.Standalone {
 		c.Host, hostErr = hostcluster.New(c.API)
 	}
 	c.Resources, resourcesErr = c.enabledResources()
 	c.AllowedPeers, peersErr = c.allowedPeers()
 	c.ProviderConfigs, providersErr = c.providerConfiguration()
-	if err := errors.Join(hostErr, errors.Join(c.validate()...), resourcesErr, peersErr, providersErr, c.loadCertificates()); err != nil {
+	c.EtcdToDiscover, discoveryErr = c.DiscoverEtcd.Complete()
+	if err := errors.Join(hostErr, errors.Join(c.validate()...), resourcesErr, peersErr, providersErr, discoveryErr, c.loadCertificates()); err != nil {
 		return nil, err
 	}
 	c.completeAddresses()
@@ -70,7 +75,7 @@ func (o *Options) Complete() (*Config, error) {
 
 // loadCertificates reads the certificate files that flags name.
 func (c *Config) loadCertificates() error {
-	var servingErr, probeErr, etcdErr error
+	var servingErr, probeErr, etcdErr, etcdCAErr error
 	serving := c.API.SecureServing.ServerCert.CertKey
 	if _, servingErr = loadKeyPair(fileFlag{"tls-cert-file", serving.CertFile}, fileFlag{"tls-private-key-file", serving.KeyFile}); servingErr == nil {
 		c.ServingCertificates, servingErr = pki.FollowCertificates(serving.CertFile)
@@ -82,10 +87,10 @@ func (c *Config) loadCertificates() error {
 		fileFlag{"peer-ca-file", c.PeerProxy.CAFile})
 	_, proxyCAErr := pki.FollowCAs(c.PeerProxy.CAFile)
 
-	if etcd := c.API.Etcd.StorageConfig.Transport; etcd.CertFile != "" || etcd.KeyFile != "" || etcd.TrustedCAFile != "" {
-		c.EtcdTLS, etcdErr = transport.TLSInfo{CertFile: etcd.CertFile, KeyFile: etcd.KeyFile, TrustedCAFile: etcd.TrustedCAFile}.ClientConfig()
-	}
-	return errors.Join(servingErr, probeErr, proxyErr, flagError("--peer-ca-file", proxyCAErr), flagError("etcd client certificates", etcdErr))
+	etcd := c.API.Etcd.StorageConfig.Transport
+	c.EtcdCertificate, etcdErr = loadKeyPair(fileFlag{"etcd-certfile", etcd.CertFile}, fileFlag{"etcd-keyfile", etcd.KeyFile})
+	c.EtcdCAs, etcdCAErr = pki.FollowCertificates(etcd.TrustedCAFile)
+	return errors.Join(servingErr, probeErr, proxyErr, flagError("--peer-ca-file", proxyCAErr), etcdErr, flagError("--etcd-cafile", etcdCAErr))
 }
 
 // defaultCertificates points unset certificate flags at the files that package credentials will write.

@@ -23,7 +23,7 @@ func TestUnreadableFilesAreAllReportedBeforeAnythingIsWritten(t *testing.T) {
 		t.Fatal("the options were accepted")
 	}
 	for _, want := range []string{
-		"credentials for the host cluster", "--provider-config", "--tls-cert-file", "etcd client certificates",
+		"credentials for the host cluster", "--provider-config", "--tls-cert-file", "--etcd-cafile",
 		"--probe-client-cert-file", "--peer-ca-file", "--proxy-client-cert-file",
 	} {
 		if !strings.Contains(err.Error(), want) {

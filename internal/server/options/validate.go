@@ -60,7 +60,7 @@ func (o *Options) validate() []error {
 		api.Etcd = new(*api.Etcd)
 		api.Etcd.StorageConfig.Transport.ServerList = []string{"embedded"}
 	}
-	return slices.Concat(errs, o.DiscoverEtcd.Validate(), api.Validate(), o.Generic.Validate())
+	return slices.Concat(errs, api.Validate(), o.Generic.Validate())
 }
 
 // EmbedsEtcd tells whether the server runs its own etcd.

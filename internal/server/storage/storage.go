@@ -4,13 +4,13 @@ package storage
 
 import (
 	"context"
-	"crypto/tls"
 	"fmt"
 	"net"
 	"path"
 	"strings"
 	"time"
 
+	etcdtransport "go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
@@ -21,6 +21,8 @@ import (
 	"k8s.io/component-base/metrics"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/lease"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
@@ -42,7 +44,8 @@ type Store struct {
 	Control *clientv3.Client
 
 	backend *storagebackend.Config
-	tls     *tls.Config
+	// caFollower is nil unless --etcd-cafile is followed.
+	caFollower *caFollower
 	// members is nil unless etcd has several members to choose from.
 	members *etcdmembers.Pool
 	clients []*clientv3.Client
@@ -50,28 +53,44 @@ type Store struct {
 	stopChecks context.CancelFunc
 }
 
-var dialDirect = (&net.Dialer{}).DialContext
+var dialDirect utilnet.DialFunc = (&net.Dialer{}).DialContext
 
-// Open starts etcd if it is embedded. It edits backend so that k8s.io/apiserver's
-// clients use that etcd, or avoid the failing members of an external one.
+// Open starts etcd if it is embedded. It edits backend so that k8s.io/apiserver's clients use
+// that etcd, or else avoid the failing members of an external one and follow --etcd-cafile.
 func Open(ctx context.Context, config *options.Config, backend *storagebackend.Config) (s *Store, err error) {
-	s = &Store{backend: backend, tls: config.EtcdTLS}
+	s, transport := &Store{backend: backend}, &backend.Transport
 	if config.EmbedsEtcd() {
 		if s.Embedded, err = embedded.Start(ctx, config.DataDir); err != nil {
 			return nil, err
 		}
-		backend.Transport.ServerList = []string{s.Embedded.Endpoint()}
-	}
-	if len(backend.Transport.ServerList) == 1 {
+		transport.ServerList = []string{s.Embedded.Endpoint()}
 		return s, nil
 	}
-	if s.members, err = etcdmembers.NewPool(backend.Transport.ServerList); err != nil {
-		klog.FromContext(ctx).Error(err, "An etcd member that is frozen or cut off will keep getting its share of calls")
+	several := len(transport.ServerList) > 1
+	followCAs := config.EtcdCAs != nil && !strings.HasPrefix(transport.ServerList[0], "http://")
+	if !several && !followCAs {
 		return s, nil
 	}
-	backend.Transport.EgressLookup = func(egressselector.NetworkContext) (utilnet.DialFunc, error) {
-		return s.members.Dialer(dialDirect), nil
+	// Both need a dialer of our own, and NewPool fails where the clients cannot have one.
+	pool, err := etcdmembers.NewPool(transport.ServerList)
+	if err != nil {
+		klog.FromContext(ctx).Error(err, "A frozen etcd member will keep getting its share of calls, and a new --etcd-cafile will need a restart")
+		return s, nil
 	}
+	dial := dialDirect
+	if several {
+		s.members, dial = pool, pool.Dialer(dial)
+	}
+	if followCAs {
+		if s.caFollower, err = newCAFollower(config.EtcdCAs, config.EtcdCertificate); err != nil {
+			return nil, err
+		}
+		transport.TrustedCAFile, dial = datadir.EtcdCAs(config.DataDir), s.caFollower.dialer(dial)
+		if err := atomicfile.Write(transport.TrustedCAFile, s.caFollower.clientCAs(), 0o600); err != nil {
+			return nil, err
+		}
+	}
+	transport.EgressLookup = func(egressselector.NetworkContext) (utilnet.DialFunc, error) { return dial, nil }
 	return s, nil
 }
 
@@ -89,11 +108,11 @@ func (s *Store) Connect(egress *egressselector.EgressSelector, registerMetrics f
 			return err
 		}
 	}
+	if dial == nil && s.backend.Transport.EgressLookup != nil {
+		dial = dialDirect
+	}
 	endpoints := s.backend.Transport.ServerList
 	if s.members != nil {
-		if dial == nil {
-			dial = dialDirect
-		}
 		if err := s.checkMembers(endpoints, dial); err != nil {
 			return err
 		}
@@ -127,7 +146,7 @@ func (s *Store) checkMembers(endpoints []string, dial utilnet.DialFunc) (err err
 	return nil
 }
 
-func (s *Store) dialEtcd(endpoints []string, dial utilnet.DialFunc) (*clientv3.Client, error) {
+func (s *Store) dialEtcd(endpoints []string, dial utilnet.DialFunc) (_ *clientv3.Client, err error) {
 	// A restarted etcd gives every lease one more full duration. With gRPC's default
 	// backoff, which grows to two minutes, we would reconnect too late to renew them.
 	reconnect := backoff.DefaultConfig
@@ -137,8 +156,16 @@ func (s *Store) dialEtcd(endpoints []string, dial utilnet.DialFunc) (*clientv3.C
 		DialKeepAliveTime:    10 * time.Second,
 		DialKeepAliveTimeout: 3 * time.Second,
 		DialOptions:          []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: 5 * time.Second})},
-		TLS:                  s.tls,
 		Logger:               zap.NewNop(),
+	}
+	if files := s.backend.Transport; files.CertFile != "" || files.TrustedCAFile != "" {
+		info := etcdtransport.TLSInfo{CertFile: files.CertFile, KeyFile: files.KeyFile, TrustedCAFile: files.TrustedCAFile}
+		if clientConfig.TLS, err = info.ClientConfig(); err != nil {
+			return nil, fmt.Errorf("etcd client certificates: %w", err)
+		}
+	}
+	if s.caFollower != nil {
+		dial = s.caFollower.dialer(dial)
 	}
 	if dial != nil {
 		clientConfig.DialOptions = append(clientConfig.DialOptions, grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
