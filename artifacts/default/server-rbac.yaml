@@ -16,7 +16,7 @@ rules:
 - apiGroups: [authorization.k8s.io]
   resources: [subjectaccessreviews]
   verbs: [create]
-# The host's admission and quotas, and its priority and fairness. A policy with a
+# The host cluster's admission and quotas, and its priority and fairness. A policy with a
 # paramKind needs a role of its own: see docs/admission.md.
 - apiGroups: [""]
   resources: [namespaces]
@@ -80,7 +80,7 @@ metadata:
   name: peer-apiserver:server
   namespace: kube-system
 rules:
-# The host's client and front-proxy CAs.
+# The host cluster's client and front-proxy CAs.
 - apiGroups: [""]
   resources: [configmaps]
   resourceNames: [extension-apiserver-authentication]

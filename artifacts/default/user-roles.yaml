@@ -1,4 +1,4 @@
-# Only reading joins the host's view, edit and admin roles: whoever writes a peer aims traffic.
+# Only reading joins the host cluster's view, edit and admin roles: whoever writes a peer aims traffic.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,5 +1,5 @@
 # cert-manager issues the serving certificate and sets the APIService's caBundle.
-# The server still keeps the authorities of peers, replicas and balancers.
+# The server still keeps the CAs of peers, replicas and balancers.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:

@@ -99,15 +99,15 @@ func (c *client) transportError(ctx context.Context, err error) error {
 func (c *client) certificateProblem(err error) error {
 	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok {
 		if problem := pki.CheckDates(invalid.Cert, time.Now()); problem != nil {
-			return fmt.Errorf("cannot verify the host: %w", problem)
+			return fmt.Errorf("cannot verify the balancer host: %w", problem)
 		}
 	}
 	if problem := pki.CheckDates(c.credentials.Certificate(), time.Now()); problem != nil {
-		return fmt.Errorf("this server cannot prove who it is: %w", problem)
+		return fmt.Errorf("this server's client certificate is not valid: %w", problem)
 	}
 	// crypto/tls does not export the type of an alert that it receives.
 	if op, ok := errors.AsType[*net.OpError](err); ok && op.Err.Error() == alertCertificateExpired.Error() {
-		return errors.New("the host takes this server's certificate for expired or not yet valid; check the host's clock, and the dates of its ca.crt")
+		return errors.New("the balancer host rejects this server's certificate as expired or not yet valid; check its clock, and the dates of its ca.crt")
 	}
 	return nil
 }
