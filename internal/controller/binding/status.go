@@ -17,7 +17,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// outcome is everything that a binding's status is derived from. It is immutable.
+// outcome is everything that a binding's status is derived from. It is immutable. To show
+// something more in status, add it here, and pass a new outcome to Controller.publish when it changes.
 type outcome struct {
 	generation int64
 	deleting   bool

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -56,11 +57,9 @@ func (s *state) afterDelete(in *input) decision {
 	if in.err != nil && (s.usingApplied || !isRefusal(in.err)) {
 		return s.finish(in, in.err, time.Time{})
 	}
-	if s.usingApplied {
+	if s.usingApplied && !reflect.DeepEqual(plan.ProviderSpec(s.spec), in.last.Spec) {
 		s.usingApplied = false
-		if d := s.callDelete(s.spec); !reflect.DeepEqual(d.call.Spec, in.last.Spec) {
-			return d
-		}
+		return s.callDelete(s.spec)
 	}
 	return s.release()
 }

@@ -115,8 +115,7 @@ func (c *Configuration) Validate(hasHostCluster bool) field.ErrorList {
 	if len(c.Providers) == 0 {
 		errs = append(errs, field.Required(path, "list at least one provider"))
 	}
-	for i := range c.Providers {
-		entry := &c.Providers[i]
+	for i, entry := range c.Providers {
 		if names.Has(entry.Name) {
 			errs = append(errs, field.Duplicate(path.Index(i).Child("name"), entry.Name))
 		}
@@ -129,15 +128,18 @@ func (c *Configuration) Validate(hasHostCluster bool) field.ErrorList {
 	return errs
 }
 
+// validator is the configuration of one kind of provider.
+type validator interface {
+	Validate(*field.Path) field.ErrorList
+}
+
 func (e *Entry) validate(path *field.Path, hasHostCluster bool) field.ErrorList {
 	errs := e.Allow.Validate(path.Child("allow"))
 	if len(validation.IsDNS1123Label(e.Name)) > 0 {
 		errs = append(errs, field.Invalid(path.Child("name"), e.Name, "must be at most 63 lower-case letters, digits and inner hyphens"))
 	}
 	kinds := 0
-	add := func(given bool, name string, config interface {
-		Validate(*field.Path) field.ErrorList
-	}) {
+	add := func(given bool, name string, config validator) {
 		if given {
 			kinds++
 			errs = append(errs, config.Validate(path.Child(name))...)

@@ -181,15 +181,13 @@ func ForNode(node *corev1.Node) *Member {
 	}
 	m.excluded = m.excluded || slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == scaleDownTaint })
 
+	// Take one address of each family, and prefer internal ones.
 	for _, kind := range []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {
 		for _, address := range node.Status.Addresses {
 			ip, err := netip.ParseAddr(address.Address)
-			if err != nil || address.Type != kind {
-				continue
-			}
-			ip = ip.Unmap()
-			if !slices.ContainsFunc(m.Backend.Addresses, func(have netip.Addr) bool { return have.Is4() == ip.Is4() }) {
-				m.Backend.Addresses = append(m.Backend.Addresses, ip)
+			sameFamily := func(have netip.Addr) bool { return have.Is4() == ip.Unmap().Is4() }
+			if err == nil && address.Type == kind && !slices.ContainsFunc(m.Backend.Addresses, sameFamily) {
+				m.Backend.Addresses = append(m.Backend.Addresses, ip.Unmap())
 			}
 		}
 	}

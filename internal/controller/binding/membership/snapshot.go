@@ -48,12 +48,10 @@ func NewSnapshot(members []*Member) *Snapshot {
 	}
 	slices.SortStableFunc(losses, func(a, b *Member) int { return b.Since.Compare(a.Since) })
 	for i, m := range losses {
-		if i == 0 {
-			s.LastLoss = m.Since
-		} else if s.OutageStart.Sub(m.Since) > max(s.Window, m.Window) {
+		if i > 0 && s.OutageStart.Sub(m.Since) > max(s.Window, m.Window) {
 			break
 		}
-		s.OutageStart, s.Window = m.Since, max(s.Window, m.Window)
+		s.OutageStart, s.LastLoss, s.Window = m.Since, losses[0].Since, max(s.Window, m.Window)
 	}
 	return s
 }
