@@ -45,16 +45,7 @@ func (h Host) Next(old *Balancer, request *provider.Request, now time.Time) Bala
 			next.Backends = old.Backends
 		}
 	}
-	sockets := next.Sockets()
-	wanted := make([]Server, 0, len(next.Backends))
-	for i := range next.Backends {
-		servers, skipped := h.serversOf(&next.Spec, sockets, &next.Backends[i])
-		if skipped != nil {
-			next.Skipped = append(next.Skipped, *skipped)
-		}
-		wanted = append(wanted, servers...)
-	}
-	next.Servers = merge(before, wanted, now)
+	h.setServers(&next, before, now)
 	return next
 }
 

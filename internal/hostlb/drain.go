@@ -1,12 +1,11 @@
 package hostlb
 
 import (
-	"context"
+	"fmt"
 	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/klog/v2"
 )
 
 // sweepBudget is how long one tick may spend on the round of sweeps, so that no change waits long behind it.
@@ -34,28 +33,25 @@ func (b *Balancer) Deadline() time.Time {
 }
 
 // sweep visits each balancer whose deadline has come, and then goes on with the round over all of them.
-func (e *Engine[B]) sweep(ctx context.Context) {
+func (e *Engine[B]) sweep() error {
 	now := time.Now()
-	var due []string
 	for id, deadline := range e.state.deadlines {
 		if now.Before(deadline) {
 			e.state.WakeAt(deadline)
-		} else {
-			due = append(due, id)
+		} else if err := e.endDrains(e.state.all[id], now); err != nil {
+			return err
 		}
 	}
-	e.unswept = append(e.unswept, due...)
-	for visited := 0; len(e.unswept) > 0 && (visited < len(due) || time.Since(now) < sweepBudget); visited++ {
-		last := len(e.unswept) - 1
-		b, exists := e.state.all[e.unswept[last]]
-		if e.unswept = e.unswept[:last]; !exists {
+	for len(e.unswept) > 0 && time.Since(now) < sweepBudget {
+		b, exists := e.state.all[e.unswept[0]]
+		if e.unswept = e.unswept[1:]; !exists {
 			continue
 		}
 		if err := e.endDrains(b, now); err != nil {
-			klog.FromContext(ctx).Error(err, "Cannot follow a balancer's connections", "binding", klog.KRef(b.Base().Namespace, b.Base().Name))
-			return
+			return err
 		}
 	}
+	return nil
 }
 
 // endDrains has the driver cut what is overdue, and forgets the drains that are over.
@@ -75,8 +71,11 @@ func (e *Engine[B]) endDrains(snapshot B, now time.Time) error {
 		}
 	}
 	drained, err := e.driver.Sweep(snapshot, drains)
-	if err != nil || len(drained) == 0 {
-		return err
+	if err != nil {
+		return fmt.Errorf("binding %s/%s: %w", b.Namespace, b.Name, err)
+	}
+	if len(drained) == 0 {
+		return nil
 	}
 	over := sets.New(drained...)
 	b.Servers = slices.DeleteFunc(slices.Clone(b.Servers), func(s Server) bool { return s.State == Unlisted && over.Has(s) })

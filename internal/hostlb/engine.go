@@ -13,6 +13,8 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/klog/v2"
+
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -96,8 +98,11 @@ func (e *Engine[B]) tick(ctx context.Context, period time.Duration) {
 			e.unswept = slices.Collect(maps.Keys(e.state.all))
 		}
 	}
-	if e.driver.Tick(ctx) {
-		e.sweep(ctx)
+	if !e.driver.Tick(ctx) {
+		return
+	}
+	if err := e.sweep(); err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot follow a balancer's connections")
 	}
 }
 

@@ -4,35 +4,27 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"sync"
 	"time"
 )
 
 // localLifetime is how long the list of addresses is cached, so that a large balancer does not make a system call for each backend.
 const localLifetime = time.Second
 
-// localAddresses returns a function that lists the addresses of this machine's interfaces.
+// localAddresses returns a function that lists the addresses of this machine's interfaces. Only one goroutine may call it.
 func localAddresses() func() []netip.Addr {
-	var (
-		mu        sync.Mutex
-		addresses []netip.Addr
-		readAt    time.Time
-	)
+	var addresses []netip.Addr
+	var readAt time.Time
 	return func() []netip.Addr {
-		mu.Lock()
-		defer mu.Unlock()
 		if time.Since(readAt) < localLifetime {
 			return addresses
 		}
 		readAt = time.Now()
-		found, err := net.InterfaceAddrs()
-		if err != nil {
-			return addresses
-		}
-		addresses = nil
-		for _, one := range found {
-			if prefix, err := netip.ParsePrefix(one.String()); err == nil {
-				addresses = append(addresses, prefix.Addr())
+		if found, err := net.InterfaceAddrs(); err == nil {
+			addresses = nil
+			for _, one := range found {
+				if prefix, err := netip.ParsePrefix(one.String()); err == nil {
+					addresses = append(addresses, prefix.Addr())
+				}
 			}
 		}
 		return addresses

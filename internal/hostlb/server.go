@@ -61,10 +61,10 @@ func (s *Server) CutByCheck() bool {
 	return s.State == provider.BackendReady || s.State == provider.BackendNotReady
 }
 
-// serversOf returns a backend's server for each listener, or else why the backend must be skipped.
-func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Backend) ([]Server, *v1alpha1.SkippedBackend) {
-	skip := func(reason, format string, args ...any) ([]Server, *v1alpha1.SkippedBackend) {
-		return nil, &v1alpha1.SkippedBackend{Name: backend.Name, Reason: reason, Message: fmt.Sprintf(format, args...)}
+// serversOf fills in a backend's server for each listener, or returns why the backend must be skipped.
+func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Backend, servers []Server) *v1alpha1.SkippedBackend {
+	skip := func(reason, format string, args ...any) *v1alpha1.SkippedBackend {
+		return &v1alpha1.SkippedBackend{Name: backend.Name, Reason: reason, Message: fmt.Sprintf(format, args...)}
 	}
 	if len(backend.Name) > maxNameLength || !Printable(backend.Name) || backend.Weight < 0 || backend.Weight > maxWeight {
 		return skip(v1alpha1.ReasonUnsupported, "this provider takes names of up to %d printable characters, and weights up to %d", maxNameLength, maxWeight)
@@ -77,7 +77,6 @@ func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Bac
 	if !address.IsValid() || address.Zone() != "" || address.IsUnspecified() {
 		return skip(v1alpha1.ReasonUnusableAddress, "this provider cannot send to %q", address)
 	}
-	servers := make([]Server, len(spec.Listeners))
 	for i, listener := range spec.Listeners {
 		port, ok := backend.TargetPort(listener)
 		if !ok {
@@ -97,7 +96,7 @@ func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Bac
 		}
 		servers[i] = Server{ServerID: ServerID{listener.Port, backend.Name, target}, CheckPort: checkPort, State: backend.State, Weight: backend.Weight}
 	}
-	return servers, nil
+	return nil
 }
 
 // Printable reports whether text is all printable ASCII.
@@ -105,31 +104,37 @@ func Printable(text string) bool {
 	return !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' })
 }
 
-// merge returns the wanted servers, and those of before that still have to drain. A drain
-// keeps the time at which it began, so neither a repeated request nor another state prolongs it.
-func merge(before, wanted []Server, now time.Time) []Server {
-	servers := slices.Clone(before)
+// setServers gives a balancer a server for each usable backend and listener, and keeps the others of before as Unlisted.
+// A drain keeps the time at which it began, so neither a repeated request nor another state prolongs it.
+func (h Host) setServers(b *Balancer, before []Server, now time.Time) {
+	b.Servers = slices.Clone(before)
 	index := make(map[ServerID]int, len(before))
 	for i, s := range before {
 		// The first release made a second server when a check's port changed, so its
 		// state can have an ID twice. The listed one goes on, and the other finishes its drain.
-		if _, twice := index[s.ServerID]; !twice || s.State != Unlisted {
+		if s.State != Unlisted {
+			index[s.ServerID] = i
+		} else if _, twice := index[s.ServerID]; !twice {
 			index[s.ServerID] = i
 		}
-		servers[i].State, servers[i].DrainingSince = Unlisted, cmp.Or(s.DrainingSince, now)
+		b.Servers[i].State, b.Servers[i].DrainingSince = Unlisted, cmp.Or(s.DrainingSince, now)
 	}
-	for _, s := range wanted {
-		i, known := index[s.ServerID]
-		if !known {
-			i, index[s.ServerID] = len(servers), len(servers)
-			servers = append(servers, s)
+	own, wanted := b.Sockets(), make([]Server, len(b.Spec.Listeners))
+	for i := range b.Backends {
+		if skipped := h.serversOf(&b.Spec, own, &b.Backends[i], wanted); skipped != nil {
+			b.Skipped = append(b.Skipped, *skipped)
+			continue
 		}
-		if i < len(before) {
-			s.inherit(before[i], now)
+		for _, s := range wanted {
+			if j, known := index[s.ServerID]; !known {
+				index[s.ServerID] = len(b.Servers)
+				b.Servers = append(b.Servers, s)
+			} else if j < len(before) {
+				s.inherit(before[j], now)
+				b.Servers[j] = s
+			}
 		}
-		servers[i] = s
 	}
-	return servers
 }
 
 // inherit takes over from the server's last snapshot what a request does not say.

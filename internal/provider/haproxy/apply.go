@@ -22,8 +22,8 @@ func (d *driver) Apply(ctx context.Context, batch []*change) {
 	}
 	batch = slices.DeleteFunc(batch, func(c *change) bool { return d.applyDuringRebuild(ctx, c) })
 	changed := balancers{}
-	// failed says of each applied change whether HAProxy was failing when it was made.
-	failed := map[*change]bool{}
+	// applied says of each change whether HAProxy has it. If not, its outcome is that of the repair.
+	applied := map[*change]bool{}
 	for _, c := range batch {
 		d.waiting.drop(c.ID)
 		if !d.state.Prepare(c) {
@@ -42,7 +42,7 @@ func (d *driver) Apply(ctx context.Context, batch []*change) {
 			d.sync(c)
 		}
 		d.state.Commit(c)
-		changed[c.ID], failed[c] = c.Next, d.failure != nil
+		changed[c.ID], applied[c] = c.Next, d.failure == nil
 	}
 	if len(changed) == 0 {
 		return
@@ -51,11 +51,11 @@ func (d *driver) Apply(ctx context.Context, batch []*change) {
 	if errors.Is(d.failure, errRefused) {
 		d.supervise(ctx)
 	}
-	for c, neededRepair := range failed {
-		if neededRepair {
-			c.Finish(d.failure)
-		} else {
+	for c, ok := range applied {
+		if ok {
 			c.Finish(nil)
+		} else {
+			c.Finish(d.failure)
 		}
 	}
 }

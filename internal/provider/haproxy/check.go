@@ -1,6 +1,7 @@
 package haproxy
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -20,17 +21,15 @@ func (*driver) Check(spec provider.Spec) error {
 	if slices.ContainsFunc(spec.SourceRanges, func(p netip.Prefix) bool { return !p.IsValid() }) {
 		return provider.Unsupported("spec.sourceRanges: each must be a CIDR")
 	}
-	if _, err := balanceLines(&spec); err != nil {
-		return err
-	}
 	if idle := spec.IdleTimeoutSeconds; idle != nil && (*idle < 1 || *idle > maxSeconds) {
 		return provider.Unsupported("spec.IDleTimeoutSeconds: HAProxy takes from 1 to %d", maxSeconds)
 	}
 	if spec.DrainTimeout() < 0 {
 		return provider.Unsupported("spec.drainTimeoutSeconds: must not be negative")
 	}
-	_, err := newHealthCheck(spec.HealthCheck)
-	return err
+	_, balanceErr := balanceLines(&spec)
+	_, checkErr := newHealthCheck(spec.HealthCheck)
+	return cmp.Or(balanceErr, checkErr)
 }
 
 // balanceLines returns the settings that choose a backend.

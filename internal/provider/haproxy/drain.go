@@ -14,40 +14,42 @@ var noSuchServer = []string{"No such server", "No such backend"}
 
 // Connected counts the connections in old workers too.
 func (d *driver) Connected(b *balancer) ([]string, error) {
-	keys := make([]serverKey, len(b.Servers))
-	for i := range b.Servers {
-		keys[i] = b.key(&b.Servers[i])
+	idle := sets.New[serverKey]()
+	for _, s := range b.Servers {
+		idle.Insert(b.key(&s))
 	}
-	busy, err := d.busy(b, keys)
-	if err != nil {
+	if err := d.removeBusy(b, idle); err != nil {
 		return nil, fmt.Errorf("count HAProxy's connections: %w", err)
 	}
 	var names []string
-	for i, key := range keys {
-		if busy.Has(key) {
-			names = append(names, b.Servers[i].Backend)
+	for _, s := range b.Servers {
+		if !idle.Has(b.key(&s)) {
+			names = append(names, s.Backend)
 		}
 	}
 	return names, nil
 }
 
-// busy returns those of a balancer's servers that have connections in any worker.
-func (d *driver) busy(b *balancer, servers []serverKey) (sets.Set[serverKey], error) {
-	// Old workers are slow to ask, so they are asked only about the servers that are idle in the current one.
-	idle := sets.New(servers...)
+// removeBusy removes from a set of the balancer's servers those that have connections in any worker.
+func (d *driver) removeBusy(b *balancer, servers sets.Set[serverKey]) error {
 	if b.Parked == nil {
 		rows, err := d.process.stats(b, statServers)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		for _, row := range rows {
 			if row.busy {
-				idle.Delete(row.key)
+				servers.Delete(row.key)
 			}
 		}
 	}
-	err := d.oldWorkers.removeBusy(idle)
-	return sets.New(servers...).Difference(idle), err
+	// Old workers are slow to ask, so they are asked only about the servers that are left.
+	return d.oldWorkers.visit(
+		func(_ int, key serverKey) bool { return servers.Has(key) },
+		func(_ int, key serverKey, _ []string) error {
+			servers.Delete(key)
+			return nil
+		})
 }
 
 func (d *driver) Sweep(b *balancer, drains []hostlb.Drain) ([]hostlb.Server, error) {
@@ -81,33 +83,30 @@ func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb
 	if len(drains) == 0 {
 		return nil, nil
 	}
-	keys := make([]serverKey, len(drains))
-	for i := range drains {
-		keys[i] = b.key(&drains[i].Server)
+	idle, overdue := sets.New[serverKey](), sets.New[serverKey]()
+	for _, drain := range drains {
+		idle.Insert(b.key(&drain.Server))
 	}
-	busy, err := d.busy(b, keys)
-	if err != nil {
+	if err := d.removeBusy(b, idle); err != nil {
 		return nil, err
 	}
-	overdue := sets.New[serverKey]()
-	for i, drain := range drains {
-		switch key := keys[i]; {
-		case busy.Has(key) && drain.Overdue:
+	for _, drain := range drains {
+		switch key := b.key(&drain.Server); {
+		case !idle.Has(key) && drain.Overdue:
 			// The drain ends at a later sweep, once the connections are seen to be gone.
 			overdue.Insert(key)
-			err = d.process.runtime.do("shutdown sessions server "+key.String(), noSuchServer...)
-		case busy.Has(key):
+			if err := d.process.runtime.do("shutdown sessions server "+key.String(), noSuchServer...); err != nil {
+				return nil, err
+			}
+		case !idle.Has(key):
 		case drain.State != hostlb.Unlisted:
 			drained = append(drained, drain.Server)
 		default:
-			if err = d.process.remove(key); err == nil {
+			if err := d.process.remove(key); err == nil {
 				drained = append(drained, drain.Server)
-			} else if errors.Is(err, errRefused) {
-				err = nil
+			} else if !errors.Is(err, errRefused) {
+				return nil, err
 			}
-		}
-		if err != nil {
-			return nil, err
 		}
 	}
 	return drained, d.oldWorkers.cut(overdue)

@@ -67,16 +67,6 @@ func (o *oldWorkers) visit(match func(pid int, key serverKey) bool, found func(p
 	return nil
 }
 
-// removeBusy removes from a set the servers that have connections.
-func (o *oldWorkers) removeBusy(servers sets.Set[serverKey]) error {
-	return o.visit(
-		func(_ int, key serverKey) bool { return servers.Has(key) },
-		func(_ int, key serverKey, _ []string) error {
-			servers.Delete(key)
-			return nil
-		})
-}
-
 // cut ends the connections of the servers.
 func (o *oldWorkers) cut(servers sets.Set[serverKey]) error {
 	if len(servers) == 0 {

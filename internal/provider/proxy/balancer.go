@@ -43,42 +43,23 @@ func newBalancer(logger klog.Logger, slots *semaphore.Weighted) *balancer {
 // apply makes the balancer match, or fails and leaves it as it was.
 func (b *balancer) apply(desired *hostlb.Balancer) error {
 	wanted := desired.Sockets()
-	opened, err := b.open(wanted)
+	missing := slices.DeleteFunc(slices.Clone(wanted), func(s hostlb.Socket) bool { return b.sockets[s] != nil })
+	// In a move between a wildcard and a single address, the old socket must close before the new one can open.
+	displaced := b.closeSockets(func(s hostlb.Socket) bool { return slices.ContainsFunc(missing, s.Overlaps) })
+	opened, err := listen(missing)
 	if err != nil {
-		return err
+		restored, restoreErr := listen(displaced)
+		b.serve(restored)
+		return errors.Join(err, restoreErr)
 	}
-	for address := range b.sockets {
-		if !slices.Contains(wanted, address) {
-			b.closeSocket(address)
-		}
-	}
+	b.closeSockets(func(s hostlb.Socket) bool { return !slices.Contains(wanted, s) })
 	b.pool.update(desired)
 	// Accept only after the update, so that the first connection finds its backends.
 	b.serve(opened)
 	return nil
 }
 
-// open listens on all the wanted addresses that have no socket yet, or on none.
-func (b *balancer) open(wanted []hostlb.Socket) (map[hostlb.Socket]*net.TCPListener, error) {
-	missing := slices.DeleteFunc(slices.Clone(wanted), func(address hostlb.Socket) bool { return b.sockets[address] != nil })
-
-	// In a move between a wildcard and a single address, the balancer's old socket must close before the new one can open.
-	var displaced []hostlb.Socket
-	for address := range b.sockets {
-		if slices.ContainsFunc(missing, address.Overlaps) && !slices.Contains(wanted, address) {
-			b.closeSocket(address)
-			displaced = append(displaced, address)
-		}
-	}
-	opened, err := listen(missing)
-	if err != nil {
-		restored, restoreErr := listen(displaced)
-		b.serve(restored)
-		return nil, errors.Join(err, restoreErr)
-	}
-	return opened, nil
-}
-
+// listen opens all the sockets, or none.
 func listen(addresses []hostlb.Socket) (map[hostlb.Socket]*net.TCPListener, error) {
 	// relay turns keep-alives on for the connections that last.
 	config := net.ListenConfig{KeepAlive: -1}
@@ -137,16 +118,21 @@ func (b *balancer) complain(err error) {
 	b.complaints.Do(func() { b.logger.Error(err, "Could not forward a connection") })
 }
 
-func (b *balancer) closeSocket(address hostlb.Socket) {
-	_ = b.sockets[address].Close()
-	delete(b.sockets, address)
+// closeSockets closes the sockets that match, and returns them.
+func (b *balancer) closeSockets(match func(hostlb.Socket) bool) (closed []hostlb.Socket) {
+	for socket, listener := range b.sockets {
+		if match(socket) {
+			_ = listener.Close()
+			delete(b.sockets, socket)
+			closed = append(closed, socket)
+		}
+	}
+	return closed
 }
 
 // close returns once the balancer's sockets are closed and its goroutines have ended.
 func (b *balancer) close() {
-	for address := range b.sockets {
-		b.closeSocket(address)
-	}
+	b.closeSockets(func(hostlb.Socket) bool { return true })
 	b.pool.close()
 	b.goroutines.Wait()
 }

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -175,6 +176,32 @@ func TestHAProxyCheckOutlastsReloadsAndTheProvider(t *testing.T) {
 	framework.Must(t, l.Close())
 	bSick.Store(true)
 	awaitReaches(t, address, "c")
+}
+
+func TestHAProxyMovesACheckWithNoReloadAndKeepsItThroughOne(t *testing.T) {
+	t.Parallel()
+	var first, second, third atomic.Bool
+	a := sickly(t, "a", &first)
+	l, request, _ := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{Path: "/ready"}})
+	l.ensure(t, request, a)
+	checkOn := func(sick *atomic.Bool, path string) {
+		check := request.Spec.HealthCheck.DeepCopy()
+		check.HTTPGet.Port, check.HTTPGet.Path = new(intstr.FromInt32(sickly(t, "health", sick).Ports[0].Port)), path
+		request.Spec.HealthCheck = check
+		l.ensure(t, request, a)
+	}
+
+	reloads := l.Reloads(t)
+	second.Store(true)
+	checkOn(&second, "/ready")
+	awaitChecks(t, l.HAProxy, "a DOWN L7STS")
+	if got := l.Reloads(t); got != reloads {
+		t.Errorf("it reloaded %d times", got-reloads)
+	}
+
+	// Another path takes a reload, which carries the verdict over and must not carry the old port with it.
+	checkOn(&third, "/ready?again")
+	awaitChecks(t, l.HAProxy, "a UP L7OK")
 }
 
 // In a rolling restart the next backend leaves as soon as this one is Ready.
