@@ -35,7 +35,7 @@ func swap(staging, dataDir string) (string, error) {
 		return "", err
 	}
 	if err != nil {
-		return "", fmt.Errorf("%w; what the directory held is in %s", err, aside)
+		return "", fmt.Errorf("%w; the former contents of the directory are in %s", err, aside)
 	}
 	return aside, nil
 }

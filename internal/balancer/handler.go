@@ -86,7 +86,7 @@ func (h *handler) ensure(ctx context.Context, c ensureCall) (status provider.Sta
 		}
 		if _, refused := errors.AsType[*provider.RefusedError](err); refused {
 			refusal := protocol.ErrorFor(err)
-			refusal.HeldSpec = h.plane.Spec(c.ID)
+			refusal.AcceptedSpec = h.plane.Spec(c.ID)
 			return refusal
 		}
 		return err

@@ -118,7 +118,7 @@ func TestABackendWithABadAddressIsSkipped(t *testing.T) {
 func TestARefusalGivesTheSpecThatStillRuns(t *testing.T) {
 	h, _ := newTestHandler(t, t.TempDir())
 	send(t, h, protocol.PathEnsure, ensureBody)
-	if got := send(t, h, protocol.PathEnsure, strings.Replace(ensureBody, "15432", "0", 1)).HeldSpec; got == nil || got.Listeners[0].Port != 15432 {
+	if got := send(t, h, protocol.PathEnsure, strings.Replace(ensureBody, "15432", "0", 1)).AcceptedSpec; got == nil || got.Listeners[0].Port != 15432 {
 		t.Errorf("heldSpec = %+v", got)
 	}
 }

@@ -22,7 +22,7 @@ func newBackup() *cobra.Command {
 		Use:   "backup FILE",
 		Short: "Save the embedded etcd and the certificate authorities",
 		Long: `Save the embedded etcd and the certificate authorities to FILE, or with - to standard output.
-The server may be running or not. The file holds private keys: guard it like the data directory.`,
+The server may be running or not. The file contains private keys: guard it like the data directory.`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
 			if err := checkDirectory("--data-dir", dataDir); err != nil {
@@ -44,7 +44,7 @@ func newRestore() *cobra.Command {
 		Use:   "restore FILE",
 		Short: "Fill a data directory from a backup",
 		Long: `Fill a data directory from FILE, or with - from standard input. The server must be stopped.
-What the directory held is moved into a folder inside it, and not deleted.`,
+What was in the directory is moved into a folder inside it, and not deleted.`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
 			if err := checkDirectory("--data-dir", dataDir); err != nil {
@@ -65,7 +65,7 @@ What the directory held is moved into a folder inside it, and not deleted.`,
 			}
 			command.Printf("Restored %s.\n", dataDir)
 			if aside != "" {
-				command.Printf("What it held before is in %s.\n", aside)
+				command.Printf("Its former contents are in %s.\n", aside)
 			}
 			return nil
 		},

@@ -62,7 +62,7 @@ type Target struct {
 	Exchange func(context.Context, *net.TCPConn) error
 }
 
-// Prober checks one target. It holds no connection between checks, and is safe for concurrent use.
+// Prober checks one target. It keeps no connection between checks, and is safe for concurrent use.
 type Prober struct {
 	address  netip.AddrPort
 	dial     func(context.Context, netip.AddrPort) (*net.TCPConn, error)

@@ -56,8 +56,8 @@ func (s *Server) listen(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if s.config.Host != nil {
-		s.onClose(s.config.Host.LoadClientCAs(ctx, config.SecureServing, s.apiOptions.Authentication))
+	if s.config.HostCluster != nil {
+		s.onClose(s.config.HostCluster.LoadClientCAs(ctx, config.SecureServing, s.apiOptions.Authentication))
 	}
 
 	// The server's calls to itself would go through HTTPS_PROXY if it does not listen on loopback.
@@ -83,8 +83,8 @@ func (s *Server) listen(ctx context.Context) error {
 func (s *Server) buildAPIServer(context.Context) error {
 	config, completed := &s.genericConfig.Config, s.genericConfig.Complete()
 	authConfig := auth.Config{CAs: s.credentials.CAs, Replicas: s.replica.Proxy, Options: s.config.API.Authorization}
-	if s.config.Host != nil {
-		authConfig.HostCluster = s.config.Host.Reviews
+	if s.config.HostCluster != nil {
+		authConfig.HostCluster = s.config.HostCluster.Reviews
 	}
 	if err := auth.Configure(config, authConfig); err != nil {
 		return err

@@ -80,7 +80,7 @@ func (s *Server) addTasks(ctx context.Context) error {
 		s.tasks = append(s.tasks, s.store.Embedded.Maintain)
 	}
 	if s.config.InjectCABundle {
-		s.tasks = append(s.tasks, func(ctx context.Context) { s.config.Host.KeepCABundle(ctx, s.credentials.ServingCA()) })
+		s.tasks = append(s.tasks, func(ctx context.Context) { s.config.HostCluster.KeepCABundle(ctx, s.credentials.ServingCA()) })
 	}
 	return err
 }

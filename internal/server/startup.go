@@ -24,10 +24,10 @@ const (
 )
 
 func (s *Server) connectHostCluster(ctx context.Context) error {
-	if s.config.Host == nil {
+	if s.config.HostCluster == nil {
 		return nil
 	}
-	return retryAtStartup(ctx, func(ctx context.Context) error { return s.config.Host.ConfigureAdmission(ctx, s.apiOptions) })
+	return retryAtStartup(ctx, func(ctx context.Context) error { return s.config.HostCluster.ConfigureAdmission(ctx, s.apiOptions) })
 }
 
 func (s *Server) openCredentials(ctx context.Context) (err error) {
@@ -48,9 +48,9 @@ func (s *Server) claimClusterName(ctx context.Context) (err error) {
 	switch {
 	case s.config.ClusterName != "":
 		s.clusterName = s.config.ClusterName
-	case s.config.Host != nil:
+	case s.config.HostCluster != nil:
 		err = retryAtStartup(ctx, func(ctx context.Context) (err error) {
-			s.clusterName, err = s.config.Host.UID(ctx)
+			s.clusterName, err = s.config.HostCluster.UID(ctx)
 			return err
 		})
 	default:
@@ -85,8 +85,8 @@ func (s *Server) openProviders(context.Context) (err error) {
 		BalancerCAFile:        pki.CertPath(datadir.PKI(s.config.DataDir), pki.Balancer),
 		ReplicaCredentialFile: datadir.ReplicaCredential(s.config.DataDir),
 	}
-	if s.config.Host != nil {
-		env.Host = s.config.Host.Config
+	if s.config.HostCluster != nil {
+		env.HostCluster = s.config.HostCluster.Config
 	}
 	if s.providers, err = providerconfig.Open(s.config.ProviderConfigs, env); err != nil {
 		return err

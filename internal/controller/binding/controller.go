@@ -54,8 +54,8 @@ type Config struct {
 	Peers  peeringinformers.PeerEndpointInformer
 	// Bindings should drop managed fields, or each write of status sends them back.
 	Bindings peeringinformers.LBBindingInformer
-	// Host is nil for a standalone server.
-	Host *Host
+	// HostCluster is nil for a standalone server.
+	HostCluster *HostCluster
 
 	Providers    map[string]*providerconfig.Provider
 	ClusterName  string
@@ -66,8 +66,8 @@ type Config struct {
 	Leading func() bool
 }
 
-// Host is what the controller needs of a host cluster.
-type Host struct {
+// HostCluster is what the controller needs of a host cluster.
+type HostCluster struct {
 	Nodes  coreinformers.NodeInformer
 	Events record.EventRecorder
 	// Terminating tells whether a namespace is being deleted, as well as can be known before ctx ends.
@@ -129,7 +129,7 @@ func (c *Controller) addQueue(name string, p *providerconfig.Provider, allow *pr
 		caller: providerconfig.Caller{Name: name, Provider: p, Leading: c.config.Leading, Observe: c.config.Metrics.observeCall},
 		env: environment{
 			allow: allow, providers: strings.Join(slices.Sorted(maps.Keys(c.config.Providers)), ", "),
-			standalone: c.config.Host == nil, resyncPeriod: c.config.ResyncPeriod,
+			standalone: c.config.HostCluster == nil, resyncPeriod: c.config.ResyncPeriod,
 		},
 	}
 }
@@ -142,7 +142,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	running.Go(func() { worker.Run(ctx, c.reports, statusWorkers, c.report) })
 	running.Go(func() { worker.Run(ctx, c.drains, statusWorkers, c.syncDrain) })
 	for _, q := range c.queues {
-		if q.caller.Provider.Volatile {
+		if q.caller.Provider.StartsEmpty {
 			c.restoreAfterRestart(ctx, q)
 		}
 		running.Go(func() { c.runQueue(ctx, q) })

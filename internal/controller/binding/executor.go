@@ -86,7 +86,7 @@ func (c *Controller) execute(ctx context.Context, e *entry, in *input) (err erro
 	case checkNamespace:
 		ctx, cancel := context.WithTimeout(ctx, namespaceTimeout)
 		defer cancel()
-		if c.config.Host.Terminating(ctx, e.key.Namespace) {
+		if c.config.HostCluster.Terminating(ctx, e.key.Namespace) {
 			return errTerminating
 		}
 	default:
@@ -100,7 +100,7 @@ func (c *Controller) execute(ctx context.Context, e *entry, in *input) (err erro
 
 // planBackends carries out makePlan and updateHistory. If it cannot plan yet, it returns when to try again.
 func (c *Controller) planBackends(e *entry, in *input) (_ *plan.Plan, retryAt time.Time) {
-	awaitingNodes := c.config.Host != nil && !c.nodesSynced()
+	awaitingNodes := c.config.HostCluster != nil && !c.nodesSynced()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if e.binding == nil || e.binding.Generation != in.binding.Generation {

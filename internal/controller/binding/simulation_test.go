@@ -41,7 +41,7 @@ func TestSimulation(t *testing.T) {
 
 func simulate(t *testing.T, seed uint64) {
 	random, w := rand.New(rand.NewPCG(seed, 0)), newWorld(t, rand.New(rand.NewPCG(seed, 1)))
-	p := &providerconfig.Provider{Provider: w, CallTimeout: simulatedCallTimeout, Workers: 3, Volatile: seed%2 == 0}
+	p := &providerconfig.Provider{Provider: w, CallTimeout: simulatedCallTimeout, Workers: 3, StartsEmpty: seed%2 == 0}
 	c, stop := lead(w, p)
 	defer func() { stop() }()
 	for range 150 {

@@ -19,7 +19,7 @@ func (c *Controller) watch() error {
 	bindings, bindingsErr := follow(c, c.config.Bindings.Informer(), c.bindingChanged)
 	c.synced = []cache.InformerSynced{peers, bindings}
 	var nodesErr error
-	if host := c.config.Host; host != nil {
+	if host := c.config.HostCluster; host != nil {
 		// Only the bindings that need Nodes wait for them: the host cluster may be down.
 		c.nodesSynced, nodesErr = follow(c, host.Nodes.Informer(), c.nodeChanged)
 	}

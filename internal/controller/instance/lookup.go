@@ -12,8 +12,8 @@ import (
 
 // Cloud looks up the instances of one cloud account.
 type Cloud interface {
-	// Owns reports whether the ID could belong to this cloud.
-	Owns(providerID string) bool
+	// RecognizesProviderID reports whether the ID could belong to this cloud.
+	RecognizesProviderID(providerID string) bool
 	// InstanceGone reports whether the instance is stopped or does not exist. It returns
 	// errors.ErrUnsupported if the cloud cannot look up instances.
 	InstanceGone(ctx context.Context, providerID string) (bool, error)
@@ -36,7 +36,7 @@ func lookUp(ctx context.Context, clouds []Cloud, id string, last *v1alpha1.Insta
 	var failures error
 	reportedGone := false
 	for _, cloud := range clouds {
-		if !cloud.Owns(id) {
+		if !cloud.RecognizesProviderID(id) {
 			continue
 		}
 		gone, err := cloud.InstanceGone(ctx, id)

@@ -19,7 +19,7 @@ type stubCloud struct {
 	goneErr, describeErr  error
 }
 
-func (c stubCloud) Owns(string) bool { return !c.foreign }
+func (c stubCloud) RecognizesProviderID(string) bool { return !c.foreign }
 
 func (c stubCloud) InstanceGone(context.Context, string) (bool, error) {
 	if c.panics {

@@ -43,9 +43,9 @@ type Config struct {
 	Leases  *lease.Store
 	Metrics *Metrics
 
-	// Spared reports whether a binding still needs an expired peer, which must then not be deleted
-	// yet.
-	Spared func(*v1alpha1.PeerEndpoint) bool
+	// KeepsLostPeer reports whether a binding still needs an expired peer, which must
+	// then not be deleted yet.
+	KeepsLostPeer func(*v1alpha1.PeerEndpoint) bool
 	// ProbeCertificate, if set, supplies the client certificate of HTTPS probes.
 	ProbeCertificate func() *tls.Certificate
 }

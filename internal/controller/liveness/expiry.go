@@ -99,7 +99,7 @@ func (c *Controller) deleteIfDue(ctx context.Context, key cache.ObjectName, peer
 		c.queue.AddAfter(key, left)
 		return nil
 	}
-	if !released && c.config.Spared(peer) {
+	if !released && c.config.KeepsLostPeer(peer) {
 		c.queue.AddAfter(key, keptPeerRecheck)
 		return nil
 	}

@@ -39,9 +39,9 @@ const (
 
 // Config is what a Controller needs.
 type Config struct {
-	// Host is the client for the host cluster. It should have no client-side rate limit,
+	// HostCluster is the client for the host cluster. It should have no client-side rate limit,
 	// because the number of workers already limits its load.
-	Host kubernetes.Interface
+	HostCluster kubernetes.Interface
 
 	// Client must be the loopback client, since only the server may set spec.service.
 	Client   clientset.Interface
@@ -88,7 +88,7 @@ func New(config Config) (*Controller, error) {
 		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
 			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](100*time.Millisecond, 5*time.Minute),
 			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "service"}),
-		services: coreinformers.NewServiceInformer(config.Host, metav1.NamespaceAll, 0, cache.Indexers{}),
+		services: coreinformers.NewServiceInformer(config.HostCluster, metav1.NamespaceAll, 0, cache.Indexers{}),
 		needed:   make(chan struct{}),
 		states:   map[cache.ObjectName]*serviceState{},
 	}
@@ -134,7 +134,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	}
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx))
 	defer broadcaster.Shutdown()
-	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.Host.CoreV1().Events("")})
+	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.HostCluster.CoreV1().Events("")})
 	c.events = broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "peer-apiserver"})
 
 	var group sync.WaitGroup

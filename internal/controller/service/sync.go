@@ -78,7 +78,7 @@ func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 		// Deleting a balancer loses its address, so confirm with the API server first. After a
 		// change of leader, the cached Service can be older than the binding.
 		var err error
-		service, err = c.Host.CoreV1().Services(name.Namespace).Get(ctx, name.Name, metav1.GetOptions{})
+		service, err = c.HostCluster.CoreV1().Services(name.Namespace).Get(ctx, name.Name, metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
 			service = nil
 		} else if err != nil {

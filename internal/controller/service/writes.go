@@ -20,7 +20,7 @@ func (c *Controller) addFinalizer(ctx context.Context, service *corev1.Service) 
 	}
 	service = service.DeepCopy()
 	service.Finalizers = append(service.Finalizers, helpers.LoadBalancerCleanupFinalizer)
-	return c.Host.CoreV1().Services(service.Namespace).UpdateStatus(ctx, service, metav1.UpdateOptions{})
+	return c.HostCluster.CoreV1().Services(service.Namespace).UpdateStatus(ctx, service, metav1.UpdateOptions{})
 }
 
 func (c *Controller) setStatus(ctx context.Context, service *corev1.Service, status corev1.LoadBalancerStatus) error {
@@ -29,7 +29,7 @@ func (c *Controller) setStatus(ctx context.Context, service *corev1.Service, sta
 	}
 	service = service.DeepCopy()
 	service.Status.LoadBalancer = status
-	_, err := c.Host.CoreV1().Services(service.Namespace).UpdateStatus(ctx, service, metav1.UpdateOptions{})
+	_, err := c.HostCluster.CoreV1().Services(service.Namespace).UpdateStatus(ctx, service, metav1.UpdateOptions{})
 	return ignoreNotFound(err)
 }
 
@@ -45,6 +45,6 @@ func (c *Controller) clearStatusAndFinalizer(ctx context.Context, service *corev
 	if len(released.Finalizers) == len(service.Finalizers) && helpers.LoadBalancerStatusEqual(&released.Status.LoadBalancer, &service.Status.LoadBalancer) {
 		return nil
 	}
-	_, err := c.Host.CoreV1().Services(service.Namespace).UpdateStatus(ctx, released, metav1.UpdateOptions{})
+	_, err := c.HostCluster.CoreV1().Services(service.Namespace).UpdateStatus(ctx, released, metav1.UpdateOptions{})
 	return ignoreNotFound(err)
 }

@@ -41,14 +41,14 @@ type Config struct {
 	// Client is the loopback client.
 	Client clientset.Interface
 
-	// Host reaches the host cluster. Its CA and credentials are also used with
+	// HostCluster is the client configuration. Its CA and credentials are also used with
 	// each server directly.
-	Host *rest.Config
+	HostCluster *rest.Config
 }
 
 // New returns the loop for one term. It makes no request.
 func New(config Config) (*discovery.Loop, error) {
-	source, err := newSource(config.Host)
+	source, err := newSource(config.HostCluster)
 	if err != nil {
 		return nil, fmt.Errorf("kube-apiserver discovery: %w", err)
 	}

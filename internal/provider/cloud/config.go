@@ -61,7 +61,7 @@ type Cluster struct {
 	// Name is the clusterName argument of every call to the cloud.
 	Name string
 
-	// Host is the client configuration for the host cluster. It is nil for a standalone
+	// HostCluster is the client configuration for the host cluster. It is nil for a standalone
 	// server.
-	Host *rest.Config
+	HostCluster *rest.Config
 }

@@ -11,9 +11,9 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// Owns reports whether a provider ID could belong to this cloud. Do not ask about other IDs:
+// RecognizesProviderID reports whether a provider ID could belong to this cloud. Do not ask about other IDs:
 // the cloud would answer that the instance does not exist.
-func (p *Provider) Owns(providerID string) bool {
+func (p *Provider) RecognizesProviderID(providerID string) bool {
 	scheme, _, found := strings.Cut(providerID, "://")
 	return !found || scheme == p.name
 }

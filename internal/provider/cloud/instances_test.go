@@ -63,6 +63,6 @@ func TestACloudWithoutInstancesSaysSo(t *testing.T) {
 func TestAnotherCloudsIDIsNotOwned(t *testing.T) {
 	p := &Provider{name: "aws"}
 	for id, want := range map[string]bool{"aws:///us-east-1a/i-1": true, "i-1": true, "gce://p/z/n": false} {
-		expect(t, id, want, p.Owns(id))
+		expect(t, id, want, p.RecognizesProviderID(id))
 	}
 }

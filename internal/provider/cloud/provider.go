@@ -46,7 +46,7 @@ func New(config Config, cluster Cluster) (*Provider, error) {
 		return nil, errs.ToAggregate()
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	hostCluster, err := newHostCluster(cluster.Host, ctx.Done())
+	hostCluster, err := newHostCluster(cluster.HostCluster, ctx.Done())
 	if err != nil {
 		stop()
 		return nil, err

@@ -45,8 +45,8 @@ type Provider struct {
 	CallTimeout time.Duration
 	// TargetsInstances says that it sends to cloud instances, so backends need their Nodes' provider IDs.
 	TargetsInstances bool
-	// Volatile says that its balancers run in this process, and are lost when that ends.
-	Volatile bool
+	// StartsEmpty says that its balancers run in this process, and are lost when that ends.
+	StartsEmpty bool
 
 	// inFlight has the IDs of the balancers with a call under way. It is here and not
 	// in Caller because a call that ignores its deadline can outlast its term.
@@ -56,8 +56,8 @@ type Provider struct {
 // Environment is what providers need of the server.
 type Environment struct {
 	ClusterName string
-	// Host is the host cluster. It is nil for a standalone server.
-	Host *rest.Config
+	// HostCluster is nil for a standalone server.
+	HostCluster *rest.Config
 	// BalancerCAFile and ReplicaCredentialFile are the defaults of a remote provider.
 	BalancerCAFile, ReplicaCredentialFile string
 }
@@ -99,7 +99,7 @@ func open(entry Entry, env Environment) (p *Provider, err error) {
 	case entry.Proxy != nil:
 		config := *entry.Proxy
 		config.AllowedAddresses = entry.Allow.Networks()
-		p.Volatile = true
+		p.StartsEmpty = true
 		p.Provider, err = proxy.New(config)
 	case entry.HAProxy != nil:
 		config := *entry.HAProxy
@@ -113,9 +113,9 @@ func open(entry Entry, env Environment) (p *Provider, err error) {
 		p.Provider, err = remote.New(config)
 	case entry.Cloud != nil:
 		p.Workers, p.CallTimeout, p.TargetsInstances = entry.Cloud.Concurrency, cloudCallTimeout, true
-		p.Provider, err = cloud.New(*entry.Cloud, cloud.Cluster{Name: env.ClusterName, Host: env.Host})
+		p.Provider, err = cloud.New(*entry.Cloud, cloud.Cluster{Name: env.ClusterName, HostCluster: env.HostCluster})
 	default:
-		config := rest.CopyConfig(env.Host)
+		config := rest.CopyConfig(env.HostCluster)
 		config.ContentType = runtime.ContentTypeProtobuf
 		// Endpoints are deprecated, and the host cluster would say so at every write.
 		config.WarningHandler = rest.NoWarnings{}

@@ -88,14 +88,14 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 			// with the spec that it already has, so that they do not go stale.
 			after: func(ctx context.Context, err error) (backendsCurrent bool) {
 				refusal, ok := errors.AsType[*protocol.Error](err)
-				if !ok || refusal.HeldSpec == nil {
+				if !ok || refusal.AcceptedSpec == nil {
 					return true
 				}
 				if <-decided; !accepted {
 					return false
 				}
 				fallback := protocol.Ensure{Stamp: fallbackStamp, Request: request}
-				fallback.Spec, fallback.Previous = *refusal.HeldSpec, nil
+				fallback.Spec, fallback.Previous = *refusal.AcceptedSpec, nil
 				// A failure needs no retry here, because Watch retries a host that refused.
 				_, err = h.postForStatus(ctx, protocol.PathEnsure, fallback)
 				return err == nil

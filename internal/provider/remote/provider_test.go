@@ -141,7 +141,7 @@ func TestAHostThatAloneRefusesASpecStillGetsBackendUpdates(t *testing.T) {
 		if path != protocol.PathEnsure || call.Spec.Listeners[0].Port == 80 {
 			return nil
 		}
-		return &protocol.Error{Code: protocol.CodeConflict, Message: "port taken", HeldSpec: new(request(80, "").Spec)}
+		return &protocol.Error{Code: protocol.CodeConflict, Message: "port taken", AcceptedSpec: new(request(80, "").Spec)}
 	}
 	f.a.setFault(refuse)
 	f.b.setFault(refuse)

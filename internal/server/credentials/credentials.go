@@ -49,7 +49,7 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 		return nil, fmt.Errorf("CAs: %w", err)
 	}
 	if namespace, name, ok := strings.Cut(config.CASecret, "/"); ok {
-		if cas, err = config.Host.ShareCAs(ctx, cas, namespace, name); err != nil {
+		if cas, err = config.HostCluster.ShareCAs(ctx, cas, namespace, name); err != nil {
 			return nil, fmt.Errorf("--ca-secret %s: %w", config.CASecret, err)
 		}
 		// The issue command reads the CAs from the data directory, not from the Secret.

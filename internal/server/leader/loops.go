@@ -48,21 +48,21 @@ func (l *loops) add(next loop, err error) error {
 
 func (l *loops) build(ctx context.Context) error {
 	l.informers = informers.NewSharedInformerFactoryWithOptions(l.Client, 0, informers.WithTransform(trim))
-	if l.Config.Host != nil {
-		l.hostInformers = hostinformers.NewSharedInformerFactoryWithOptions(l.Config.Host.Client, 0, hostinformers.WithTransform(trim))
+	if l.Config.HostCluster != nil {
+		l.hostInformers = hostinformers.NewSharedInformerFactoryWithOptions(l.Config.HostCluster.Client, 0, hostinformers.WithTransform(trim))
 	}
-	spared := func(*v1alpha1.PeerEndpoint) bool { return false }
+	keepsLostPeer := func(*v1alpha1.PeerEndpoint) bool { return false }
 	if l.Config.ServesBindings() {
 		bindings, err := binding.New(l.bindingConfig(ctx))
 		if err := l.add(bindings, err); err != nil {
 			return err
 		}
-		spared = bindings.KeepsLostPeer
+		keepsLostPeer = bindings.KeepsLostPeer
 	}
 	return errors.Join(
 		l.add(liveness.New(liveness.Config{
 			Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(), Leases: l.Store.Leases,
-			Metrics: l.livenessMetrics, Spared: spared, ProbeCertificate: l.Config.ProbeCertificate,
+			Metrics: l.livenessMetrics, KeepsLostPeer: keepsLostPeer, ProbeCertificate: l.Config.ProbeCertificate,
 		})),
 		l.addInstances(), l.addServices(), l.addDiscovery(),
 	)
@@ -79,15 +79,15 @@ func (l *loops) bindingConfig(ctx context.Context) binding.Config {
 		Metrics:      l.bindingMetrics,
 		Leading:      l.term.Valid,
 	}
-	if l.Config.Host == nil {
+	if l.Config.HostCluster == nil {
 		return config
 	}
-	core := l.Config.Host.Client.CoreV1()
+	core := l.Config.HostCluster.Client.CoreV1()
 	// Terminating falls back on this cache when the host cluster does not answer.
 	namespaces := l.hostInformers.Core().V1().Namespaces().Lister()
 	events := record.NewBroadcaster(record.WithContext(ctx))
 	events.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: core.Events(metav1.NamespaceAll)})
-	config.Host = &binding.Host{
+	config.HostCluster = &binding.HostCluster{
 		Nodes:  l.hostInformers.Core().V1().Nodes(),
 		Events: events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "peer-apiserver"}),
 		Terminating: func(ctx context.Context, name string) bool {
@@ -112,18 +112,18 @@ func (l *loops) addInstances() error {
 	for _, cloud := range l.Providers.Clouds {
 		config.Clouds = append(config.Clouds, cloud)
 	}
-	if l.Config.Host != nil {
+	if l.Config.HostCluster != nil {
 		config.Nodes = l.hostInformers.Core().V1().Nodes()
 	}
 	return l.add(instance.New(config))
 }
 
 func (l *loops) addServices() error {
-	if l.Config.Host == nil || !l.Config.ServesBindings() {
+	if l.Config.HostCluster == nil || !l.Config.ServesBindings() {
 		return nil
 	}
 	return l.add(service.New(service.Config{
-		Host: l.Config.Host.Client, Client: l.Client, Bindings: l.informers.Peering().V1alpha1().LBBindings(),
+		HostCluster: l.Config.HostCluster.Client, Client: l.Client, Bindings: l.informers.Peering().V1alpha1().LBBindings(),
 		Class: l.Config.LoadBalancerClass, Unclassed: l.Config.HandleUnclassedServices,
 	}))
 }
@@ -132,8 +132,8 @@ func (l *loops) addDiscovery() error {
 	if l.Config.EtcdToDiscover != nil {
 		l.all = append(l.all, etcd.New(l.Client, l.Config.EtcdToDiscover))
 	}
-	if l.Config.Host != nil && l.Config.DiscoverKubeAPIServers.Enabled {
-		return l.add(kubeapiserver.New(kubeapiserver.Config{Client: l.Client, Host: l.Config.Host.Config}))
+	if l.Config.HostCluster != nil && l.Config.DiscoverKubeAPIServers.Enabled {
+		return l.add(kubeapiserver.New(kubeapiserver.Config{Client: l.Client, HostCluster: l.Config.HostCluster.Config}))
 	}
 	return nil
 }

@@ -30,8 +30,8 @@ const (
 type Config struct {
 	Options
 
-	// Host is nil when standalone.
-	Host *hostcluster.Cluster
+	// HostCluster is nil when standalone.
+	HostCluster *hostcluster.Cluster
 	// Resources are those that --runtime-config leaves enabled.
 	Resources []string
 	// AllowedPeers is the allow list of peer addresses. Nil allows all but loopback.
@@ -59,7 +59,7 @@ func (o *Options) Complete() (*Config, error) {
 	c := &Config{Options: *o}
 	var hostErr, resourcesErr, peersErr, providersErr, discoveryErr error
 	if !c.Standalone {
-		c.Host, hostErr = hostcluster.New(c.API)
+		c.HostCluster, hostErr = hostcluster.New(c.API)
 	}
 	c.Resources, resourcesErr = c.enabledResources()
 	c.AllowedPeers, peersErr = c.allowedPeers()

@@ -60,7 +60,7 @@ type LeasePolicy struct {
 	DeleteAfterReleaseSeconds *int32
 }
 
-// PeerEndpointStatus holds the evidence on a peer's liveness, and the conditions that follow from it.
+// PeerEndpointStatus has the evidence on a peer's liveness, and the conditions that follow from it.
 type PeerEndpointStatus struct {
 	ObservedGeneration int64
 	Lease              *LeaseRecord

@@ -32,9 +32,9 @@ type Error struct {
 
 	// RetryAfterSeconds is set with CodeRetry. It is the delay before the next call.
 	RetryAfterSeconds int32 `json:"retryAfterSeconds,omitempty"`
-	// HeldSpec may be set with a refusal. It is the last spec that the host accepted, which
+	// AcceptedSpec may be set with a refusal. It is the last spec that the balancer host accepted, which
 	// the balancer keeps running with.
-	HeldSpec *provider.Spec `json:"heldSpec,omitempty"`
+	AcceptedSpec *provider.Spec `json:"heldSpec,omitempty"`
 }
 
 func (e *Error) Error() string { return e.Message }

@@ -6,5 +6,5 @@
 // +k8s:defaulter-gen=TypeMeta
 // +groupName=peering.peer-apiserver.io
 
-// Package v1alpha1 holds the wire types of the peering.peer-apiserver.io API.
+// Package v1alpha1 has the wire types of the peering.peer-apiserver.io API.
 package v1alpha1

@@ -75,7 +75,7 @@ type HTTPGetAction struct {
 	// +optional
 	HTTPHeaders []HTTPHeader `json:"httpHeaders,omitempty" protobuf:"bytes,4,rep,name=httpHeaders"`
 
-	// caBundle holds the PEM certificates, at most 64 KiB, that the peer's serving
+	// caBundle is the PEM certificates, at most 64 KiB, that the peer's serving
 	// certificate must chain to. Unset skips verification. Only for HTTPS.
 	// +optional
 	CABundle []byte `json:"caBundle,omitempty" protobuf:"bytes,5,opt,name=caBundle"`
