@@ -33,7 +33,7 @@ func TestSettingsThatHAProxyCannotHonourAreNamed(t *testing.T) {
 		}},
 		{"spec.sessionAffinity", func(s *provider.Spec) { s.SessionAffinity = "Cookie" }},
 		{"spec.sourceRanges", func(s *provider.Spec) { s.SourceRanges = make([]netip.Prefix, 1) }},
-		{"spec.IDleTimeoutSeconds", func(s *provider.Spec) { s.IdleTimeoutSeconds = new(int32(maxSeconds + 1)) }},
+		{"spec.idleTimeoutSeconds", func(s *provider.Spec) { s.IdleTimeoutSeconds = new(int32(maxSeconds + 1)) }},
 		{"spec.healthCheck", func(s *provider.Spec) { s.HealthCheck = &v1alpha1.Probe{PeriodSeconds: -1} }},
 		{"httpGet.path", get(v1alpha1.HTTPGetAction{Path: "/a b"})},
 		{"httpGet.httpHeaders", get(v1alpha1.HTTPGetAction{HTTPHeaders: []v1alpha1.HTTPHeader{{Name: "X-Empty"}}})},

@@ -22,7 +22,7 @@ func (*driver) Check(spec provider.Spec) error {
 		return provider.Unsupported("spec.sourceRanges: each must be a CIDR")
 	}
 	if idle := spec.IdleTimeoutSeconds; idle != nil && (*idle < 1 || *idle > maxSeconds) {
-		return provider.Unsupported("spec.IDleTimeoutSeconds: HAProxy takes from 1 to %d", maxSeconds)
+		return provider.Unsupported("spec.idleTimeoutSeconds: HAProxy takes from 1 to %d", maxSeconds)
 	}
 	if spec.DrainTimeout() < 0 {
 		return provider.Unsupported("spec.drainTimeoutSeconds: must not be negative")
