@@ -74,7 +74,13 @@ func newWithLimit(config Config, maxConnections int64) (*Provider, error) {
 	return &Provider{hostlb.Start(ctx, state, d, tickPeriod)}, nil
 }
 
-// Delete works even if ctx has ended, as it has when a replica stops leading. It does not wait for anything slow.
+// Ensure works even if ctx has ended. If it gave up while the engine applied the change, the change
+// would not be saved, and a replica that has stopped leading could miss the balancer and go on listening.
+func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
+	return p.Engine.Ensure(context.WithoutCancel(ctx), request)
+}
+
+// Delete works even if ctx has ended, as it has when a replica stops leading.
 func (p *Provider) Delete(ctx context.Context, unwanted provider.Balancer) error {
 	return p.Engine.Delete(context.WithoutCancel(ctx), unwanted)
 }

@@ -157,11 +157,12 @@ func TestACutIsNeverMistakenForTheEndOfTheStream(t *testing.T) {
 	}
 }
 
-func TestDeleteWorksAfterItsContextHasEnded(t *testing.T) {
+func TestEnsureAndDeleteWorkAfterTheirContextHasEnded(t *testing.T) {
 	f := newFixture(t)
-	f.ensure()
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
+	_, err := f.Ensure(ended, f.request)
+	must(t, err)
 	must(t, f.Delete(ended, f.request.Balancer))
 	if _, err := f.Get(t.Context(), f.request.Balancer); !errors.Is(err, provider.ErrNotFound) {
 		t.Errorf("Get = %v", err)
