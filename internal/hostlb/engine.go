@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -50,7 +51,8 @@ type Engine[B Snapshot] struct {
 	stopped chan struct{}
 	close   func() error
 
-	// unswept is the balancers that are left in this round of sweeps. The next round is not before nextRound.
+	// A round is one call of Driver.Sweep for each balancer, spread over several ticks if there are many.
+	// unswept has the IDs that are left in this round. The next round begins no sooner than nextRound.
 	unswept   []string
 	nextRound time.Time
 }
@@ -73,6 +75,12 @@ func (e *Engine[B]) Close() error { return e.close() }
 
 func (e *Engine[B]) run(ctx context.Context, period time.Duration) {
 	defer close(e.stopped)
+	if e.state.store != nil {
+		// A Store's saves need nothing from this goroutine, so no drain or change has to wait for a failing disk.
+		var retries sync.WaitGroup
+		retries.Go(func() { wait.UntilWithContext(ctx, e.state.Files.Retry, roundPeriod) })
+		defer retries.Wait()
+	}
 	timer := time.NewTimer(0)
 	for ctx.Err() == nil {
 		timer.Reset(time.Until(e.state.wakeAt))
@@ -93,7 +101,10 @@ func (e *Engine[B]) tick(ctx context.Context, period time.Duration) {
 	e.state.wakeAt = now.Add(period)
 	if !now.Before(e.nextRound) {
 		e.nextRound = now.Add(roundPeriod)
-		e.state.Files.Retry(ctx)
+		if e.state.store == nil {
+			// A driver's own saves read the State, so they are retried on this goroutine.
+			e.state.Files.Retry(ctx)
+		}
 		if len(e.unswept) == 0 {
 			e.unswept = slices.Collect(maps.Keys(e.state.all))
 		}

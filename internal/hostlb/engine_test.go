@@ -205,6 +205,33 @@ func TestAFailedSaveIsRetriedAndThenRestored(t *testing.T) {
 	})
 }
 
+func TestAStalledDiskDelaysNoDrain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store := &Store{Dir: t.TempDir(), Files: &statefile.Tracker{}}
+		f := startEngine(t, store)
+		f.ensure(healthy("id"))
+		c := connection{"id", f.get("id").Servers[0].ServerID}
+		f.withPlane(func(d *fakeDriver) { d.open.Insert(c) })
+		f.ensure(healthy("id", unlist))
+
+		// The first try fails, and the retry stalls until the test ends.
+		tried := false
+		store.Files.Save(t.Context(), "other", func() error {
+			if tried {
+				<-t.Context().Done()
+			}
+			tried = true
+			return errors.New("the disk is failing")
+		})
+		time.Sleep(provider.DefaultDrainTimeout)
+		f.withPlane(func(d *fakeDriver) {
+			if d.open.Has(c) {
+				t.Error("the connection is open after its drain's deadline")
+			}
+		})
+	})
+}
+
 func TestACallThatCannotBeAnsweredChangesNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := startEngine(t, nil)
