@@ -25,7 +25,7 @@ const (
 
 var errClosed = errors.New("the provider is closed")
 
-// Provider is all that an Engine offers.
+// Provider is an Engine without its type parameter, for callers that can use either driver.
 type Provider interface {
 	provider.Provider
 	provider.Lister

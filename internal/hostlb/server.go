@@ -111,7 +111,7 @@ func (h Host) setServers(b *Balancer, before []Server, now time.Time) {
 	index := make(map[ServerID]int, len(before))
 	for i, s := range before {
 		// The first release made a second server when a check's port changed, so its
-		// state can have an ID twice. The listed one goes on, and the other finishes its drain.
+		// state can have an ID twice. The listed one goes on, and the other stays Unlisted.
 		if s.State != Unlisted {
 			index[s.ServerID] = i
 		} else if _, twice := index[s.ServerID]; !twice {

@@ -89,7 +89,7 @@ func (s *State[B]) Park(ctx context.Context, id string, reason error) error {
 	return s.Build(b)
 }
 
-// Build is Put for a balancer that has no snapshot yet.
+// Build has the driver make its snapshot of a balancer, and puts that in the state.
 func (s *State[B]) Build(b Balancer) error {
 	snapshot, err := s.build(b)
 	if err == nil {

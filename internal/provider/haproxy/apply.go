@@ -22,7 +22,7 @@ func (d *driver) Apply(ctx context.Context, batch []*change) {
 	}
 	batch = slices.DeleteFunc(batch, func(c *change) bool { return d.applyDuringRebuild(ctx, c) })
 	changed := balancers{}
-	// applied says of each change whether HAProxy has it. If not, its outcome is that of the repair.
+	// applied is false for a change that did not reach HAProxy. It then succeeds only if the repair below does.
 	applied := map[*change]bool{}
 	for _, c := range batch {
 		d.waiting.drop(c.ID)
@@ -37,7 +37,7 @@ func (d *driver) Apply(ctx context.Context, batch []*change) {
 		}
 		c.Next.Parked = old.Parked
 		// Traffic first, then the disk. A crash in between undoes only a change that was never acknowledged.
-		// After a timeout the rest is left to the repair, so that a silent HAProxy costs the batch only one.
+		// After one timeout, skip the commands for the other changes, or each would wait for a silent HAProxy too.
 		if !errors.Is(d.failure, os.ErrDeadlineExceeded) {
 			d.sync(c)
 		}

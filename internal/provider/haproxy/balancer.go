@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"hash/fnv"
 	"slices"
+	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 // ringSize is how many server numbers HAProxy's consistent hash tells apart.
@@ -17,6 +19,8 @@ const ringSize = 1<<20 - 1
 type balancer struct {
 	hostlb.Balancer
 	check healthCheck
+	// replaced is the result of keepReplacedServers.
+	replaced map[serverKey]serverKey
 	// encoded is its entry in the state file.
 	encoded json.RawMessage
 	// sections is its part of the configuration. static is the
@@ -30,6 +34,7 @@ type balancers map[string]*balancer
 func newBalancer(snapshot hostlb.Balancer) (*balancer, error) {
 	b := &balancer{Balancer: snapshot}
 	b.Servers = numbered(b.Servers)
+	b.replaced = b.keepReplacedServers()
 	var err error
 	if b.check, err = newHealthCheck(b.Spec.HealthCheck); err != nil {
 		return nil, err
@@ -39,6 +44,27 @@ func newBalancer(snapshot hostlb.Balancer) (*balancer, error) {
 	}
 	b.sections, b.static, err = b.render()
 	return b, err
+}
+
+// keepReplacedServers calls off the drains that the first release began by mistake. When a check's port changed,
+// it unlisted the server and added another with the same ServerID. The old one keeps its sessions for
+// as long as the new one is Ready. The result maps each such old server to the new one.
+func (b *balancer) keepReplacedServers() map[serverKey]serverKey {
+	replaced := map[serverKey]serverKey{}
+	unlisted := map[hostlb.ServerID][]*hostlb.Server{}
+	for i := range b.Servers {
+		if s := &b.Servers[i]; s.State == hostlb.Unlisted {
+			unlisted[s.ServerID] = append(unlisted[s.ServerID], s)
+		}
+	}
+	for i := range b.Servers {
+		if s := &b.Servers[i]; s.State == provider.BackendReady {
+			for _, old := range unlisted[s.ServerID] {
+				old.DrainingSince, replaced[b.key(old)] = time.Time{}, b.key(s)
+			}
+		}
+	}
+	return replaced
 }
 
 // serverName is what HAProxy lists a server's sessions under, in old workers too. It must never change

@@ -61,9 +61,10 @@ func (d *driver) Sweep(b *balancer, drains []hostlb.Drain) ([]hostlb.Server, err
 	return drained, err
 }
 
-// cutFailed ends a failed server's connections in old workers, which run no checks of their own.
+// cutFailed ends those connections to a failed backend that HAProxy does not end itself, since
+// no check runs where they are: in old workers, and on a server that the first release replaced.
 func (d *driver) cutFailed(b *balancer) error {
-	if b.Spec.HealthCheck == nil || b.Parked != nil || len(d.oldWorkers.listings) == 0 {
+	if b.Spec.HealthCheck == nil || b.Parked != nil || len(d.oldWorkers.listings)+len(b.replaced) == 0 {
 		return nil
 	}
 	live, err := d.process.servers(b)
@@ -76,7 +77,13 @@ func (d *driver) cutFailed(b *balancer) error {
 			failed.Insert(l.key)
 		}
 	}
-	return d.oldWorkers.cut(failed)
+	for old, current := range b.replaced {
+		if failed.Has(current) {
+			failed.Insert(old)
+			err = errors.Join(err, d.process.cut(old))
+		}
+	}
+	return errors.Join(err, d.oldWorkers.cut(failed))
 }
 
 func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb.Server, err error) {
@@ -95,7 +102,7 @@ func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb
 		case !idle.Has(key) && drain.Overdue:
 			// The drain ends at a later sweep, once the connections are seen to be gone.
 			overdue.Insert(key)
-			if err := d.process.runtime.do("shutdown sessions server "+key.String(), noSuchServer...); err != nil {
+			if err := d.process.cut(key); err != nil {
 				return nil, err
 			}
 		case !idle.Has(key):
@@ -110,6 +117,11 @@ func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb
 		}
 	}
 	return drained, d.oldWorkers.cut(overdue)
+}
+
+// cut ends a server's connections in the current worker.
+func (p *process) cut(key serverKey) error {
+	return p.runtime.do("shutdown sessions server "+key.String(), noSuchServer...)
 }
 
 // remove deletes a server from the current worker, which refuses while any connection lingers.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"k8s.io/apimachinery/pkg/util/intstr"
@@ -90,6 +91,29 @@ func TestBothReleasedServersOfOneBackendKeepTheirNames(t *testing.T) {
 	stored.Servers = append([]hostlb.Server{replaced}, stored.Servers...)
 	if diff := cmp.Diff(identities(stored), identities(mustBuild(t, stored, healthy(moved), epoch))); diff != "" {
 		t.Errorf("-stored +after a request:\n%s", diff)
+	}
+}
+
+func TestAServerReplacedByTheReleaseDrainsOnlyWithItsBackend(t *testing.T) {
+	moved := checkOn(intstr.FromInt32(9000))
+	stored := mustBuild(t, nil, healthy(moved), epoch).Balancer
+	replaced := mustBuild(t, nil, healthy(nil), epoch).Servers[0]
+	replaced.State, replaced.DrainingSince = hostlb.Unlisted, epoch
+	stored.Servers = append(stored.Servers, replaced)
+	b, err := newBalancer(stored)
+	if err != nil {
+		t.Fatal(err)
+	}
+	later := epoch.Add(time.Hour)
+	if again := mustBuild(t, b, healthy(moved), later); !b.Deadline().IsZero() || !again.Deadline().IsZero() {
+		t.Errorf("a Ready backend would be cut at %v, or after a request at %v", b.Deadline(), again.Deadline())
+	}
+	request := healthy(moved)
+	request.Backends[0].State = provider.BackendDraining
+	for _, s := range mustBuild(t, b, request, later).Servers {
+		if s.ServerID == replaced.ServerID && !s.DrainingSince.Equal(later) {
+			t.Errorf("the drain of %s began at %v, want %v", serverName(&s), s.DrainingSince, later)
+		}
 	}
 }
 

@@ -19,6 +19,9 @@ import (
 	"time"
 
 	"github.com/pires/go-proxyproto"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/intstr"
@@ -116,6 +119,40 @@ func TestCheckAndWeightEditsKeepSessionsAndAffinity(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestEditsOfAGRPCCheckKeepSessionsAndAffinity(t *testing.T) {
+	t.Parallel()
+	forEachHostProvider(t, "added, moved, tuned and replaced", func(t *testing.T, p hostProvider) {
+		b := newEditedBalancer(t, p, false)
+		b.request.Spec.SessionAffinity = v1alpha1.SessionAffinityClientIP
+		b.apply(t)
+		clients := b.awaitClientsOfAll(t)
+		sessions := b.openSessions(t, clients)
+
+		server := grpc.NewServer()
+		grpc_health_v1.RegisterHealthServer(server, health.NewServer())
+		t.Cleanup(server.Stop)
+		onNewPort := func(successThreshold int32) *v1alpha1.Probe {
+			port := framework.FreePort()
+			for _, backend := range b.request.Backends {
+				listener, err := net.Listen("tcp", framework.HostPort(backend.Addresses[0].String(), port))
+				framework.Must(t, err)
+				go func() { _ = server.Serve(listener) }()
+			}
+			return &v1alpha1.Probe{
+				GRPC:          &v1alpha1.GRPCAction{Port: new(intstr.FromInt(port))},
+				PeriodSeconds: 1, TimeoutSeconds: 10, FailureThreshold: 1, SuccessThreshold: successThreshold,
+			}
+		}
+		b.setCheck(peerCheck{port: secondPort})
+		for _, check := range []*v1alpha1.Probe{onNewPort(1), onNewPort(1), onNewPort(10), b.request.Spec.HealthCheck} {
+			b.request.Spec.HealthCheck = check
+			b.apply(t)
+			expectOpen(t, shortDrain+drainMargin, sessions)
+			expectSameBackends(t, clients, framework.BackendsByClient(t, b.address), func(_, _ string) bool { return false })
+		}
+	})
 }
 
 func TestABackendThatMovesIsDrainedAndThenCut(t *testing.T) {

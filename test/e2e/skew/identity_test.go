@@ -188,6 +188,32 @@ func TestSkewSessionsOutlastTheDrainTimeout(t *testing.T) {
 	}
 }
 
+// The release replaces a server whose check moves, and drains the old one. If the
+// upgrade comes during that drain, the sessions must stay until their backend fails.
+func TestSkewUpgradeCallsOffTheDrainOfAMovedCheck(t *testing.T) {
+	t.Parallel()
+	server, balancer := startWithBalancerHost(t, current)
+	addCheckedPeers(t, server)
+	address := balancer.At(addAffinityBinding(t, server, "db", ""))
+	var sessions []*framework.Session
+	// Adding a check takes a reload and moving it does not, so only the second session is in the current worker.
+	for _, port := range []string{"health", "admin"} {
+		sessions = append(sessions, framework.OpenSession(t, address))
+		patchBinding(t, server, "db", fmt.Sprintf(`{"drainTimeoutSeconds":3600,"healthCheck":{"periodSeconds":1,"tcpSocket":{"port":%q}}}`, port))
+	}
+
+	current.restartBalancer(t, balancer)
+	patchBinding(t, server, "db", fmt.Sprintf(`{"drainTimeoutSeconds":%d}`, shortDrainSeconds))
+	framework.Consistently(t, pastTheDrain, "the sessions to stay open", func() error {
+		return errors.Join(sessions[0].Check(), sessions[1].Check())
+	})
+
+	patchBinding(t, server, "db", fmt.Sprintf(`{"healthCheck":{"tcpSocket":{"port":%d}}}`, framework.FreePort()))
+	for _, session := range sessions {
+		session.AwaitCut(t)
+	}
+}
+
 // During an upgrade, a client may reach a balancer host of either version.
 func TestSkewHostsHashClientsAlike(t *testing.T) {
 	t.Parallel()
