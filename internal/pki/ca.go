@@ -89,9 +89,9 @@ func parseCA(pair KeyPair) (*CA, error) {
 	return &CA{KeyPair: pair, cert: parsed.Leaf, signer: signer}, nil
 }
 
-// renewed signs a CA that is ageing, or not valid yet, anew with the same
-// key and name, so that all that it has issued stays valid. One that an operator
-// supplied from a longer chain is left alone.
+// renewed signs a CA's certificate again if it is near expiry or not valid yet. The key and
+// name stay the same, so what the CA has issued stays valid. A CA that is not self-signed,
+// such as an operator's intermediate, is returned as it is.
 func (ca *CA) renewed(now time.Time) (*CA, error) {
 	current := !now.Before(ca.cert.NotBefore) && now.Before(renewalTime(ca.cert))
 	if current || ca.cert.CheckSignatureFrom(ca.cert) != nil {

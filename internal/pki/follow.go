@@ -14,11 +14,11 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// The Follow functions are how every program reloads a certificate file. Each fails
-// unless its files are usable at once. The function that it returns reads them again
-// at each call, so call that for each connection, not for each request. If the files
+// The Follow functions are how every program reloads a certificate file. Each reads its
+// files, and fails if they are unusable. It returns a getter that reads them again at
+// each call, so call the getter for each connection, not for each request. If the files
 // have become unusable, as between the two writes of a renewal, it returns the last
-// good value. With no path, as from a flag that is not set, there is no function and no error.
+// good value. With no path, as from a flag that is not set, the getter and the error are nil.
 //
 // What the API server's own listener uses is followed by k8s.io/apiserver's
 // dynamiccertificates, which is too large to link into the agent.
@@ -30,13 +30,16 @@ func FollowCAs(path string) (func() *x509.CertPool, error) {
 
 // FollowCertificates follows the certificates in a file, as PEM without any key that is beside them.
 func FollowCertificates(path string) (func() []byte, error) {
-	return follow(func(pems [][]byte) ([]byte, error) {
-		certs, err := certutil.ParseCertsPEM(pems[0])
-		if err != nil {
-			return nil, err
-		}
-		return certutil.EncodeCertificates(certs...)
-	}, path)
+	return follow(func(pems [][]byte) ([]byte, error) { return OnlyCertificates(pems[0]) }, path)
+}
+
+// OnlyCertificates returns the certificates in PEM data, without any key that is beside them.
+func OnlyCertificates(data []byte) ([]byte, error) {
+	certs, err := certutil.ParseCertsPEM(data)
+	if err != nil {
+		return nil, err
+	}
+	return certutil.EncodeCertificates(certs...)
 }
 
 // FollowKeyPair follows a certificate and its key, which may share a file.

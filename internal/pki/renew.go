@@ -13,7 +13,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 )
 
-// clockCheckPeriod is how soon a credential follows a clock that has been set.
+// clockCheckPeriod is how soon a credential is issued again after the system clock jumps.
 const clockCheckPeriod = 10 * time.Second
 
 // Credential is a certificate that the server issues to itself and keeps fresh.

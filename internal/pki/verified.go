@@ -22,7 +22,7 @@ type VerifiedCache[Identity any] struct {
 }
 
 // NewVerifiedCache returns a cache that forgets a chain when a certificate in it
-// expires, or after maxAge. That is how long a chain can outlive the trust in its CA.
+// expires, or after maxAge. So a chain whose CA is withdrawn is accepted for at most maxAge more.
 func NewVerifiedCache[Identity any](maxAge time.Duration, clock clock.PassiveClock) *VerifiedCache[Identity] {
 	return &VerifiedCache[Identity]{maxAge: maxAge, clock: clock, identities: cache.NewLRUExpireCacheWithClock(maxCachedChains, clock)}
 }

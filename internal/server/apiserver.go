@@ -95,7 +95,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 	}
 	leases := resources[options.PeerEndpoints+"/lease"].(registry.NamedCreater)
 
-	// A request passes these from the last to the first.
+	// Each line wraps the one before, so a request passes the last line first.
 	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
 		handler = bodylimit.WithBudget(s.replica.Proxy.WrapHandler(handler))
 		handler = heartbeat.BuildHandlerChain(handler, config, leases, s.config.API.Traces.ConfigFile != "")
@@ -116,7 +116,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 			return err
 		}
 	}
-	return s.credentials.WriteClientFiles()
+	return s.credentials.WriteClientFiles(config.SecureServing)
 }
 
 // newResources returns the storage of each enabled resource and subresource.

@@ -14,6 +14,7 @@ import (
 	genericoptions "k8s.io/apiserver/pkg/server/options"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/leader"
@@ -76,11 +77,13 @@ func (s *Server) addTasks(ctx context.Context) error {
 	})
 	// A replica that cannot serve must not register, or take the lead from one that can.
 	s.tasks = append(s.tasks, s.credentials.KeepFresh, s.replica.Proxy.Run, s.onceReady(s.replica.Register), s.onceReady(elector.Run))
+	// This waits because the listener subscribes to its certificates only when it starts.
+	s.tasks = append(s.tasks, s.onceReady(func(ctx context.Context) { s.credentials.FollowListener(ctx, s.genericConfig.SecureServing) }))
 	if s.store.Embedded != nil {
 		s.tasks = append(s.tasks, s.store.Embedded.Maintain)
 	}
 	if s.config.InjectCABundle {
-		s.tasks = append(s.tasks, func(ctx context.Context) { s.config.HostCluster.KeepCABundle(ctx, s.credentials.ServingCA()) })
+		s.tasks = append(s.tasks, func(ctx context.Context) { s.config.HostCluster.KeepCABundle(ctx, s.credentials.CAs[pki.Serving].Cert) })
 	}
 	return err
 }

@@ -35,8 +35,8 @@ type Config struct {
 
 // Configure installs authentication, authorization and admission in a server's config.
 //
-// Call it after server.Complete. That puts k8s.io/apiserver's own check of the loopback
-// token first, which yields a user that IsServer would not recognise.
+// Call it after server.Complete. Otherwise Complete would put k8s.io/apiserver's own check of the
+// loopback token ahead of this chain, and IsServer would not recognise the user that it yields.
 func Configure(server *genericapiserver.Config, config Config) error {
 	standalone, authn, options := config.HostCluster == nil, &server.Authentication, config.Options
 

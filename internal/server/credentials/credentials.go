@@ -5,12 +5,16 @@ package credentials
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
+	genericapiserver "k8s.io/apiserver/pkg/server"
+	"k8s.io/apiserver/pkg/server/dynamiccertificates"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
@@ -37,8 +41,8 @@ type Files struct {
 	issued []*pki.Credential
 	// admin is nil unless standalone.
 	admin *pki.Credential
-	// writtenCA is the ServingCA that the client files have.
-	writtenCA []byte
+	// servingCA is what clients verify the server with. WriteClientFiles sets it.
+	servingCA atomic.Pointer[[]byte]
 }
 
 // Open loads or creates the CAs, shares them through --ca-secret, and issues the server's own certificates.
@@ -65,12 +69,12 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 			Subject:  pki.Subject{Name: "admin", Client: true},
 			Lifetime: adminKubeconfigLifetime,
 			Encode: func(pair pki.KeyPair) ([]byte, error) {
-				return pki.Kubeconfig(config.LocalURL(), f.ServingCA(), pair, "")
+				return pki.Kubeconfig(config.LocalURL(), *f.servingCA.Load(), pair, "")
 			},
 		}
 		f.issued = append(f.issued, f.admin)
 	}
-	if config.ServingCertificates == nil {
+	if config.IssuesServingCertificate {
 		if err := f.issueToSelf(datadir.ServingCredential(config.DataDir), pki.Serving, pki.Subject{Name: "peer-apiserver", Hosts: config.ServingHosts()}); err != nil {
 			return nil, err
 		}
@@ -84,42 +88,63 @@ func (f *Files) issueToSelf(path string, role pki.Role, subject pki.Subject) err
 	return credential.Write()
 }
 
-// ServingCA returns the certificates with which clients verify the server.
-func (f *Files) ServingCA() []byte {
-	if f.config.ServingCertificates != nil {
-		return f.config.ServingCertificates()
-	}
-	return f.CAs[pki.Serving].Cert
-}
-
-// WriteClientFiles writes what tells clients how to reach the server: access.json and, when
-// standalone, admin.kubeconfig. Call it when the port is open, and before KeepFresh.
-func (f *Files) WriteClientFiles() error {
-	config, ca := f.config, f.ServingCA()
-	err := datadir.WriteAccess(config.DataDir, datadir.Access{URL: config.LocalURL(), CA: ca, Standalone: config.Standalone, ExternalEtcd: !config.EmbedsEtcd()})
-	if err == nil && f.admin != nil {
-		err = f.admin.Write()
-	}
-	if err == nil {
-		f.writtenCA = ca
-	}
-	return err
-}
-
-// KeepFresh renews every issued certificate, and rewrites the client files when
-// --tls-cert-file is replaced, until ctx ends.
+// KeepFresh renews every issued certificate until ctx ends.
 func (f *Files) KeepFresh(ctx context.Context) {
 	var renewals sync.WaitGroup
 	for _, credential := range f.issued {
 		renewals.Go(func() { credential.KeepFresh(ctx) })
 	}
-	wait.UntilWithContext(ctx, func(ctx context.Context) {
-		if bytes.Equal(f.ServingCA(), f.writtenCA) {
-			return
-		}
-		if err := f.WriteClientFiles(); err != nil {
-			klog.FromContext(ctx).Error(err, "Cannot give the new --tls-cert-file to admin.kubeconfig and the issue command")
-		}
-	}, servingCheckPeriod)
 	renewals.Wait()
+}
+
+// WriteClientFiles writes what tells clients how to reach the server: access.json and, when
+// standalone, admin.kubeconfig. Call it before KeepFresh. It does nothing if they are up to date.
+//
+// With --tls-cert-file, clients trust the certificate that the listener serves. That may not be
+// the one in the file, which the listener ignores until it has the matching key.
+func (f *Files) WriteClientFiles(listener *genericapiserver.SecureServingInfo) (err error) {
+	config, ca := f.config, f.CAs[pki.Serving].Cert
+	if !config.IssuesServingCertificate {
+		served, _ := listener.Cert.CurrentCertKeyContent()
+		if ca, err = pki.OnlyCertificates(served); err != nil {
+			return fmt.Errorf("--tls-cert-file: %w", err)
+		}
+	}
+	previous := f.servingCA.Swap(&ca)
+	if previous != nil && bytes.Equal(*previous, ca) {
+		return nil
+	}
+	err = datadir.WriteAccess(config.DataDir, datadir.Access{URL: config.LocalURL(), CA: ca, Standalone: config.Standalone, ExternalEtcd: !config.EmbedsEtcd()})
+	if err == nil && f.admin != nil {
+		err = f.admin.Write()
+	}
+	if err != nil {
+		f.servingCA.Store(previous) // So that the next call tries again.
+	}
+	return err
+}
+
+// FollowListener keeps the listener's certificates, and the client files, up to date until ctx ends.
+//
+// k8s.io/apiserver watches the file that a path led to. It misses a symbolic link that is
+// pointed at a new file while the old one stays, which is how certbot renews.
+func (f *Files) FollowListener(ctx context.Context, listener *genericapiserver.SecureServingInfo) {
+	pairs := []dynamiccertificates.CertKeyContentProvider{listener.Cert}
+	for _, pair := range listener.SNICerts {
+		pairs = append(pairs, pair)
+	}
+	var failing bool
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		var errs []error
+		for _, pair := range pairs {
+			if file, ok := pair.(dynamiccertificates.ControllerRunner); ok {
+				errs = append(errs, file.RunOnce(ctx))
+			}
+		}
+		err := errors.Join(append(errs, f.WriteClientFiles(listener))...)
+		if err != nil && !failing {
+			klog.FromContext(ctx).Error(err, "Cannot load a replaced serving certificate, or give it to admin.kubeconfig and the issue command")
+		}
+		failing = err != nil
+	}, servingCheckPeriod)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 
 	genericoptions "k8s.io/apiserver/pkg/server/options"
 	serverstorage "k8s.io/apiserver/pkg/server/storage"
@@ -37,14 +38,14 @@ type Config struct {
 	// AllowedPeers is the allow list of peer addresses. Nil allows all but loopback.
 	AllowedPeers    []netip.Prefix
 	ProviderConfigs *providerconfig.Configuration
+	// IssuesServingCertificate is true without --tls-cert-file.
+	IssuesServingCertificate bool
 
 	// The rest are nil unless their flags are set.
 
-	// ServingCertificates returns the certificates that are now in --tls-cert-file.
-	ServingCertificates func() []byte
 	// ProbeCertificate returns the client certificate for HTTPS probes.
 	ProbeCertificate func() *tls.Certificate
-	// EtcdCAs returns the certificates that are now in --etcd-cafile.
+	// EtcdCAs returns the certificates that are now in --etcd-cafile. It is also nil if etcd is reached without TLS.
 	EtcdCAs func() []byte
 	// EtcdCertificate returns the client certificate for etcd.
 	EtcdCertificate func() *tls.Certificate
@@ -75,27 +76,29 @@ func (o *Options) Complete() (*Config, error) {
 
 // loadCertificates reads the certificate files that flags name.
 func (c *Config) loadCertificates() error {
-	var servingErr, probeErr, etcdErr, etcdCAErr error
-	serving := c.API.SecureServing.ServerCert.CertKey
-	if _, servingErr = loadKeyPair(fileFlag{"tls-cert-file", serving.CertFile}, fileFlag{"tls-private-key-file", serving.KeyFile}); servingErr == nil {
-		c.ServingCertificates, servingErr = pki.FollowCertificates(serving.CertFile)
-	}
+	var probeErr, etcdErr, etcdCAErr error
 	c.ProbeCertificate, probeErr = loadKeyPair(fileFlag{"probe-client-cert-file", c.ProbeCertFile}, fileFlag{"probe-client-key-file", c.ProbeKeyFile})
 
-	// pkg/peerproxy loads these itself, so here they are only checked.
+	// k8s.io/apiserver and pkg/peerproxy load these themselves, so here they are only checked.
+	serving := c.API.SecureServing.ServerCert.CertKey
+	_, servingErr := loadKeyPair(fileFlag{"tls-cert-file", serving.CertFile}, fileFlag{"tls-private-key-file", serving.KeyFile})
 	_, proxyErr := loadKeyPair(fileFlag{"proxy-client-cert-file", c.PeerProxy.CertFile}, fileFlag{"proxy-client-key-file", c.PeerProxy.KeyFile},
 		fileFlag{"peer-ca-file", c.PeerProxy.CAFile})
 	_, proxyCAErr := pki.FollowCAs(c.PeerProxy.CAFile)
 
 	etcd := c.API.Etcd.StorageConfig.Transport
 	c.EtcdCertificate, etcdErr = loadKeyPair(fileFlag{"etcd-certfile", etcd.CertFile}, fileFlag{"etcd-keyfile", etcd.KeyFile})
-	c.EtcdCAs, etcdCAErr = pki.FollowCertificates(etcd.TrustedCAFile)
+	// An etcd client takes the first URL's scheme for all of them.
+	if c.EmbedsEtcd() || !strings.HasPrefix(strings.ToLower(etcd.ServerList[0]), "http://") {
+		c.EtcdCAs, etcdCAErr = pki.FollowCertificates(etcd.TrustedCAFile)
+	}
 	return errors.Join(servingErr, probeErr, proxyErr, flagError("--peer-ca-file", proxyCAErr), etcdErr, flagError("--etcd-cafile", etcdCAErr))
 }
 
 // defaultCertificates points unset certificate flags at the files that package credentials will write.
 func (c *Config) defaultCertificates() {
-	if c.ServingCertificates == nil {
+	c.IssuesServingCertificate = c.API.SecureServing.ServerCert.CertKey.CertFile == ""
+	if c.IssuesServingCertificate {
 		file := datadir.ServingCredential(c.DataDir)
 		c.API.SecureServing.ServerCert.CertKey = genericoptions.CertKey{CertFile: file, KeyFile: file}
 	}

@@ -49,3 +49,26 @@ func TestStartUpCannotChangeTheConfigThroughItsCopy(t *testing.T) {
 		t.Errorf("EmbedsEtcd is %v, and the URL is %s", config.EmbedsEtcd(), config.LocalURL())
 	}
 }
+
+func TestTheEtcdCAFileIsFollowedOnlyForTLS(t *testing.T) {
+	empty := filepath.Join(t.TempDir(), "ca.crt")
+	if err := os.WriteFile(empty, nil, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	// An etcd client takes the first URL's scheme for all of them.
+	for servers, wantRefused := range map[string]bool{
+		"http://127.0.0.1:1":                     false,
+		"HTTP://127.0.0.1:1":                     false,
+		"http://127.0.0.1:1,https://127.0.0.1:2": false,
+		"https://127.0.0.1:1,http://127.0.0.1:2": true,
+		"127.0.0.1:1":                            true,
+	} {
+		o := New()
+		o.Standalone = true
+		etcd := &o.API.Etcd.StorageConfig.Transport
+		etcd.ServerList, etcd.TrustedCAFile = strings.Split(servers, ","), empty
+		if config, err := o.Complete(); (err != nil) != wantRefused || err == nil && config.EtcdCAs != nil {
+			t.Errorf("%s: got the error %v; want the empty file refused: %t", servers, err, wantRefused)
+		}
+	}
+}

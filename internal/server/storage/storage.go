@@ -66,15 +66,14 @@ func Open(ctx context.Context, config *options.Config, backend *storagebackend.C
 		transport.ServerList = []string{s.Embedded.Endpoint()}
 		return s, nil
 	}
-	several := len(transport.ServerList) > 1
-	followCAs := config.EtcdCAs != nil && !strings.HasPrefix(transport.ServerList[0], "http://")
+	several, followCAs := len(transport.ServerList) > 1, config.EtcdCAs != nil
 	if !several && !followCAs {
 		return s, nil
 	}
-	// Both need a dialer of our own, and NewPool fails where the clients cannot have one.
+	// Both need a dialer of our own. NewPool fails where that is impossible: for a unix socket, or behind HTTPS_PROXY.
 	pool, err := etcdmembers.NewPool(transport.ServerList)
 	if err != nil {
-		klog.FromContext(ctx).Error(err, "A frozen etcd member will keep getting its share of calls, and a new --etcd-cafile will need a restart")
+		klog.FromContext(ctx).Error(err, "The server cannot dial etcd itself, so it will not avoid a frozen member or follow a replaced --etcd-cafile")
 		return s, nil
 	}
 	dial := dialDirect
