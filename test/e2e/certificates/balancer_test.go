@@ -35,7 +35,7 @@ func TestABindingSaysWhoseCertificateIsOutOfDate(t *testing.T) {
 	}{
 		{hostCert, shifted(t, goodHostCert, server.PKI("balancer-ca"), -2*year), `cannot verify the balancer host: the certificate of "lb" expired at`},
 		{pair.CertFile, shifted(t, replica, server.PKI("replica-ca"), -2*year), `this server's client certificate is not valid: the certificate of "replica.peer-apiserver.io" expired at`},
-		{hostCA, shifted(t, replicaCA, server.PKI("replica-ca"), 20*year), "check the host's clock, and the dates of its ca.crt"},
+		{hostCA, shifted(t, replicaCA, server.PKI("replica-ca"), 20*year), "check its clock, and the dates of its ca.crt"},
 	} {
 		write(hostCert, goodHostCert)
 		write(pair.CertFile, replica)
