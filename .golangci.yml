@@ -68,7 +68,7 @@ linters:
             - github.com/peer-apiserver/peer-apiserver/internal/bounds
         # These would make peer-agent, peer-balancer and kubectl-peering several times larger.
         server-libraries:
-          files: ["!$test", "!${config-path}/{test,examples,internal/command,internal/backup,internal/server,internal/controller,internal/discovery,internal/lease,internal/provider/cloud,pkg/registry,pkg/peerproxy}/**"]
+          files: ["!$test", "!${config-path}/{test,examples,pkg/app,internal/command,internal/backup,internal/server,internal/controller,internal/discovery,internal/lease,internal/provider/cloud,pkg/registry,pkg/peerproxy}/**"]
           deny:
             - pkg: k8s.io/apiserver
             - pkg: go.etcd.io
