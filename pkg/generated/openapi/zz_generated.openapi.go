@@ -263,7 +263,7 @@ func schema_pkg_apis_peering_v1alpha1_HTTPGetAction(ref common.ReferenceCallback
 					},
 					"caBundle": {
 						SchemaProps: spec.SchemaProps{
-							Description: "caBundle holds the PEM certificates, at most 64 KiB, that the peer's serving certificate must chain to. Unset skips verification. Only for HTTPS.",
+							Description: "caBundle is the PEM certificates, at most 64 KiB, that the peer's serving certificate must chain to. Unset skips verification. Only for HTTPS.",
 							Type:        []string{"string"},
 							Format:      "byte",
 						},
@@ -654,7 +654,7 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingSpec(ref common.ReferenceCallback
 					},
 					"healthCheck": {
 						SchemaProps: spec.SchemaProps{
-							Description: "healthCheck is run by the balancer itself, so it works while this server is away. A backend that fails it loses its open connections, unless it is draining.",
+							Description: "healthCheck is run by the balancer itself, so it works while peer-apiserver is down. A backend that fails it loses its open connections, unless it is draining.",
 							Ref:         ref(v1alpha1.Probe{}.OpenAPIModelName()),
 						},
 					},
@@ -674,7 +674,7 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingSpec(ref common.ReferenceCallback
 					},
 					"onLivenessLoss": {
 						SchemaProps: spec.SchemaProps{
-							Description: "onLivenessLoss says what to do when every monitored peer is lost, which is more often a fault of the monitoring than of all the peers. Defaults to KeepBackends.\n\nPossible enum values:\n - `\"KeepBackends\"` goes on sending to the peers that were lost last, and sets Degraded.\n - `\"RemoveBackends\"` leaves the balancer with no ready backend.",
+							Description: "onLivenessLoss says what to do when every peer with a lease or probe has expired or is unreachable. That is more often a fault of the monitoring than of all the peers. Defaults to KeepBackends.\n\nPossible enum values:\n - `\"KeepBackends\"` goes on sending to the peers that were lost last, and sets Degraded.\n - `\"RemoveBackends\"` leaves the balancer with no ready backend.",
 							Default:     "KeepBackends",
 							Type:        []string{"string"},
 							Format:      "",
@@ -743,7 +743,7 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingStatus(ref common.ReferenceCallba
 					},
 					"appliedSpec": {
 						SchemaProps: spec.SchemaProps{
-							Description: "appliedSpec is the last spec that the provider took. While a newer one is not Accepted, the backends keep following this one.",
+							Description: "appliedSpec is the last spec that the provider applied. While a newer one is not Accepted, the backends keep following this one.",
 							Ref:         ref(v1alpha1.LBBindingSpec{}.OpenAPIModelName()),
 						},
 					},
@@ -767,7 +767,7 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingStatus(ref common.ReferenceCallba
 					},
 					"backends": {
 						SchemaProps: spec.SchemaProps{
-							Description: "backends counts the backends that the provider holds.",
+							Description: "backends counts the balancer's backends.",
 							Ref:         ref(v1alpha1.BackendCounts{}.OpenAPIModelName()),
 						},
 					},
@@ -801,7 +801,7 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingStatus(ref common.ReferenceCallba
 							},
 						},
 						SchemaProps: spec.SchemaProps{
-							Description: "conditions holds Accepted (the provider can honour the whole spec), Programmed (it holds this generation) and Ready (programmed, with a ready backend), and Degraded and Stalled while they are true. At most 16.",
+							Description: "conditions has Accepted (the provider can honour the whole spec), Programmed (it has applied this generation) and Ready (programmed, with a ready backend), and Degraded and Stalled while they are true. At most 16.",
 							Type:        []string{"array"},
 							Items: &spec.SchemaOrArray{
 								Schema: &spec.Schema{
@@ -959,7 +959,7 @@ func schema_pkg_apis_peering_v1alpha1_PeerEndpoint(ref common.ReferenceCallback)
 	return common.OpenAPIDefinition{
 		Schema: spec.Schema{
 			SchemaProps: spec.SchemaProps{
-				Description: "PeerEndpoint is one member of a replicated service: where it listens, and how to tell that it is alive. LBBindings select peers by label and send new connections to those that are Ready. A peer is Ready when everything that it declares (lease, probe, cloud instance) agrees and it is not drained; one that declares nothing is always Ready.",
+				Description: "PeerEndpoint is one server of a replicated service: where it listens, and how to tell that it is alive. LBBindings select peers by label and send new connections to those that are Ready. A peer is Ready unless it is being drained, or its lease, probe or cloud instance shows a fault. A peer that has none of those three is not monitored, and counts as alive.",
 				Type:        []string{"object"},
 				Properties: map[string]spec.Schema{
 					"kind": {
@@ -1193,7 +1193,7 @@ func schema_pkg_apis_peering_v1alpha1_PeerEndpointStatus(ref common.ReferenceCal
 	return common.OpenAPIDefinition{
 		Schema: spec.Schema{
 			SchemaProps: spec.SchemaProps{
-				Description: "PeerEndpointStatus holds the evidence on a peer's liveness, and the conditions that follow from it.",
+				Description: "PeerEndpointStatus has the evidence on a peer's liveness, and the conditions that follow from it.",
 				Type:        []string{"object"},
 				Properties: map[string]spec.Schema{
 					"observedGeneration": {
@@ -1233,7 +1233,7 @@ func schema_pkg_apis_peering_v1alpha1_PeerEndpointStatus(ref common.ReferenceCal
 							},
 						},
 						SchemaProps: spec.SchemaProps{
-							Description: "conditions holds Ready, which the server derives on every write, and Drained while the peer is being drained. At most 16.",
+							Description: "conditions has Ready, which the server derives on every write, and Drained while the peer is being drained. At most 16.",
 							Type:        []string{"array"},
 							Items: &spec.SchemaOrArray{
 								Schema: &spec.Schema{
@@ -1483,7 +1483,7 @@ func schema_pkg_apis_peering_v1alpha1_ProbeStatus(ref common.ReferenceCallback) 
 				Properties: map[string]spec.Schema{
 					"result": {
 						SchemaProps: spec.SchemaProps{
-							Description: "result is the verdict.\n\nPossible enum values:\n - `\"Failure\"` means that the peer said no, or refused the connection.\n - `\"Success\"` means that the peer passed.\n - `\"Unreachable\"` means that no answer came in time.",
+							Description: "result is the verdict.\n\nPossible enum values:\n - `\"Failure\"` means that the peer answered with an error, or refused the connection.\n - `\"Success\"` means that the peer passed.\n - `\"Unreachable\"` means that no answer came in time.",
 							Default:     "",
 							Type:        []string{"string"},
 							Format:      "",
@@ -1499,7 +1499,7 @@ func schema_pkg_apis_peering_v1alpha1_ProbeStatus(ref common.ReferenceCallback) 
 					},
 					"previousResult": {
 						SchemaProps: spec.SchemaProps{
-							Description: "previousResult is the verdict before this one, which the server fills in. A peer that falls silent is kept in a balancer only if that was Success.\n\nPossible enum values:\n - `\"Failure\"` means that the peer said no, or refused the connection.\n - `\"Success\"` means that the peer passed.\n - `\"Unreachable\"` means that no answer came in time.",
+							Description: "previousResult is the verdict before this one, which the server fills in. onLivenessLoss keeps an Unreachable peer only if this is Success.\n\nPossible enum values:\n - `\"Failure\"` means that the peer answered with an error, or refused the connection.\n - `\"Success\"` means that the peer passed.\n - `\"Unreachable\"` means that no answer came in time.",
 							Type:        []string{"string"},
 							Format:      "",
 							Enum:        []interface{}{"Failure", "Success", "Unreachable"},

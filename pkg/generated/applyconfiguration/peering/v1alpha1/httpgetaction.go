@@ -22,7 +22,7 @@ type HTTPGetActionApplyConfiguration struct {
 	// httpHeaders are added to the request. A Host header changes what is sent, never
 	// where. At most 16.
 	HTTPHeaders []HTTPHeaderApplyConfiguration `json:"httpHeaders,omitempty"`
-	// caBundle holds the PEM certificates, at most 64 KiB, that the peer's serving
+	// caBundle is the PEM certificates, at most 64 KiB, that the peer's serving
 	// certificate must chain to. Unset skips verification. Only for HTTPS.
 	CABundle []byte `json:"caBundle,omitempty"`
 	// serverName is the name to ask for and to verify in the TLS handshake, in place

@@ -40,8 +40,8 @@ type LBBindingSpecApplyConfiguration struct {
 	// proxyProtocol starts each backend connection with a PROXY protocol version 2
 	// header that gives the client's address. Unset leaves it to the provider.
 	ProxyProtocol *bool `json:"proxyProtocol,omitempty"`
-	// healthCheck is run by the balancer itself, so it works while this server is
-	// away. A backend that fails it loses its open connections, unless it is draining.
+	// healthCheck is run by the balancer itself, so it works while peer-apiserver is
+	// down. A backend that fails it loses its open connections, unless it is draining.
 	HealthCheck *ProbeApplyConfiguration `json:"healthCheck,omitempty"`
 	// idleTimeoutSeconds closes a connection that has been silent this long, from 1
 	// to 604800 (a week). Unset leaves it to the provider: proxy and haproxy have no
@@ -51,8 +51,9 @@ type LBBindingSpecApplyConfiguration struct {
 	// longer selected, keeps its open connections: from 0 to 86400. Unset leaves it
 	// to the provider: 30 for proxy and haproxy.
 	DrainTimeoutSeconds *int32 `json:"drainTimeoutSeconds,omitempty"`
-	// onLivenessLoss says what to do when every monitored peer is lost, which is more
-	// often a fault of the monitoring than of all the peers. Defaults to KeepBackends.
+	// onLivenessLoss says what to do when every peer with a lease or probe has expired
+	// or is unreachable. That is more often a fault of the monitoring than of all the
+	// peers. Defaults to KeepBackends.
 	OnLivenessLoss *peeringv1alpha1.LivenessLossPolicy `json:"onLivenessLoss,omitempty"`
 	// deletionPolicy says what becomes of the balancer when this binding is
 	// deleted. Defaults to Delete.

@@ -17,18 +17,18 @@ type LBBindingStatusApplyConfiguration struct {
 	// loadBalancerID is the name under which the provider keeps the balancer, of at
 	// most 512 characters.
 	LoadBalancerID *string `json:"loadBalancerID,omitempty"`
-	// appliedSpec is the last spec that the provider took. While a newer one is not
+	// appliedSpec is the last spec that the provider applied. While a newer one is not
 	// Accepted, the backends keep following this one.
 	AppliedSpec *LBBindingSpecApplyConfiguration `json:"appliedSpec,omitempty"`
 	// ingress lists where clients reach the balancer. At most 64 entries.
 	Ingress []IngressApplyConfiguration `json:"ingress,omitempty"`
-	// backends counts the backends that the provider holds.
+	// backends counts the balancer's backends.
 	Backends *BackendCountsApplyConfiguration `json:"backends,omitempty"`
 	// skipped names selected peers that the balancer cannot use, and why. It shows
 	// the first 16 by name.
 	Skipped []SkippedBackendApplyConfiguration `json:"skipped,omitempty"`
-	// conditions holds Accepted (the provider can honour the whole spec), Programmed
-	// (it holds this generation) and Ready (programmed, with a ready backend), and
+	// conditions has Accepted (the provider can honour the whole spec), Programmed
+	// (it has applied this generation) and Ready (programmed, with a ready backend), and
 	// Degraded and Stalled while they are true. At most 16.
 	Conditions []v1.ConditionApplyConfiguration `json:"conditions,omitempty"`
 }

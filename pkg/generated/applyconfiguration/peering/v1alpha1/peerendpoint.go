@@ -14,11 +14,11 @@ import (
 // PeerEndpointApplyConfiguration represents a declarative configuration of the PeerEndpoint type for use
 // with apply.
 //
-// PeerEndpoint is one member of a replicated service: where it listens, and how
+// PeerEndpoint is one server of a replicated service: where it listens, and how
 // to tell that it is alive. LBBindings select peers by label and send new
-// connections to those that are Ready. A peer is Ready when everything that it
-// declares (lease, probe, cloud instance) agrees and it is not drained; one that
-// declares nothing is always Ready.
+// connections to those that are Ready. A peer is Ready unless it is being drained,
+// or its lease, probe or cloud instance shows a fault. A peer that has none of
+// those three is not monitored, and counts as alive.
 type PeerEndpointApplyConfiguration struct {
 	v1.TypeMetaApplyConfiguration `json:""`
 	// metadata is the standard object metadata. Bindings select on its labels.

@@ -9,7 +9,7 @@ import (
 // PeerEndpointStatusApplyConfiguration represents a declarative configuration of the PeerEndpointStatus type for use
 // with apply.
 //
-// PeerEndpointStatus holds the evidence on a peer's liveness, and the conditions
+// PeerEndpointStatus has the evidence on a peer's liveness, and the conditions
 // that follow from it.
 type PeerEndpointStatusApplyConfiguration struct {
 	// observedGeneration is the generation of the spec that the conditions reflect.
@@ -21,7 +21,7 @@ type PeerEndpointStatusApplyConfiguration struct {
 	Probe *ProbeStatusApplyConfiguration `json:"probe,omitempty"`
 	// instance is what the cloud provider knows of the peer's machine.
 	Instance *InstanceStatusApplyConfiguration `json:"instance,omitempty"`
-	// conditions holds Ready, which the server derives on every write, and Drained
+	// conditions has Ready, which the server derives on every write, and Drained
 	// while the peer is being drained. At most 16.
 	Conditions []v1.ConditionApplyConfiguration `json:"conditions,omitempty"`
 }

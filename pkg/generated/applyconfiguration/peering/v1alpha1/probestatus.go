@@ -17,8 +17,8 @@ type ProbeStatusApplyConfiguration struct {
 	Result *peeringv1alpha1.ProbeResult `json:"result,omitempty"`
 	// message says what went wrong, in at most 1024 characters.
 	Message *string `json:"message,omitempty"`
-	// previousResult is the verdict before this one, which the server fills in. A
-	// peer that falls silent is kept in a balancer only if that was Success.
+	// previousResult is the verdict before this one, which the server fills in.
+	// onLivenessLoss keeps an Unreachable peer only if this is Success.
 	PreviousResult *peeringv1alpha1.ProbeResult `json:"previousResult,omitempty"`
 	// lastTransitionTime is when result last changed, which the server fills in.
 	LastTransitionTime *v1.MicroTime `json:"lastTransitionTime,omitempty"`
