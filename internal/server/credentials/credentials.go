@@ -124,26 +124,26 @@ func (f *Files) WriteClientFiles(listener *genericapiserver.SecureServingInfo) (
 	return err
 }
 
-// FollowListener keeps the listener's certificates, and the client files, up to date until ctx ends.
+// FollowListener keeps the listener's certificates and client CAs, and the client files, up to date until ctx ends.
 //
 // k8s.io/apiserver watches the file that a path led to. It misses a symbolic link that is
 // pointed at a new file while the old one stays, which is how certbot renews.
 func (f *Files) FollowListener(ctx context.Context, listener *genericapiserver.SecureServingInfo) {
-	pairs := []dynamiccertificates.CertKeyContentProvider{listener.Cert}
+	sources := []dynamiccertificates.Notifier{listener.Cert, listener.ClientCA}
 	for _, pair := range listener.SNICerts {
-		pairs = append(pairs, pair)
+		sources = append(sources, pair)
 	}
 	var failing bool
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		var errs []error
-		for _, pair := range pairs {
-			if file, ok := pair.(dynamiccertificates.ControllerRunner); ok {
+		for _, source := range sources {
+			if file, ok := source.(dynamiccertificates.ControllerRunner); ok {
 				errs = append(errs, file.RunOnce(ctx))
 			}
 		}
 		err := errors.Join(append(errs, f.WriteClientFiles(listener))...)
 		if err != nil && !failing {
-			klog.FromContext(ctx).Error(err, "Cannot load a replaced serving certificate, or give it to admin.kubeconfig and the issue command")
+			klog.FromContext(ctx).Error(err, "Cannot reload the listener's certificate files, or update admin.kubeconfig and access.json from them")
 		}
 		failing = err != nil
 	}, servingCheckPeriod)

@@ -109,10 +109,14 @@ func (c *Cluster) ShareCAs(ctx context.Context, own pki.Set, namespace, name str
 	return agreed, err
 }
 
-// startedCAs hides a CA provider's Run method, so that k8s.io/apiserver does not start it a second time.
+// startedCAs is a CA provider that is running already.
 type startedCAs struct {
 	dynamiccertificates.CAContentProvider
+	dynamiccertificates.ControllerRunner
 }
+
+// Run does nothing, so that k8s.io/apiserver does not start the provider a second time.
+func (startedCAs) Run(context.Context, int) {}
 
 // LoadClientCAs starts following the CAs of the host cluster's users and front proxy, until
 // stop is called, and waits for them to load. k8s.io/apiserver would load them only after it
@@ -125,7 +129,7 @@ func (c *Cluster) LoadClientCAs(ctx context.Context, serving *genericapiserver.S
 		return stop
 	}
 	go controller.Run(running, 1)
-	serving.ClientCA = startedCAs{cas}
+	serving.ClientCA = startedCAs{cas, controller}
 
 	ctx, cancel := context.WithTimeout(ctx, clientCATimeout)
 	defer cancel()

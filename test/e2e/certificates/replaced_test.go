@@ -168,7 +168,8 @@ func TestAReplacedClientCAIsFollowed(t *testing.T) {
 	for _, file := range []string{files.CAFile, next.CAFile} {
 		framework.Must(t, os.WriteFile(file, append(read(t, file), read(t, kube.CA.File)...), 0o600))
 	}
-	server := framework.StartServer(t, framework.ServerOptions{Kube: kube, Flags: []string{"--client-ca-file=" + files.CAFile}})
+	linked := newLinkedFiles(t, files)
+	server := framework.StartServer(t, framework.ServerOptions{Kube: kube, Flags: []string{"--client-ca-file=" + linked.CAFile}})
 	clientOf := func(files tlsFiles) *rest.Config {
 		return &rest.Config{Host: server.URL(), TLSClientConfig: rest.TLSClientConfig{
 			CAFile: server.PKI("serving-ca.crt"), CertData: read(t, files.CertFile), KeyData: read(t, files.KeyFile),
@@ -178,7 +179,8 @@ func TestAReplacedClientCAIsFollowed(t *testing.T) {
 	framework.Must(t, reaches(t, oldClient))
 	expectError(t, "a client of a CA that is not trusted yet", reaches(t, newClient), "credentials")
 
-	files.replaceWith(t, next)
+	// The old file stays, so the file system gives no notice.
+	linked.pointAt(t, next)
 	server.Await(t, "the new CA to be trusted", func() error { return reaches(t, newClient) })
 	server.Await(t, "the old CA to be refused", func() error { return mentions(fmt.Sprint(reaches(t, oldClient)), "credentials") })
 }
