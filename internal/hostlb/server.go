@@ -56,8 +56,8 @@ func (s *Server) EffectiveWeight() int {
 	return int(s.Weight)
 }
 
-// CutByCheck reports whether a failed health check ends the server's connections. A drain is left to finish.
-func (s *Server) CutByCheck() bool {
+// CutsOnFailedCheck reports whether a failed health check ends the server's connections. A drain is left to finish.
+func (s *Server) CutsOnFailedCheck() bool {
 	return s.State == provider.BackendReady || s.State == provider.BackendNotReady
 }
 

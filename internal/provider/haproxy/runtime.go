@@ -116,7 +116,7 @@ func serverCommands(b *balancer, live []liveServer) []string {
 			give = append(give, checkTargetCommands(l, s)...)
 		}
 
-		switch checking := b.Spec.HealthCheck != nil && s.CutByCheck(); {
+		switch checking := b.Spec.HealthCheck != nil && s.CutsOnFailedCheck(); {
 		case checking && !l.checking:
 			give = append(give, "enable health "+key.String())
 		case !checking && l.checking:

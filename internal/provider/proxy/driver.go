@@ -3,11 +3,13 @@ package proxy
 import (
 	"cmp"
 	"context"
+	"net/netip"
 
 	"golang.org/x/sync/semaphore"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 // driver implements hostlb.Driver.
@@ -85,6 +87,16 @@ func (d *driver) Connected(desired *hostlb.Balancer) ([]string, error) {
 func (d *driver) Close() error {
 	for _, b := range d.running {
 		b.close()
+	}
+	return nil
+}
+
+// Check refuses a health check that could not run against any backend.
+func (*driver) Check(spec provider.Spec) error {
+	if spec.HealthCheck != nil {
+		if _, err := (check{spec: spec.HealthCheck, port: 1}).prober(netip.IPv6Loopback()); err != nil {
+			return provider.Unsupported("spec.healthCheck: %v", err)
+		}
 	}
 	return nil
 }

@@ -41,7 +41,7 @@ func (h *health) reset() {
 }
 
 func (s *server) cutIfFailing() {
-	if s.health.failing() && s.CutByCheck() {
+	if s.health.failing() && s.CutsOnFailedCheck() {
 		s.cut()
 	}
 }
@@ -110,15 +110,4 @@ func (c check) prober(address netip.Addr) (*probe.Prober, error) {
 		}
 	}
 	return probe.New(c.spec, target)
-}
-
-// Check refuses a health check that could not run against any backend.
-func (*driver) Check(spec provider.Spec) error {
-	if spec.HealthCheck == nil {
-		return nil
-	}
-	if _, err := (check{spec: spec.HealthCheck, port: 1}).prober(netip.IPv6Loopback()); err != nil {
-		return provider.Unsupported("spec.healthCheck: %v", err)
-	}
-	return nil
 }
