@@ -12,6 +12,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync"
@@ -88,6 +89,8 @@ type Controller struct {
 	queues map[string]*providerQueue
 	// reports has the bindings whose status may need writing, and drains the peers whose drain needs checking.
 	reports, drains worker.Queue
+	// jitter supplies input.jitter. The simulation replaces it.
+	jitter func() float64
 
 	synced      []cache.InformerSynced
 	nodesSynced cache.InformerSynced
@@ -110,6 +113,7 @@ func New(config Config) (*Controller, error) {
 		queues:      map[string]*providerQueue{},
 		reports:     worker.NewQueue("binding_status", firstWriteRetry, lastWriteRetry),
 		drains:      worker.NewQueue("drain", firstWriteRetry, lastWriteRetry),
+		jitter:      rand.Float64,
 		catalog:     membership.NewCatalog[*entry](),
 		entries:     map[cache.ObjectName]*entry{},
 		inNamespace: membership.Index[string, *entry]{},
@@ -176,7 +180,8 @@ func (c *Controller) runQueue(ctx context.Context, q *providerQueue) {
 // the binding that had it, and so receive the clients of another namespace.
 func (c *Controller) restoreAfterRestart(ctx context.Context, q *providerQueue) {
 	c.mu.Lock()
-	waiting := slices.Collect(maps.Values(c.entries))
+	// A fixed order makes every restart alike, and lets the simulation replay one.
+	waiting := slices.SortedFunc(maps.Values(c.entries), func(a, b *entry) int { return cmp.Compare(a.ref.ID, b.ref.ID) })
 	c.mu.Unlock()
 	// The timeout ends the polling, but not a call that is under way. The workers take over what is left.
 	_ = wait.PollUntilContextTimeout(ctx, catchUpRetry, restoreTimeout, true, func(context.Context) (bool, error) {

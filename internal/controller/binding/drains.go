@@ -26,6 +26,11 @@ func (c *Controller) syncDrain(ctx context.Context, name cache.ObjectName) error
 	if d == nil {
 		return nil
 	}
+	// Keep a message that is still true. A new leader briefly waits for every binding, and would otherwise name another.
+	reported := d.ReportedServing()
+	if i := slices.IndexFunc(waits, func(w drainWait) bool { return w.Serving && w.entry.key.Name == reported }); i >= 0 {
+		waits = waits[i : i+1]
+	}
 	// Balancers that are still serving have no From, so they come first and save calls to
 	// providers. A fixed order also keeps the message from changing between polls.
 	slices.SortFunc(waits, func(a, b drainWait) int {

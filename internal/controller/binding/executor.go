@@ -3,7 +3,6 @@ package binding
 import (
 	"cmp"
 	"context"
-	"math/rand/v2"
 	"reflect"
 	"slices"
 	"time"
@@ -36,7 +35,7 @@ func (c *Controller) sync(ctx context.Context, e *entry, restore bool) time.Time
 	ctx = klog.NewContext(ctx, klog.LoggerWithValues(klog.FromContext(ctx), "binding", e.key))
 
 	for in.binding != nil && ctx.Err() == nil {
-		in.now, in.jitter = time.Now(), rand.Float64()
+		in.now, in.jitter = time.Now(), c.jitter()
 		next, d := step(e.state, in)
 		if next.applied != e.state.applied || d.stuck || d.absent {
 			c.record(e, next.applied, d)

@@ -2,6 +2,7 @@ package binding
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"math/rand/v2"
 	"reflect"
@@ -28,11 +29,15 @@ const (
 	settleTime = lastRetry + 2*time.Minute
 )
 
+var seeds = flag.Uint64("seeds", 40, "how many seeds TestSimulation runs")
+
 // TestSimulation runs real Controllers, one term after another, on the fake clock of synctest,
-// which also fails the test if a goroutine is left. The seed fixes the edits and the changes of
-// leader. Which call meets which fault also depends on the scheduler, so repeat a failing seed with -count.
+// which also fails the test if a goroutine is left. The seed fixes the edits, the changes of leader and
+// the faults. Goroutines that are due at the same instant still run in any order, so replay a seed with
+//
+//	go test -run 'TestSimulation/seed=7$' -count 20
 func TestSimulation(t *testing.T) {
-	for seed := range uint64(40) {
+	for seed := range *seeds {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) { simulate(t, seed) })
 		})
@@ -40,8 +45,8 @@ func TestSimulation(t *testing.T) {
 }
 
 func simulate(t *testing.T, seed uint64) {
-	random, w := rand.New(rand.NewPCG(seed, 0)), newWorld(t, rand.New(rand.NewPCG(seed, 1)))
-	p := &providerconfig.Provider{Provider: w, CallTimeout: simulatedCallTimeout, Workers: 3, StartsEmpty: seed%2 == 0}
+	random, w := rand.New(rand.NewPCG(seed, 0)), newWorld(t, seed)
+	p := &providerconfig.Provider{Provider: w, CallTimeout: simulatedCallTimeout, StartsEmpty: seed%2 == 0}
 	c, stop := lead(w, p)
 	defer func() { stop() }()
 	for range 150 {
@@ -55,13 +60,14 @@ func simulate(t *testing.T, seed uint64) {
 			w.locked(func() { editPeer(w, random) })
 		}
 		time.Sleep([]time.Duration{time.Microsecond, 20 * time.Millisecond, time.Second, 4 * time.Second}[random.IntN(4)])
+		// What the controller has due at this instant comes before the next edit.
+		synctest.Wait()
 	}
 
-	w.locked(func() { w.faults = nil })
+	w.locked(func() { w.faulty = false })
 	time.Sleep(settleTime)
-	var stillDraining bool
 	w.locked(func() {
-		stillDraining = checkConverged(w)
+		checkConverged(w)
 		checkNoBalancerLeaked(w)
 		// Events that change nothing must cost nothing, and so must resyncs and a change of leader.
 		w.changes = nil
@@ -73,12 +79,9 @@ func simulate(t *testing.T, seed uint64) {
 		}
 	})
 	time.Sleep(3 * simulatedResync)
-	// A new leader may rightly rewrite the message of an unfinished drain, to name another binding.
-	if seed%4 < 2 && !stillDraining {
-		stop()
-		c, stop = lead(w, p)
-		time.Sleep(simulatedResync)
-	}
+	stop()
+	c, stop = lead(w, p)
+	time.Sleep(simulatedResync)
 	w.locked(func() {
 		if len(w.changes) > 0 {
 			t.Errorf("nothing changed, and yet: %q", w.changes)
@@ -111,6 +114,7 @@ func lead(w *world, p *providerconfig.Provider) (_ *Controller, stop func()) {
 	if err != nil {
 		w.t.Fatal(err)
 	}
+	c.jitter = func() float64 { return w.dice("jitter").Float64() }
 	factory.StartWithContext(ctx)
 	done := make(chan error)
 	go func() { done <- c.Run(ctx) }()
@@ -184,9 +188,8 @@ func editPeer(w *world, random *rand.Rand) {
 	store(w, peersResource, w.peers, peer)
 }
 
-// checkConverged returns whether a drain is unfinished, which only an adopted balancer may cause.
-func checkConverged(w *world) (stillDraining bool) {
-	// An adopted balancer has backends that the controller cannot drain.
+func checkConverged(w *world) {
+	// An adopted balancer has backends that the controller cannot drain, so only then may a drain be unfinished.
 	anyAdopted := false
 	for name, binding := range w.bindings {
 		status, refused := &binding.Status, binding.Spec.Algorithm != ""
@@ -207,13 +210,10 @@ func checkConverged(w *world) (stillDraining bool) {
 		}
 	}
 	for name, peer := range w.peers {
-		draining := meta.IsStatusConditionFalse(peer.Status.Conditions, v1alpha1.ConditionDrained)
-		if draining && !anyAdopted {
+		if meta.IsStatusConditionFalse(peer.Status.Conditions, v1alpha1.ConditionDrained) && !anyAdopted {
 			w.t.Errorf("not converged: %s is still draining: %+v", name, peer.Status.Conditions)
 		}
-		stillDraining = stillDraining || draining
 	}
-	return stillDraining
 }
 
 func checkNoBalancerLeaked(w *world) {

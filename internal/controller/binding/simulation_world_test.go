@@ -2,6 +2,7 @@ package binding
 
 import (
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -37,10 +38,11 @@ type object interface {
 type world struct {
 	t      *testing.T
 	client *fake.Clientset
+	seed   uint64
 
 	mu sync.Mutex
-	// faults decides which calls and writes go wrong. It is nil when none do.
-	faults *rand.Rand
+	// faulty says that some calls and writes go wrong.
+	faulty bool
 	// version is the last resourceVersion.
 	version  int
 	bindings map[string]*v1alpha1.LBBinding
@@ -52,9 +54,9 @@ type world struct {
 	changes []string
 }
 
-func newWorld(t *testing.T, faults *rand.Rand) *world {
+func newWorld(t *testing.T, seed uint64) *world {
 	w := &world{
-		t: t, client: fake.NewSimpleClientset(), faults: faults,
+		t: t, client: fake.NewSimpleClientset(), seed: seed, faulty: true,
 		bindings: map[string]*v1alpha1.LBBinding{}, peers: map[string]*v1alpha1.PeerEndpoint{},
 		balancers: map[string]provider.Request{}, retained: map[string]bool{}, calling: map[string]bool{},
 	}
@@ -71,7 +73,16 @@ func (w *world) locked(f func()) {
 	f()
 }
 
-func (w *world) oneIn(n int) bool { return w.faults != nil && w.faults.IntN(n) == 0 }
+// dice returns random numbers that depend only on the seed, the subject and the time. One shared
+// source would make a call's faults depend on which other calls the scheduler ran first.
+func (w *world) dice(subject string) *rand.Rand {
+	return rand.New(rand.NewChaCha8(sha256.Sum256(fmt.Append(nil, w.seed, subject, time.Now().UnixNano()))))
+}
+
+// oneIn decides whether a fault strikes the subject now.
+func (w *world) oneIn(n int, fault, subject string) bool {
+	return w.faulty && w.dice(fault+subject).IntN(n) == 0
+}
 
 // store writes an object, or removes it if it is deleted and has no finalizer.
 func store[T object](w *world, resource schema.GroupVersionResource, all map[string]T, o T) {
@@ -106,7 +117,7 @@ func (w *world) update(resource schema.GroupVersionResource, subresource string,
 		return err
 	case current.(object).GetResourceVersion() != written.GetResourceVersion():
 		return errConflict
-	case w.oneIn(20):
+	case w.oneIn(20, "write fails", name):
 		return apierrors.NewInternalError(errAway)
 	}
 	switch o := written.(type) {
@@ -119,7 +130,7 @@ func (w *world) update(resource schema.GroupVersionResource, subresource string,
 		store(w, resource, w.peers, o)
 		w.checkDrains()
 	}
-	if w.oneIn(20) {
+	if w.oneIn(20, "answer to write is lost", name) {
 		return apierrors.NewInternalError(errAway)
 	}
 	return nil
@@ -153,25 +164,26 @@ func (w *world) call(name string, effect func() error) (err error) {
 		if w.calling[name] {
 			w.t.Errorf("two calls at once for the balancer %s", name)
 		}
-		if w.calling[name] = true; w.oneIn(15) {
+		if w.calling[name] = true; w.oneIn(15, "hangs", name) {
 			delay = 3 * simulatedCallTimeout
-		} else if w.oneIn(3) {
+		} else if w.oneIn(3, "slow", name) {
 			delay = simulatedCallTimeout / 2
 		}
 	})
-	time.Sleep(delay)
+	// A few more microseconds keep the calls that start together from ending together.
+	time.Sleep(delay + time.Duration(w.dice(name).IntN(1e5)))
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.calling, name)
 	switch {
-	case w.oneIn(40):
+	case w.oneIn(40, "panics", name):
 		panic("nil map")
-	case w.oneIn(15):
+	case w.oneIn(15, "fails", name):
 		return errAway
-	case w.oneIn(15):
+	case w.oneIn(15, "pending", name):
 		return &provider.RetryError{After: time.Second}
 	}
-	if err = effect(); err == nil && w.oneIn(15) {
+	if err = effect(); err == nil && w.oneIn(15, "answer is lost", name) {
 		return errAway
 	}
 	return err
@@ -195,7 +207,7 @@ func (w *world) Get(_ context.Context, balancer provider.Balancer) (provider.Sta
 
 func (w *world) Ensure(_ context.Context, request provider.Request) (provider.Status, error) {
 	return provider.Status{}, w.call(request.Name, func() error {
-		if w.oneIn(15) {
+		if w.oneIn(15, "conflict", request.Name) {
 			return provider.Conflict("the port is taken")
 		}
 		if !request.Resync {

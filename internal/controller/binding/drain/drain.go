@@ -4,6 +4,7 @@
 package drain
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -22,6 +23,9 @@ import (
 // explainAfter is how long a drain lasts before its condition says what it waits
 // for. Most drains end sooner, and so cost one write.
 const explainAfter = 2 * time.Second
+
+// servingMessage is the condition's message while a binding's balancer may still send the peer new connections.
+const servingMessage = "Waiting for the binding %s to apply the drain."
 
 // Drain is the drain of one version of a peer. It is immutable.
 type Drain struct {
@@ -52,7 +56,7 @@ type Progress struct {
 // that has stopped serving the peer, it takes the peers that have open connections from connected.
 func (d *Drain) WaitingFor(binding string, p Progress, connected func() ([]string, error)) string {
 	if p.Serving {
-		return fmt.Sprintf("Waiting for the binding %s to apply the drain.", binding)
+		return fmt.Sprintf(servingMessage, binding)
 	}
 	until := p.Until.UTC().Format(time.RFC3339)
 	switch peers, err := connected(); {
@@ -62,6 +66,12 @@ func (d *Drain) WaitingFor(binding string, p Progress, connected func() ([]strin
 		return fmt.Sprintf("Waiting until %s at the latest for connections through the binding %s to end.", until, binding)
 	}
 	return ""
+}
+
+// ReportedServing returns the binding that the condition's message names as still serving the peer, or "".
+func (d *Drain) ReportedServing() (binding string) {
+	_, _ = fmt.Sscanf(d.condition.Message, servingMessage, &binding)
+	return binding
 }
 
 // Update returns the peer with the status to write, or nil if there is nothing to write. An empty
@@ -91,7 +101,7 @@ type Tracker struct {
 
 	// inherited means that the balancer had backends before this term, so stoppedAt is incomplete.
 	inherited bool
-	// spec is the applied one, or nil, and selector is its selector.
+	// spec is the one that the balancer last had, as far as is known, and selector is its selector.
 	spec     *v1alpha1.LBBindingSpec
 	selector labels.Selector
 	// storedDraining is how many backends the last leader reported as draining. If this term's
@@ -105,10 +115,11 @@ type Tracker struct {
 }
 
 // NewTracker starts from a binding's status. Set inherited if an earlier leader may have programmed the balancer.
-func NewTracker(status *v1alpha1.LBBindingStatus, inherited, reportsConnections bool) Tracker {
-	t := Tracker{stoppedAt: map[string]time.Time{}, inherited: inherited}
-	t.setSpec(status.AppliedSpec)
-	// A provider that reports connections needs no stored start: it ends them by its own clock.
+func NewTracker(binding *v1alpha1.LBBinding, inherited, reportsConnections bool) Tracker {
+	t, status := Tracker{stoppedAt: map[string]time.Time{}, inherited: inherited}, &binding.Status
+	// The last leader may have applied the binding's spec, and been lost before it wrote status.
+	t.setSpec(cmp.Or(status.AppliedSpec, &binding.Spec))
+	// A provider that reports connections cuts them by its own clock, so its drains are not resumed: they end when it reports none.
 	if status.Backends != nil && !reportsConnections {
 		t.storedDraining = status.Backends.Draining
 	}
@@ -172,17 +183,16 @@ func (t *Tracker) Absent() { *t = Tracker{stoppedAt: map[string]time.Time{}, att
 // ProgressOf returns how far the balancer is with a drain.
 func (t *Tracker) ProgressOf(d *Drain) Progress {
 	since, tracked := t.stoppedAt[d.peer.Name]
-	overNodes := t.spec != nil && t.spec.NodeSelector != nil
 	switch {
 	case tracked && since.IsZero():
 		return Progress{Serving: true}
 	case tracked:
 		return Progress{From: since, Until: since.Add(t.timeout)}
-	case !t.inherited || overNodes && len(t.stoppedAt) == 0:
+	case !t.inherited || t.spec.NodeSelector != nil && len(t.stoppedAt) == 0:
 		return Progress{}
 	}
 	// The balancer may have been sending to the peer before this term.
-	selected := t.spec != nil && !overNodes && t.selector.Matches(labels.Set(d.peer.Labels))
+	selected := t.spec.NodeSelector == nil && t.selector.Matches(labels.Set(d.peer.Labels))
 	if t.firstApplied.IsZero() {
 		return Progress{Serving: selected || !t.attempted}
 	}

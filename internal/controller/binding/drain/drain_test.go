@@ -35,7 +35,7 @@ func TestProgressOfADrain(t *testing.T) {
 		k.Applied(&plan.Applied{Plan: &plan.Plan{Source: spec, Backends: backends}}, at(when))
 	}
 	inherit := func(k *Tracker, draining int32, reportsConnections bool) {
-		*k = NewTracker(&v1alpha1.LBBindingStatus{AppliedSpec: spec, Backends: &v1alpha1.BackendCounts{Draining: draining}}, true, reportsConnections)
+		*k = NewTracker(&v1alpha1.LBBinding{Status: v1alpha1.LBBindingStatus{AppliedSpec: spec, Backends: &v1alpha1.BackendCounts{Draining: draining}}}, true, reportsConnections)
 	}
 	// The drain timeout is 30 s.
 	for name, test := range map[string]struct {
@@ -60,10 +60,10 @@ func TestProgressOfADrain(t *testing.T) {
 		"deleted":                    {func(k *Tracker) { inherit(k, 0, false); apply(k, in, 1); k.Absent() }, true, Progress{}},
 		"a Node of the same name":    {func(k *Tracker) { k.Sending([]provider.Backend{{Name: "p", Node: true, State: provider.BackendReady}}) }, true, Progress{}},
 		"an inherited balancer over Nodes": {func(k *Tracker) {
-			*k = NewTracker(&v1alpha1.LBBindingStatus{AppliedSpec: &v1alpha1.LBBindingSpec{NodeSelector: spec.PeerSelector}}, true, false)
+			*k = NewTracker(&v1alpha1.LBBinding{Status: v1alpha1.LBBindingStatus{AppliedSpec: &v1alpha1.LBBindingSpec{NodeSelector: spec.PeerSelector}}}, true, false)
 		}, true, Progress{}},
 	} {
-		k := NewTracker(&v1alpha1.LBBindingStatus{}, false, false)
+		k := NewTracker(&v1alpha1.LBBinding{}, false, false)
 		test.history(&k)
 		if got := k.ProgressOf(draining(test.selected, "")); got != test.want {
 			t.Errorf("%s: got %+v, want %+v", name, got, test.want)
