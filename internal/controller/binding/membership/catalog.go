@@ -211,7 +211,10 @@ func (c *Catalog[User]) Snapshot(g *Group[User]) *Snapshot {
 	}
 	g.current = NewSnapshot(slices.Collect(maps.Values(g.members)))
 	for i, m := range g.current.Members {
-		if node := c.members[cache.NewObjectName(NodeScope, m.Backend.NodeName)]; node != nil && m.NeedsNode() {
+		if !m.NeedsNode() {
+			continue
+		}
+		if node := c.members[cache.NewObjectName(NodeScope, m.Backend.NodeName)]; node != nil {
 			g.current.Backends[i].ProviderID = node.Backend.ProviderID
 		}
 	}
