@@ -8,6 +8,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/dump"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
@@ -93,7 +94,10 @@ func (f *fixture) sync() string {
 	var was decision
 	for {
 		var d decision
-		f.state, d = step(f.state, in)
+		old, before := f.state, dump.ForHash([]any{f.state, in})
+		if f.state, d = step(old, in); dump.ForHash([]any{old, in}) != before {
+			trace = append(trace, "step changed its arguments")
+		}
 		if d.absent && !was.absent {
 			trace = append(trace, "absent")
 		} else if d.stuck && !d.absent && !was.stuck {
