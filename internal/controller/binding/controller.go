@@ -175,9 +175,9 @@ func (c *Controller) runQueue(ctx context.Context, q *providerQueue) {
 	})
 }
 
-// restoreAfterRestart gives a provider that starts empty the balancers that it had, before
-// its workers start. Otherwise a binding that was refused a listener could take it from
-// the binding that had it, and so receive the clients of another namespace.
+// restoreAfterRestart sends every applied spec to a provider that loses its balancers in a
+// restart, before its workers start. Otherwise a binding that was refused a listener could take
+// it from the binding that had it, and so receive the clients of another namespace.
 func (c *Controller) restoreAfterRestart(ctx context.Context, q *providerQueue) {
 	c.mu.Lock()
 	// A fixed order makes every restart alike, and lets the simulation replay one.

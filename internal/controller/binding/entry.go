@@ -39,7 +39,7 @@ type entry struct {
 	history *plan.History
 	// changedAt is when the oldest change of members that is in no plan yet was seen.
 	changedAt time.Time
-	// resync is input.resync for the next sync.
+	// resync makes the next sync call Ensure, even during a backoff or with an unchanged plan.
 	resync bool
 	// outcome is nil until there is something to report.
 	outcome *outcome

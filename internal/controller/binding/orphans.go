@@ -17,7 +17,7 @@ func (c *Controller) reportOrphans(ctx context.Context, q *providerQueue) {
 	logger := klog.FromContext(ctx).WithValues("provider", q.caller.Name)
 	reported := sets.New[provider.Ref]()
 	wait.JitterUntilWithContext(ctx, func(ctx context.Context) {
-		// Take the owners both before and after, since bindings come and go while the provider lists.
+		// Note the owners both before and after listing, since bindings come and go while the provider lists.
 		owners := c.balancerOwners()
 		listed, err := q.caller.List(ctx)
 		if err != nil {
@@ -41,8 +41,8 @@ func (c *Controller) reportOrphans(ctx context.Context, q *providerQueue) {
 	}, c.config.ResyncPeriod, 0.1, true)
 }
 
-// stray is where a balancer was listed, and the provider that its binding names. owner
-// is empty, as is the name unconfigured, if the balancer has no binding.
+// stray is where a balancer was listed, and the provider that its binding names. owner is
+// the constant unconfigured (empty) if it has no binding, or if that names an unknown provider.
 type stray struct{ place, owner string }
 
 // strayBalancers groups the balancers that a provider listed, and that no binding of that provider owns.

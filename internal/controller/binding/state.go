@@ -32,7 +32,7 @@ type state struct {
 	// spec is the binding's spec at generation. A new generation resets the refusal and the failure.
 	generation int64
 	spec       *v1alpha1.LBBindingSpec
-	// refusal is why spec is not accepted, and refusalRetry says when to offer it again.
+	// refusal is why spec is not accepted, and refusalRetry says when to try it again.
 	refusal      *provider.RefusedError
 	refusalRetry backoff
 	// failure is the error of the last call, and retry says when the provider may be called again.

@@ -59,7 +59,8 @@ type decision struct {
 	outcome *outcome
 	// wake, unless it is zero, is when to sync again.
 	wake time.Time
-	// stuck and absent are passed on to drain.Tracker's methods of those names.
+	// stuck says that no plan may be applied for a long time, and absent that the binding has no
+	// balancer. Both let drains stop waiting for it: see drain.Tracker's methods of those names.
 	stuck, absent bool
 }
 
@@ -82,6 +83,7 @@ func step(s state, in *input) (state, decision) {
 }
 
 // after has, for each call, the function that takes its result and decides what follows.
+// The first step of a sync follows no call.
 var after = map[providerconfig.Verb]func(*state, *input) decision{
 	"":                    (*state).start,
 	providerconfig.Check:  (*state).afterCheck,
@@ -97,7 +99,7 @@ var after = map[providerconfig.Verb]func(*state, *input) decision{
 
 func (s *state) start(in *input) decision {
 	if s.spec == nil || s.generation != in.binding.Generation {
-		// An edit may be the cure, so it ends every backoff. Deletion raises the generation too.
+		// An edit may fix whatever failed, so it ends every backoff. Deletion raises the generation too.
 		s.generation, s.spec = in.binding.Generation, &in.binding.Spec
 		s.refusal, s.refusalRetry, s.failure, s.retry = nil, backoff{}, nil, backoff{}
 	}
@@ -160,7 +162,7 @@ func (s *state) useAppliedSpec(in *input) decision {
 	return s.askForPlan(in, s.appliedSpec)
 }
 
-// finish ends a sync with its result. It wakes at the earliest of wake, the next offer of a refused spec and the next resync.
+// finish ends a sync with its result. The next sync is at the earliest of wake, the next try of a refused spec and the next resync.
 func (s *state) finish(in *input, err error, wake time.Time) decision {
 	if s.failure = err; err != nil {
 		// Nothing can run before the retry backoff ends, so ignore earlier wake-up times.
@@ -174,11 +176,11 @@ func (s *state) finish(in *input, err error, wake time.Time) decision {
 // postpone ends a sync that cannot go on before until.
 func (s *state) postpone(in *input, until time.Time) decision {
 	if s.refusal != nil && !s.usingApplied {
-		// The refusal stands until the spec can be offered again.
+		// The refused spec cannot be tried again yet, so its refusal stands.
 		s.refusalRetry.until = until
 		return s.useAppliedSpec(in)
 	}
-	// An overdue offer or resync has to wait too, so only later ones count.
+	// A resync or a retry of a refused spec that is overdue has to wait too, so only future ones set the wake-up time.
 	d := decision{wake: earliest(time.Time{}, until, earliest(in.now, s.refusalRetry.until, s.resyncAt))}
 	if in.now.Before(s.retry.until) {
 		d.wake = s.retry.until

@@ -134,14 +134,15 @@ func (s *state) accept(in *input, status provider.Status) decision {
 	return s.endAttempt(in, nil)
 }
 
-// endAttempt takes the provider's answer to a plan.
+// endAttempt ends an attempt to apply a plan, which failed unless err is nil. If the provider
+// refused the binding's spec, the sync goes on with the applied spec.
 func (s *state) endAttempt(in *input, err error) decision {
 	switch {
 	case in.restore:
 		// The first ordinary sync tries again if need be, and reports.
 		return decision{}
 	case s.usingApplied:
-		// The refusal of the binding's spec stands. A refusal of the applied one is a failure.
+		// The binding's spec stays refused. If the provider refuses the applied spec too, that counts as a failure.
 	case isRefusal(err):
 		s.failure, s.retry = nil, backoff{}
 		return s.refuse(in, err)

@@ -23,7 +23,7 @@ func (s *state) startDeletion(in *input) decision {
 		return decision{wake: s.retry.until}
 	case s.deleted || s.spec.DeletionPolicy == v1alpha1.DeletionPolicyRetain || s.env.allow == nil && s.appliedSpec == nil:
 		// The provider is not told of a retained balancer, so what it remembers of one stays in memory.
-		return s.release()
+		return s.finishDeletion()
 	case s.env.allow == nil:
 		s.refusal = unknownProvider("the balancer cannot be removed, because this server has no provider named " + s.spec.Provider +
 			"; add it to --provider-config, or set spec.deletionPolicy to Retain to leave the balancer behind")
@@ -43,7 +43,8 @@ func (s *state) startDeletion(in *input) decision {
 	return d
 }
 
-// callDelete reports a slow deletion as under way, unless status shows the last attempt's error, which says more.
+// callDelete asks for a Delete. If that is slow, status says that deletion is under way,
+// unless it shows the last attempt's error, which is more useful.
 func (s *state) callDelete(spec *v1alpha1.LBBindingSpec) decision {
 	d := s.callWithSpec(providerconfig.Delete, spec)
 	if s.failure == nil {
@@ -53,7 +54,7 @@ func (s *state) callDelete(spec *v1alpha1.LBBindingSpec) decision {
 }
 
 func (s *state) afterDelete(in *input) decision {
-	// A spec that is refused, and was never applied, has made nothing.
+	// Ignore the refusal of a spec that was never applied: no balancer was created from it.
 	if in.err != nil && (s.usingApplied || !isRefusal(in.err)) {
 		return s.finish(in, in.err, time.Time{})
 	}
@@ -61,11 +62,11 @@ func (s *state) afterDelete(in *input) decision {
 		s.usingApplied = false
 		return s.callDelete(s.spec)
 	}
-	return s.release()
+	return s.finishDeletion()
 }
 
-// release lets the binding go.
-func (s *state) release() decision {
+// finishDeletion removes the finalizer, once the balancer is deleted or retained.
+func (s *state) finishDeletion() decision {
 	s.deleted = true
 	return ask(removeFinalizer)
 }

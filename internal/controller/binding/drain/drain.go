@@ -119,7 +119,7 @@ func NewTracker(binding *v1alpha1.LBBinding, inherited, reportsConnections bool)
 	t, status := Tracker{stoppedAt: map[string]time.Time{}, inherited: inherited}, &binding.Status
 	// The last leader may have applied the binding's spec, and been lost before it wrote status.
 	t.setSpec(cmp.Or(status.AppliedSpec, &binding.Spec))
-	// A provider that reports connections cuts them by its own clock, so its drains are not resumed: they end when it reports none.
+	// A provider that reports connections needs no resumed timeout: it cuts them by its own clock, and then reports none.
 	if status.Backends != nil && !reportsConnections {
 		t.storedDraining = status.Backends.Draining
 	}
