@@ -46,7 +46,7 @@ func (p *pool) forward(client *net.TCPConn, port uint16) error {
 			break
 		}
 		var backend *net.TCPConn
-		if backend, err = dial(ctx, spec, s.Target, client); err == nil {
+		if backend, err = dial(ctx, spec, s.dialAddress, client); err == nil {
 			relay(ctx, client, backend, time.Duration(ptr.Deref(spec.IdleTimeoutSeconds, 0))*time.Second)
 			p.release(s)
 			return nil

@@ -23,7 +23,7 @@ type pool struct {
 	spec   atomic.Pointer[provider.Spec]
 	checks sync.WaitGroup
 
-	// mu guards what follows, and every field of the servers.
+	// mu guards what follows, and the servers.
 	mu      sync.Mutex
 	servers map[hostlb.ServerID]*server
 	// ready has, by listener port, the servers that are Ready and have a weight.
@@ -35,6 +35,8 @@ type pool struct {
 // server is the engine's latest snapshot of a server, and the proxy's own state for it.
 type server struct {
 	hostlb.Server
+	// dialAddress is a copy of Target that is never written again, so connections read it without the lock.
+	dialAddress netip.AddrPort
 	// weight is 0 if it gets no new connections.
 	weight int
 	// credit decides the next turn of the round robin.
@@ -63,7 +65,7 @@ func (p *pool) update(desired *hostlb.Balancer) {
 	for _, next := range desired.Servers {
 		s := p.servers[next.ServerID]
 		if s == nil {
-			s = &server{Server: next}
+			s = &server{Server: next, dialAddress: next.Target}
 			p.servers[next.ServerID] = s
 		}
 		if s.Weight != next.Weight {
