@@ -38,8 +38,8 @@ const (
 	defaultProviderWorkers = 32
 	// statusWorkers is how many bindings, and how many peers, have their status written at once.
 	statusWorkers = 16
-	// firstWriteRetry and lastWriteRetry bound the backoff after a failed write of status.
-	firstWriteRetry, lastWriteRetry = 20 * time.Millisecond, 5 * time.Second
+	// minWriteRetryDelay and maxWriteRetryDelay bound the backoff after a failed write of status.
+	minWriteRetryDelay, maxWriteRetryDelay = 20 * time.Millisecond, 5 * time.Second
 	// writeTimeout bounds one request to this server's own API.
 	writeTimeout = 15 * time.Second
 	// restoreTimeout bounds how long bindings that wait for Nodes delay the others after a restart.
@@ -111,8 +111,8 @@ func New(config Config) (*Controller, error) {
 	c := &Controller{
 		config:      config,
 		queues:      map[string]*providerQueue{},
-		reports:     worker.NewQueue("binding_status", firstWriteRetry, lastWriteRetry),
-		drains:      worker.NewQueue("drain", firstWriteRetry, lastWriteRetry),
+		reports:     worker.NewQueue("binding_status", minWriteRetryDelay, maxWriteRetryDelay),
+		drains:      worker.NewQueue("drain", minWriteRetryDelay, maxWriteRetryDelay),
 		jitter:      rand.Float64,
 		catalog:     membership.NewCatalog[*entry](),
 		entries:     map[cache.ObjectName]*entry{},
@@ -129,7 +129,7 @@ func New(config Config) (*Controller, error) {
 
 func (c *Controller) addQueue(name string, p *providerconfig.Provider, allow *providerconfig.Allow) {
 	c.queues[name] = &providerQueue{
-		Queue:  worker.NewQueue("binding/"+name, firstRetry, lastRetry),
+		Queue:  worker.NewQueue("binding/"+name, minRetryDelay, maxRetryDelay),
 		caller: providerconfig.Caller{Name: name, Provider: p, Leading: c.config.Leading, Observe: c.config.Metrics.observeCall},
 		env: environment{
 			allow: allow, providers: strings.Join(slices.Sorted(maps.Keys(c.config.Providers)), ", "),

@@ -71,7 +71,7 @@ func (unreachable) Ensure(context.Context, provider.Request) (provider.Status, e
 func TestADrainWaitsForABalancerThatTheLastLeaderNeverReported(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := worldWithDrain(t)
-		// The last leader wrote its claim and called Ensure, but was lost before it wrote status.appliedSpec.
+		// The last leader recorded ownership and called Ensure, but was lost before it wrote status.appliedSpec.
 		binding := newBinding("web")
 		binding.Status.Backends = &v1alpha1.BackendCounts{}
 		store(w, bindingsResource, w.bindings, binding)

@@ -52,7 +52,7 @@ func (c *Controller) newEntry(key cache.ObjectName, binding *v1alpha1.LBBinding)
 	_, reportsConnections := q.caller.Provider.Provider.(provider.ConnectionReporter)
 	e := &entry{
 		key: key, ref: ref, queue: q, state: newState(&q.env, ref, binding),
-		tracker: drain.NewTracker(binding, claimed(binding), reportsConnections),
+		tracker: drain.NewTracker(binding, ensureAttempted(binding), reportsConnections),
 	}
 	if binding.Status.AppliedSpec != nil {
 		e.appliedGroup = c.switchGroup(e, nil, binding.Status.AppliedSpec)

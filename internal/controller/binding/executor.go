@@ -37,7 +37,7 @@ func (c *Controller) sync(ctx context.Context, e *entry, restore bool) time.Time
 	for in.binding != nil && ctx.Err() == nil {
 		in.now, in.jitter = time.Now(), c.jitter()
 		next, d := step(e.state, in)
-		if next.applied != e.state.applied || d.stuck || d.absent {
+		if next.applied != e.state.applied || d.cannotApply || d.noBalancer {
 			c.record(e, next.applied, d)
 		}
 		e.state = next
@@ -80,7 +80,7 @@ func (c *Controller) execute(ctx context.Context, e *entry, in *input) (err erro
 			// This needs no lock, and takes long for a large group.
 			in.plan = in.plan.For(in.last.Source, e.queue.caller.Provider.TargetsInstances)
 		}
-	case claim, removeFinalizer:
+	case recordOwnership, removeFinalizer:
 		return c.updateBinding(ctx, e, in.last.Verb)
 	case checkNamespace:
 		ctx, cancel := context.WithTimeout(ctx, namespaceTimeout)
@@ -116,7 +116,7 @@ func (c *Controller) planBackends(e *entry, in *input) (_ *plan.Plan, retryAt ti
 	}
 	if awaitingNodes && (spec.NodeSelector != nil ||
 		e.queue.caller.Provider.TargetsInstances && slices.ContainsFunc(c.catalog.Snapshot(g).Members, (*membership.Member).NeedsNode)) {
-		e.tracker.Stuck()
+		e.tracker.CannotApply()
 		return nil, in.now.Add(catchUpRetry)
 	}
 	p := c.chooseBackends(e, g, in.now)
@@ -135,10 +135,10 @@ func (c *Controller) planBackends(e *entry, in *input) (_ *plan.Plan, retryAt ti
 func (c *Controller) record(e *entry, applied *plan.Applied, d decision) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if d.absent {
-		e.tracker.Absent()
-	} else if d.stuck {
-		e.tracker.Stuck()
+	if d.noBalancer {
+		e.tracker.NoBalancer()
+	} else if d.cannotApply {
+		e.tracker.CannotApply()
 	}
 	was := e.state.applied
 	if applied == was || e.binding == nil {
@@ -158,7 +158,7 @@ func (c *Controller) record(e *entry, applied *plan.Applied, d decision) {
 	}
 }
 
-// updateBinding carries out claim or removeFinalizer, on the latest version of the binding.
+// updateBinding carries out recordOwnership or removeFinalizer, on the latest version of the binding.
 func (c *Controller) updateBinding(ctx context.Context, e *entry, verb providerconfig.Verb) error {
 	c.mu.Lock()
 	binding := e.binding.DeepCopy()
@@ -169,7 +169,7 @@ func (c *Controller) updateBinding(ctx context.Context, e *entry, verb providerc
 	case verb == removeFinalizer:
 		binding.Finalizers = slices.DeleteFunc(binding.Finalizers, func(name string) bool { return name == v1alpha1.FinalizerLoadBalancer })
 		return write(ctx, c, "Cannot remove the finalizer", client.Update, binding)
-	case !claimed(binding):
+	case !ensureAttempted(binding):
 		binding.Status.Backends = &v1alpha1.BackendCounts{}
 		return write(ctx, c, "Cannot write status, which must come before the balancer is created", client.UpdateStatus, binding)
 	}

@@ -26,7 +26,7 @@ const (
 	simulatedCallTimeout = 2 * time.Second
 	simulatedResync      = time.Minute
 	// settleTime outlasts the longest backoff, and then a drain timeout.
-	settleTime = lastRetry + 2*time.Minute
+	settleTime = maxRetryDelay + 2*time.Minute
 )
 
 var seeds = flag.Uint64("seeds", 40, "how many seeds TestSimulation runs")

@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	firstRetry = 500 * time.Millisecond
-	lastRetry  = 300 * time.Second
+	minRetryDelay = 500 * time.Millisecond
+	maxRetryDelay = 300 * time.Second
 )
 
 // environment is what step knows of the server. It is the same for all bindings of one provider.
@@ -69,14 +69,14 @@ func newState(env *environment, ref provider.Ref, binding *v1alpha1.LBBinding) s
 	s := state{env: env, ref: ref, appliedSpec: binding.Status.AppliedSpec}
 	if !degradedSince(binding, v1alpha1.ReasonAdopted).IsZero() {
 		s.adoption = adoptionPending
-	} else if claimed(binding) {
+	} else if ensureAttempted(binding) {
 		s.adoption = adoptionOver
 	}
 	return s
 }
 
-// claimed tells whether some leader has called Ensure for the binding, or was about to.
-func claimed(binding *v1alpha1.LBBinding) bool {
+// ensureAttempted tells whether some leader has called Ensure for the binding, or was about to.
+func ensureAttempted(binding *v1alpha1.LBBinding) bool {
 	return binding.Status.AppliedSpec != nil || binding.Status.Backends != nil
 }
 
@@ -88,13 +88,13 @@ type backoff struct {
 	until    time.Time
 }
 
-// fail starts the next wait. jitter, from 0 to 1, only shortens it, so that lastRetry is a true bound.
+// fail starts the next wait. jitter, from 0 to 1, only shortens it, so that maxRetryDelay is a true bound.
 func (b *backoff) fail(err error, now time.Time, jitter float64) {
 	if retry, ok := errors.AsType[*provider.RetryError](err); ok && retry.After > 0 {
 		b.until = now.Add(retry.After)
 		return
 	}
-	b.until = now.Add(scale(min(firstRetry<<min(b.failures, 16), lastRetry), 1-jitter/5))
+	b.until = now.Add(scale(min(minRetryDelay<<min(b.failures, 16), maxRetryDelay), 1-jitter/5))
 	b.failures++
 }
 

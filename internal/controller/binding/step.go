@@ -19,9 +19,9 @@ const (
 	makePlan providerconfig.Verb = "plan"
 	// updateHistory is makePlan during a backoff. It yields no plan, but lets plan.History see losses as they happen.
 	updateHistory providerconfig.Verb = "history"
-	// claim writes empty backend counts to status before the first Ensure. If this leader is lost before
+	// recordOwnership writes empty backend counts to status before the first Ensure. If this leader is lost before
 	// it reports the result, they tell the next one that the balancer is the binding's own, and not adopted.
-	claim providerconfig.Verb = "claim"
+	recordOwnership providerconfig.Verb = "ownership"
 	// checkNamespace fails with errTerminating if the binding's namespace is being deleted.
 	checkNamespace  providerconfig.Verb = "namespace"
 	removeFinalizer providerconfig.Verb = "finalizer"
@@ -59,26 +59,26 @@ type decision struct {
 	outcome *outcome
 	// wake, unless it is zero, is when to sync again.
 	wake time.Time
-	// stuck says that no plan may be applied for a long time, and absent that the binding has no
+	// cannotApply says that no plan may be applied for a long time, and noBalancer that the binding has no
 	// balancer. Both let drains stop waiting for it: see drain.Tracker's methods of those names.
-	stuck, absent bool
+	cannotApply, noBalancer bool
 }
 
 // step decides what to do next for a binding. It is pure: it takes no lock, does no I/O
 // and reads no clock. A sync is a series of steps, each given the result of the call
 // that the one before asked for. A new binding goes through
 //
-//	Check, makePlan, Get (if no backend is Ready), claim, Ensure
+//	Check, makePlan, Get (if no backend is Ready), recordOwnership, Ensure
 //
 // and a change of peers through makePlan and Ensure alone.
 func step(s state, in *input) (state, decision) {
 	if errors.Is(in.err, providerconfig.ErrNotLeader) {
-		s.retry.until = in.now.Add(firstRetry)
+		s.retry.until = in.now.Add(minRetryDelay)
 		return s, decision{wake: s.retry.until}
 	}
 	d := after[in.last.Verb](&s, in)
-	d.stuck = s.env.allow == nil || deleting(in.binding) || in.last.Verb == providerconfig.Ensure && in.err != nil
-	d.absent = s.deleted || d.call.Verb == "" && s.refusal != nil && s.appliedSpec == nil
+	d.cannotApply = s.env.allow == nil || deleting(in.binding) || in.last.Verb == providerconfig.Ensure && in.err != nil
+	d.noBalancer = s.deleted || d.call.Verb == "" && s.refusal != nil && s.appliedSpec == nil
 	return s, d
 }
 
@@ -90,7 +90,7 @@ var after = map[providerconfig.Verb]func(*state, *input) decision{
 	makePlan:              (*state).afterPlan,
 	updateHistory:         (*state).afterPlan,
 	providerconfig.Get:    (*state).afterGet,
-	claim:                 (*state).afterClaim,
+	recordOwnership:       (*state).afterRecordOwnership,
 	checkNamespace:        (*state).afterCheckNamespace,
 	providerconfig.Ensure: (*state).afterEnsure,
 	providerconfig.Delete: (*state).afterDelete,

@@ -40,9 +40,9 @@ func (s *state) afterPlan(in *input) decision {
 	case s.adoption == adoptionUnknown && !ready:
 		return s.callWithSpec(providerconfig.Get, in.plan.Source)
 	case s.adoption == adoptionUnknown && !in.plan.Backends[0].Node:
-		// Nodes need no claim: they always count as Ready, so the next leader will not call
+		// Nodes need no record of ownership: they always count as Ready, so the next leader will not call
 		// Get either. That saves a write for each LoadBalancer Service.
-		return ask(claim)
+		return ask(recordOwnership)
 	case ready:
 		s.adoption = adoptionOver
 	}
@@ -52,7 +52,7 @@ func (s *state) afterPlan(in *input) decision {
 func (s *state) afterGet(in *input) decision {
 	switch {
 	case errors.Is(in.err, provider.ErrNotFound):
-		return ask(claim)
+		return ask(recordOwnership)
 	case in.err != nil:
 		return s.endAttempt(in, in.err)
 	}
@@ -60,8 +60,8 @@ func (s *state) afterGet(in *input) decision {
 	return s.apply(in)
 }
 
-// afterClaim reports no failure in status, because the provider is not at fault.
-func (s *state) afterClaim(in *input) decision {
+// afterRecordOwnership reports no failure in status, because the provider is not at fault.
+func (s *state) afterRecordOwnership(in *input) decision {
 	if in.err != nil {
 		return s.postpone(in, retryWriteAt(in))
 	}

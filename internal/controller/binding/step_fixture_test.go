@@ -98,12 +98,12 @@ func (f *fixture) sync() string {
 		if f.state, d = step(old, in); dump.ForHash([]any{old, in}) != before {
 			trace = append(trace, "step changed its arguments")
 		}
-		if d.absent && !was.absent {
+		if d.noBalancer && !was.noBalancer {
 			trace = append(trace, "absent")
-		} else if d.stuck && !d.absent && !was.stuck {
+		} else if d.cannotApply && !d.noBalancer && !was.cannotApply {
 			trace = append(trace, "stuck")
 		}
-		if was.stuck, was.absent = was.stuck || d.stuck, d.absent; d.call.Verb == "" {
+		if was.cannotApply, was.noBalancer = was.cannotApply || d.cannotApply, d.noBalancer; d.call.Verb == "" {
 			return strings.Join(append(trace, f.end(d)...), "; ")
 		}
 		trace = append(trace, describe(d))

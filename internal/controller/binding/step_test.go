@@ -101,18 +101,18 @@ func TestStepKeepsTheAppliedSpecWhileAnEditIsRefused(t *testing.T) {
 func TestStepAdoptsOnlyABalancerThatWasThereBefore(t *testing.T) {
 	adopt := func(f *fixture) { f.recreate(); f.ready = "" }
 	stepTests{
-		"a new binding":          {(*fixture).recreate, "check 80; plan; claim; ensure 80 ab resync; " + isReady + "; wake 1m30s"},
-		"Nodes need no claim":    {func(f *fixture) { f.recreate(); f.nodes = true }, "check 80; plan; ensure 80 ab resync; " + isReady + "; wake 1m30s"},
-		"the claim loses a race": {func(f *fixture) { f.recreate(); f.fail(claim, errConflict) }, "check 80; plan; claim; wake 100ms"},
-		"the claim fails":        {func(f *fixture) { f.recreate(); f.fail(claim, errAway) }, "check 80; plan; claim; wake 1s"},
+		"a new binding":                     {(*fixture).recreate, "check 80; plan; ownership; ensure 80 ab resync; " + isReady + "; wake 1m30s"},
+		"Nodes need no record of ownership": {func(f *fixture) { f.recreate(); f.nodes = true }, "check 80; plan; ensure 80 ab resync; " + isReady + "; wake 1m30s"},
+		"recording ownership loses a race":  {func(f *fixture) { f.recreate(); f.fail(recordOwnership, errConflict) }, "check 80; plan; ownership; wake 100ms"},
+		"recording ownership fails":         {func(f *fixture) { f.recreate(); f.fail(recordOwnership, errAway) }, "check 80; plan; ownership; wake 1s"},
 		"no peers and no balancer": {func(f *fixture) { adopt(f); f.fail(get, provider.ErrNotFound) },
-			"check 80; plan; get 80; claim; ensure 80 resync; status Accepted Programmed !Ready:NoReadyBackends; wake 1m30s"},
+			"check 80; plan; get 80; ownership; ensure 80 resync; status Accepted Programmed !Ready:NoReadyBackends; wake 1m30s"},
 		"no peers and no answer": {func(f *fixture) { adopt(f); f.fail(get, errAway) }, "check 80; plan; get 80; " + isFailing + "; wake 500ms"},
 		"no peers and a balancer": {adopt,
 			"check 80; plan; get 80; ensure 80 resync preserve; status Degraded:Adopted Accepted Programmed !Ready:NoReadyBackends; wake 1m30s"},
 		"a new leader goes on adopting": {func(f *fixture) { adopt(f); f.sync(); f.newLeader() }, "check 80; plan; ensure 80 resync preserve; wake 1m30s"},
 		"a Ready peer ends adoption":    {func(f *fixture) { adopt(f); f.sync(); f.ready = "c" }, "plan; ensure 80 c; " + isReady + "; wake 1m30s"},
-		"a new leader finds a claim": {func(f *fixture) { adopt(f); f.binding.Status.Backends = &v1alpha1.BackendCounts{}; f.newLeader() },
+		"a new leader finds ownership recorded": {func(f *fixture) { adopt(f); f.binding.Status.Backends = &v1alpha1.BackendCounts{}; f.newLeader() },
 			"check 80; plan; ensure 80 resync; status Accepted Programmed !Ready:NoReadyBackends; wake 1m30s"},
 	}.run(t)
 }

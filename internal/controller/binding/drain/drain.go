@@ -173,12 +173,12 @@ func (t *Tracker) Applied(p *plan.Applied, now time.Time) (stopped []string) {
 	return stopped
 }
 
-// Stuck notes that no plan may be applied for a long time. From then on an inherited
+// CannotApply notes that no plan may be applied for a long time. From then on an inherited
 // balancer delays only the drains of the peers that its binding selects.
-func (t *Tracker) Stuck() { t.attempted = true }
+func (t *Tracker) CannotApply() { t.attempted = true }
 
-// Absent notes that the balancer does not exist or is no longer ours, so that it delays no drain.
-func (t *Tracker) Absent() { *t = Tracker{stoppedAt: map[string]time.Time{}, attempted: true} }
+// NoBalancer notes that the balancer does not exist or is no longer ours, so that it delays no drain.
+func (t *Tracker) NoBalancer() { *t = Tracker{stoppedAt: map[string]time.Time{}, attempted: true} }
 
 // ProgressOf returns how far the balancer is with a drain.
 func (t *Tracker) ProgressOf(d *Drain) Progress {

@@ -50,14 +50,14 @@ func TestProgressOfADrain(t *testing.T) {
 		"relabelled before":          {func(k *Tracker) { apply(k, in, 1); apply(k, nil, 90) }, false, Progress{From: at(90), Until: at(120)}},
 		"out and sent again":         {func(k *Tracker) { apply(k, in, 1); apply(k, nil, 2); k.Sending(in) }, true, Progress{Serving: true}},
 		"a new leader, no call":      {func(k *Tracker) { inherit(k, 0, false) }, false, Progress{Serving: true}},
-		"stuck, and selecting":       {func(k *Tracker) { inherit(k, 0, false); k.Stuck() }, true, Progress{Serving: true}},
-		"stuck, and not selecting":   {func(k *Tracker) { inherit(k, 0, false); k.Stuck() }, false, Progress{}},
+		"stuck, and selecting":       {func(k *Tracker) { inherit(k, 0, false); k.CannotApply() }, true, Progress{Serving: true}},
+		"stuck, and not selecting":   {func(k *Tracker) { inherit(k, 0, false); k.CannotApply() }, false, Progress{}},
 		"applied by the last leader": {func(k *Tracker) { inherit(k, 1, false); apply(k, out, 120) }, true, Progress{From: at(120), Until: at(130)}},
 		"the provider times it":      {func(k *Tracker) { inherit(k, 1, true); apply(k, out, 120) }, true, Progress{From: at(120), Until: at(150)}},
 		"applied only by this one":   {func(k *Tracker) { inherit(k, 0, false); apply(k, out, 120) }, true, Progress{From: at(120), Until: at(150)}},
 		"perhaps relabelled":         {func(k *Tracker) { inherit(k, 0, false); apply(k, nil, 120) }, false, Progress{From: at(120), Until: at(150), unsure: true}},
 		"adopted":                    {func(k *Tracker) { k.Applied(&plan.Applied{Plan: &plan.Plan{Source: spec}, Adopted: true}, at(1)) }, true, Progress{Serving: true}},
-		"deleted":                    {func(k *Tracker) { inherit(k, 0, false); apply(k, in, 1); k.Absent() }, true, Progress{}},
+		"deleted":                    {func(k *Tracker) { inherit(k, 0, false); apply(k, in, 1); k.NoBalancer() }, true, Progress{}},
 		"a Node of the same name":    {func(k *Tracker) { k.Sending([]provider.Backend{{Name: "p", Node: true, State: provider.BackendReady}}) }, true, Progress{}},
 		"an inherited balancer over Nodes": {func(k *Tracker) {
 			*k = NewTracker(&v1alpha1.LBBinding{Status: v1alpha1.LBBindingStatus{AppliedSpec: &v1alpha1.LBBindingSpec{NodeSelector: spec.PeerSelector}}}, true, false)
