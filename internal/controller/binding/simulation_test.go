@@ -47,13 +47,13 @@ func TestSimulation(t *testing.T) {
 func simulate(t *testing.T, seed uint64) {
 	random, w := rand.New(rand.NewPCG(seed, 0)), newWorld(t, seed)
 	p := &providerconfig.Provider{Provider: w, CallTimeout: simulatedCallTimeout, StartsEmpty: seed%2 == 0}
-	c, stop := lead(w, p)
+	_, stop := lead(w, p)
 	defer func() { stop() }()
 	for range 150 {
 		switch n := random.IntN(30); {
 		case n == 0:
 			stop()
-			c, stop = lead(w, p)
+			_, stop = lead(w, p)
 		case n < 12:
 			w.locked(func() { editBinding(w, random) })
 		default:
@@ -80,7 +80,7 @@ func simulate(t *testing.T, seed uint64) {
 	})
 	time.Sleep(3 * simulatedResync)
 	stop()
-	c, stop = lead(w, p)
+	c, stop := lead(w, p)
 	time.Sleep(simulatedResync)
 	w.locked(func() {
 		if len(w.changes) > 0 {
