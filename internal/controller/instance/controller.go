@@ -12,7 +12,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
@@ -48,7 +47,7 @@ type Config struct {
 // Controller keeps status.instance current.
 type Controller struct {
 	Config
-	queue workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	queue worker.Queue
 
 	mu sync.Mutex
 	// recorded has, for each peer, the instance that its status is known to describe.
@@ -59,10 +58,8 @@ type Controller struct {
 func New(config Config) (*Controller, error) {
 	config.Period = min(cmp.Or(config.Period, maxPeriod), maxPeriod)
 	c := &Controller{
-		Config: config,
-		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
-			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](min(time.Second, config.Period), config.Period),
-			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "instance"}),
+		Config:   config,
+		queue:    worker.NewQueue("instance", min(time.Second, config.Period), config.Period),
 		recorded: map[cache.ObjectName]instanceRef{},
 	}
 	peers := config.Peers.Informer()

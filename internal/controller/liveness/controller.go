@@ -19,7 +19,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
@@ -53,7 +52,7 @@ type Config struct {
 // Controller runs for one term of leadership. The next term needs a new one.
 type Controller struct {
 	config  Config
-	queue   workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	queue   worker.Queue
 	peers   cache.TypedIndexer[*v1alpha1.PeerEndpoint]
 	synced  cache.InformerSynced
 	outages *outageTracker
@@ -71,10 +70,8 @@ type Controller struct {
 // New registers with the informer, which the caller then starts.
 func New(config Config) (*Controller, error) {
 	c := &Controller{
-		config: config,
-		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
-			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](20*time.Millisecond, 2*time.Second),
-			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "liveness"}),
+		config:  config,
+		queue:   worker.NewQueue("liveness", 20*time.Millisecond, 2*time.Second),
 		outages: &outageTracker{},
 		alive:   sets.New[types.UID](),
 		lapses:  map[cache.ObjectName]lapse{},

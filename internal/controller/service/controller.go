@@ -18,7 +18,6 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/record"
-	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
@@ -57,7 +56,7 @@ type Config struct {
 // Controller does the work of Kubernetes' service controller through bindings.
 type Controller struct {
 	Config
-	queue  workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	queue  worker.Queue
 	events record.EventRecorder
 
 	// The services informer starts once needed is closed. A server that is configured to
@@ -84,10 +83,8 @@ type serviceState struct {
 // New registers with the bindings' informer, which the caller then starts.
 func New(config Config) (*Controller, error) {
 	c := &Controller{
-		Config: config,
-		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
-			workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](100*time.Millisecond, 5*time.Minute),
-			workqueue.TypedRateLimitingQueueConfig[cache.ObjectName]{Name: "service"}),
+		Config:   config,
+		queue:    worker.NewQueue("service", 100*time.Millisecond, 5*time.Minute),
 		services: coreinformers.NewServiceInformer(config.HostCluster, metav1.NamespaceAll, 0, cache.Indexers{}),
 		needed:   make(chan struct{}),
 		states:   map[cache.ObjectName]*serviceState{},
