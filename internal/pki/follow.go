@@ -20,8 +20,8 @@ import (
 // have become unusable, as between the two writes of a renewal, it returns the last
 // good value. With no path, as from a flag that is not set, the getter and the error are nil.
 //
-// What the API server's own listener uses is followed by k8s.io/apiserver's
-// dynamiccertificates, which is too large to link into the agent.
+// The files of the API server's own listener and of pkg/peerproxy are followed by
+// k8s.io/apiserver's dynamiccertificates, which is too large to link into the agent.
 
 // FollowCAs follows a bundle of CA certificates.
 func FollowCAs(path string) (func() *x509.CertPool, error) {
