@@ -75,7 +75,7 @@ func (s *Server) listen(ctx context.Context) error {
 		return err
 	}
 	s.replica.Proxy.RegisterMetrics(registerMetrics)
-	config.AddReadyzChecks(healthz.NamedCheck("replicas-synced", s.replica.CheckSynced))
+	config.AddReadyzChecks(healthz.NamedCheck("replicas-synced", s.replica.CheckSynced), healthz.NamedCheck("etcd-members-checked", s.store.MembersChecked))
 	return s.store.Connect(config.EgressSelector, registerMetrics)
 }
 

@@ -113,6 +113,17 @@ func (p *Pool) passed(logger klog.Logger, address string) {
 	}
 }
 
+// Ready fails until every member has passed a check or is avoided. Before
+// that, a write could go to a member that was already failing at start-up.
+func (p *Pool) Ready() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if untried := p.roster.untried(); len(untried) > 0 {
+		return fmt.Errorf("waiting for the first answer from the etcd members %v", untried)
+	}
+	return nil
+}
+
 // Dialer returns a dialer that connects through dial, and only to members in use.
 //
 // It keeps trying for as long as its context allows. After each failure gRPC waits

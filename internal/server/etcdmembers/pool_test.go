@@ -80,3 +80,27 @@ func TestConnectionsFollowTheChecks(t *testing.T) {
 		}
 	})
 }
+
+func TestAPoolIsReadyOnlyOnceItAvoidsAMemberThatNeverAnswered(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const good, bad = "localhost:1", "localhost:2"
+		pool, err := NewPool([]string{good, bad})
+		if err != nil {
+			t.Fatal(err)
+		}
+		go pool.Run(t.Context(), func(ctx context.Context, endpoint string) error {
+			if endpoint == bad {
+				<-ctx.Done()
+			}
+			return ctx.Err()
+		})
+		synctest.Wait()
+		if pool.Ready() == nil {
+			t.Fatal("the pool is ready while it uses a member that has never answered")
+		}
+		time.Sleep(time.Second)
+		if err := pool.Ready(); err != nil || pool.inUse(bad) {
+			t.Fatalf("after a second: %v; the bad member is in use: %v", err, pool.inUse(bad))
+		}
+	})
+}

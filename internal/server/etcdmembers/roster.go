@@ -1,5 +1,7 @@
 package etcdmembers
 
+import "slices"
+
 const (
 	// dropAfter is how many checks another member must pass, while this one passes none, for
 	// this one to be avoided. They take at most 0.8 s. That leaves time to renew the shortest lease,
@@ -16,6 +18,8 @@ type roster map[string]*member
 
 type member struct {
 	avoided bool
+	// answered is true once the member has passed a check.
+	answered bool
 	// behind counts, for each other member, the checks that it has passed since this one last did.
 	behind map[string]int
 	// streak counts the checks that this member has passed without falling behind.
@@ -33,6 +37,17 @@ func newRoster(addresses []string) roster {
 // inUse is true of an address outside the roster too, such as a server from --etcd-servers-overrides.
 func (r roster) inUse(address string) bool {
 	return r[address] == nil || !r[address].avoided
+}
+
+// untried returns the members that are in use although they have never passed a check.
+func (r roster) untried() (addresses []string) {
+	for address, m := range r {
+		if !m.answered && !m.avoided {
+			addresses = append(addresses, address)
+		}
+	}
+	slices.Sort(addresses)
+	return addresses
 }
 
 // passed notes that a member passed a check. It returns the others that this takes out
@@ -53,6 +68,7 @@ func (r roster) passed(address string) (dropped []string, restored bool) {
 	}
 	m := r[address]
 	clear(m.behind)
+	m.answered = true
 	m.streak++
 	if m.avoided && (m.streak >= restoreAfter || !othersInUse) {
 		m.avoided, restored = false, true

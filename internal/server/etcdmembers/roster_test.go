@@ -44,3 +44,24 @@ func TestRosterAvoidsOnlyMembersThatFallBehind(t *testing.T) {
 		})
 	}
 }
+
+func TestAMemberIsUntriedUntilItAnswersOrIsAvoided(t *testing.T) {
+	withoutC := strings.Repeat("ab", dropAfter)
+	// Each letter of passes is a check that the member of that name passed.
+	for name, test := range map[string]struct{ passes, untried string }{
+		"nobody has answered":       {"", "abc"},
+		"all have answered":         {"abc", ""},
+		"one is about to be judged": {strings.Repeat("ab", dropAfter-1), "c"},
+		"one is avoided":            {withoutC, ""},
+		"two are avoided":           {strings.Repeat("a", dropAfter), ""},
+		"one is back in use":        {withoutC + strings.Repeat("abc", restoreAfter), ""},
+	} {
+		r := newRoster([]string{"a", "b", "c"})
+		for address := range strings.SplitSeq(test.passes, "") {
+			r.passed(address)
+		}
+		if got := strings.Join(r.untried(), ""); got != test.untried {
+			t.Errorf("%s: %q are untried, want %q", name, got, test.untried)
+		}
+	}
+}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/http"
 	"path"
 	"strings"
 	"time"
@@ -143,6 +144,14 @@ func (s *Store) checkMembers(endpoints []string, dial utilnet.DialFunc) (err err
 		return err
 	})
 	return nil
+}
+
+// MembersChecked is a readiness check that waits for the first verdict on each member of etcd.
+func (s *Store) MembersChecked(*http.Request) error {
+	if s.members == nil {
+		return nil
+	}
+	return s.members.Ready()
 }
 
 func (s *Store) dialEtcd(endpoints []string, dial utilnet.DialFunc) (_ *clientv3.Client, err error) {
