@@ -75,10 +75,12 @@ func (s *Server) addTasks(ctx context.Context) error {
 	elector, err := leader.NewElector(ctx, leader.Dependencies{
 		Config: s.config, Client: s.loopback, Store: s.store, Providers: s.providers, ClusterName: s.clusterName, RegisterMetrics: registerMetrics,
 	})
-	// A replica that cannot serve must not register, or take the lead from one that can.
-	s.tasks = append(s.tasks, s.credentials.KeepFresh, s.replica.Proxy.Run, s.onceReady(s.replica.Register), s.onceReady(elector.Run))
-	// This waits because the listener subscribes to its certificates only when it starts.
-	s.tasks = append(s.tasks, s.onceReady(func(ctx context.Context) { s.credentials.FollowListener(ctx, s.genericConfig.SecureServing) }))
+	s.tasks = append(s.tasks, s.credentials.KeepFresh, s.replica.Proxy.Run, s.onceReady(
+		// A replica that cannot serve must not register, or take the lead from one that can.
+		s.replica.Register, elector.Run,
+		// This waits because the listener subscribes to its certificates only when it starts.
+		func(ctx context.Context) { s.credentials.FollowListener(ctx, s.genericConfig.SecureServing) },
+	))
 	if s.store.Embedded != nil {
 		s.tasks = append(s.tasks, s.store.Embedded.Maintain)
 	}
@@ -88,11 +90,17 @@ func (s *Server) addTasks(ctx context.Context) error {
 	return err
 }
 
-func (s *Server) onceReady(task func(context.Context)) func(context.Context) {
+// onceReady returns a task that waits until the server is ready, and then runs the given tasks side by side.
+func (s *Server) onceReady(tasks ...func(context.Context)) func(context.Context) {
 	return func(ctx context.Context) {
-		if s.WaitReady(ctx) == nil {
-			task(ctx)
+		if s.WaitReady(ctx) != nil {
+			return
 		}
+		var running sync.WaitGroup
+		for _, task := range tasks {
+			running.Go(func() { task(ctx) })
+		}
+		running.Wait()
 	}
 }
 
