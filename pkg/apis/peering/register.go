@@ -25,7 +25,7 @@ func Resource(resource string) schema.GroupResource {
 func AddToScheme(scheme *runtime.Scheme) error {
 	scheme.AddKnownTypes(SchemeGroupVersion,
 		&PeerEndpoint{}, &PeerEndpointList{}, &PeerLease{},
-		&LBBinding{}, &LBBindingList{},
+		&LBBinding{}, &LBBindingList{}, &LBBindingBackends{},
 	)
 	return nil
 }

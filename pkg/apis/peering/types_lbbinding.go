@@ -67,8 +67,9 @@ type LivenessLossPolicy string
 
 // The answers to a loss of all peers.
 const (
-	LivenessLossKeepBackends   LivenessLossPolicy = "KeepBackends"
-	LivenessLossRemoveBackends LivenessLossPolicy = "RemoveBackends"
+	LivenessLossKeepBackends     LivenessLossPolicy = "KeepBackends"
+	LivenessLossRemoveBackends   LivenessLossPolicy = "RemoveBackends"
+	LivenessLossTrustHealthCheck LivenessLossPolicy = "TrustHealthCheck"
 )
 
 // DeletionPolicy says whether a balancer outlives its binding.

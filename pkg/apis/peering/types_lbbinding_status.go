@@ -42,6 +42,7 @@ type BackendCounts struct {
 	Total    int32
 	Ready    int32
 	Draining int32
+	Failing  int32
 }
 
 // SkippedBackend is a selected peer or node that a balancer cannot use.

@@ -76,6 +76,7 @@ type LeaseRecord struct {
 	Sequence    int64
 	AcquireTime *metav1.MicroTime
 	EndTime     *metav1.MicroTime
+	Message     string
 }
 
 // InstanceStatus describes a peer's machine as its cloud sees it.

@@ -29,6 +29,7 @@ type PeerLeaseSpec struct {
 	State    LeaseState
 	TakeOver bool
 	Sequence int64
+	Message  string
 }
 
 // PeerLeaseStatus tells how long a lease lasts.

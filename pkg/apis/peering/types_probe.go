@@ -43,7 +43,10 @@ type HTTPHeader struct {
 
 // TCPSocketAction is a check by TCP connection.
 type TCPSocketAction struct {
-	Port *intstr.IntOrString
+	Port    *intstr.IntOrString
+	Send    string
+	SendHex string
+	Expect  string
 }
 
 // GRPCAction is a check by the gRPC health protocol.

@@ -6,7 +6,6 @@
 package openapi
 
 import (
-	v1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	resource "k8s.io/apimachinery/pkg/api/resource"
 	v1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	runtime "k8s.io/apimachinery/pkg/runtime"
@@ -14,11 +13,15 @@ import (
 	version "k8s.io/apimachinery/pkg/version"
 	common "k8s.io/kube-openapi/pkg/common"
 	spec "k8s.io/kube-openapi/pkg/validation/spec"
+
+	v1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
 func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenAPIDefinition {
 	return map[string]common.OpenAPIDefinition{
 		v1alpha1.BackendCounts{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_BackendCounts(ref),
+		v1alpha1.BackendOnHost{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_BackendOnHost(ref),
+		v1alpha1.BackendStatus{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_BackendStatus(ref),
 		v1alpha1.BindingPort{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_BindingPort(ref),
 		v1alpha1.GRPCAction{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_GRPCAction(ref),
 		v1alpha1.HTTPGetAction{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_HTTPGetAction(ref),
@@ -27,6 +30,7 @@ func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenA
 		v1alpha1.IngressPort{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_IngressPort(ref),
 		v1alpha1.InstanceStatus{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_InstanceStatus(ref),
 		v1alpha1.LBBinding{}.OpenAPIModelName():           schema_pkg_apis_peering_v1alpha1_LBBinding(ref),
+		v1alpha1.LBBindingBackends{}.OpenAPIModelName():   schema_pkg_apis_peering_v1alpha1_LBBindingBackends(ref),
 		v1alpha1.LBBindingList{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_LBBindingList(ref),
 		v1alpha1.LBBindingSpec{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_LBBindingSpec(ref),
 		v1alpha1.LBBindingStatus{}.OpenAPIModelName():     schema_pkg_apis_peering_v1alpha1_LBBindingStatus(ref),
@@ -136,9 +140,170 @@ func schema_pkg_apis_peering_v1alpha1_BackendCounts(ref common.ReferenceCallback
 							Format:      "int32",
 						},
 					},
+					"failing": {
+						SchemaProps: spec.SchemaProps{
+							Description: "failing is the number of Ready peers or Nodes that fail the balancer's health check. Some may be normal: a database's replicas fail a check for the primary.",
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
 				},
 			},
 		},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_BackendOnHost(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "BackendOnHost is what one balancer host says of a backend.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"name": {
+						SchemaProps: spec.SchemaProps{
+							Description: "name is the balancer host's. It is unset for a balancer inside the server.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"check": {
+						SchemaProps: spec.SchemaProps{
+							Description: "check is the verdict of this host's health check. It is unset if the host does not report one.\n\nPossible enum values:\n - `\"Failing\"` keeps the backend out.\n - `\"Passing\"` lets the backend have new connections.\n - `\"Pending\"` keeps a new backend out until its first pass.\n - `\"Unchecked\"` lets it have them too. There is no health check, or one was added while the backend had traffic and has yet to give a verdict.",
+							Type:        []string{"string"},
+							Format:      "",
+							Enum:        []interface{}{"Failing", "Passing", "Pending", "Unchecked"},
+						},
+					},
+					"message": {
+						SchemaProps: spec.SchemaProps{
+							Description: "message says why the check fails, or why there is no report.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"connections": {
+						SchemaProps: spec.SchemaProps{
+							Description: "connections is the number that are open. It is unset if the host does not report.",
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
+				},
+			},
+		},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_BackendStatus(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "BackendStatus is one peer or Node as a balancer sees it.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"name": {
+						SchemaProps: spec.SchemaProps{
+							Description: "name is the name of the PeerEndpoint or Node.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"node": {
+						SchemaProps: spec.SchemaProps{
+							Description: "node is true for a Node, and false for a peer.",
+							Type:        []string{"boolean"},
+							Format:      "",
+						},
+					},
+					"addresses": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "addresses are the backend's IPs, the preferred one first.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+					"ready": {
+						SchemaProps: spec.SchemaProps{
+							Description: "ready is true if the backend gets new connections, on at least one balancer host. These are the backends that the binding's status.backends.ready counts.",
+							Default:     false,
+							Type:        []string{"boolean"},
+							Format:      "",
+						},
+					},
+					"reason": {
+						SchemaProps: spec.SchemaProps{
+							Description: "reason is one CamelCase word for why the backend is not ready, such as Draining or ChecksFailing. A ready backend has one only if it is a lost peer that onLivenessLoss keeps.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"message": {
+						SchemaProps: spec.SchemaProps{
+							Description: "message explains the reason.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"check": {
+						SchemaProps: spec.SchemaProps{
+							Description: "check is the verdict of the balancer's health check. Where balancer hosts differ, it is the best of theirs. It is unset if none reports one.\n\nPossible enum values:\n - `\"Failing\"` keeps the backend out.\n - `\"Passing\"` lets the backend have new connections.\n - `\"Pending\"` keeps a new backend out until its first pass.\n - `\"Unchecked\"` lets it have them too. There is no health check, or one was added while the backend had traffic and has yet to give a verdict.",
+							Type:        []string{"string"},
+							Format:      "",
+							Enum:        []interface{}{"Failing", "Passing", "Pending", "Unchecked"},
+						},
+					},
+					"connections": {
+						SchemaProps: spec.SchemaProps{
+							Description: "connections is the number that are open, on all balancer hosts that report. It is unset if none does.",
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
+					"drainWaitsFor": {
+						SchemaProps: spec.SchemaProps{
+							Description: "drainWaitsFor says what this binding's part in the peer's drain is waiting for. It is unset if there is no drain, or that part is over.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"hosts": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "hosts has what each balancer host says of the backend.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.BackendOnHost{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+				Required: []string{"name"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.BackendOnHost{}.OpenAPIModelName()},
 	}
 }
 
@@ -497,6 +662,60 @@ func schema_pkg_apis_peering_v1alpha1_LBBinding(ref common.ReferenceCallback) co
 	}
 }
 
+func schema_pkg_apis_peering_v1alpha1_LBBindingBackends(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "LBBindingBackends is the body of an LBBinding's backends subresource: where its traffic goes at this moment. The leader asks the balancer for each GET, and stores nothing.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata carries the name and namespace of the binding.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ObjectMeta{}.OpenAPIModelName()),
+						},
+					},
+					"backends": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "backends has each peer or Node that the binding selects, and any other that still has open connections, in order of name.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.BackendStatus{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.BackendStatus{}.OpenAPIModelName(), v1.ObjectMeta{}.OpenAPIModelName()},
+	}
+}
+
 func schema_pkg_apis_peering_v1alpha1_LBBindingList(ref common.ReferenceCallback) common.OpenAPIDefinition {
 	return common.OpenAPIDefinition{
 		Schema: spec.Schema{
@@ -654,7 +873,7 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingSpec(ref common.ReferenceCallback
 					},
 					"healthCheck": {
 						SchemaProps: spec.SchemaProps{
-							Description: "healthCheck is run by the balancer itself, so it works while peer-apiserver is down. A backend that fails it loses its open connections, unless it is draining.",
+							Description: "healthCheck is run by the balancer itself, so it works while peer-apiserver is down. A backend gets no connection before its first pass. One that fails it loses its open connections, unless it is draining.",
 							Ref:         ref(v1alpha1.Probe{}.OpenAPIModelName()),
 						},
 					},
@@ -674,11 +893,11 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingSpec(ref common.ReferenceCallback
 					},
 					"onLivenessLoss": {
 						SchemaProps: spec.SchemaProps{
-							Description: "onLivenessLoss says what to do when every peer with a lease or probe has expired or is unreachable. That is more often a fault of the monitoring than of all the peers. Defaults to KeepBackends.\n\nPossible enum values:\n - `\"KeepBackends\"` goes on sending to the peers that were lost last, and sets Degraded.\n - `\"RemoveBackends\"` leaves the balancer with no ready backend.",
+							Description: "onLivenessLoss says what to do with lost peers: those whose lease has expired or whose probe gets no answer. The fault may be in the monitoring and not in the peer. Defaults to KeepBackends.\n\nPossible enum values:\n - `\"KeepBackends\"` takes a lost peer out, unless every monitored peer is lost. Then it goes on sending to those that were lost last, and sets Degraded.\n - `\"RemoveBackends\"` takes a lost peer out, even if that leaves no ready backend.\n - `\"TrustHealthCheck\"` goes on sending to a lost peer while it passes the binding's healthCheck, which must be set.",
 							Default:     "KeepBackends",
 							Type:        []string{"string"},
 							Format:      "",
-							Enum:        []interface{}{"KeepBackends", "RemoveBackends"},
+							Enum:        []interface{}{"KeepBackends", "RemoveBackends", "TrustHealthCheck"},
 						},
 					},
 					"deletionPolicy": {
@@ -896,6 +1115,13 @@ func schema_pkg_apis_peering_v1alpha1_LeaseRecord(ref common.ReferenceCallback) 
 						SchemaProps: spec.SchemaProps{
 							Description: "endTime is when the lease was released or found expired. It is unset while the lease is held.",
 							Ref:         ref(v1.MicroTime{}.OpenAPIModelName()),
+						},
+					},
+					"message": {
+						SchemaProps: spec.SchemaProps{
+							Description: "message is the holder's reason for the state, of at most 1024 bytes.",
+							Type:        []string{"string"},
+							Format:      "",
 						},
 					},
 				},
@@ -1341,6 +1567,13 @@ func schema_pkg_apis_peering_v1alpha1_PeerLeaseSpec(ref common.ReferenceCallback
 							Format:      "int64",
 						},
 					},
+					"message": {
+						SchemaProps: spec.SchemaProps{
+							Description: "message says why the state is NotReady, in at most 1024 bytes. It shows in the peer's Ready condition. A new message costs a write, so keep it steady.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
 				},
 				Required: []string{"holder"},
 			},
@@ -1428,7 +1661,7 @@ func schema_pkg_apis_peering_v1alpha1_Probe(ref common.ReferenceCallback) common
 					},
 					"tcpSocket": {
 						SchemaProps: spec.SchemaProps{
-							Description: "tcpSocket passes when a connection opens.",
+							Description: "tcpSocket passes when a connection opens, and any expected text arrives.",
 							Ref:         ref(v1alpha1.TCPSocketAction{}.OpenAPIModelName()),
 						},
 					},
@@ -1647,6 +1880,27 @@ func schema_pkg_apis_peering_v1alpha1_TCPSocketAction(ref common.ReferenceCallba
 						SchemaProps: spec.SchemaProps{
 							Description: "port is the name of one of the peer's ports, or a number.",
 							Ref:         ref(intstr.IntOrString{}.OpenAPIModelName()),
+						},
+					},
+					"send": {
+						SchemaProps: spec.SchemaProps{
+							Description: "send is text to send once the connection is open, of at most 1024 bytes. It is sent as it is, so include any line ending. Only in a binding's healthCheck.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"sendHex": {
+						SchemaProps: spec.SchemaProps{
+							Description: "sendHex takes the place of send for a binary protocol: at most 1024 bytes, as two hexadecimal digits each. Only in a binding's healthCheck.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"expect": {
+						SchemaProps: spec.SchemaProps{
+							Description: "expect is text that must appear in the first 4 KiB of the reply, of at most 1024 bytes. It is not a pattern. Only in a binding's healthCheck.",
+							Type:        []string{"string"},
+							Format:      "",
 						},
 					},
 				},

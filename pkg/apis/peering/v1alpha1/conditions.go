@@ -65,6 +65,18 @@ const (
 	ReasonProviderError = "ProviderError"
 	// ReasonNoReadyBackends means that the balancer has nowhere to send connections.
 	ReasonNoReadyBackends = "NoReadyBackends"
+	// ReasonChecksFailing means that there are Ready peers, and that none passes the balancer's
+	// health check. In LBBindingBackends it means that one backend fails it.
+	ReasonChecksFailing = "ChecksFailing"
+	// ReasonChecksPending means that the Ready peers are waiting for the first verdict of the
+	// balancer's health check. In LBBindingBackends it means that one backend is.
+	ReasonChecksPending = "ChecksPending"
+	// ReasonChecksUnknown means that TrustHealthCheck keeps a lost peer, and that the balancer
+	// does not report whether it passes.
+	ReasonChecksUnknown = "ChecksUnknown"
+	// ReasonHostsDisagree means that a backend has passed on one balancer host and failed on
+	// another for longer than a check takes.
+	ReasonHostsDisagree = "HostsDisagree"
 	// ReasonLivenessLost means that every peer with a lease or probe has expired or is
 	// unreachable, and that the balancer keeps sending to those that were lost last.
 	ReasonLivenessLost = "LivenessLost"
@@ -88,4 +100,13 @@ const (
 	ReasonUnusableAddress = "UnusableAddress"
 	// ReasonDuplicateAddress means that another backend has the same address and ports, and gets the traffic.
 	ReasonDuplicateAddress = "DuplicateAddress"
+)
+
+// Why a backend in LBBindingBackends gets no new connections, besides ReasonChecksFailing,
+// ReasonChecksPending, the reasons for skipping it and those of its peer's Ready condition.
+const (
+	// ReasonZeroWeight means that the peer's weight is 0.
+	ReasonZeroWeight = "ZeroWeight"
+	// ReasonNotSelected means that the peer is gone or no longer selected, and still has open connections.
+	ReasonNotSelected = "NotSelected"
 )

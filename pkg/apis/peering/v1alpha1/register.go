@@ -28,7 +28,7 @@ func Resource(resource string) schema.GroupResource {
 func addKnownTypes(scheme *runtime.Scheme) error {
 	scheme.AddKnownTypes(SchemeGroupVersion,
 		&PeerEndpoint{}, &PeerEndpointList{}, &PeerLease{},
-		&LBBinding{}, &LBBindingList{},
+		&LBBinding{}, &LBBindingList{}, &LBBindingBackends{},
 	)
 	metav1.AddToGroupVersion(scheme, SchemeGroupVersion)
 	return RegisterDefaults(scheme)

@@ -7,6 +7,7 @@ import (
 )
 
 // +genclient
+// +genclient:method=GetBackends,verb=get,subresource=backends,result=LBBindingBackends
 // +k8s:deepcopy-gen:interfaces=k8s.io/apimachinery/pkg/runtime.Object
 
 // LBBinding is a load balancer over the PeerEndpoints of its namespace that match
@@ -81,7 +82,8 @@ type LBBindingSpec struct {
 	ProxyProtocol *bool `json:"proxyProtocol,omitempty" protobuf:"varint,9,opt,name=proxyProtocol"`
 
 	// healthCheck is run by the balancer itself, so it works while peer-apiserver is
-	// down. A backend that fails it loses its open connections, unless it is draining.
+	// down. A backend gets no connection before its first pass. One that fails it
+	// loses its open connections, unless it is draining.
 	// +optional
 	HealthCheck *Probe `json:"healthCheck,omitempty" protobuf:"bytes,10,opt,name=healthCheck"`
 
@@ -97,9 +99,9 @@ type LBBindingSpec struct {
 	// +optional
 	DrainTimeoutSeconds *int32 `json:"drainTimeoutSeconds,omitempty" protobuf:"varint,12,opt,name=drainTimeoutSeconds"`
 
-	// onLivenessLoss says what to do when every peer with a lease or probe has expired
-	// or is unreachable. That is more often a fault of the monitoring than of all the
-	// peers. Defaults to KeepBackends.
+	// onLivenessLoss says what to do with lost peers: those whose lease has expired or
+	// whose probe gets no answer. The fault may be in the monitoring and not in the
+	// peer. Defaults to KeepBackends.
 	// +default="KeepBackends"
 	// +optional
 	OnLivenessLoss LivenessLossPolicy `json:"onLivenessLoss,omitempty" protobuf:"bytes,13,opt,name=onLivenessLoss,casttype=LivenessLossPolicy"`
@@ -168,16 +170,20 @@ const (
 	AlgorithmLeastConnections Algorithm = "LeastConnections"
 )
 
-// LivenessLossPolicy says what a balancer does when all its monitored peers are lost.
+// LivenessLossPolicy says what a balancer does with peers that are lost.
 // +enum
 type LivenessLossPolicy string
 
 // The liveness loss policies.
 const (
-	// LivenessLossKeepBackends goes on sending to the peers that were lost last, and sets Degraded.
+	// LivenessLossKeepBackends takes a lost peer out, unless every monitored peer is lost.
+	// Then it goes on sending to those that were lost last, and sets Degraded.
 	LivenessLossKeepBackends LivenessLossPolicy = "KeepBackends"
-	// LivenessLossRemoveBackends leaves the balancer with no ready backend.
+	// LivenessLossRemoveBackends takes a lost peer out, even if that leaves no ready backend.
 	LivenessLossRemoveBackends LivenessLossPolicy = "RemoveBackends"
+	// LivenessLossTrustHealthCheck goes on sending to a lost peer while it passes the
+	// binding's healthCheck, which must be set.
+	LivenessLossTrustHealthCheck LivenessLossPolicy = "TrustHealthCheck"
 )
 
 // DeletionPolicy says whether a balancer outlives its binding.

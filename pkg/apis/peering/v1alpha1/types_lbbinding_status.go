@@ -107,6 +107,11 @@ type BackendCounts struct {
 	// draining is the number that are leaving on purpose.
 	// +optional
 	Draining int32 `json:"draining" protobuf:"varint,3,opt,name=draining"`
+
+	// failing is the number of Ready peers or Nodes that fail the balancer's health
+	// check. Some may be normal: a database's replicas fail a check for the primary.
+	// +optional
+	Failing int32 `json:"failing,omitempty" protobuf:"varint,4,opt,name=failing"`
 }
 
 // SkippedBackend is a selected peer or node that a balancer cannot use.

@@ -219,6 +219,10 @@ type LeaseRecord struct {
 	// the lease is held.
 	// +optional
 	EndTime *metav1.MicroTime `json:"endTime,omitempty" protobuf:"bytes,5,opt,name=endTime"`
+
+	// message is the holder's reason for the state, of at most 1024 bytes.
+	// +optional
+	Message string `json:"message,omitempty" protobuf:"bytes,6,opt,name=message"`
 }
 
 // InstanceStatus describes a peer's machine as its cloud sees it.

@@ -61,6 +61,11 @@ type PeerLeaseSpec struct {
 	// and is refused. Unset skips this check.
 	// +optional
 	Sequence int64 `json:"sequence,omitempty" protobuf:"varint,4,opt,name=sequence"`
+
+	// message says why the state is NotReady, in at most 1024 bytes. It shows in the
+	// peer's Ready condition. A new message costs a write, so keep it steady.
+	// +optional
+	Message string `json:"message,omitempty" protobuf:"bytes,5,opt,name=message"`
 }
 
 // PeerLeaseStatus tells how long a lease lasts.

@@ -15,7 +15,7 @@ type Probe struct {
 	// +optional
 	HTTPGet *HTTPGetAction `json:"httpGet,omitempty" protobuf:"bytes,1,opt,name=httpGet"`
 
-	// tcpSocket passes when a connection opens.
+	// tcpSocket passes when a connection opens, and any expected text arrives.
 	// +optional
 	TCPSocket *TCPSocketAction `json:"tcpSocket,omitempty" protobuf:"bytes,2,opt,name=tcpSocket"`
 
@@ -102,6 +102,21 @@ type TCPSocketAction struct {
 	// port is the name of one of the peer's ports, or a number.
 	// +optional
 	Port *intstr.IntOrString `json:"port,omitempty" protobuf:"bytes,1,opt,name=port"`
+
+	// send is text to send once the connection is open, of at most 1024 bytes. It is
+	// sent as it is, so include any line ending. Only in a binding's healthCheck.
+	// +optional
+	Send string `json:"send,omitempty" protobuf:"bytes,2,opt,name=send"`
+
+	// sendHex takes the place of send for a binary protocol: at most 1024 bytes, as
+	// two hexadecimal digits each. Only in a binding's healthCheck.
+	// +optional
+	SendHex string `json:"sendHex,omitempty" protobuf:"bytes,3,opt,name=sendHex"`
+
+	// expect is text that must appear in the first 4 KiB of the reply, of at most
+	// 1024 bytes. It is not a pattern. Only in a binding's healthCheck.
+	// +optional
+	Expect string `json:"expect,omitempty" protobuf:"bytes,4,opt,name=expect"`
 }
 
 // GRPCAction is a check by the gRPC health protocol.

@@ -11,6 +11,16 @@ func (in BackendCounts) OpenAPIModelName() string {
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
+func (in BackendOnHost) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.BackendOnHost"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in BackendStatus) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.BackendStatus"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
 func (in BindingPort) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.BindingPort"
 }
@@ -48,6 +58,11 @@ func (in InstanceStatus) OpenAPIModelName() string {
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in LBBinding) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBinding"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in LBBindingBackends) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingBackends"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.

@@ -30,6 +30,9 @@ var schemaYAML = typed.YAMLObject(`types:
       type:
         scalar: numeric
       default: 0
+    - name: failing
+      type:
+        scalar: numeric
     - name: ready
       type:
         scalar: numeric
@@ -290,6 +293,9 @@ var schemaYAML = typed.YAMLObject(`types:
       type:
         scalar: string
       default: ""
+    - name: message
+      type:
+        scalar: string
     - name: sequence
       type:
         scalar: numeric
@@ -505,9 +511,18 @@ var schemaYAML = typed.YAMLObject(`types:
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.TCPSocketAction
   map:
     fields:
+    - name: expect
+      type:
+        scalar: string
     - name: port
       type:
         namedType: io.k8s.apimachinery.pkg.util.intstr.IntOrString
+    - name: send
+      type:
+        scalar: string
+    - name: sendHex
+      type:
+        scalar: string
 - name: io.k8s.apimachinery.pkg.apis.meta.v1.Condition
   map:
     fields:

@@ -13,6 +13,9 @@ type BackendCountsApplyConfiguration struct {
 	Ready *int32 `json:"ready,omitempty"`
 	// draining is the number that are leaving on purpose.
 	Draining *int32 `json:"draining,omitempty"`
+	// failing is the number of Ready peers or Nodes that fail the balancer's health
+	// check. Some may be normal: a database's replicas fail a check for the primary.
+	Failing *int32 `json:"failing,omitempty"`
 }
 
 // BackendCountsApplyConfiguration constructs a declarative configuration of the BackendCounts type for use with
@@ -42,5 +45,13 @@ func (b *BackendCountsApplyConfiguration) WithReady(value int32) *BackendCountsA
 // If called multiple times, the Draining field is set to the value of the last call.
 func (b *BackendCountsApplyConfiguration) WithDraining(value int32) *BackendCountsApplyConfiguration {
 	b.Draining = &value
+	return b
+}
+
+// WithFailing sets the Failing field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the Failing field is set to the value of the last call.
+func (b *BackendCountsApplyConfiguration) WithFailing(value int32) *BackendCountsApplyConfiguration {
+	b.Failing = &value
 	return b
 }

@@ -3,12 +3,13 @@
 package v1alpha1
 
 import (
-	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	internal "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/internal"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	types "k8s.io/apimachinery/pkg/types"
 	managedfields "k8s.io/apimachinery/pkg/util/managedfields"
 	v1 "k8s.io/client-go/applyconfigurations/meta/v1"
+
+	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	internal "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/internal"
 )
 
 // LBBindingApplyConfiguration represents a declarative configuration of the LBBinding type for use
@@ -73,6 +74,12 @@ func ExtractLBBindingFrom(lBBinding *peeringv1alpha1.LBBinding, fieldManager str
 // applied if another fieldManager has updated or force applied any of the previously applied fields.
 func ExtractLBBinding(lBBinding *peeringv1alpha1.LBBinding, fieldManager string) (*LBBindingApplyConfiguration, error) {
 	return ExtractLBBindingFrom(lBBinding, fieldManager, "")
+}
+
+// ExtractLBBindingBackends extracts the applied configuration owned by fieldManager from
+// lBBinding for the backends subresource.
+func ExtractLBBindingBackends(lBBinding *peeringv1alpha1.LBBinding, fieldManager string) (*LBBindingApplyConfiguration, error) {
+	return ExtractLBBindingFrom(lBBinding, fieldManager, "backends")
 }
 
 // ExtractLBBindingStatus extracts the applied configuration owned by fieldManager from

@@ -3,8 +3,9 @@
 package v1alpha1
 
 import (
-	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	v1 "k8s.io/client-go/applyconfigurations/meta/v1"
+
+	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
 // LBBindingSpecApplyConfiguration represents a declarative configuration of the LBBindingSpec type for use
@@ -41,7 +42,8 @@ type LBBindingSpecApplyConfiguration struct {
 	// header that gives the client's address. Unset leaves it to the provider.
 	ProxyProtocol *bool `json:"proxyProtocol,omitempty"`
 	// healthCheck is run by the balancer itself, so it works while peer-apiserver is
-	// down. A backend that fails it loses its open connections, unless it is draining.
+	// down. A backend gets no connection before its first pass. One that fails it
+	// loses its open connections, unless it is draining.
 	HealthCheck *ProbeApplyConfiguration `json:"healthCheck,omitempty"`
 	// idleTimeoutSeconds closes a connection that has been silent this long, from 1
 	// to 604800 (a week). Unset leaves it to the provider: proxy and haproxy have no
@@ -51,9 +53,9 @@ type LBBindingSpecApplyConfiguration struct {
 	// longer selected, keeps its open connections: from 0 to 86400. Unset leaves it
 	// to the provider: 30 for proxy and haproxy.
 	DrainTimeoutSeconds *int32 `json:"drainTimeoutSeconds,omitempty"`
-	// onLivenessLoss says what to do when every peer with a lease or probe has expired
-	// or is unreachable. That is more often a fault of the monitoring than of all the
-	// peers. Defaults to KeepBackends.
+	// onLivenessLoss says what to do with lost peers: those whose lease has expired or
+	// whose probe gets no answer. The fault may be in the monitoring and not in the
+	// peer. Defaults to KeepBackends.
 	OnLivenessLoss *peeringv1alpha1.LivenessLossPolicy `json:"onLivenessLoss,omitempty"`
 	// deletionPolicy says what becomes of the balancer when this binding is
 	// deleted. Defaults to Delete.

@@ -3,8 +3,9 @@
 package v1alpha1
 
 import (
-	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	v1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
 // LeaseRecordApplyConfiguration represents a declarative configuration of the LeaseRecord type for use
@@ -24,6 +25,8 @@ type LeaseRecordApplyConfiguration struct {
 	// endTime is when the lease was released or found expired. It is unset while
 	// the lease is held.
 	EndTime *v1.MicroTime `json:"endTime,omitempty"`
+	// message is the holder's reason for the state, of at most 1024 bytes.
+	Message *string `json:"message,omitempty"`
 }
 
 // LeaseRecordApplyConfiguration constructs a declarative configuration of the LeaseRecord type for use with
@@ -69,5 +72,13 @@ func (b *LeaseRecordApplyConfiguration) WithAcquireTime(value v1.MicroTime) *Lea
 // If called multiple times, the EndTime field is set to the value of the last call.
 func (b *LeaseRecordApplyConfiguration) WithEndTime(value v1.MicroTime) *LeaseRecordApplyConfiguration {
 	b.EndTime = &value
+	return b
+}
+
+// WithMessage sets the Message field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the Message field is set to the value of the last call.
+func (b *LeaseRecordApplyConfiguration) WithMessage(value string) *LeaseRecordApplyConfiguration {
+	b.Message = &value
 	return b
 }

@@ -13,7 +13,7 @@ type ProbeApplyConfiguration struct {
 	// httpGet passes on a status from 200 to 399. Redirects are not followed and
 	// the body is never reported.
 	HTTPGet *HTTPGetActionApplyConfiguration `json:"httpGet,omitempty"`
-	// tcpSocket passes when a connection opens.
+	// tcpSocket passes when a connection opens, and any expected text arrives.
 	TCPSocket *TCPSocketActionApplyConfiguration `json:"tcpSocket,omitempty"`
 	// grpc passes when the standard gRPC health service, without TLS, says SERVING.
 	GRPC *GRPCActionApplyConfiguration `json:"grpc,omitempty"`

@@ -13,6 +13,15 @@ import (
 type TCPSocketActionApplyConfiguration struct {
 	// port is the name of one of the peer's ports, or a number.
 	Port *intstr.IntOrString `json:"port,omitempty"`
+	// send is text to send once the connection is open, of at most 1024 bytes. It is
+	// sent as it is, so include any line ending. Only in a binding's healthCheck.
+	Send *string `json:"send,omitempty"`
+	// sendHex takes the place of send for a binary protocol: at most 1024 bytes, as
+	// two hexadecimal digits each. Only in a binding's healthCheck.
+	SendHex *string `json:"sendHex,omitempty"`
+	// expect is text that must appear in the first 4 KiB of the reply, of at most
+	// 1024 bytes. It is not a pattern. Only in a binding's healthCheck.
+	Expect *string `json:"expect,omitempty"`
 }
 
 // TCPSocketActionApplyConfiguration constructs a declarative configuration of the TCPSocketAction type for use with
@@ -26,5 +35,29 @@ func TCPSocketAction() *TCPSocketActionApplyConfiguration {
 // If called multiple times, the Port field is set to the value of the last call.
 func (b *TCPSocketActionApplyConfiguration) WithPort(value intstr.IntOrString) *TCPSocketActionApplyConfiguration {
 	b.Port = &value
+	return b
+}
+
+// WithSend sets the Send field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the Send field is set to the value of the last call.
+func (b *TCPSocketActionApplyConfiguration) WithSend(value string) *TCPSocketActionApplyConfiguration {
+	b.Send = &value
+	return b
+}
+
+// WithSendHex sets the SendHex field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the SendHex field is set to the value of the last call.
+func (b *TCPSocketActionApplyConfiguration) WithSendHex(value string) *TCPSocketActionApplyConfiguration {
+	b.SendHex = &value
+	return b
+}
+
+// WithExpect sets the Expect field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the Expect field is set to the value of the last call.
+func (b *TCPSocketActionApplyConfiguration) WithExpect(value string) *TCPSocketActionApplyConfiguration {
+	b.Expect = &value
 	return b
 }

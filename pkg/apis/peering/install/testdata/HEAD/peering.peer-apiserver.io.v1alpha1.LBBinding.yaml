@@ -55,7 +55,10 @@ spec:
     periodSeconds: 4
     successThreshold: 7
     tcpSocket:
+      expect: expectValue
       port: portValue
+      send: sendValue
+      sendHex: sendHexValue
     timeoutSeconds: 5
   idleTimeoutSeconds: 11
   nodeSelector:
@@ -120,7 +123,10 @@ status:
       periodSeconds: 4
       successThreshold: 7
       tcpSocket:
+        expect: expectValue
         port: portValue
+        send: sendValue
+        sendHex: sendHexValue
       timeoutSeconds: 5
     idleTimeoutSeconds: 11
     nodeSelector:
@@ -163,6 +169,7 @@ status:
     - sourceRangesValue
   backends:
     draining: 3
+    failing: 4
     ready: 2
     total: 1
   conditions:

@@ -68,7 +68,10 @@ spec:
     periodSeconds: 4
     successThreshold: 7
     tcpSocket:
+      expect: expectValue
       port: portValue
+      send: sendValue
+      sendHex: sendHexValue
     timeoutSeconds: 5
   providerID: providerIDValue
   version: versionValue
@@ -91,6 +94,7 @@ status:
     acquireTime: "2004-01-01T01:01:01.000004Z"
     endTime: "2005-01-01T01:01:01.000005Z"
     holder: holderValue
+    message: messageValue
     sequence: 3
     state: stateValue
   observedGeneration: 1

@@ -34,6 +34,7 @@ metadata:
   uid: uidValue
 spec:
   holder: holderValue
+  message: messageValue
   sequence: 4
   state: stateValue
   takeOver: true

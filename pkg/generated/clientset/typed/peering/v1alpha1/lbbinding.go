@@ -5,13 +5,14 @@ package v1alpha1
 import (
 	context "context"
 
-	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	applyconfigurationpeeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/peering/v1alpha1"
-	scheme "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/scheme"
 	v1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	types "k8s.io/apimachinery/pkg/types"
 	watch "k8s.io/apimachinery/pkg/watch"
 	gentype "k8s.io/client-go/gentype"
+
+	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	applyconfigurationpeeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/peering/v1alpha1"
+	scheme "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/scheme"
 )
 
 // LBBindingsGetter has a method to return a LBBindingInterface.
@@ -35,6 +36,8 @@ type LBBindingInterface interface {
 	Apply(ctx context.Context, lBBinding *applyconfigurationpeeringv1alpha1.LBBindingApplyConfiguration, opts v1.ApplyOptions) (result *peeringv1alpha1.LBBinding, err error)
 	// Add a +genclient:noStatus comment above the type to avoid generating ApplyStatus().
 	ApplyStatus(ctx context.Context, lBBinding *applyconfigurationpeeringv1alpha1.LBBindingApplyConfiguration, opts v1.ApplyOptions) (result *peeringv1alpha1.LBBinding, err error)
+	GetBackends(ctx context.Context, lBBindingName string, options v1.GetOptions) (*peeringv1alpha1.LBBindingBackends, error)
+
 	LBBindingExpansion
 }
 
@@ -56,4 +59,19 @@ func newLBBindings(c *PeeringV1alpha1Client, namespace string) *lBBindings {
 			gentype.PrefersProtobuf[*peeringv1alpha1.LBBinding](),
 		),
 	}
+}
+
+// GetBackends takes name of the lBBinding, and returns the corresponding peeringv1alpha1.LBBindingBackends object, and an error if there is any.
+func (c *lBBindings) GetBackends(ctx context.Context, lBBindingName string, options v1.GetOptions) (result *peeringv1alpha1.LBBindingBackends, err error) {
+	result = &peeringv1alpha1.LBBindingBackends{}
+	err = c.GetClient().Get().
+		UseProtobufAsDefault().
+		Namespace(c.GetNamespace()).
+		Resource("lbbindings").
+		Name(lBBindingName).
+		SubResource("backends").
+		VersionedParams(&options, scheme.ParameterCodec).
+		Do(ctx).
+		Into(result)
+	return
 }

@@ -3,10 +3,15 @@
 package fake
 
 import (
+	context "context"
+
+	v1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	gentype "k8s.io/client-go/gentype"
+	testing "k8s.io/client-go/testing"
+
 	v1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/peering/v1alpha1"
 	typedpeeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
-	gentype "k8s.io/client-go/gentype"
 )
 
 // fakeLBBindings implements LBBindingInterface
@@ -32,4 +37,16 @@ func newFakeLBBindings(fake *FakePeeringV1alpha1, namespace string) typedpeering
 		),
 		fake,
 	}
+}
+
+// GetBackends takes name of the lBBinding, and returns the corresponding lBBindingBackends object, and an error if there is any.
+func (c *fakeLBBindings) GetBackends(ctx context.Context, lBBindingName string, options v1.GetOptions) (result *v1alpha1.LBBindingBackends, err error) {
+	emptyResult := &v1alpha1.LBBindingBackends{}
+	obj, err := c.Fake.
+		Invokes(testing.NewGetSubresourceActionWithOptions(c.Resource(), c.Namespace(), "backends", lBBindingName, options), emptyResult)
+
+	if obj == nil {
+		return emptyResult, err
+	}
+	return obj.(*v1alpha1.LBBindingBackends), err
 }
