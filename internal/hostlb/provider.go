@@ -31,6 +31,8 @@ type Provider interface {
 	provider.Lister
 	provider.ConnectionReporter
 	provider.Watcher
+	provider.BackendReporter
+	Observe(ctx context.Context, id string) ([]Observation, error)
 	Spec(id string) *provider.Spec
 	Close() error
 }
@@ -107,20 +109,30 @@ func (e *Engine[B]) Delete(ctx context.Context, unwanted provider.Balancer) erro
 
 // Connected implements provider.ConnectionReporter.
 func (e *Engine[B]) Connected(ctx context.Context, ref provider.Ref) ([]string, error) {
-	var names []string
+	return query(ctx, e, func() ([]string, error) {
+		b, ok := e.state.all[ref.ID]
+		if !ok {
+			return nil, nil
+		}
+		names, err := e.driver.Connected(b)
+		slices.Sort(names)
+		return slices.Compact(names), err
+	})
+}
+
+// query runs f on the engine's goroutine.
+func query[B Snapshot, T any](ctx context.Context, e *Engine[B], f func() ([]T, error)) ([]T, error) {
+	var result []T
 	var queryErr error
 	done := make(chan struct{})
-	query := func() {
+	work := func() {
 		defer close(done)
-		if b, ok := e.state.all[ref.ID]; ok {
-			names, queryErr = e.driver.Connected(b)
-		}
+		result, queryErr = f()
 	}
-	if err := call(ctx, e.stopped, e.queries, query, done); err != nil {
+	if err := call(ctx, e.stopped, e.queries, work, done); err != nil {
 		return nil, err
 	}
-	slices.Sort(names)
-	return slices.Compact(names), queryErr
+	return result, queryErr
 }
 
 // Watch implements provider.Watcher. It reports each balancer that is parked or

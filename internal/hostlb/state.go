@@ -30,8 +30,9 @@ type State[B Snapshot] struct {
 	// deadlines has the earliest drain deadline of each balancer that has a drain.
 	deadlines map[string]time.Time
 	// wakeAt is when the engine's next tick is due.
-	wakeAt  time.Time
-	trouble atomic.Pointer[Trouble]
+	wakeAt   time.Time
+	trouble  atomic.Pointer[Trouble]
+	watchers verdictWatchers
 }
 
 // Trouble is what is wrong with the data plane as a whole.

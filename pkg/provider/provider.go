@@ -4,6 +4,8 @@
 // The rules for traffic are the same for every provider:
 //
 //   - New connections go only to backends that are Ready and have a weight above 0.
+//   - With a health check, a backend also gets none before its first pass, or while it fails.
+//     No other change brings a failing backend back.
 //   - Other backends, and those no longer listed, keep their connections until
 //     the drain timeout.
 //   - Only the balancer's own health check closes connections sooner, and never

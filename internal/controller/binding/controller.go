@@ -62,6 +62,8 @@ type Config struct {
 	ClusterName  string
 	ResyncPeriod time.Duration
 	Metrics      *Metrics
+	// Events logs each event, and stores as many as its limits allow. It never blocks.
+	Events record.EventRecorder
 
 	// Leading tells whether the term is still valid. It is asked before each call to a provider.
 	Leading func() bool
@@ -69,8 +71,7 @@ type Config struct {
 
 // HostCluster is what the controller needs of a host cluster.
 type HostCluster struct {
-	Nodes  coreinformers.NodeInformer
-	Events record.EventRecorder
+	Nodes coreinformers.NodeInformer
 	// Terminating tells whether a namespace is being deleted, as well as can be known before ctx ends.
 	Terminating func(ctx context.Context, namespace string) bool
 }

@@ -69,8 +69,8 @@ func (c *Controller) report(ctx context.Context, key cache.ObjectName) error {
 	}
 	err := write(ctx, c, "Cannot write status", c.config.Client.PeeringV1alpha1().LBBindings(key.Namespace).UpdateStatus, &updated)
 	// The events of a Service's binding go on the Service, from the service controller.
-	if err == nil && c.config.HostCluster != nil && binding.Spec.Service == nil {
-		recordTransitions(c.config.HostCluster.Events, binding, &updated.Status)
+	if err == nil && binding.Spec.Service == nil {
+		recordTransitions(c.config.Events, binding, &updated.Status)
 	}
 	return err
 }

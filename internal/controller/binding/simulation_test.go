@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/record"
 	"k8s.io/component-base/metrics"
 	"k8s.io/klog/v2"
 
@@ -108,7 +109,7 @@ func lead(w *world, p *providerconfig.Provider) (_ *Controller, stop func()) {
 	factory := informers.NewSharedInformerFactory(w.client, 0)
 	c, err := New(Config{
 		Client: w.client, Peers: factory.Peering().V1alpha1().PeerEndpoints(), Bindings: factory.Peering().V1alpha1().LBBindings(),
-		Providers: map[string]*providerconfig.Provider{"fake": p}, ResyncPeriod: simulatedResync,
+		Providers: map[string]*providerconfig.Provider{"fake": p}, ResyncPeriod: simulatedResync, Events: &record.FakeRecorder{},
 		Metrics: NewMetrics(metrics.NewKubeRegistry().MustRegister, nil), Leading: func() bool { return ctx.Err() == nil },
 	})
 	if err != nil {

@@ -69,7 +69,9 @@ func (l *loops) build(ctx context.Context) error {
 }
 
 func (l *loops) bindingConfig(ctx context.Context) binding.Config {
+	events := record.NewBroadcaster(record.WithContext(ctx))
 	config := binding.Config{
+		Events:       events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "peer-apiserver"}),
 		Client:       l.Client,
 		Peers:        l.informers.Peering().V1alpha1().PeerEndpoints(),
 		Bindings:     l.informers.Peering().V1alpha1().LBBindings(),
@@ -85,11 +87,9 @@ func (l *loops) bindingConfig(ctx context.Context) binding.Config {
 	core := l.Config.HostCluster.Client.CoreV1()
 	// Terminating falls back on this cache when the host cluster does not answer.
 	namespaces := l.hostInformers.Core().V1().Namespaces().Lister()
-	events := record.NewBroadcaster(record.WithContext(ctx))
 	events.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: core.Events(metav1.NamespaceAll)})
 	config.HostCluster = &binding.HostCluster{
-		Nodes:  l.hostInformers.Core().V1().Nodes(),
-		Events: events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "peer-apiserver"}),
+		Nodes: l.hostInformers.Core().V1().Nodes(),
 		Terminating: func(ctx context.Context, name string) bool {
 			namespace, err := core.Namespaces().Get(ctx, name, metav1.GetOptions{})
 			if err != nil {
