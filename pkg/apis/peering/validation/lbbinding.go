@@ -50,16 +50,20 @@ func bindingSpec(spec *peering.LBBindingSpec, path *field.Path) field.ErrorList 
 		each(spec.SourceRanges, 256, path.Child("sourceRanges"), sourceRange),
 		optionalOneOf(spec.SessionAffinity, path.Child("sessionAffinity"), peering.SessionAffinityNone, peering.SessionAffinityClientIP),
 		optionalOneOf(spec.Algorithm, path.Child("algorithm"), peering.AlgorithmRoundRobin, peering.AlgorithmLeastConnections),
-		probe(spec.HealthCheck, path.Child("healthCheck")),
+		healthCheck(spec.HealthCheck, path.Child("healthCheck")),
 		optionalBetween(spec.IdleTimeoutSeconds, 1, 7*secondsPerDay, path.Child("idleTimeoutSeconds")),
 		optionalBetween(spec.DrainTimeoutSeconds, 0, secondsPerDay, path.Child("drainTimeoutSeconds")),
-		oneOf(spec.OnLivenessLoss, path.Child("onLivenessLoss"), peering.LivenessLossKeepBackends, peering.LivenessLossRemoveBackends),
+		oneOf(spec.OnLivenessLoss, path.Child("onLivenessLoss"),
+			peering.LivenessLossKeepBackends, peering.LivenessLossRemoveBackends, peering.LivenessLossTrustHealthCheck),
 		oneOf(spec.DeletionPolicy, path.Child("deletionPolicy"), peering.DeletionPolicyDelete, peering.DeletionPolicyRetain),
 		parameters(spec.Parameters, path.Child("parameters")),
 		serviceOrigin(spec.Service, path.Child("service")),
 	)
 	if spec.Provider == "" {
 		errs = append(errs, field.Required(path.Child("provider"), "the server has no default provider"))
+	}
+	if spec.OnLivenessLoss == peering.LivenessLossTrustHealthCheck && spec.HealthCheck == nil {
+		errs = append(errs, field.Required(path.Child("healthCheck"), "onLivenessLoss is TrustHealthCheck, so there must be a check to trust"))
 	}
 	switch {
 	case spec.PeerSelector == nil && spec.NodeSelector == nil:

@@ -30,6 +30,7 @@ func ValidateLBBindingStatusUpdate(binding, _ *peering.LBBinding) field.ErrorLis
 			apivalidation.ValidateNonnegativeField(int64(counts.Total), path.Child("total")),
 			apivalidation.ValidateNonnegativeField(int64(counts.Ready), path.Child("ready")),
 			apivalidation.ValidateNonnegativeField(int64(counts.Draining), path.Child("draining")),
+			apivalidation.ValidateNonnegativeField(int64(counts.Failing), path.Child("failing")),
 		)
 	}
 	return errs

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+	"strings"
+	"unicode"
 
 	apivalidation "k8s.io/apimachinery/pkg/api/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
@@ -47,7 +49,7 @@ func ValidatePeerEndpointUpdate(peer, old *peering.PeerEndpoint, options PeerEnd
 		each(spec.APIs, 256, path.Child("apis"), peerAPI),
 		optionalBetween(spec.Weight, 0, 256, path.Child("weight")),
 		leasePolicy(spec.Lease, path.Child("lease")),
-		probe(spec.Probe, path.Child("probe")),
+		peerProbe(spec.Probe, path.Child("probe")),
 		probeTarget(spec.Probe, spec.Ports, path.Child("probe")),
 	)
 }
@@ -101,7 +103,7 @@ func ValidatePeerEndpointStatusUpdate(peer, _ *peering.PeerEndpoint) field.Error
 	status, path := &peer.Status, field.NewPath("status")
 	errs := peerConditions(status, path.Child("conditions"))
 	if record, path := status.Lease, path.Child("lease"); record != nil {
-		errs = append(errs, leaseFields(record.Holder, record.State, record.Sequence, path)...)
+		errs = append(errs, leaseFields(record.Holder, record.State, record.Sequence, record.Message, path)...)
 	}
 	if verdict, path := status.Probe, path.Child("probe"); verdict != nil {
 		errs = slices.Concat(errs,
@@ -136,14 +138,24 @@ func peerConditions(status *peering.PeerEndpointStatus, path *field.Path) field.
 
 // ValidatePeerLease checks a heartbeat.
 func ValidatePeerLease(lease *peering.PeerLease) field.ErrorList {
-	return leaseFields(lease.Spec.Holder, lease.Spec.State, lease.Spec.Sequence, field.NewPath("spec"))
+	return leaseFields(lease.Spec.Holder, lease.Spec.State, lease.Spec.Sequence, lease.Spec.Message, field.NewPath("spec"))
 }
 
-func leaseFields(name string, state peering.LeaseState, sequence int64, path *field.Path) field.ErrorList {
+func leaseFields(name string, state peering.LeaseState, sequence int64, message string, path *field.Path) field.ErrorList {
 	return slices.Concat(
 		required(holderName, name, path.Child("holder")),
 		oneOf(state, path.Child("state"),
 			peering.LeaseStateReady, peering.LeaseStateNotReady, peering.LeaseStateDraining, peering.LeaseStateReleased),
 		apivalidation.ValidateNonnegativeField(sequence, path.Child("sequence")),
+		leaseMessage(message, path.Child("message")),
 	)
+}
+
+// leaseMessage refuses control characters, because the message is shown in logs and on terminals.
+func leaseMessage(message string, path *field.Path) field.ErrorList {
+	errs := utf8Text(message, bounds.Message, path)
+	if len(errs) == 0 && strings.ContainsFunc(message, unicode.IsControl) {
+		return field.ErrorList{field.Invalid(path, field.OmitValueType{}, "must be one line, with no control characters")}
+	}
+	return errs
 }

@@ -2,6 +2,7 @@ package validation
 
 import (
 	"cmp"
+	"encoding/hex"
 	"fmt"
 	"net/url"
 	"slices"
@@ -16,7 +17,53 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
-const maxCABundleBytes = 64 << 10
+const (
+	maxCABundleBytes = 64 << 10
+	maxExchangeBytes = 1024 // of a TCP check's send, decoded sendHex or expect
+)
+
+// healthCheck checks a probe that a balancer runs.
+func healthCheck(p *peering.Probe, path *field.Path) field.ErrorList {
+	errs := probe(p, path)
+	if p == nil || p.TCPSocket == nil {
+		return errs
+	}
+	action, path := p.TCPSocket, path.Child("tcpSocket")
+	if action.Send != "" && action.SendHex != "" {
+		errs = append(errs, field.Forbidden(path.Child("sendHex"), "may not be set together with send"))
+	}
+	return slices.Concat(errs,
+		utf8Text(action.Send, maxExchangeBytes, path.Child("send")),
+		newTextRule(2*maxExchangeBytes, isHex)(action.SendHex, path.Child("sendHex")),
+		utf8Text(action.Expect, maxExchangeBytes, path.Child("expect")),
+	)
+}
+
+func isHex(value string) []string {
+	if _, err := hex.DecodeString(value); err != nil {
+		return []string{"must be two hexadecimal digits for each byte, such as 0d0a, with no spaces or 0x"}
+	}
+	return nil
+}
+
+// peerProbe checks a probe that the server runs. It allows no exchange: whoever can write a peer
+// could otherwise speak any protocol to whatever the server can reach.
+func peerProbe(p *peering.Probe, path *field.Path) field.ErrorList {
+	errs := probe(p, path)
+	if p == nil || p.TCPSocket == nil {
+		return errs
+	}
+	forbid := func(name, value string) {
+		if value != "" {
+			errs = append(errs, field.Forbidden(path.Child("tcpSocket", name),
+				"a peer's probe only opens the connection; check by an exchange in a binding's healthCheck"))
+		}
+	}
+	forbid("send", p.TCPSocket.Send)
+	forbid("sendHex", p.TCPSocket.SendHex)
+	forbid("expect", p.TCPSocket.Expect)
+	return errs
+}
 
 func probe(p *peering.Probe, path *field.Path) field.ErrorList {
 	if p == nil {

@@ -88,6 +88,9 @@ func TestPeerSpec(t *testing.T) {
 	httpProbe := func(action peering.HTTPGetAction) func(*peerSpec) {
 		return func(s *peerSpec) { s.Probe = &peering.Probe{HTTPGet: &action} }
 	}
+	tcpProbe := func(action peering.TCPSocketAction) func(*peerSpec) {
+		return func(s *peerSpec) { s.Probe = &peering.Probe{TCPSocket: &action} }
+	}
 	for name, test := range map[string]struct {
 		change func(*peerSpec)
 		want   string
@@ -115,6 +118,9 @@ func TestPeerSpec(t *testing.T) {
 		"a URL for a path":           {httpProbe(peering.HTTPGetAction{Path: "http://example.com/"}), "start with /"},
 		"a server name without TLS":  {httpProbe(peering.HTTPGetAction{ServerName: "db"}), "needs scheme HTTPS"},
 		"a bundle that is not PEM":   {httpProbe(peering.HTTPGetAction{Scheme: peering.URISchemeHTTPS, CABundle: []byte("x")}), "PEM"},
+		"a probe that sends":         {tcpProbe(peering.TCPSocketAction{Send: "PING"}), "spec.probe.tcpSocket.send: Forbidden"},
+		"a probe that sends hex":     {tcpProbe(peering.TCPSocketAction{SendHex: "00"}), "spec.probe.tcpSocket.sendHex: Forbidden"},
+		"a probe that expects":       {tcpProbe(peering.TCPSocketAction{Expect: "+PONG"}), "spec.probe.tcpSocket.expect: Forbidden"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			peer := validPeer()
@@ -149,12 +155,66 @@ func TestBindingSpec(t *testing.T) {
 		"an unknown algorithm":    {func(s *lbSpec) { s.Algorithm = "leastconn" }, "LeastConnections"},
 		"a negative drain":        {func(s *lbSpec) { s.DrainTimeoutSeconds = new(int32(-1)) }, "between 0 and 86400"},
 		"huge parameters":         {func(s *lbSpec) { s.Parameters = map[string]string{"a": strings.Repeat("x", 1<<18)} }, "Too long"},
+		"trust in no check":       {func(s *lbSpec) { s.OnLivenessLoss = peering.LivenessLossTrustHealthCheck }, "spec.healthCheck: Required"},
+		"trust in a check": {func(s *lbSpec) {
+			s.OnLivenessLoss, s.HealthCheck = peering.LivenessLossTrustHealthCheck, &peering.Probe{}
+		}, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			binding := validBinding()
 			test.change(&binding.Spec)
 			expect(t, ValidateLBBinding(binding), test.want)
 		})
+	}
+}
+
+func TestHealthCheckExchange(t *testing.T) {
+	type exchange = peering.TCPSocketAction
+	for name, test := range map[string]struct {
+		action exchange
+		want   string
+	}{
+		"lines of text":      {exchange{Send: "PING\r\n", Expect: "+PONG\r\n"}, ""},
+		"only a greeting":    {exchange{Expect: "220 "}, ""},
+		"the longest text":   {exchange{Send: strings.Repeat("é", 512), Expect: strings.Repeat("x", 1024)}, ""},
+		"the longest hex":    {exchange{SendHex: strings.Repeat("fF", 1024)}, ""},
+		"too much to send":   {exchange{Send: strings.Repeat("é", 513)}, "send: Too long"},
+		"too much to expect": {exchange{Expect: strings.Repeat("x", 1025)}, "expect: Too long"},
+		"too much hex":       {exchange{SendHex: strings.Repeat("00", 1025)}, "at most 2048"},
+		"text and hex":       {exchange{Send: "a", SendHex: "61"}, "together"},
+		"half a byte":        {exchange{SendHex: "0d0"}, "two hexadecimal digits"},
+		"hex with a prefix":  {exchange{SendHex: "0x0d"}, "two hexadecimal digits"},
+		"binary in the text": {exchange{Send: "\xff"}, "UTF-8"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			binding := validBinding()
+			binding.Spec.HealthCheck = &peering.Probe{TCPSocket: &test.action}
+			expect(t, ValidateLBBinding(binding), test.want)
+		})
+	}
+}
+
+func TestBackendCountsAreNotNegative(t *testing.T) {
+	binding := validBinding()
+	binding.Status.Backends = &peering.BackendCounts{Failing: -1}
+	expect(t, ValidateLBBindingStatusUpdate(binding, nil), "status.backends.failing")
+}
+
+func TestAHeartbeatAndItsRecordTakeTheSameMessages(t *testing.T) {
+	for message, want := range map[string]string{
+		"":                       "",
+		"réplica: exit status 1": "",
+		strings.Repeat("é", 512): "",
+		strings.Repeat("é", 513): "message: Too long",
+		"cut \xc3":               "UTF-8",
+		"two\nlines":             "control characters",
+		"\x1b[2J":                "control characters",
+		"\u009b2J":               "control characters",
+	} {
+		expect(t, ValidatePeerLease(&peering.PeerLease{Spec: peering.PeerLeaseSpec{Holder: "h", State: peering.LeaseStateNotReady, Message: message}}), want)
+		peer := validPeer()
+		peer.Status.Lease = &peering.LeaseRecord{Holder: "h", State: peering.LeaseStateNotReady, Message: message}
+		expect(t, ValidatePeerEndpointStatusUpdate(peer, nil), want)
 	}
 }
 

@@ -70,6 +70,18 @@ func isPrintable(value string) []string {
 	return nil
 }
 
+// utf8Text checks text whose limit is in bytes. Protobuf can carry invalid UTF-8, which would change
+// on its way through JSON.
+func utf8Text(value string, maxBytes int, path *field.Path) field.ErrorList {
+	switch {
+	case len(value) > maxBytes:
+		return field.ErrorList{field.TooLong(path, "", maxBytes)}
+	case !utf8.ValidString(value):
+		return field.ErrorList{field.Invalid(path, field.OmitValueType{}, "must be valid UTF-8")}
+	}
+	return nil
+}
+
 func required(rule textRule, value string, path *field.Path) field.ErrorList {
 	if value == "" {
 		return field.ErrorList{field.Required(path, "")}
