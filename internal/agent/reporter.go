@@ -30,9 +30,10 @@ type reporter struct {
 	mu        sync.Mutex
 	heartbeat *heartbeat.Heartbeat // nil until the peer's address is known
 	probed    bool                 // the probe has a result
-	passing   bool
-	stopped   bool // the command is suspended, as by SIGSTOP
-	draining  bool
+	// failure is why the probe fails, or empty while it passes.
+	failure  string
+	stopped  bool // the command is suspended, as by SIGSTOP
+	draining bool
 }
 
 func newReporter(config *config) (*reporter, error) {
@@ -40,8 +41,7 @@ func newReporter(config *config) (*reporter, error) {
 	if err != nil {
 		return nil, err
 	}
-	unprobed := config.probe == nil
-	r := &reporter{config: config, client: client, probed: unprobed, passing: unprobed}
+	r := &reporter{config: config, client: client, probed: config.probe == nil}
 	if !config.leaseOnly && len(config.peer.Spec.Addresses) == 0 {
 		r.address = &addressTracker{source: config.connection.sourceAddress, inCertificate: config.connection.identity.Addresses}
 	}
@@ -103,7 +103,7 @@ func (r *reporter) watch(ctx context.Context, beat *heartbeat.Heartbeat, prober 
 		r.config.connection.closeIdle()
 		if r.config.probe != nil {
 			// The service may not listen on the new address.
-			r.update(func() { r.passing = false })
+			r.update(func() { r.failure = "the service has yet to be checked at its new address" })
 			prober, err = r.config.probe.prober(address, r.config.peer.Spec.Ports)
 		}
 		if err = errors.Join(err, beat.SetAddresses(address.String())); err != nil {
@@ -119,7 +119,7 @@ func (r *reporter) runProber(ctx context.Context, prober *probe.Prober) {
 	}
 	prober.Run(ctx, "", func(status v1alpha1.ProbeStatus) {
 		klog.FromContext(ctx).Info("Checked the service", "result", status.Result, "message", status.Message)
-		r.update(func() { r.probed, r.passing = true, status.Result == v1alpha1.ProbeSuccess })
+		r.update(func() { r.probed, r.failure = true, status.Message })
 	})
 }
 
@@ -136,8 +136,14 @@ func (r *reporter) update(change func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	change()
-	if r.heartbeat != nil {
-		r.heartbeat.SetReady(r.passing && !r.stopped && !r.draining)
+	switch {
+	case r.heartbeat == nil:
+	case r.stopped:
+		r.heartbeat.SetNotReady("a signal has stopped the command")
+	case r.failure != "":
+		r.heartbeat.SetNotReady(r.failure)
+	default:
+		r.heartbeat.SetReady(r.probed && !r.draining)
 	}
 }
 

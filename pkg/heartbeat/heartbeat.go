@@ -13,12 +13,15 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+	"unicode"
 
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -78,6 +81,7 @@ type Heartbeat struct {
 	mu        sync.Mutex
 	addresses []string // replaced, never changed in place
 	state     v1alpha1.LeaseState
+	message   string
 	sequence  int64
 }
 
@@ -140,10 +144,23 @@ func (h *Heartbeat) Run(ctx context.Context) error {
 // once. It may be called before Run, and has no effect after Drain.
 func (h *Heartbeat) SetReady(ready bool) {
 	if ready {
-		h.setState(v1alpha1.LeaseStateReady)
+		h.setState(v1alpha1.LeaseStateReady, "")
 	} else {
-		h.setState(v1alpha1.LeaseStateNotReady)
+		h.SetNotReady("")
 	}
+}
+
+// SetNotReady is SetReady(false) with a reason, which shows in the peer's Ready condition. It is
+// made into one line of at most 1024 bytes. Each new reason costs the server a write.
+func (h *Heartbeat) SetNotReady(reason string) {
+	h.setState(v1alpha1.LeaseStateNotReady, oneLine(reason))
+}
+
+// oneLine makes any text a valid message. A refused heartbeat would let the lease expire.
+func oneLine(text string) string {
+	words := strings.FieldsFunc(text, func(r rune) bool { return unicode.IsSpace(r) || !unicode.IsPrint(r) })
+	line := strings.Join(words, " ")
+	return strings.ToValidUTF8(line[:min(len(line), bounds.Message)], "")
 }
 
 // SetAddresses replaces the peer's addresses, for example after a change by DHCP. Run registers
@@ -170,14 +187,14 @@ func (h *Heartbeat) currentAddresses() []string {
 }
 
 // setState ignores a change back from Draining or Released.
-func (h *Heartbeat) setState(state v1alpha1.LeaseState) {
+func (h *Heartbeat) setState(state v1alpha1.LeaseState, message string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	leaving := h.state == v1alpha1.LeaseStateDraining || h.state == v1alpha1.LeaseStateReleased
-	if state == h.state || leaving && state != v1alpha1.LeaseStateReleased {
+	if state == h.state && message == h.message || leaving && state != v1alpha1.LeaseStateReleased {
 		return
 	}
-	h.state = state
+	h.state, h.message = state, message
 	h.sequence++
 	h.wake()
 }
@@ -195,7 +212,7 @@ func (h *Heartbeat) nextHeartbeat(takeOver bool) *v1alpha1.PeerLease {
 	defer h.mu.Unlock()
 	h.sent.Store(true)
 	lease := &v1alpha1.PeerLease{
-		Spec: v1alpha1.PeerLeaseSpec{Holder: h.holder, State: h.state, Sequence: h.sequence, TakeOver: takeOver},
+		Spec: v1alpha1.PeerLeaseSpec{Holder: h.holder, State: h.state, Message: h.message, Sequence: h.sequence, TakeOver: takeOver},
 	}
 	lease.Namespace, lease.Name = h.config.Peer.Namespace, h.config.Peer.Name
 	return lease

@@ -103,6 +103,27 @@ func TestStatesAreReportedAndCached(t *testing.T) {
 	}
 }
 
+func TestTheReasonForNotReadyShowsInTheCondition(t *testing.T) {
+	f := newFixture(t)
+	beat, _, _ := f.run()
+	for _, step := range []struct{ reason, want string }{
+		{"replaying the log", ": replaying the log"},
+		{"two\r\nlines \x1b[31m\u202ein red\xff\n", ": two lines [31m in red"},
+		{"x" + strings.Repeat("é", 5000), ": x" + strings.Repeat("é", 511)},
+		{"", "."},
+	} {
+		beat.SetNotReady(step.reason)
+		f.await(func(peer *v1alpha1.PeerEndpoint) bool {
+			return peer.Status.Conditions[0].Message == "The holder reported that it is not ready"+step.want
+		})
+	}
+	beat.SetNotReady("once more")
+	beat.SetReady(true)
+	if message := f.awaitReason(v1alpha1.ReasonReady).Status.Lease.Message; message != "" {
+		t.Errorf("a Ready peer kept the message %q", message)
+	}
+}
+
 func TestRegistersAgainWhenTheObjectVanishes(t *testing.T) {
 	f := newFixture(t)
 	f.run()

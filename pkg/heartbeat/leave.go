@@ -22,7 +22,7 @@ import (
 // It returns at once if no heartbeat was ever sent. While the server is unreachable only ctx ends
 // the wait, so give it a deadline.
 func (h *Heartbeat) Drain(ctx context.Context) error {
-	h.setState(v1alpha1.LeaseStateDraining)
+	h.setState(v1alpha1.LeaseStateDraining, "")
 	if !h.sent.Load() {
 		return nil
 	}
@@ -67,7 +67,7 @@ func (h *Heartbeat) checkDrained(ctx context.Context) error {
 
 // release gives the lease up after ctx has ended.
 func (h *Heartbeat) release(ctx context.Context) error {
-	h.setState(v1alpha1.LeaseStateReleased)
+	h.setState(v1alpha1.LeaseStateReleased, "")
 	if !h.sent.Load() {
 		return nil
 	}

@@ -77,6 +77,32 @@ func TestRenewalsWriteNothing(t *testing.T) {
 	}
 }
 
+func TestOnlyANewReasonForNotReadyIsWritten(t *testing.T) {
+	t.Parallel()
+	s := shared.newNamespace(t)
+	s.addPeer("a", leased(600))
+	var version string
+	for _, step := range []struct {
+		state   v1alpha1.LeaseState
+		message string
+		written bool
+	}{
+		{v1alpha1.LeaseStateNotReady, "starting", true},
+		{v1alpha1.LeaseStateNotReady, "starting", false},
+		{v1alpha1.LeaseStateNotReady, "replaying the log", true},
+		{v1alpha1.LeaseStateReady, "up for 1s", true},
+		{v1alpha1.LeaseStateReady, "up for 2s", false},
+	} {
+		must(t, s.heartbeat("a", v1alpha1.PeerLeaseSpec{Holder: "one", State: step.state, Message: step.message}))
+		peer, err := s.peers().Get(t.Context(), "a", metav1.GetOptions{})
+		must(t, err)
+		if written := peer.ResourceVersion != version; written != step.written {
+			t.Errorf("%s, %q: written is %v", step.state, step.message, written)
+		}
+		version = peer.ResourceVersion
+	}
+}
+
 func TestOnlyTheCurrentHolderCanChangeALease(t *testing.T) {
 	t.Parallel()
 	s := shared.newNamespace(t)

@@ -214,7 +214,7 @@ func leaseOf(peer *peering.PeerEndpoint, left time.Duration) *peering.PeerLease 
 		},
 	}
 	if record := peer.Status.Lease; record != nil {
-		lease.Spec = peering.PeerLeaseSpec{Holder: record.Holder, State: record.State, Sequence: record.Sequence}
+		lease.Spec = peering.PeerLeaseSpec{Holder: record.Holder, State: record.State, Sequence: record.Sequence, Message: record.Message}
 	}
 	return lease
 }

@@ -83,7 +83,7 @@ func readiness(peer *peering.PeerEndpoint) (reason, message string) {
 	case isProbed(peer) && probe == nil:
 		return v1alpha1.ReasonPending, "Waiting for the first probe result."
 	case reported(peering.LeaseStateNotReady):
-		return v1alpha1.ReasonNotReady, "The holder reported that it is not ready."
+		return v1alpha1.ReasonNotReady, withDetail("The holder reported that it is not ready", lease.Message)
 	case probe != nil && probe.Result == peering.ProbeUnreachable:
 		return v1alpha1.ReasonUnreachable, withDetail("The probe got no answer", probe.Message)
 	case probe != nil && probe.Result != peering.ProbeSuccess:

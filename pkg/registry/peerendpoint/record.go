@@ -46,15 +46,23 @@ func conflict(peer *peering.PeerEndpoint, cause metav1.CauseType, field, message
 	return err
 }
 
-// matchesRecord reports whether a heartbeat has the holder and state that are already recorded.
+// matchesRecord reports whether a heartbeat has the holder, state and message that are already recorded.
 func matchesRecord(record *peering.LeaseRecord, beat peering.PeerLeaseSpec) bool {
-	return record != nil && record.Holder == beat.Holder && record.State == beat.State
+	return record != nil && record.Holder == beat.Holder && record.State == beat.State && record.Message == messageOf(beat)
+}
+
+// messageOf returns the message to record. Only NotReady has one, so no other renewal can cost a write.
+func messageOf(beat peering.PeerLeaseSpec) string {
+	if beat.State != peering.LeaseStateNotReady {
+		return ""
+	}
+	return beat.Message
 }
 
 // nextRecord returns the record that an accepted heartbeat puts in place of old.
 func nextRecord(old *peering.LeaseRecord, beat peering.PeerLeaseSpec, now time.Time) *peering.LeaseRecord {
 	stamp := metav1.NewMicroTime(now.Truncate(time.Microsecond))
-	record := &peering.LeaseRecord{Holder: beat.Holder, State: beat.State, Sequence: beat.Sequence, AcquireTime: &stamp}
+	record := &peering.LeaseRecord{Holder: beat.Holder, State: beat.State, Sequence: beat.Sequence, Message: messageOf(beat), AcquireTime: &stamp}
 	sameHolder := old != nil && old.Holder == beat.Holder
 	if sameHolder {
 		record.Sequence = max(record.Sequence, old.Sequence)
@@ -69,7 +77,8 @@ func nextRecord(old *peering.LeaseRecord, beat peering.PeerLeaseSpec, now time.T
 }
 
 // recordID identifies a record in the lease store. Each record that has not ended got a fresh
-// acquireTime, so an ID whose etcd lease has ended is never granted again.
+// acquireTime, so an ID whose etcd lease has ended is never granted again. It leaves out the
+// message, which a replica of the first release drops.
 func recordID(record *peering.LeaseRecord) string {
 	var acquired int64
 	if record.AcquireTime != nil {
