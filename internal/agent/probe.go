@@ -21,7 +21,7 @@ import (
 )
 
 type probeOptions struct {
-	target                                string
+	target, command                       string
 	period, timeout                       time.Duration
 	failureThreshold, successThreshold    int32
 	caFile, serverName, certFile, keyFile string
@@ -29,7 +29,8 @@ type probeOptions struct {
 
 func (o *probeOptions) addFlags(f *pflag.FlagSet) {
 	f.StringVar(&o.target, "probe", "auto", "How to check the service, as `KIND[:PORT][/PATH]`: tcp, connect (tcp without the test for a frozen process), "+
-		"auto (tcp that is safe for MariaDB and MySQL), http, https, grpc (PATH is the service) or none. PORT is a name or number, by default the first port.")
+		"auto (tcp that is safe for MariaDB and MySQL), http, https, grpc (PATH is the service), exec or none. PORT is a name or number, by default the first port.")
+	f.StringVar(&o.command, "probe-command", "", "The check of --probe=exec: a line for /bin/sh, which passes by exiting with 0. The start of its output is the reason for NotReady.")
 	// With these defaults, a service that freezes just after a check is reported not ready in
 	// period + 2 * timeout, which is 2.5s.
 	f.DurationVar(&o.period, "probe-period", 500*time.Millisecond, "The time between checks, from 100ms to 1h.")
@@ -45,9 +46,10 @@ func (o *probeOptions) addFlags(f *pflag.FlagSet) {
 // probeConfig is the probe that the flags describe. It becomes a Prober once the peer's address is
 // known.
 type probeConfig struct {
-	spec   v1alpha1.Probe
-	period time.Duration
-	kind   string
+	spec    v1alpha1.Probe
+	period  time.Duration
+	kind    string
+	command execProbe
 	// These are nil unless the flags name files.
 	rootCAs           func() *x509.CertPool
 	clientCertificate func() *tls.Certificate
@@ -62,6 +64,9 @@ func (o *probeOptions) config() (*probeConfig, error) {
 	https := c != nil && c.spec.HTTPGet != nil && c.spec.HTTPGet.Scheme == v1alpha1.URISchemeHTTPS
 	if err == nil && !https && o.caFile+o.serverName+o.certFile+o.keyFile != "" {
 		errs = append(errs, errors.New("--probe-ca-file, --probe-server-name, --probe-cert-file and --probe-key-file need --probe=https"))
+	}
+	if isExec := c != nil && c.kind == "exec"; err == nil && isExec != (strings.TrimSpace(o.command) != "") {
+		errs = append(errs, errors.New("--probe=exec and --probe-command need each other"))
 	}
 	if https {
 		errs = append(errs, o.addTLS(c))
@@ -78,7 +83,7 @@ func (o *probeOptions) config() (*probeConfig, error) {
 	if err := errors.Join(errs...); err != nil || c == nil {
 		return nil, err
 	}
-	c.period = o.period
+	c.period, c.command = o.period, execProbe(o.command)
 	c.spec.TimeoutSeconds = int32(o.timeout / time.Second)
 	c.spec.FailureThreshold, c.spec.SuccessThreshold = o.failureThreshold, o.successThreshold
 	return c, nil
@@ -118,18 +123,25 @@ func parseProbe(text string) (*probeConfig, error) {
 			return nil, fmt.Errorf("the kind %s takes no path", kind)
 		}
 		return &probeConfig{spec: v1alpha1.Probe{TCPSocket: &v1alpha1.TCPSocketAction{Port: port}}, kind: kind}, nil
+	case "exec":
+		if hasPort || hasPath {
+			return nil, errors.New("the kind exec takes no port or path; give the command with --probe-command")
+		}
+		return &probeConfig{kind: kind}, nil
 	case "http", "https":
 		action := &v1alpha1.HTTPGetAction{Port: port, Path: "/" + path, Scheme: v1alpha1.URIScheme(strings.ToUpper(kind))}
 		return &probeConfig{spec: v1alpha1.Probe{HTTPGet: action}, kind: kind}, nil
 	case "grpc":
 		return &probeConfig{spec: v1alpha1.Probe{GRPC: &v1alpha1.GRPCAction{Port: port, Service: path}}, kind: kind}, nil
 	}
-	return nil, errors.New("want none, or KIND[:PORT][/PATH] where KIND is auto, tcp, connect, http, https or grpc")
+	return nil, errors.New("want none, exec, or KIND[:PORT][/PATH] where KIND is auto, tcp, connect, http, https or grpc")
 }
 
 func (c *probeConfig) prober(address netip.Addr, ports []v1alpha1.PeerPort) (*probe.Prober, error) {
 	target := probe.Target{Address: address, Ports: ports, Period: c.period, RootCAs: c.rootCAs, ClientCertificate: c.clientCertificate}
 	switch c.kind {
+	case "exec":
+		return probe.NewFunc(&c.spec, c.period, "--probe-command", c.command.check), nil
 	case "auto":
 		auto := &autoProbe{}
 		target.Dial, target.Exchange = auto.dial, auto.exchange

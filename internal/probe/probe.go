@@ -69,6 +69,10 @@ type Prober struct {
 	preamble []byte
 	// exchange speaks the probe's protocol. Its errors are fit to report.
 	exchange func(context.Context, *net.TCPConn) error
+	// custom, if set, takes the place of all the above.
+	custom func(context.Context) error
+	// subject begins each message.
+	subject string
 
 	period, timeout                    time.Duration
 	failureThreshold, successThreshold int32
@@ -87,16 +91,9 @@ func New(spec *v1alpha1.Probe, target Target) (*Prober, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Prober{
-		address:          netip.AddrPortFrom(target.Address, port),
-		dial:             target.Dial,
-		preamble:         target.Preamble,
-		exchange:         target.Exchange,
-		period:           cmp.Or(target.Period, time.Duration(orDefault(spec.PeriodSeconds, DefaultPeriodSeconds))*time.Second),
-		timeout:          time.Duration(orDefault(spec.TimeoutSeconds, DefaultTimeoutSeconds)) * time.Second,
-		failureThreshold: orDefault(spec.FailureThreshold, DefaultFailureThreshold),
-		successThreshold: orDefault(spec.SuccessThreshold, DefaultSuccessThreshold),
-	}
+	address := netip.AddrPortFrom(target.Address, port)
+	p := NewFunc(spec, target.Period, address.String(), nil)
+	p.address, p.dial, p.preamble, p.exchange = address, target.Dial, target.Preamble, target.Exchange
 	if p.dial == nil {
 		p.dial = dial
 	}
@@ -111,6 +108,19 @@ func New(spec *v1alpha1.Probe, target Target) (*Prober, error) {
 		p.exchange = grpcCheck{address: p.address, service: spec.GRPC.Service}.exchange
 	}
 	return p, nil
+}
+
+// NewFunc returns a Prober that calls check, with the probe's timeout and thresholds. A period
+// above zero replaces the probe's. The errors of check are reported as they are, after subject.
+func NewFunc(spec *v1alpha1.Probe, period time.Duration, subject string, check func(context.Context) error) *Prober {
+	return &Prober{
+		custom:           check,
+		subject:          subject,
+		period:           cmp.Or(period, time.Duration(orDefault(spec.PeriodSeconds, DefaultPeriodSeconds))*time.Second),
+		timeout:          time.Duration(orDefault(spec.TimeoutSeconds, DefaultTimeoutSeconds)) * time.Second,
+		failureThreshold: orDefault(spec.FailureThreshold, DefaultFailureThreshold),
+		successThreshold: orDefault(spec.SuccessThreshold, DefaultSuccessThreshold),
+	}
 }
 
 func orDefault(value, fallback int32) int32 { return cmp.Or(max(value, 0), fallback) }
@@ -169,7 +179,7 @@ func (p *Prober) Check(ctx context.Context) v1alpha1.ProbeStatus {
 	if !time.Now().Before(deadline) {
 		result, err = v1alpha1.ProbeUnreachable, fmt.Errorf("no answer within %s", p.timeout)
 	}
-	return v1alpha1.ProbeStatus{Result: result, Message: fmt.Sprintf("%s: %v", p.address, err)}
+	return v1alpha1.ProbeStatus{Result: result, Message: fmt.Sprintf("%s: %v", p.subject, err)}
 }
 
 func dial(ctx context.Context, address netip.AddrPort) (*net.TCPConn, error) {
@@ -183,6 +193,12 @@ func dial(ctx context.Context, address netip.AddrPort) (*net.TCPConn, error) {
 }
 
 func (p *Prober) attempt(ctx context.Context) (v1alpha1.ProbeResult, error) {
+	if p.custom != nil {
+		if err := p.custom(ctx); err != nil {
+			return v1alpha1.ProbeFailure, err
+		}
+		return v1alpha1.ProbeSuccess, nil
+	}
 	conn, err := p.dial(ctx, p.address)
 	if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ECONNRESET) {
 		return v1alpha1.ProbeFailure, describe(err, "cannot connect")
