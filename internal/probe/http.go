@@ -26,7 +26,7 @@ const (
 	// maxAnswerBytes bounds an HTTP header or a gRPC answer.
 	maxAnswerBytes = 64 << 10
 
-	// These bound the reading of an HTTP body, which is thrown away.
+	// These bound the reading of what is thrown away: an HTTP body, or the rest of a TCP reply.
 	maxBodyBytes = 1 << 20
 	maxBodyTime  = time.Second
 )

@@ -51,6 +51,10 @@ type Target struct {
 	// Preamble is sent first on each connection, as a PROXY protocol header must be.
 	Preamble []byte
 
+	// AllowSendExpect admits tcpSocket.send, sendHex and expect. Only a balancer sets it: whoever may
+	// write a peer must not be able to have the server send bytes of their choice, or match a reply.
+	AllowSendExpect bool
+
 	// Period, if set, replaces the probe's, which cannot be less than a second.
 	Period time.Duration
 
@@ -106,6 +110,12 @@ func New(spec *v1alpha1.Probe, target Target) (*Prober, error) {
 		p.exchange = check.exchange
 	case spec.GRPC != nil:
 		p.exchange = grpcCheck{address: p.address, service: spec.GRPC.Service}.exchange
+	case hasExchange(spec.TCPSocket):
+		check, err := newTCPCheck(spec.TCPSocket, target)
+		if err != nil {
+			return nil, err
+		}
+		p.exchange = check.exchange
 	}
 	return p, nil
 }
@@ -176,7 +186,7 @@ func (p *Prober) Check(ctx context.Context) v1alpha1.ProbeStatus {
 		return v1alpha1.ProbeStatus{Result: result}
 	}
 	// The clock, not ctx: a library may notice the deadline before ctx does.
-	if !time.Now().Before(deadline) {
+	if !time.Now().Before(deadline) && !errors.Is(err, errWrongReply) {
 		result, err = v1alpha1.ProbeUnreachable, fmt.Errorf("no answer within %s", p.timeout)
 	}
 	return v1alpha1.ProbeStatus{Result: result, Message: fmt.Sprintf("%s: %v", p.subject, err)}

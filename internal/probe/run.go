@@ -16,6 +16,20 @@ import (
 // is a verdict.
 func (p *Prober) Run(ctx context.Context, initial v1alpha1.ProbeResult, changed func(v1alpha1.ProbeStatus)) {
 	state := verdict{result: initial, failureThreshold: p.failureThreshold, successThreshold: p.successThreshold}
+	p.Repeat(ctx, func(status v1alpha1.ProbeStatus) {
+		if state.observe(status.Result) {
+			changed(status)
+		}
+	})
+}
+
+// Thresholds returns how many checks in a row change a verdict, for callers of Repeat.
+func (p *Prober) Thresholds() (failures, successes int32) {
+	return p.failureThreshold, p.successThreshold
+}
+
+// Repeat checks at once and then every period, until ctx ends, and hands over every result.
+func (p *Prober) Repeat(ctx context.Context, checked func(v1alpha1.ProbeStatus)) {
 	// Probes that start together drift apart by a shorter first period.
 	period := p.period - rand.N(p.period/2)
 	timer := time.NewTimer(period)
@@ -25,9 +39,7 @@ func (p *Prober) Run(ctx context.Context, initial v1alpha1.ProbeResult, changed 
 		if ctx.Err() != nil {
 			return
 		}
-		if state.observe(status.Result) {
-			changed(status)
-		}
+		checked(status)
 		select {
 		case <-ctx.Done():
 			return
