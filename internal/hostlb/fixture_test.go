@@ -84,6 +84,22 @@ func (d *fakeDriver) Connected(b *Balancer) (names []string, _ error) {
 	return names, nil
 }
 
+func (d *fakeDriver) Observe(b *Balancer) (all []Observation, _ error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, s := range b.Servers {
+		seen := Observation{ServerID: s.ServerID}
+		if s.State != Unlisted {
+			seen.Check = v1alpha1.CheckUnchecked
+		}
+		if d.open.Has(connection{b.ID, s.ServerID}) {
+			seen.Open = 1
+		}
+		all = append(all, seen)
+	}
+	return all, nil
+}
+
 type fixture struct {
 	*testing.T
 	*Engine[*Balancer]
