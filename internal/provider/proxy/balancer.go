@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	"k8s.io/klog/v2"
 
@@ -21,7 +20,7 @@ const acceptRetryDelay = 50 * time.Millisecond
 // balancer owns the listening sockets of one binding. Only the engine's goroutine uses sockets.
 type balancer struct {
 	logger klog.Logger
-	slots  *semaphore.Weighted
+	limit  *limit
 	pool   *pool
 	// complaints keeps a flood of connections from flooding the log.
 	complaints rate.Sometimes
@@ -30,11 +29,11 @@ type balancer struct {
 	sockets map[hostlb.Socket]*net.TCPListener
 }
 
-func newBalancer(logger klog.Logger, slots *semaphore.Weighted) *balancer {
+func newBalancer(logger klog.Logger, limit *limit, verdictChanged func()) *balancer {
 	return &balancer{
 		logger:     logger,
-		slots:      slots,
-		pool:       &pool{logger: logger, servers: map[hostlb.ServerID]*server{}},
+		limit:      limit,
+		pool:       &pool{logger: logger, verdictChanged: verdictChanged, servers: map[hostlb.ServerID]*server{}},
 		complaints: rate.Sometimes{Interval: 10 * time.Second},
 		sockets:    map[hostlb.Socket]*net.TCPListener{},
 	}
@@ -53,7 +52,9 @@ func (b *balancer) apply(desired *hostlb.Balancer) error {
 		return errors.Join(err, restoreErr)
 	}
 	b.closeSockets(func(s hostlb.Socket) bool { return !slices.Contains(wanted, s) })
-	b.pool.update(desired)
+	if b.pool.update(desired) {
+		b.pool.verdictChanged()
+	}
 	// Accept only after the update, so that the first connection finds its backends.
 	b.serve(opened)
 	return nil
@@ -100,12 +101,12 @@ func (b *balancer) accept(socket *net.TCPListener, port uint16) {
 		case err != nil:
 			b.complain(err)
 			time.Sleep(acceptRetryDelay)
-		case !b.slots.TryAcquire(1):
-			b.complain(errors.New("too many connections; raise the limit on open files"))
+		case !b.limit.acquire():
+			b.complain(b.limit.err())
 			_ = client.Close()
 		default:
 			b.goroutines.Go(func() {
-				defer b.slots.Release(1)
+				defer b.limit.release()
 				if err := b.pool.forward(client, port); err != nil {
 					b.complain(err)
 				}

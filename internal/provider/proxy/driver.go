@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
+	"time"
 
-	"golang.org/x/sync/semaphore"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
@@ -16,8 +16,7 @@ import (
 type driver struct {
 	host  hostlb.Host
 	state *hostlb.State[*hostlb.Balancer]
-	// slots bounds the connections of all balancers together.
-	slots *semaphore.Weighted
+	limit *limit
 	// running has the balancers that are not parked, by ID.
 	running map[string]*balancer
 }
@@ -45,7 +44,8 @@ func (d *driver) Apply(_ context.Context, batch []*hostlb.Change[*hostlb.Balance
 func (d *driver) serve(desired *hostlb.Balancer) error {
 	b := d.running[desired.ID]
 	if b == nil {
-		b = newBalancer(klog.Background().WithValues("binding", klog.KRef(desired.Namespace, desired.Name)), d.slots)
+		ref := desired.Ref
+		b = newBalancer(klog.Background().WithValues("binding", klog.KRef(ref.Namespace, ref.Name)), d.limit, func() { d.state.VerdictChanged(ref) })
 	}
 	err := b.apply(desired)
 	if err == nil {
@@ -56,6 +56,7 @@ func (d *driver) serve(desired *hostlb.Balancer) error {
 
 // Tick starts the stored balancers that are not running yet, and parks those that cannot listen.
 func (d *driver) Tick(ctx context.Context) bool {
+	d.state.Report(d.limit.trouble(time.Now()))
 	for id, b := range d.state.All() {
 		if d.running[id] != nil {
 			continue
@@ -73,13 +74,6 @@ func (d *driver) Tick(ctx context.Context) bool {
 func (d *driver) Sweep(desired *hostlb.Balancer, drains []hostlb.Drain) ([]hostlb.Server, error) {
 	if b := d.running[desired.ID]; b != nil {
 		return b.pool.sweep(drains), nil
-	}
-	return nil, nil
-}
-
-func (d *driver) Connected(desired *hostlb.Balancer) ([]string, error) {
-	if b := d.running[desired.ID]; b != nil {
-		return b.pool.connected(), nil
 	}
 	return nil, nil
 }

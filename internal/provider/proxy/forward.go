@@ -45,12 +45,14 @@ func (p *pool) forward(client *net.TCPConn, port uint16) error {
 		if s == nil {
 			break
 		}
+		s.totals.connections.Add(1)
 		var backend *net.TCPConn
 		if backend, err = dial(ctx, spec, s.dialAddress, client); err == nil {
-			relay(ctx, client, backend, time.Duration(ptr.Deref(spec.IdleTimeoutSeconds, 0))*time.Second)
+			relay(ctx, client, backend, &s.totals, time.Duration(ptr.Deref(spec.IdleTimeoutSeconds, 0))*time.Second)
 			p.release(s)
 			return nil
 		}
+		s.totals.errors.Add(1)
 		// Nothing of the client's has been read yet, so another backend can take it.
 		p.release(s)
 		tried = append(tried, s)

@@ -17,10 +17,11 @@ import (
 
 // health is the state of one server's check.
 type health struct {
-	// verdict is empty until the first check has ended. A server with no check passes.
-	verdict v1alpha1.ProbeResult
-	check   check
-	stop    context.CancelFunc
+	// verdict is empty while the server is Unlisted.
+	verdict
+	check check
+	// stop is nil unless the check is running.
+	stop context.CancelFunc
 }
 
 // check is all that a running check depends on, besides the server's address.
@@ -30,14 +31,11 @@ type check struct {
 	proxyProtocol bool
 }
 
-func (h *health) failing() bool { return h.verdict != "" && h.verdict != v1alpha1.ProbeSuccess }
-
-// reset stops the check and forgets its verdict.
-func (h *health) reset() {
+func (h *health) stopCheck() {
 	if h.stop != nil {
 		h.stop()
+		h.stop = nil
 	}
-	*h = health{}
 }
 
 func (s *server) cutIfFailing() {
@@ -49,47 +47,58 @@ func (s *server) cutIfFailing() {
 // updateHealthCheck starts, replaces or stops the check of a server that is about to become
 // next. A replaced check keeps its verdict. The caller must have locked p.mu.
 func (p *pool) updateHealthCheck(s *server, next hostlb.Server) {
-	if next.State == hostlb.Unlisted {
-		s.health.reset()
+	h, spec := &s.health, p.spec.Load()
+	keepsTraffic := s.weight > 0 && next.EffectiveWeight() > 0
+	switch {
+	case next.State == hostlb.Unlisted:
+		h.stopCheck()
+		h.verdict = verdict{}
 		return
-	}
-	spec, port := p.spec.Load(), next.CheckPort
-	if spec.HealthCheck == nil {
-		s.health.reset()
-		s.health.verdict = v1alpha1.ProbeSuccess
+	case spec.HealthCheck == nil:
+		h.stopCheck()
+		h.verdict = verdict{CheckVerdict: v1alpha1.CheckUnchecked}
 		return
-	}
-	wanted := check{spec: spec.HealthCheck, port: port, proxyProtocol: ptr.Deref(spec.ProxyProtocol, false) && port == s.Target.Port()}
-	// A failing backend that turns Ready has probably restarted, so check it at once and not a period later.
-	returned := s.health.failing() && s.State != provider.BackendReady && next.State == provider.BackendReady
-	if s.health.stop != nil && !returned && wanted.equal(s.health.check) {
-		return
+	case h.CheckVerdict == "", h.CheckVerdict == v1alpha1.CheckUnchecked && !keepsTraffic:
+		h.CheckVerdict = v1alpha1.CheckPending
 	}
 
-	verdict := s.health.verdict
-	if verdict == "" && s.connections > 0 && s.State == hostlb.Unlisted {
-		// It is listed again, and one failed check must not cut its open connections.
-		verdict = v1alpha1.ProbeSuccess
+	wanted := check{spec: spec.HealthCheck, port: next.CheckPort, proxyProtocol: ptr.Deref(spec.ProxyProtocol, false) && next.CheckPort == s.Target.Port()}
+	// A failing backend that turns Ready has probably restarted, so check it at once and not a period later.
+	returned := h.failing() && s.State != provider.BackendReady && next.State == provider.BackendReady
+	if h.stop != nil && !returned && wanted.equal(h.check) {
+		return
 	}
-	s.health.reset()
+	h.stopCheck()
 	prober, err := wanted.prober(s.Target.Addr())
 	if err != nil {
 		p.logger.Error(err, "Cannot check a backend", "backend", next.Backend)
-		s.health.verdict = v1alpha1.ProbeFailure
+		h.verdict = verdict{v1alpha1.CheckFailing, err.Error()}
 		return
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	s.health = health{verdict: verdict, check: wanted, stop: stop}
-	p.checks.Go(func() {
-		prober.Run(ctx, verdict, func(status v1alpha1.ProbeStatus) {
-			p.logger.Info("Health check changed", "backend", next.Backend, "port", next.Listener, "result", status.Result, "message", status.Message)
-			p.mu.Lock()
-			defer p.mu.Unlock()
-			if ctx.Err() == nil {
-				s.health.verdict = status.Result
-				s.cutIfFailing()
-			}
-		})
+	h.check, h.stop = wanted, stop
+	p.checks.Go(func() { p.runCheck(ctx, s, prober) })
+}
+
+// runCheck keeps a server's verdict up to date until ctx ends.
+func (p *pool) runCheck(ctx context.Context, s *server, prober *probe.Prober) {
+	var results tally
+	results.failureThreshold, results.successThreshold = prober.Thresholds()
+	prober.Repeat(ctx, func(result v1alpha1.ProbeStatus) {
+		p.mu.Lock()
+		id, next := s.ServerID, results.next(s.health.verdict, result, s.connections > 0)
+		// A check that was stopped while it waited for the lock has no say.
+		changed := ctx.Err() == nil && next != s.health.verdict
+		if changed {
+			s.health.verdict = next
+			s.cutIfFailing()
+			p.wakeWaiting()
+		}
+		p.mu.Unlock()
+		if changed {
+			p.verdictChanged()
+			p.logger.Info("Health check changed", "backend", id.Backend, "port", id.Listener, "result", result.Result, "message", result.Message)
+		}
 	})
 }
 
@@ -98,7 +107,7 @@ func (c check) equal(other check) bool {
 }
 
 func (c check) prober(address netip.Addr) (*probe.Prober, error) {
-	target := probe.Target{Address: address, DefaultPort: c.port}
+	target := probe.Target{Address: address, DefaultPort: c.port, AllowSendExpect: true}
 	if port := probe.Port(c.spec); port != nil && port.Type == intstr.String {
 		target.Ports = []v1alpha1.PeerPort{{Name: port.StrVal, Port: int32(c.port)}}
 	}

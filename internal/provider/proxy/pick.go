@@ -9,18 +9,8 @@ import (
 
 // pick chooses among the servers not yet tried for a connection. The caller must have locked p.mu.
 func (p *pool) pick(port uint16, client netip.Addr, tried []*server) *server {
-	// A server that awaits its first check is used only if no server has passed one,
-	// as when one request has replaced every backend.
-	for _, verdict := range [...]v1alpha1.ProbeResult{v1alpha1.ProbeSuccess, ""} {
-		usable := func(s *server) bool { return s.health.verdict == verdict && !slices.Contains(tried, s) }
-		if s := p.pickUsable(p.ready[port], client, usable); s != nil {
-			return s
-		}
-	}
-	return nil
-}
-
-func (p *pool) pickUsable(servers []*server, client netip.Addr, usable func(*server) bool) *server {
+	servers := p.ready[port]
+	usable := func(s *server) bool { return s.health.admits() && !slices.Contains(tried, s) }
 	if p.sticky != nil {
 		if name, ok := p.sticky.Get(client); ok {
 			if i := slices.IndexFunc(servers, func(s *server) bool { return s.Backend == name.(string) && usable(s) }); i >= 0 {

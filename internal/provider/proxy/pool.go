@@ -3,8 +3,10 @@ package proxy
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"k8s.io/klog/v2"
 	"k8s.io/utils/lru"
@@ -14,14 +16,20 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// maxStickyClients bounds a balancer's affinity table. The client seen longest ago is evicted first.
-const maxStickyClients = 100_000
+const (
+	// maxStickyClients bounds a balancer's affinity table. The client seen longest ago is evicted first.
+	maxStickyClients = 100_000
+	// firstCheckWait is how long a client that no server can take waits for one to pass its first check.
+	firstCheckWait = 2 * time.Second
+)
 
 // pool has a balancer's servers, and decides which get connections and which lose them.
 type pool struct {
 	logger klog.Logger
 	spec   atomic.Pointer[provider.Spec]
 	checks sync.WaitGroup
+	// verdictChanged is called without the lock.
+	verdictChanged func()
 
 	// mu guards what follows, and the servers.
 	mu      sync.Mutex
@@ -30,6 +38,8 @@ type pool struct {
 	ready map[uint16][]*server
 	// sticky maps a client's address to a backend's name. It is nil without affinity.
 	sticky *lru.Cache
+	// wake is closed when a server or verdict changes. It is nil until a client waits for that.
+	wake chan struct{}
 }
 
 // server is the engine's latest snapshot of a server, and the proxy's own state for it.
@@ -42,6 +52,7 @@ type server struct {
 	// credit decides the next turn of the round robin.
 	credit int
 	health health
+	totals totals
 
 	connections int
 	// lifetime is the context of the present connections, dialling or open. cancel ends it.
@@ -50,9 +61,11 @@ type server struct {
 }
 
 // update changes all the servers in one step, so that no connection sees a partial set.
-func (p *pool) update(desired *hostlb.Balancer) {
+// It reports whether a verdict changed.
+func (p *pool) update(desired *hostlb.Balancer) (changed bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.wakeWaiting()
 
 	p.spec.Store(&desired.Spec)
 	if desired.Spec.SessionAffinity != v1alpha1.SessionAffinityClientIP {
@@ -71,13 +84,16 @@ func (p *pool) update(desired *hostlb.Balancer) {
 		if s.Weight != next.Weight {
 			s.credit = 0
 		}
+		before := s.health.verdict
 		p.updateHealthCheck(s, next)
+		changed = changed || s.health.verdict != before
 		s.Server, s.weight = next, next.EffectiveWeight()
 		s.cutIfFailing()
 		if s.weight > 0 {
 			p.ready[s.Listener] = append(p.ready[s.Listener], s)
 		}
 	}
+	return changed
 }
 
 // sweep does for one balancer what hostlb.Driver.Sweep describes.
@@ -112,6 +128,9 @@ func (p *pool) acquire(port uint16, client netip.Addr, tried []*server) (context
 	defer p.mu.Unlock()
 	s := p.pick(port, client, tried)
 	if s == nil {
+		s = p.awaitFirstPass(port, client, tried)
+	}
+	if s == nil {
 		return nil, nil
 	}
 	s.connections++
@@ -121,29 +140,47 @@ func (p *pool) acquire(port uint16, client netip.Addr, tried []*server) (context
 	return s.lifetime, s
 }
 
+// awaitFirstPass picks again as verdicts arrive, so that a restart or a new set of backends costs
+// clients a short wait and not an error. The caller must have locked p.mu, which is free during the wait.
+func (p *pool) awaitFirstPass(port uint16, client netip.Addr, tried []*server) (s *server) {
+	ctx, cancel := context.WithTimeout(context.Background(), firstCheckWait)
+	defer cancel()
+	for s == nil && ctx.Err() == nil && slices.ContainsFunc(p.ready[port], func(s *server) bool { return s.health.pending() }) {
+		if p.wake == nil {
+			p.wake = make(chan struct{})
+		}
+		wake := p.wake
+		p.mu.Unlock()
+		select {
+		case <-wake:
+		case <-ctx.Done():
+		}
+		p.mu.Lock()
+		s = p.pick(port, client, tried)
+	}
+	return s
+}
+
+// wakeWaiting has the clients in awaitFirstPass look again. The caller must have locked p.mu.
+func (p *pool) wakeWaiting() {
+	if p.wake != nil {
+		close(p.wake)
+		p.wake = nil
+	}
+}
+
 func (p *pool) release(s *server) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s.connections--
 }
 
-func (p *pool) connected() []string {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	var names []string
-	for _, s := range p.servers {
-		if s.connections > 0 {
-			names = append(names, s.Backend)
-		}
-	}
-	return names
-}
-
 func (p *pool) close() {
 	p.mu.Lock()
 	p.ready = nil
+	p.wakeWaiting()
 	for _, s := range p.servers {
-		s.health.reset()
+		s.health.stopCheck()
 		s.cut()
 	}
 	p.mu.Unlock()

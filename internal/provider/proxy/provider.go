@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"time"
 
-	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
@@ -69,7 +68,7 @@ func newWithLimit(config Config, maxConnections int64) (*Provider, error) {
 			return nil, err
 		}
 	}
-	d := &driver{host: host, state: state, slots: semaphore.NewWeighted(maxConnections), running: map[string]*balancer{}}
+	d := &driver{host: host, state: state, limit: newLimit(maxConnections), running: map[string]*balancer{}}
 	d.Tick(ctx)
 	return &Provider{hostlb.Start(ctx, state, d, tickPeriod)}, nil
 }

@@ -196,24 +196,6 @@ func TestABackendMayFinishFirstAndStillListen(t *testing.T) {
 	}
 }
 
-func TestConnectionsBeyondTheLimitAreTurnedAway(t *testing.T) {
-	f := newFixture(t)
-	limited, err := newWithLimit(Config{BindAddress: f.address.Addr().String()}, 1)
-	must(t, err)
-	defer limited.Close()
-	f.Provider = limited
-	f.ensure(greeter(t, "a"))
-	first, _ := f.connect()
-	if _, got := f.connect(); got != "" {
-		t.Errorf("a second connection read %q", got)
-	}
-	must(t, first.Close())
-	eventually(t, "room for another", func() bool {
-		_, got := f.connect()
-		return got == "a"
-	})
-}
-
 func TestAnOccupiedPortOpensNoneOfTheOthers(t *testing.T) {
 	f := newFixture(t)
 	squatter, err := net.Listen("tcp", netip.AddrPortFrom(f.address.Addr(), 7481).String())

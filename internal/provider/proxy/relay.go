@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,6 +13,9 @@ import (
 
 const (
 	bufferSize = 16 << 10
+
+	// spliceSpan is how long one splice may last, and so how far the counts of bytes may lag.
+	spliceSpan = time.Second
 
 	// keepAliveAfter is when TCP keep-alives are turned on. Shorter connections save the system calls.
 	keepAliveAfter = 15 * time.Second
@@ -21,7 +25,7 @@ var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
 // relay copies both ways until both have ended, ctx ends, or neither side has
 // sent anything for idleTimeout (if not zero). It closes backend.
-func relay(ctx context.Context, client, backend *net.TCPConn, idleTimeout time.Duration) {
+func relay(ctx context.Context, client, backend *net.TCPConn, counts *totals, idleTimeout time.Duration) {
 	defer backend.Close()
 
 	// Close with a TCP reset, so that neither side takes a truncated stream for a whole one.
@@ -45,8 +49,8 @@ func relay(ctx context.Context, client, backend *net.TCPConn, idleTimeout time.D
 		halfClosed atomic.Bool
 		upstream   sync.WaitGroup
 	)
-	carry := func(to, from *net.TCPConn) {
-		err := copyStream(to, from, idle)
+	carry := func(to, from *net.TCPConn, copied *atomic.Uint64) {
+		err := copyStream(to, from, copied, idle)
 		if halfClosed.Swap(true) || errors.Is(err, net.ErrClosed) {
 			return
 		}
@@ -57,8 +61,8 @@ func relay(ctx context.Context, client, backend *net.TCPConn, idleTimeout time.D
 			_ = to.CloseRead()
 		}
 	}
-	upstream.Go(func() { carry(backend, client) })
-	carry(client, backend)
+	upstream.Go(func() { carry(backend, client, &counts.bytesSent) })
+	carry(client, backend, &counts.bytesReceived)
 	upstream.Wait()
 }
 
@@ -66,7 +70,7 @@ func relay(ctx context.Context, client, backend *net.TCPConn, idleTimeout time.D
 // splice(2) once that fills: splicing is faster for bulk, but needs a pipe, which
 // short or quiet connections would only waste. With an idle timer it never splices,
 // since the timer could not see the progress.
-func copyStream(to, from *net.TCPConn, idle *idleTimer) error {
+func copyStream(to, from *net.TCPConn, copied *atomic.Uint64, idle *idleTimer) error {
 	buffer := buffers.Get().(*[bufferSize]byte)
 	defer buffers.Put(buffer)
 	for {
@@ -83,11 +87,24 @@ func copyStream(to, from *net.TCPConn, idle *idleTimer) error {
 		if _, err := to.Write(buffer[:n]); err != nil {
 			return err
 		}
+		copied.Add(uint64(n))
 		if n == bufferSize && idle == nil {
-			_, err := to.ReadFrom(from)
-			return err
+			if err := splice(to, from, copied); !errors.Is(err, os.ErrDeadlineExceeded) {
+				return err
+			}
 		}
 	}
+}
+
+// splice copies until from ends, or fails with os.ErrDeadlineExceeded after spliceSpan. The deadline
+// is for reading only, and the pipe is emptied before each read, so no byte is lost in between.
+func splice(to, from *net.TCPConn, copied *atomic.Uint64) error {
+	// Setting a deadline fails only on a closed connection, which the next read reports.
+	_ = from.SetReadDeadline(time.Now().Add(spliceSpan))
+	n, err := to.ReadFrom(from)
+	_ = from.SetReadDeadline(time.Time{})
+	copied.Add(uint64(n))
+	return err
 }
 
 // idleTimer calls a function once it has not been touched for its timeout.
