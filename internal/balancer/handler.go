@@ -22,13 +22,14 @@ import (
 
 // handler answers the remote protocol. TLS has already checked the caller.
 type handler struct {
-	plane hostlb.Provider
-	fence *fence
-	epoch atomic.Pointer[string]
+	plane   hostlb.Provider
+	fence   *fence
+	epoch   atomic.Pointer[string]
+	changes *changeLog
 }
 
 func newHandler(plane hostlb.Provider, fence *fence) *handler {
-	h := &handler{plane: plane, fence: fence}
+	h := &handler{plane: plane, fence: fence, changes: newChangeLog()}
 	h.newEpoch()
 	return h
 }
@@ -44,6 +45,8 @@ func (h *handler) routes() http.Handler {
 	mux.Handle("POST "+protocol.PathGet, call(h.plane.Get))
 	mux.Handle("POST "+protocol.PathList, call(h.list))
 	mux.Handle("POST "+protocol.PathConnected, call(h.connected))
+	mux.Handle("POST "+protocol.PathBackends, call(h.backends))
+	mux.Handle("POST "+protocol.PathChanges, call(h.changes.poll))
 	mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) {
 		fail(w, &protocol.Error{Code: protocol.CodeUnimplemented, Message: "no such call; this host speaks version 1 of the remote protocol, by POST"})
 	})
@@ -113,6 +116,11 @@ func (h *handler) list(ctx context.Context, _ struct{}) (protocol.ListReply, err
 func (h *handler) connected(ctx context.Context, ref provider.Ref) (protocol.ConnectedReply, error) {
 	names, err := h.plane.Connected(ctx, ref)
 	return protocol.ConnectedReply{Backends: append([]string{}, names...)}, err
+}
+
+func (h *handler) backends(ctx context.Context, ref provider.Ref) (protocol.BackendsReply, error) {
+	servers, err := h.plane.Observe(ctx, ref.ID)
+	return protocol.BackendsReply{Backends: append([]provider.BackendReport{}, hostlb.ByBackend(servers)...)}, err
 }
 
 func logChange(ctx context.Context, call string, ref provider.Ref, err error) {

@@ -66,6 +66,7 @@ func run(ctx context.Context, c config) error {
 	ctx, stop := context.WithCancel(ctx)
 	var watching sync.WaitGroup
 	watching.Go(func() { plane.Watch(ctx, func(provider.Ref) { h.newEpoch() }) })
+	watching.Go(func() { plane.WatchBackends(ctx, h.changes.add) })
 	defer watching.Wait()
 	defer stop()
 

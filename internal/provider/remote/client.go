@@ -112,6 +112,16 @@ func (c *client) certificateProblem(err error) error {
 	return nil
 }
 
+// foreignReply is a failure whose body is not the protocol's.
+type foreignReply struct {
+	status  int
+	excerpt string
+}
+
+func (r *foreignReply) Error() string {
+	return fmt.Sprintf("HTTP status %d, and no reply in version 1 of the remote protocol: %s", r.status, r.excerpt)
+}
+
 func decodeReply[Reply any](status int, body []byte) (reply Reply, err error) {
 	if len(body) > protocol.MaxMessageBytes {
 		return reply, fmt.Errorf("its reply is larger than %d bytes", protocol.MaxMessageBytes)
@@ -125,7 +135,7 @@ func decodeReply[Reply any](status int, body []byte) (reply Reply, err error) {
 	}
 	var failure protocol.Error
 	if json.Unmarshal(body, &failure) != nil || failure.Code == "" {
-		return reply, fmt.Errorf("HTTP status %d, and no reply in version 1 of the remote protocol: %.100q", status, body)
+		return reply, &foreignReply{status: status, excerpt: fmt.Sprintf("%.100q", body)}
 	}
 	failure.Message = sanitize(cmp.Or(failure.Message, string(failure.Code)))
 	return reply, &failure

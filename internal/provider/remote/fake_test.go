@@ -34,6 +34,13 @@ type fakeHost struct {
 	ensures   int
 	pings     int
 	connected []string
+	// backends is the report of every balancer. version counts its changes, and is the cursor.
+	backends []provider.BackendReport
+	version  int
+	// calls counts the requests of each path.
+	calls map[string]int
+	// replies, if it has a path, answers in place of the host.
+	replies map[string]http.HandlerFunc
 	// fault, if set, may fail a call or delay it.
 	fault func(path string, call protocol.Ensure) *protocol.Error
 }
@@ -71,19 +78,34 @@ func (h *fakeHost) hang(t *testing.T, hung string) func() {
 }
 
 func (h *fakeHost) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	var call protocol.Ensure
-	_ = json.NewDecoder(r.Body).Decode(&call)
+	var message struct {
+		protocol.Ensure
+		protocol.Changes
+	}
+	_ = json.NewDecoder(r.Body).Decode(&message)
+	call := message.Ensure
 	h.mu.Lock()
-	fault := h.fault
+	h.calls[r.URL.Path]++
+	fault, replacement := h.fault, h.replies[r.URL.Path]
 	h.mu.Unlock()
+	if replacement != nil {
+		replacement(w, r)
+		return
+	}
 	var failure *protocol.Error
 	if fault != nil {
 		failure = fault(r.URL.Path, call)
 	}
+	if failure == nil && r.URL.Path == protocol.PathChanges {
+		_ = wait.PollUntilContextCancel(r.Context(), 5*time.Millisecond, true, func(context.Context) (changed bool, _ error) {
+			h.with(func() { changed = message.Cursor != fmt.Sprint(h.version) })
+			return changed, nil
+		})
+	}
 
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if _, ok := h.balancers[call.ID]; failure == nil && !ok && r.URL.Path == protocol.PathGet {
+	if _, ok := h.balancers[call.ID]; failure == nil && !ok && (r.URL.Path == protocol.PathGet || r.URL.Path == protocol.PathBackends) {
 		failure = &protocol.Error{Code: protocol.CodeNotFound}
 	}
 	reply := json.NewEncoder(w)
@@ -96,6 +118,10 @@ func (h *fakeHost) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		_ = reply.Encode(protocol.PingReply{Epoch: h.epoch})
 	case r.URL.Path == protocol.PathConnected:
 		_ = reply.Encode(protocol.ConnectedReply{Backends: h.connected})
+	case r.URL.Path == protocol.PathBackends:
+		_ = reply.Encode(protocol.BackendsReply{Backends: h.backends})
+	case r.URL.Path == protocol.PathChanges:
+		_ = reply.Encode(protocol.ChangesReply{Cursor: fmt.Sprint(h.version), IDs: []string{"of-another-provider", ref.ID}, All: message.Cursor == ""})
 	case r.URL.Path == protocol.PathList:
 		var list protocol.ListReply
 		for _, b := range h.balancers {
@@ -194,7 +220,7 @@ func (f *fixture) startHost(t *testing.T) *fakeHost {
 	must(t, err)
 	certificate, err := tls.X509KeyPair(pair.Cert, pair.Key)
 	must(t, err)
-	h := &fakeHost{balancers: map[string]protocol.Ensure{}}
+	h := &fakeHost{balancers: map[string]protocol.Ensure{}, calls: map[string]int{}}
 	// It speaks only HTTP/1.1, as a simple plug-in would.
 	h.Server = httptest.NewUnstartedServer(h)
 	h.Config.ErrorLog = log.New(io.Discard, "", 0)

@@ -38,6 +38,10 @@ type balancerHost struct {
 	// is zero if that has never happened.
 	reconnected time.Time
 	queues      map[string]*changeQueue
+
+	// reportWatcher is the callback of WatchBackends while that runs, and pollErr is why its last poll failed.
+	reportWatcher func(provider.Ref)
+	pollErr       error
 }
 
 // changeQueue sends one balancer's changes to one host, one at a time. Each change has the
@@ -62,6 +66,11 @@ type changeQueue struct {
 	// reconnects, such balancers are sent first and the others are deferred by one ping, so
 	// that they cannot take the ports of the accepted ones.
 	everAccepted, deferred bool
+
+	// Changes are numbered from 1. applied is the last that the host accepted, and promised the last
+	// that an Ensure succeeded with, on any host. While applied is lower, this host is behind.
+	applied, promised int
+	reports           reportState
 }
 
 // result is a host's answer about a balancer.
@@ -73,6 +82,7 @@ type result struct {
 // change is a call that alters a balancer.
 type change struct {
 	*pendingReply[provider.Status]
+	number  int
 	deletes bool
 	send    func(context.Context) (provider.Status, error)
 	// after, if set, runs once the reply is delivered and before the next change is sent. It
@@ -112,7 +122,10 @@ func (h *balancerHost) submit(ref provider.Ref, c *change) *pendingReply[provide
 	if q.waiting != nil {
 		q.waiting.finish(provider.Status{}, errSuperseded)
 	}
-	c.pendingReply = newPendingReply[provider.Status](h)
+	c.pendingReply, c.number = newPendingReply[provider.Status](h), 1
+	if q.latest != nil {
+		c.number += q.latest.number
+	}
 	q.latest, q.waiting, q.reported = c, c, nil
 	if !q.running {
 		q.running = true
@@ -125,7 +138,7 @@ func (h *balancerHost) run(q *changeQueue) {
 	for c := h.take(q); c != nil; c = h.take(q) {
 		ctx, cancel := h.callContext()
 		status, err := c.send(ctx)
-		h.record(q, result{status: status, err: err})
+		h.record(q, c, result{status: status, err: err})
 		c.finish(status, err)
 		if c.after != nil {
 			c.backendsCurrent.Store(c.after(ctx, err))
@@ -142,11 +155,15 @@ func (h *balancerHost) take(q *changeQueue) *change {
 	return c
 }
 
-func (h *balancerHost) record(q *changeQueue, r result) {
+func (h *balancerHost) record(q *changeQueue, c *change, r result) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if r.err == nil {
-		q.failures, q.everAccepted = 0, true
+		q.failures, q.everAccepted, q.applied = 0, true, c.number
+		if q.reports.awaitsChange && q.applied >= q.promised {
+			q.reports.awaitsChange = false
+			h.reportChanged(q)
+		}
 	} else {
 		// Keep the ingress: clients may still reach a host that this server cannot.
 		r.status.Ingress = q.result.status.Ingress
@@ -156,16 +173,20 @@ func (h *balancerHost) record(q *changeQueue, r result) {
 	q.result = r
 }
 
-// report returns the host's latest result for a balancer, and records that the binding's
-// status shows it.
-func (h *balancerHost) report(id string) result {
+// publishResult ends an Ensure that has succeeded. It returns the host's latest result for the
+// balancer, and records that the binding's status shows it.
+func (h *balancerHost) publishResult(id string) result {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	q := h.queues[id]
 	if q == nil {
 		return result{}
 	}
-	q.reported = new(q.result)
+	q.reported, q.promised = new(q.result), q.latest.number
+	if q.applied < q.promised {
+		q.reports.awaitsChange = true
+		h.reportChanged(q)
+	}
 	return q.result
 }
 

@@ -31,6 +31,7 @@ var (
 	_ provider.Provider           = (*Provider)(nil)
 	_ provider.Lister             = (*Provider)(nil)
 	_ provider.ConnectionReporter = (*Provider)(nil)
+	_ provider.BackendReporter    = (*Provider)(nil)
 	_ provider.Watcher            = (*Provider)(nil)
 )
 
@@ -106,16 +107,16 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	if accepted = len(successes) > 0; !accepted {
 		return provider.Status{}, failed.combined()
 	}
-	return p.report(request.ID), nil
+	return p.mergeResults(request.ID), nil
 }
 
-// report merges the latest result of each host. A slow host contributes its previous result,
+// mergeResults merges the latest result of each host. A slow host contributes its previous result,
 // so slowness alone does not change the status.
-func (p *Provider) report(id string) provider.Status {
+func (p *Provider) mergeResults(id string) provider.Status {
 	var status provider.Status
 	var degraded failures
 	for _, h := range p.hosts {
-		r := h.report(id)
+		r := h.publishResult(id)
 		mergeStatus(&status, r.status)
 		if r.err != nil {
 			degraded = append(degraded, failure{h.url, r.err})

@@ -12,6 +12,8 @@ const (
 	PathGet       = "/v1/get"       // provider.Balancer → provider.Status
 	PathList      = "/v1/list"      // {} → ListReply
 	PathConnected = "/v1/connected" // provider.Ref → ConnectedReply
+	PathBackends  = "/v1/backends"  // provider.Ref → BackendsReply
+	PathChanges   = "/v1/changes"   // Changes → ChangesReply
 )
 
 // MaxMessageBytes limits the size of a request or a reply. It is enough for about 50,000
@@ -57,4 +59,25 @@ type ListReply struct {
 // ConnectedReply names the backends that have open connections.
 type ConnectedReply struct {
 	Backends []string `json:"backends"`
+}
+
+// BackendsReply is what a balancer host sees of one balancer's backends.
+type BackendsReply struct {
+	Backends []provider.BackendReport `json:"backends"`
+}
+
+// Changes asks which balancers have a changed verdict. The host holds the call until one does.
+type Changes struct {
+	// Cursor is that of the last reply, or empty.
+	Cursor string `json:"cursor,omitempty"`
+}
+
+// ChangesReply answers Changes.
+type ChangesReply struct {
+	// Cursor stands for the moment of this reply. Only the host can read it.
+	Cursor string `json:"cursor"`
+	// IDs are the balancers in which a verdict has changed since the request's cursor.
+	IDs []string `json:"ids,omitempty"`
+	// All means that any may have changed, because the host does not know the request's cursor.
+	All bool `json:"all,omitempty"`
 }
