@@ -21,6 +21,12 @@ var experiments = []experiment{
 	{name: "reaction", ours: reaction, rows: []row{
 		{name: "reaction-p99", unit: "ms", goal: under(50)},
 	}},
+	{name: "verdicts", ours: verdictDelay, rows: []row{
+		{name: "verdict-to-status", unit: "ms", goal: under(1000)},
+	}},
+	{name: "frozen kube-apiserver", ours: frozenKube(exampleBinding), baseline: frozenKube(staticKubeHAProxy), rows: []row{
+		{name: "frozen-failures", unit: "requests", goal: atMost(1.1)},
+	}},
 	{name: "fleet", ours: fleet(10000), baseline: fleet(1000), once: true, rows: []row{
 		{name: "fleet-expiries", unit: "peers", goal: none},
 		{name: "fleet-peak", unit: "MiB", goal: under(1024)},
