@@ -2,13 +2,17 @@ package integration
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 )
 
 func TestOneReplicaLeadsAtATimeAndCampaignsAgain(t *testing.T) {
@@ -65,4 +69,52 @@ func TestOneReplicaLeadsAtATimeAndCampaignsAgain(t *testing.T) {
 	expect("new")
 	stop()
 	expect("old")
+}
+
+func TestAReplicaThatLacksAProviderInUseLeadsOnlyAsALastResort(t *testing.T) {
+	t.Parallel()
+	etcd, err := embedded.Start(t.Context(), t.TempDir())
+	must(t, err)
+	t.Cleanup(etcd.Close)
+	client, err := clientv3.New(clientv3.Config{Endpoints: []string{etcd.Endpoint()}, Logger: zap.NewNop()})
+	must(t, err)
+	t.Cleanup(func() { _ = client.Close() })
+	// join returns once the replica is the last of that many candidates.
+	join := func(hasProvider bool, candidates int64) *testServer {
+		s := newServer(t, func(o *options.Options) {
+			o.ClusterName, o.API.Etcd.StorageConfig.Transport.ServerList = "one", []string{etcd.Endpoint()}
+			if !hasProvider {
+				o.ExtraProviders = nil
+			}
+		})
+		eventually(t, func() error {
+			response, err := client.Get(t.Context(), "/peer-apiserver/election/candidates/", clientv3.WithPrefix(), clientv3.WithCountOnly())
+			if err == nil && response.Count != candidates {
+				err = fmt.Errorf("there are %d candidates", response.Count)
+			}
+			return err
+		})
+		return s
+	}
+	terms := func() int64 {
+		response, err := client.Get(t.Context(), "/peer-apiserver/election/term")
+		must(t, err)
+		return response.Kvs[0].Version
+	}
+
+	s := join(false, 1).newNamespace(t)
+	join(false, 2)
+	equipped := join(true, 3)
+	s.addPeer("a")
+	before := terms()
+	s.addBinding("web")
+	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
+	if got := terms() - before; got != 1 {
+		t.Errorf("the handover took %d terms; the replica that was next in line should have led in none", got)
+	}
+
+	must(t, equipped.stop())
+	eventually(t, s.bindingIs("web", "Accepted", "False/UnknownProvider"))
+	must(t, equipped.start())
+	eventually(t, s.bindingIs("web", "Accepted", "True/Accepted"))
 }

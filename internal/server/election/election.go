@@ -31,6 +31,8 @@ type Term struct {
 	start time.Time
 	// confirmed is how long after start the last good renewal was sent.
 	confirmed atomic.Int64
+	// bindingsChanged wakes awaitStepDown.
+	bindingsChanged chan struct{}
 }
 
 // Valid tells whether this replica is still the leader. It reads the clock, so it is correct
@@ -48,6 +50,11 @@ type Elector struct {
 	// Rank is how many of the control loops this replica can run. A leader gives
 	// way to a replica of higher rank, so that no kind goes unreconciled.
 	Rank int
+	// Providers names the providers that this replica has. A leader gives way to a replica of
+	// its own rank that has every provider in use which it has, and another.
+	Providers []string
+	// ProvidersInUse is nil if this replica serves no bindings.
+	ProvidersInUse func(context.Context) (ProviderUse, error)
 	// Lead runs the loops, and returns once its context has ended and they have stopped.
 	Lead func(context.Context, *Term) error
 	// Replaced, if set, is called between terms once another replica has led since
@@ -80,7 +87,7 @@ func (e *Elector) campaign(parent context.Context) error {
 	ctx, cancel := context.WithCancelCause(parent)
 	defer cancel(nil)
 
-	term := &Term{start: time.Now()}
+	term := &Term{start: time.Now(), bindingsChanged: make(chan struct{}, 1)}
 	grantCtx, stop := context.WithTimeout(ctx, validity)
 	lease, err := e.Client.Grant(grantCtx, int64(ttl.Seconds()))
 	stop()
@@ -104,13 +111,21 @@ func (e *Elector) campaign(parent context.Context) error {
 	}
 	session.Orphan() // Stop the session's keep-alive: renew does that, to know when each renewal was sent.
 	election := concurrency.NewElection(session, e.candidates())
+	if err := e.publishProviders(ctx, lease.ID); err != nil {
+		return err
+	}
 	if err := e.win(ctx, election, strconv.Itoa(e.Rank)); err != nil {
 		return err
+	}
+	// Give way before any loop runs, or it would report a working binding's provider as unknown.
+	// If this cannot tell, lead: awaitStepDown looks again.
+	if now, _ := e.readStanding(ctx, election.Key()); now.stepDown != nil {
+		return now.stepDown
 	}
 	if term.Number, err = e.nextTerm(ctx, election); err != nil {
 		return err
 	}
-	go func() { cancel(e.awaitStepDown(ctx, election.Key())) }()
+	go func() { cancel(e.awaitStepDown(ctx, election.Key(), term)) }()
 
 	klog.FromContext(ctx).Info("Leading", "term", term.Number)
 	return errors.Join(e.Lead(ctx, term), context.Cause(ctx))

@@ -2,17 +2,11 @@ package election
 
 import (
 	"context"
-	"errors"
 	"strconv"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
-)
-
-var (
-	errDeposed   = errors.New("the election key is gone")
-	errOutranked = errors.New("another replica can run more of the control loops")
 )
 
 // nextTerm numbers a term that has just been won. Balancer hosts store the highest
@@ -52,37 +46,4 @@ func (e *Elector) storedTerm(ctx context.Context) (int64, error) {
 		}
 	}
 	return stored, nil
-}
-
-// awaitStepDown returns why the leader should stop: its key is gone, or a
-// candidate outranks it.
-func (e *Elector) awaitStepDown(ctx context.Context, ownKey string) error {
-	prefix := e.candidates() + "/"
-	for {
-		listCtx, stop := context.WithTimeout(ctx, validity)
-		list, err := e.Client.Get(listCtx, prefix, clientv3.WithPrefix())
-		stop()
-		if err != nil {
-			// Retry. If etcd stays unreachable, renew ends the term.
-			select {
-			case <-ctx.Done():
-				return ctx.Err()
-			case <-time.After(renewPeriod):
-				continue
-			}
-		}
-		present := false
-		for _, kv := range list.Kvs {
-			present = present || string(kv.Key) == ownKey
-			if rank, _ := strconv.Atoi(string(kv.Value)); rank > e.Rank {
-				return errOutranked
-			}
-		}
-		if !present {
-			return errDeposed
-		}
-		watchCtx, stop := context.WithCancel(clientv3.WithRequireLeader(ctx))
-		<-e.Client.Watch(watchCtx, prefix, clientv3.WithPrefix(), clientv3.WithRev(list.Header.Revision+1))
-		stop()
-	}
 }

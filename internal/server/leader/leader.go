@@ -54,6 +54,9 @@ func NewElector(ctx context.Context, deps Dependencies) (*election.Elector, erro
 		Client: deps.Store.Control, Prefix: deps.Store.Key("election"), Rank: len(deps.Config.Resources),
 		Lead: l.lead, Replaced: l.stopProxyBalancers,
 	}
+	if deps.Config.ServesBindings() {
+		elector.Providers, elector.ProvidersInUse = slices.Collect(maps.Keys(deps.Providers.ByName)), l.providersInUse
+	}
 	if deps.Store.Embedded != nil {
 		return elector, elector.Reset(ctx)
 	}

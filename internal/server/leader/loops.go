@@ -64,7 +64,7 @@ func (l *loops) build(ctx context.Context) error {
 			Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(), Leases: l.Store.Leases,
 			Metrics: l.livenessMetrics, KeepsLostPeer: keepsLostPeer, ProbeCertificate: l.Config.ProbeCertificate,
 		})),
-		l.addInstances(), l.addServices(), l.addDiscovery(),
+		l.addInstances(), l.addServices(), l.addDiscovery(), l.reportProviderUse(),
 	)
 }
 

@@ -1,0 +1,85 @@
+package election
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
+)
+
+// ProviderUse says which providers the bindings use.
+type ProviderUse struct {
+	// Named are those that any binding names. Applied are those among them that have accepted a
+	// binding, which shows that some replica has had them.
+	Named, Applied sets.Set[string]
+}
+
+// rival is another candidate of the same rank.
+type rival struct {
+	// providers is nil for a replica of the first release, which does not publish them.
+	providers sets.Set[string]
+}
+
+// providersKey is beside a candidate's key and on the same lease. The list cannot go into that
+// key's value, which the first release reads as a number.
+func (e *Elector) providersKey(candidateKey string) string {
+	return e.Prefix + "/providers" + strings.TrimPrefix(candidateKey, e.candidates())
+}
+
+// publishProviders comes before the campaign, so that a candidate is never seen without its list.
+func (e *Elector) publishProviders(ctx context.Context, lease clientv3.LeaseID) error {
+	ctx, cancel := context.WithTimeout(ctx, validity)
+	defer cancel()
+	// This is how concurrency.Election names a candidate's key.
+	key := e.providersKey(fmt.Sprintf("%s/%x", e.candidates(), lease))
+	_, err := e.Client.Put(ctx, key, strings.Join(e.Providers, " "), clientv3.WithLease(lease))
+	return err
+}
+
+// BindingsChanged makes a leader look again at which providers the bindings use.
+func (t *Term) BindingsChanged() {
+	select {
+	case t.bindingsChanged <- struct{}{}:
+	default:
+	}
+}
+
+// missingProvider returns a provider for which this replica should give way to a rival, or "".
+// It reads the bindings only if the replicas' providers may differ.
+func (e *Elector) missingProvider(ctx context.Context, rivals []rival) (string, error) {
+	own := sets.New(e.Providers...)
+	var use *ProviderUse
+	for _, r := range rivals {
+		if e.ProvidersInUse == nil || r.providers != nil && own.IsSuperset(r.providers) {
+			continue
+		}
+		if use == nil {
+			read, err := e.ProvidersInUse(ctx)
+			if err != nil {
+				klog.FromContext(ctx).V(2).Info("Cannot tell whether another replica has a provider that a binding needs", "err", err)
+				return "", err
+			}
+			use = &read
+		}
+		if gained := r.gainOver(own, *use); gained.Len() > 0 {
+			return sets.List(gained)[0], nil
+		}
+	}
+	return "", nil
+}
+
+// gainOver returns the providers in use that would come into service if r led in place of a replica
+// that has own. It is empty if any would go out of service, or the two would hand over for ever.
+func (r rival) gainOver(own sets.Set[string], use ProviderUse) sets.Set[string] {
+	if r.providers == nil {
+		// It may have the provider that accepted a binding. It never gives way, so this cannot repeat.
+		return use.Applied.Difference(own)
+	}
+	if !r.providers.IsSuperset(use.Named.Intersection(own)) {
+		return nil
+	}
+	return use.Named.Intersection(r.providers).Difference(own)
+}
