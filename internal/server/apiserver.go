@@ -8,6 +8,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	apimachineryversion "k8s.io/apimachinery/pkg/version"
+	"k8s.io/apiserver/pkg/admission"
 	openapinamer "k8s.io/apiserver/pkg/endpoints/openapi"
 	registry "k8s.io/apiserver/pkg/registry/rest"
 	genericapiserver "k8s.io/apiserver/pkg/server"
@@ -21,6 +22,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/bodylimit"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/coreapi"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/gate"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/heartbeat"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
@@ -89,6 +91,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 	if err := auth.Configure(config, authConfig); err != nil {
 		return err
 	}
+	config.AdmissionControl = admission.NewChainHandler(config.AdmissionControl, gate.Gate{OtherReplicas: s.replica.Others, RaiseStoredLevel: s.store.RaiseLevel})
 	resources, err := s.newResources()
 	if err != nil {
 		return err

@@ -57,6 +57,7 @@ func New(ctx context.Context, config *options.Config) (*Server, error) {
 		s.openCredentials,
 		s.openStore,
 		s.listen,
+		s.checkStoredLevel,
 		s.claimClusterName,
 		s.openProviders,
 		s.buildAPIServer,
@@ -111,18 +112,21 @@ func (s *Server) WaitReady(ctx context.Context) error {
 	})
 }
 
+// storageError is why a running server can no longer use its storage.
+type storageError struct{ error }
+
 // Run serves until ctx ends, shuts down gracefully, and releases what New opened.
 func (s *Server) Run(ctx context.Context) error {
 	defer s.close()
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	errEtcdStopped := errors.New("the embedded etcd stopped; its log above says why")
 	if s.store.Embedded != nil {
 		go func() {
 			<-s.store.Embedded.Stopped()
-			stop(errEtcdStopped)
+			stop(storageError{errors.New("the embedded etcd stopped; its log above says why")})
 		}()
 	}
+	go func() { stop(storageError{s.store.AwaitUnusableLevel(ctx)}) }()
 
 	// The port is open already, so requests that the tasks make now wait in its backlog.
 	prepared := s.generic.PrepareRun()
@@ -135,7 +139,7 @@ func (s *Server) Run(ctx context.Context) error {
 		tasks.Go(func() { task(ctx) })
 	}
 	err := prepared.RunWithContext(ctx)
-	if cause := context.Cause(ctx); errors.Is(cause, errEtcdStopped) {
+	if cause := context.Cause(ctx); errors.As(cause, &storageError{}) {
 		err = cause
 	}
 	stop(nil)

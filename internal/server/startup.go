@@ -42,6 +42,19 @@ func (s *Server) openStore(ctx context.Context) (err error) {
 	return err
 }
 
+// checkStoredLevel comes before the first write to etcd.
+func (s *Server) checkStoredLevel(ctx context.Context) error {
+	var stored storage.StoredLevel
+	err := retryAtStartup(ctx, func(ctx context.Context) (err error) {
+		stored, err = s.store.ReadLevel(ctx)
+		return err
+	})
+	if err == nil {
+		_, err = stored.Usable()
+	}
+	return err
+}
+
 // claimClusterName finds the cluster name and records it in etcd. It fails if bindings exist under
 // another name: their balancers would all be created a second time, and the first ones leaked.
 func (s *Server) claimClusterName(ctx context.Context) (err error) {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -31,6 +32,8 @@ const (
 type Replica struct {
 	Proxy        *peerproxy.Proxy
 	registration *heartbeat.Heartbeat
+	peers        heartbeat.ListWatcher
+	name         string
 }
 
 // New makes no request. client is the loopback client.
@@ -38,7 +41,7 @@ func New(config *options.Config, client clientset.Interface) (*Replica, error) {
 	peers, files := client.PeeringV1alpha1().PeerEndpoints(options.SystemNamespace), config.PeerProxy
 	proxy, proxyErr := peerproxy.New(peerproxy.Config{Client: peers, Self: self(config), CAFile: files.CAFile, CertFile: files.CertFile, KeyFile: files.KeyFile})
 	registration, err := heartbeat.New(heartbeat.Config{Client: peers, Peer: self(config), Registration: heartbeat.Replace})
-	return &Replica{Proxy: proxy, registration: registration}, errors.Join(proxyErr, err)
+	return &Replica{Proxy: proxy, registration: registration, peers: peers, name: self(config).Name}, errors.Join(proxyErr, err)
 }
 
 // Register creates this replica's PeerEndpoint, and renews its lease until ctx ends.
@@ -46,6 +49,16 @@ func (r *Replica) Register(ctx context.Context) {
 	if err := r.registration.Run(ctx); err != nil {
 		klog.FromContext(ctx).Error(err, "This replica is no longer registered; do two have the same --peer-advertise-ip and port?")
 	}
+}
+
+// Others lists the other replicas' PeerEndpoints, with a consistent read. It leaves out this
+// replica's own, which describes the previous process at this address until Register has the lease.
+func (r *Replica) Others(ctx context.Context) ([]v1alpha1.PeerEndpoint, error) {
+	list, err := r.peers.List(ctx, metav1.ListOptions{LabelSelector: v1alpha1.LabelRole + "=" + v1alpha1.RolePeerAPIServer})
+	if err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(list.Items, func(peer v1alpha1.PeerEndpoint) bool { return peer.Name == r.name }), nil
 }
 
 // CheckSynced is a readiness check, which fails until Proxy has listed the other replicas.

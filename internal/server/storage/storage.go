@@ -40,8 +40,8 @@ type Store struct {
 	Embedded *embedded.Etcd
 	// Leases is for heartbeats. Connect sets it.
 	Leases *lease.Store
-	// Control is for the election and the cluster name. Connect sets it. It has its own
-	// connection, so that heartbeat load cannot delay the leader's renewals.
+	// Control is for the election, the cluster name and the API level. Connect sets it. It has its
+	// own connection, so that heartbeat load cannot delay the leader's renewals.
 	Control *clientv3.Client
 
 	backend *storagebackend.Config
@@ -208,14 +208,18 @@ func (s *Store) ClusterName(ctx context.Context) (name string, bindings int64, e
 		clientv3.OpGet(s.Key(v1alpha1.GroupName, options.LBBindings)+"/", clientv3.WithPrefix(), clientv3.WithCountOnly()),
 	).Commit()
 	if err != nil {
-		// This is the first call to etcd, so its error has to explain a wrong address or proxy.
-		endpoints := s.Control.Endpoints()
-		return "", 0, httpproxy.ExplainGRPC(fmt.Errorf("cannot reach etcd at %s: %w", strings.Join(endpoints, ", "), err), endpoints[0])
+		return "", 0, s.unreachable(err)
 	}
 	if stored := response.Responses[0].GetResponseRange().Kvs; len(stored) > 0 {
 		name = string(stored[0].Value)
 	}
 	return name, response.Responses[1].GetResponseRange().Count, nil
+}
+
+// unreachable wraps the error of a call at start-up, which has to explain a wrong address or proxy.
+func (s *Store) unreachable(err error) error {
+	endpoints := s.Control.Endpoints()
+	return httpproxy.ExplainGRPC(fmt.Errorf("cannot reach etcd at %s: %w", strings.Join(endpoints, ", "), err), endpoints[0])
 }
 
 // SetClusterName records the cluster name.

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/registry/generic/registry"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/apilevel"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
@@ -38,6 +39,9 @@ func (g roleGuard) beginUpdate(ctx context.Context, obj, oldObj runtime.Object, 
 	}
 	if peer.Labels[v1alpha1.LabelRole] != old.Labels[v1alpha1.LabelRole] {
 		return restbase.NoFinish, g.check(ctx, old, "change the role of")
+	}
+	if peer.Annotations[apilevel.Annotation] != old.Annotations[apilevel.Annotation] {
+		return restbase.NoFinish, g.check(ctx, old, "change the annotation "+apilevel.Annotation+" of")
 	}
 	spec := peer.Spec
 	spec.Drain = old.Spec.Drain

@@ -2,6 +2,7 @@ package peerendpoint
 
 import (
 	"context"
+	"maps"
 	"net/netip"
 
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -9,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/apilevel"
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -26,6 +28,13 @@ func (strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
 	peer.Generation = 1
 	peer.Status = peering.PeerEndpointStatus{}
 	deriveStatus(peer, nil, metav1.Now())
+	if isReplica(peer) {
+		apilevel.Mark(peer)
+	}
+}
+
+func isReplica(peer *peering.PeerEndpoint) bool {
+	return peer.Labels[v1alpha1.LabelRole] == v1alpha1.RolePeerAPIServer
 }
 
 func (strategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
@@ -70,7 +79,7 @@ func (s strategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) fie
 // peers. Discovered peers are not exempt, because their addresses come from outside the server.
 func (s strategy) rulesFor(peer *peering.PeerEndpoint) validation.PeerEndpointOptions {
 	rules := s.rules
-	if peer.Labels[v1alpha1.LabelRole] == v1alpha1.RolePeerAPIServer {
+	if isReplica(peer) {
 		rules.AllowedCIDRs = cidr.Any()
 	}
 	return rules
@@ -94,6 +103,12 @@ func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Ob
 	// Labels decide which bindings select a peer, so permission to write status must not change
 	// them.
 	metav1.ResetObjectMetaForStatus(peer, old)
+	// A replica registers and takes its lease through its own process, so the new holder is this
+	// build. One write sets both, so the level and the holder are never seen to disagree.
+	if isReplica(peer) && apilevel.Holder(peer) != apilevel.Holder(old) {
+		peer.Annotations = maps.Clone(old.Annotations)
+		apilevel.Mark(peer)
+	}
 	setProbeTransition(peer.Status.Probe, old.Status.Probe, metav1.NowMicro())
 	deriveStatus(peer, old.Status.Conditions, metav1.Now())
 }

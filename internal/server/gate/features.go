@@ -1,0 +1,53 @@
+package gate
+
+import (
+	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/apilevel"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+)
+
+// feature is something that a user can choose, and that a replica below its level would drop or misread.
+type feature struct {
+	level apilevel.Level
+	// path is the field to name in a refusal.
+	path string
+	// usedBy is called for every write, with an object of any kind or nil.
+	usedBy func(runtime.Object) bool
+}
+
+type (
+	bindingSpec = peering.LBBindingSpec
+	exchange    = peering.TCPSocketAction
+)
+
+var features = []feature{
+	{2, "spec.onLivenessLoss", inBinding(func(s *bindingSpec) bool { return s.OnLivenessLoss == peering.LivenessLossTrustHealthCheck })},
+	{2, "spec.healthCheck.tcpSocket.send", inExchange(func(e *exchange) bool { return e.Send != "" })},
+	{2, "spec.healthCheck.tcpSocket.sendHex", inExchange(func(e *exchange) bool { return e.SendHex != "" })},
+	{2, "spec.healthCheck.tcpSocket.expect", inExchange(func(e *exchange) bool { return e.Expect != "" })},
+}
+
+// inBinding also looks at status.appliedSpec, because a balancer can be run from that copy alone.
+func inBinding(uses func(*bindingSpec) bool) func(runtime.Object) bool {
+	return func(object runtime.Object) bool {
+		binding, ok := object.(*peering.LBBinding)
+		return ok && (uses(&binding.Spec) || binding.Status.AppliedSpec != nil && uses(binding.Status.AppliedSpec))
+	}
+}
+
+func inExchange(uses func(*exchange) bool) func(runtime.Object) bool {
+	return inBinding(func(s *bindingSpec) bool {
+		return s.HealthCheck != nil && s.HealthCheck.TCPSocket != nil && uses(s.HealthCheck.TCPSocket)
+	})
+}
+
+// newlyUsed returns the features that object uses and old does not. old is nil for a new object.
+func newlyUsed(object, old runtime.Object) (chosen []feature) {
+	for _, f := range features {
+		if f.usedBy(object) && !f.usedBy(old) {
+			chosen = append(chosen, f)
+		}
+	}
+	return chosen
+}
