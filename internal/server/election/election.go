@@ -47,6 +47,8 @@ type Elector struct {
 	Client *clientv3.Client
 	// Prefix is the root of the election's keys.
 	Prefix string
+	// Address is where the other replicas reach this one. LeaderAddress gives them the leader's.
+	Address string
 	// Rank is how many of the control loops this replica can run. A leader gives
 	// way to a replica of higher rank, so that no kind goes unreconciled.
 	Rank int
@@ -105,6 +107,9 @@ func (e *Elector) campaign(parent context.Context) error {
 	defer stopRenewing()
 	go func() { cancel(e.renew(renewCtx, lease.ID, term)) }()
 
+	if err := e.publishAddress(ctx, lease.ID); err != nil {
+		return err
+	}
 	session, err := concurrency.NewSession(e.Client, concurrency.WithLease(lease.ID), concurrency.WithContext(ctx))
 	if err != nil {
 		return err

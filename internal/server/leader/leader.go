@@ -52,7 +52,7 @@ func NewElector(ctx context.Context, deps Dependencies) (*election.Elector, erro
 	deps.RegisterMetrics(l.leading)
 	elector := &election.Elector{
 		Client: deps.Store.Control, Prefix: deps.Store.Key("election"), Rank: len(deps.Config.Resources),
-		Lead: l.lead, Replaced: l.stopProxyBalancers,
+		Lead: l.lead, Replaced: l.stopProxyBalancers, Address: deps.Config.PeerAddress(),
 	}
 	if deps.Config.ServesBindings() {
 		elector.Providers, elector.ProvidersInUse = slices.Collect(maps.Keys(deps.Providers.ByName)), l.providersInUse

@@ -58,6 +58,11 @@ func (c *Config) ServingHosts() []string {
 	return hosts
 }
 
+// PeerAddress is the host and port at which the other replicas reach this one.
+func (c *Config) PeerAddress() string {
+	return net.JoinHostPort(c.PeerAdvertiseIP.String(), strconv.Itoa(c.PeerAdvertisePort))
+}
+
 // LocalURL is where a client on this machine reaches the server.
 func (c *Config) LocalURL() string {
 	host := c.bindAddress()
