@@ -27,6 +27,16 @@ const maxBufferedBody = 1 << 20
 // errOutcomeUnknown marks a failure after which a write may or may not have taken effect.
 var errOutcomeUnknown = errors.New("the request may or may not have taken effect")
 
+// Forward answers a request with the response of the replica at address, a host and port, which
+// gets it as the same user. It is for what only one replica can answer, such as a leader. If that
+// replica does not answer, the error calls it name.
+//
+// Call it inside the handler that WrapHandler wraps. It also forwards a request that came from
+// another replica, so the caller must prevent loops.
+func (p *Proxy) Forward(w http.ResponseWriter, req *http.Request, name, address string) {
+	p.forward(w, req, req.URL.Path, []*replica{{name: name, address: address}})
+}
+
 // forward proxies a request to one of the replicas. what names the requested resource or path in
 // errors.
 func (p *Proxy) forward(w http.ResponseWriter, req *http.Request, what string, replicas []*replica) {
