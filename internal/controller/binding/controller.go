@@ -4,8 +4,9 @@
 // Informers feed package membership (watch.go), and queue the bindings that a change
 // affects. For each, the pure function step decides what to do (step*.go), and
 // Controller.sync does it (executor.go): make a plan with package plan, call the
-// provider, or write the binding. Separate workers turn the outcome into status
-// (status.go, report.go), and tell peers when package drain finds them drained (drains.go).
+// provider, or write the binding. Separate workers add what package verdict makes of the
+// balancer's health check (verdicts.go), turn the outcome into status (status.go, report.go), and
+// tell peers when package drain finds them drained (drains.go). Package view makes the live view (backends.go).
 package binding
 
 import (
@@ -31,6 +32,7 @@ import (
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
+	peeringlisters "github.com/peer-apiserver/peer-apiserver/pkg/generated/listers/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -80,13 +82,20 @@ type HostCluster struct {
 // own workers, so a provider that hangs delays no other.
 type providerQueue struct {
 	worker.Queue
-	env    environment
-	caller providerconfig.Caller
+	// verdicts has the bindings for whose verdicts the provider must be asked.
+	verdicts worker.Queue
+	env      environment
+	caller   providerconfig.Caller
+}
+
+func (q *providerQueue) workers() int {
+	return cmp.Or(q.caller.Provider.Workers, defaultProviderWorkers)
 }
 
 // Controller serves one term of leadership.
 type Controller struct {
 	config Config
+	peers  peeringlisters.PeerEndpointLister
 	queues map[string]*providerQueue
 	// reports has the bindings whose status may need writing, and drains the peers whose drain needs checking.
 	reports, drains worker.Queue
@@ -111,6 +120,7 @@ type Controller struct {
 func New(config Config) (*Controller, error) {
 	c := &Controller{
 		config:      config,
+		peers:       config.Peers.Lister(),
 		queues:      map[string]*providerQueue{},
 		reports:     worker.NewQueue("binding_status", minWriteRetryDelay, maxWriteRetryDelay),
 		drains:      worker.NewQueue("drain", minWriteRetryDelay, maxWriteRetryDelay),
@@ -129,7 +139,7 @@ func New(config Config) (*Controller, error) {
 }
 
 func (c *Controller) addQueue(name string, p *providerconfig.Provider, allow *providerconfig.Allow) {
-	c.queues[name] = &providerQueue{
+	q := &providerQueue{
 		Queue:  worker.NewQueue("binding/"+name, minRetryDelay, maxRetryDelay),
 		caller: providerconfig.Caller{Name: name, Provider: p, Leading: c.config.Leading, Observe: c.config.Metrics.observeCall},
 		env: environment{
@@ -137,6 +147,10 @@ func (c *Controller) addQueue(name string, p *providerconfig.Provider, allow *pr
 			standalone: c.config.HostCluster == nil, resyncPeriod: c.config.ResyncPeriod,
 		},
 	}
+	if q.caller.ReportsBackends() {
+		q.verdicts = worker.NewQueue("binding_verdicts/"+name, minAskRetryDelay, maxAskRetryDelay)
+	}
+	c.queues[name] = q
 }
 
 // Run works until ctx ends, and returns once its workers have stopped.
@@ -152,6 +166,12 @@ func (c *Controller) Run(ctx context.Context) error {
 		}
 		running.Go(func() { c.runQueue(ctx, q) })
 		running.Go(func() { q.caller.Watch(ctx, func(ref provider.Ref) { c.providerChanged(q, ref) }) })
+		if q.caller.ReportsBackends() {
+			running.Go(func() { q.caller.WatchBackends(ctx, func(ref provider.Ref) { c.verdictChanged(q, ref) }) })
+			running.Go(func() {
+				worker.Run(ctx, q.verdicts, q.workers(), func(ctx context.Context, key cache.ObjectName) error { return c.syncVerdicts(ctx, q, key) })
+			})
+		}
 		if _, ok := q.caller.Provider.Provider.(provider.Lister); ok {
 			running.Go(func() { c.reportOrphans(ctx, q) })
 		}
@@ -161,7 +181,7 @@ func (c *Controller) Run(ctx context.Context) error {
 }
 
 func (c *Controller) runQueue(ctx context.Context, q *providerQueue) {
-	worker.Run(ctx, q, cmp.Or(q.caller.Provider.Workers, defaultProviderWorkers), func(ctx context.Context, key cache.ObjectName) error {
+	worker.Run(ctx, q, q.workers(), func(ctx context.Context, key cache.ObjectName) error {
 		c.mu.Lock()
 		e := c.entries[key]
 		c.mu.Unlock()

@@ -59,7 +59,7 @@ func (c *Controller) unfinishedDrain(name cache.ObjectName) (d *drain.Drain, wai
 	}
 	now := time.Now()
 	for e := range c.inNamespace[name.Namespace] {
-		if p := e.tracker.ProgressOf(d); p.Serving || now.Before(p.Until) {
+		if p := e.tracker.ProgressOf(d); !p.Over(now) {
 			waits = append(waits, drainWait{p, e})
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/drain"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/verdict"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -29,20 +30,27 @@ type entry struct {
 	state         state
 	plannedChange time.Time
 
+	// verdicts belongs to the worker that is asking for the balancer's verdicts.
+	verdicts verdict.Tracker
+
 	// Controller.mu guards the rest. binding is nil once the binding is gone.
 	binding *v1alpha1.LBBinding
 	// group has the members that the binding's spec selects, and appliedGroup those that
 	// the applied spec does, if there is one. They differ until an edit of the selector is applied.
 	group, appliedGroup *group
-	tracker             drain.Tracker
+	appliedSpec         *v1alpha1.LBBindingSpec
+	// sent has the backends of the newest plan, which may not be applied yet.
+	sent    []provider.Backend
+	tracker drain.Tracker
 	// history is nil before the first plan.
 	history *plan.History
 	// changedAt is when the oldest change of members that is in no plan yet was seen.
 	changedAt time.Time
 	// resync makes the next sync call Ensure, even during a backoff or with an unchanged plan.
 	resync bool
-	// outcome is nil until there is something to report.
-	outcome *outcome
+	// latest is the outcome of the last sync, and outcome is the one for status, which may lag
+	// while the provider is asked for verdicts. Each is nil until there is one.
+	latest, outcome *outcome
 	// reportDelayed says that a report is waiting out countsDelay.
 	reportDelayed bool
 }
@@ -52,7 +60,8 @@ func (c *Controller) newEntry(key cache.ObjectName, binding *v1alpha1.LBBinding)
 	_, reportsConnections := q.caller.Provider.Provider.(provider.ConnectionReporter)
 	e := &entry{
 		key: key, ref: ref, queue: q, state: newState(&q.env, ref, binding),
-		tracker: drain.NewTracker(binding, ensureAttempted(binding), reportsConnections),
+		tracker:  drain.NewTracker(binding, ensureAttempted(binding), reportsConnections),
+		verdicts: verdict.NewTracker(&binding.Status), appliedSpec: binding.Status.AppliedSpec,
 	}
 	if binding.Status.AppliedSpec != nil {
 		e.appliedGroup = c.switchGroup(e, nil, binding.Status.AppliedSpec)
@@ -70,7 +79,16 @@ func (c *Controller) forget(e *entry) {
 	c.inNamespace.Remove(e.key.Namespace, e)
 	c.conflicted.Delete(e)
 	c.config.Metrics.moveBinding(e.outcome, nil)
+	c.config.Metrics.forgetBackends(e.key)
 	c.retryConflicts()
+}
+
+// entryOf returns the binding that owns one of a provider's balancers, or nil.
+func (c *Controller) entryOf(q *providerQueue, ref provider.Ref) *entry {
+	if e := c.entries[cache.NewObjectName(ref.Namespace, ref.Name)]; e != nil && e.queue == q && e.ref.ID == ref.ID {
+		return e
+	}
+	return nil
 }
 
 // retryConflicts is for when a binding may have given up a listener or a name.
@@ -91,42 +109,4 @@ func (c *Controller) switchGroup(e *entry, old *group, spec *v1alpha1.LBBindingS
 	defer c.catalog.Leave(e, old)
 	scope, selector := membership.SelectorOf(e.key.Namespace, spec)
 	return c.catalog.Join(e, scope, selector)
-}
-
-// chooseBackends starts a plan from one of the entry's groups. It needs Controller.mu.
-func (c *Controller) chooseBackends(e *entry, g *group, now time.Time) plan.Plan {
-	s := c.catalog.Snapshot(g)
-	if e.history == nil {
-		counts := e.binding.Status.Backends
-		e.history = new(plan.Recall(s, counts != nil && counts.Ready > 0, degradedSince(e.binding, v1alpha1.ReasonLivenessLost)))
-	}
-	return plan.Make(s, keepsBackends(e.binding), *e.history, now)
-}
-
-func keepsBackends(binding *v1alpha1.LBBinding) bool {
-	return binding.Spec.OnLivenessLoss != v1alpha1.LivenessLossRemoveBackends
-}
-
-// KeepsLostPeer tells whether a binding still sends traffic to a lost peer, which must then
-// not be deleted. It also says yes for one lease duration after the loss: the other peers
-// of the same outage may take that long to expire, and only then does keeping begin.
-func (c *Controller) KeepsLostPeer(peer *v1alpha1.PeerEndpoint) bool {
-	if !c.started.Load() {
-		return true
-	}
-	m := membership.ForPeer(peer)
-	if !m.Keepable {
-		return false
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	now := time.Now()
-	for _, g := range c.catalog.GroupsOf(peer.Namespace, m) {
-		for e := range g.Users {
-			if keepsBackends(e.binding) && (now.Sub(m.Since) < m.Window+plan.TimeSlack || c.chooseBackends(e, g, now).History.Keeps(m)) {
-				return true
-			}
-		}
-	}
-	return false
 }

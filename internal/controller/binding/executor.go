@@ -46,9 +46,10 @@ func (c *Controller) sync(ctx context.Context, e *entry, restore bool) time.Time
 			continue
 		}
 		if d.outcome != nil {
-			c.publish(e, d.outcome)
-			if in.err != nil && d.outcome.failure != nil && !isPending(in.err) {
-				klog.FromContext(ctx).Error(in.err, "The provider failed", "retryIn", d.wake.Sub(in.now).Round(time.Millisecond))
+			c.publish(ctx, e, d.outcome)
+			if in.err != nil && d.outcome.fault() != nil {
+				// An event has logged each new error.
+				klog.FromContext(ctx).V(1).Info("The provider failed", "err", in.err, "retryIn", d.wake.Sub(in.now).Round(time.Millisecond))
 			}
 		}
 		return d.wake
@@ -67,7 +68,7 @@ func (c *Controller) executeAndAnnounce(ctx context.Context, e *entry, in *input
 	select {
 	case in.err = <-result:
 	case <-time.After(slowCall):
-		c.publish(e, ifSlow)
+		c.publish(ctx, e, ifSlow)
 		in.err = <-result
 	}
 }
@@ -119,7 +120,7 @@ func (c *Controller) planBackends(e *entry, in *input) (_ *plan.Plan, retryAt ti
 		e.tracker.CannotApply()
 		return nil, in.now.Add(catchUpRetry)
 	}
-	p := c.chooseBackends(e, g, in.now)
+	p := c.chooseBackends(e, g, spec, in.now)
 	if g == e.appliedGroup {
 		*e.history = p.History
 	}
@@ -127,6 +128,7 @@ func (c *Controller) planBackends(e *entry, in *input) (_ *plan.Plan, retryAt ti
 		return nil, time.Time{}
 	}
 	e.plannedChange, e.changedAt = cmp.Or(e.plannedChange, e.changedAt), time.Time{}
+	e.sent = p.Backends
 	e.tracker.Sending(p.Backends)
 	return &p, time.Time{}
 }
@@ -146,7 +148,7 @@ func (c *Controller) record(e *entry, applied *plan.Applied, d decision) {
 	}
 	*e.history, e.plannedChange = applied.History, time.Time{}
 	if applied.Source != e.state.appliedSpec {
-		e.appliedGroup = c.switchGroup(e, e.appliedGroup, applied.Source)
+		e.appliedSpec, e.appliedGroup = applied.Source, c.switchGroup(e, e.appliedGroup, applied.Source)
 		if was != nil && !reflect.DeepEqual(was.Spec, applied.Spec) {
 			c.retryConflicts()
 		}

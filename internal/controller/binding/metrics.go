@@ -4,9 +4,12 @@ import (
 	"errors"
 	"time"
 
+	"k8s.io/client-go/tools/cache"
 	"k8s.io/component-base/metrics"
+	"k8s.io/utils/ptr"
 
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -15,9 +18,9 @@ var bindingStates = []string{"programmed", "degraded", "pending", "failing", "st
 
 // Metrics are registered once for a process, and shared by the Controllers of all its terms.
 type Metrics struct {
-	bindings, orphans    *metrics.GaugeVec
-	calls                *metrics.CounterVec
-	latency, propagation *metrics.HistogramVec
+	bindings, backends, orphans *metrics.GaugeVec
+	calls                       *metrics.CounterVec
+	latency, propagation        *metrics.HistogramVec
 }
 
 // NewMetrics registers the controller's metrics, with series at zero for the named providers.
@@ -28,6 +31,10 @@ func NewMetrics(register func(...metrics.Registerable), providers []string) *Met
 			Name: "peer_apiserver_bindings",
 			Help: "LBBindings by state: programmed, degraded, pending, failing or stalled. Only the leader counts them.",
 		}, []string{"state"}),
+		backends: metrics.NewGaugeVec(&metrics.GaugeOpts{
+			Name: "peer_apiserver_binding_backends",
+			Help: "An LBBinding's backends by state: ready, failing, draining or not_ready. Only the leader counts them.",
+		}, []string{"namespace", "name", "state"}),
 		orphans: metrics.NewGaugeVec(&metrics.GaugeOpts{
 			Name: "peer_apiserver_orphaned_balancers",
 			Help: "Balancers that have no binding, for the providers that can list theirs.",
@@ -45,7 +52,7 @@ func NewMetrics(register func(...metrics.Registerable), providers []string) *Met
 			Help: "Time from the leader seeing a change to a peer or Node until a provider has applied it.",
 		}, []string{"provider"}),
 	}
-	register(m.bindings, m.orphans, m.calls, m.latency, m.propagation)
+	register(m.bindings, m.backends, m.orphans, m.calls, m.latency, m.propagation)
 	m.Reset()
 	// A counter that first appears at 1 has no rate, so its first error would go unseen.
 	for _, name := range providers {
@@ -57,6 +64,7 @@ func NewMetrics(register func(...metrics.Registerable), providers []string) *Met
 
 // Reset zeroes the gauges. Call it between terms, once the informers have stopped.
 func (m *Metrics) Reset() {
+	m.backends.Reset()
 	m.orphans.Reset()
 	for _, state := range bindingStates {
 		m.bindings.WithLabelValues(state).Set(0)
@@ -64,7 +72,7 @@ func (m *Metrics) Reset() {
 }
 
 func (m *Metrics) observeCall(name string, verb providerconfig.Verb, err error, took time.Duration) {
-	result, optional := "error", verb == providerconfig.List || verb == providerconfig.Connected
+	result, optional := "error", verb == providerconfig.List || verb == providerconfig.Connected || verb == providerconfig.Report
 	switch {
 	case verb == providerconfig.Check:
 		// It does no I/O, so it is not counted.
@@ -78,6 +86,26 @@ func (m *Metrics) observeCall(name string, verb providerconfig.Verb, err error, 
 	}
 	m.calls.WithLabelValues(name, string(verb), result).Inc()
 	m.latency.WithLabelValues(name, string(verb)).Observe(took.Seconds())
+}
+
+func backendsByState(counts v1alpha1.BackendCounts) map[string]int32 {
+	return map[string]int32{
+		"ready": counts.Ready, "failing": counts.Failing, "draining": counts.Draining,
+		"not_ready": counts.Total - counts.Ready - counts.Failing - counts.Draining,
+	}
+}
+
+// setBackends takes the counts in a binding's status. One that has none gets zeros, so that an alert on ready sees it.
+func (m *Metrics) setBackends(binding cache.ObjectName, counts *v1alpha1.BackendCounts) {
+	for state, count := range backendsByState(ptr.Deref(counts, v1alpha1.BackendCounts{})) {
+		m.backends.WithLabelValues(binding.Namespace, binding.Name, state).Set(float64(count))
+	}
+}
+
+func (m *Metrics) forgetBackends(binding cache.ObjectName) {
+	for state := range backendsByState(v1alpha1.BackendCounts{}) {
+		m.backends.Delete(map[string]string{"namespace": binding.Namespace, "name": binding.Name, "state": state})
+	}
 }
 
 // moveBinding moves a binding between the states that it is counted in. A nil outcome is in none.
@@ -95,14 +123,14 @@ func (o *outcome) metricState() string {
 	switch {
 	case o == nil:
 		return ""
-	case o.failure != nil && !isPending(o.failure):
+	case o.fault() != nil:
 		return "failing"
 	case o.refusal != nil:
 		return "stalled"
 	case o.deleting || o.applied == nil || !o.current:
 		return "pending"
 	}
-	if reason, _ := degraded(o.applied); reason != "" {
+	if reason, _ := o.degraded(); reason != "" {
 		return "degraded"
 	}
 	return "programmed"

@@ -5,39 +5,61 @@ import (
 	"reflect"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/client-go/tools/record"
-	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// countsDelay gathers a burst of membership changes into one write for each
-// binding, and keeps those writes from competing with the calls to providers.
-const countsDelay = 500 * time.Millisecond
+const (
+	// countsDelay gathers a burst of membership changes into one write for each
+	// binding, and keeps those writes from competing with the calls to providers.
+	countsDelay = 500 * time.Millisecond
+	// verdictsDelay takes its place for a binding with verdicts, which must show within a second of the check.
+	verdictsDelay = 50 * time.Millisecond
+)
 
-// publish hands an outcome to the workers that write status.
-func (c *Controller) publish(e *entry, o *outcome) {
+// publish takes the outcome of a sync. If that has a new plan with a health check, it goes into
+// status only once the provider has been asked for verdicts: a new backend must not count as ready before.
+func (c *Controller) publish(ctx context.Context, e *entry, o *outcome) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if e.binding == nil {
+	binding, before := e.binding, e.latest
+	if binding == nil {
+		c.mu.Unlock()
 		return
 	}
-	was := e.outcome
-	e.outcome = o
-	c.config.Metrics.moveBinding(was, o)
+	if e.latest = o; before != nil {
+		o.serial = before.serial + 1
+	}
 	if o.refusal != nil && o.refusal.Reason == v1alpha1.ReasonConflict {
 		c.conflicted.Insert(e)
 	} else {
 		c.conflicted.Delete(e)
 	}
 	switch {
+	case e.outcome != nil && e.outcome.applied == o.applied:
+		c.show(e, o.with(e.outcome.verdicts))
+	case o.applied == nil || !e.needsVerdicts(o):
+		c.show(e, o)
+	}
+	if e.needsVerdicts(o) || e.needsVerdicts(before) {
+		e.queue.verdicts.Add(e.key)
+	}
+	c.mu.Unlock()
+	c.recordEvents(ctx, binding, faultEvents(before, o, &binding.Status)...)
+}
+
+// show hands an outcome to the workers that write status. It needs Controller.mu.
+func (c *Controller) show(e *entry, o *outcome) {
+	was := e.outcome
+	e.outcome = o
+	c.config.Metrics.moveBinding(was, o)
+	switch {
 	case !onlyCountsDiffer(was, o):
 		c.reports.Add(e.key)
+	case was.verdicts != nil || o.verdicts != nil:
+		c.reports.AddAfter(e.key, verdictsDelay)
 	case !e.reportDelayed:
 		e.reportDelayed = true
 		c.reports.AddAfter(e.key, countsDelay)
@@ -55,7 +77,8 @@ func (c *Controller) report(ctx context.Context, key cache.ObjectName) error {
 	var binding *v1alpha1.LBBinding
 	var o *outcome
 	c.mu.Lock()
-	if e := c.entries[key]; e != nil {
+	e := c.entries[key]
+	if e != nil {
 		binding, o, e.reportDelayed = e.binding, e.outcome, false
 	}
 	c.mu.Unlock()
@@ -64,37 +87,18 @@ func (c *Controller) report(ctx context.Context, key cache.ObjectName) error {
 	}
 	updated := *binding
 	updated.Status = o.status(&binding.Status, metav1.Now())
+	c.mu.Lock()
+	// Under the lock, so that the series of a binding that has just gone do not come back.
+	if e.binding != nil {
+		c.config.Metrics.setBackends(key, updated.Status.Backends)
+	}
+	c.mu.Unlock()
 	if equality.Semantic.DeepEqual(&updated.Status, &binding.Status) {
 		return nil
 	}
 	err := write(ctx, c, "Cannot write status", c.config.Client.PeeringV1alpha1().LBBindings(key.Namespace).UpdateStatus, &updated)
-	// The events of a Service's binding go on the Service, from the service controller.
-	if err == nil && binding.Spec.Service == nil {
-		recordTransitions(c.config.Events, binding, &updated.Status)
+	if err == nil {
+		c.recordEvents(ctx, binding, statusEvents(o, &binding.Status, &updated.Status)...)
 	}
 	return err
-}
-
-// recordTransitions records an event for each change in the reason of Ready or Degraded.
-// Accepted and Programmed need none, because Ready repeats their reasons.
-func recordTransitions(events record.EventRecorder, binding *v1alpha1.LBBinding, written *v1alpha1.LBBindingStatus) {
-	find := func(status *v1alpha1.LBBindingStatus, kind string) metav1.Condition {
-		return ptr.Deref(meta.FindStatusCondition(status.Conditions, kind), metav1.Condition{})
-	}
-	switch was, is := find(&binding.Status, v1alpha1.ConditionReady), find(written, v1alpha1.ConditionReady); is.Reason {
-	case was.Reason:
-	case v1alpha1.ReasonReady:
-		events.Event(binding, corev1.EventTypeNormal, is.Reason, "The balancer is programmed and has a ready backend.")
-	case v1alpha1.ReasonPending, v1alpha1.ReasonDeleting:
-		events.Event(binding, corev1.EventTypeNormal, is.Reason, is.Message)
-	default:
-		events.Event(binding, corev1.EventTypeWarning, is.Reason, is.Message)
-	}
-	switch was, is := find(&binding.Status, v1alpha1.ConditionDegraded), find(written, v1alpha1.ConditionDegraded); is.Reason {
-	case was.Reason:
-	case "":
-		events.Event(binding, corev1.EventTypeNormal, "Recovered", "The balancer is no longer degraded.")
-	default:
-		events.Event(binding, corev1.EventTypeWarning, is.Reason, is.Message)
-	}
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/verdict"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -30,6 +31,25 @@ type outcome struct {
 	// current means that the applied plan has the spec of this generation.
 	current bool
 	id      string
+
+	// verdicts is nil if the balancer has no health check, or does not report on it.
+	verdicts *verdict.Summary
+	// serial orders the outcomes of one binding. Controller.publish sets it.
+	serial uint64
+}
+
+func (o *outcome) with(verdicts *verdict.Summary) *outcome {
+	judged := *o
+	judged.verdicts = verdicts
+	return &judged
+}
+
+// fault returns the provider's error, unless that only says that it is still at work.
+func (o *outcome) fault() error {
+	if isPending(o.failure) {
+		return nil
+	}
+	return o.failure
 }
 
 // status returns the status to write over old.
@@ -50,7 +70,7 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 		status.Ingress = applied.Status.Ingress[:min(len(applied.Status.Ingress), bounds.Ingress)]
 		status.Backends, status.Skipped = applied.Counts(), firstSkipped(applied.Skipped())
 
-		reason, message := degraded(applied)
+		reason, message := o.degraded()
 		// A new reason needs a new transition time, which the next leader reads as its start.
 		if was := meta.FindStatusCondition(status.Conditions, v1alpha1.ConditionDegraded); was != nil && was.Reason != reason {
 			meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionDegraded)
@@ -58,6 +78,10 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 		if reason != "" {
 			set(v1alpha1.ConditionDegraded, metav1.ConditionTrue, reason, message)
 		}
+	}
+
+	if o.verdicts != nil {
+		status.Backends = new(o.verdicts.Counts)
 	}
 
 	if o.refusal != nil {
@@ -80,7 +104,8 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 	if status.Backends.Ready > 0 {
 		set(v1alpha1.ConditionReady, metav1.ConditionTrue, v1alpha1.ReasonReady, "")
 	} else {
-		set(v1alpha1.ConditionReady, metav1.ConditionFalse, v1alpha1.ReasonNoReadyBackends, whyNoBackend(&status))
+		reason, message := o.whyNoneReady(&status)
+		set(v1alpha1.ConditionReady, metav1.ConditionFalse, reason, message)
 	}
 	return status
 }
@@ -88,7 +113,7 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 // notProgrammed returns no reason if the provider has applied this generation.
 func (o *outcome) notProgrammed() (reason, message string) {
 	switch pending := isPending(o.failure); {
-	case o.failure != nil && !pending:
+	case o.fault() != nil:
 		// Even the applied spec can be refused, as when its port has been taken.
 		return asRefusal(o.failure).Reason, o.failure.Error()
 	case o.refusal != nil:
@@ -108,15 +133,20 @@ func (o *outcome) notProgrammed() (reason, message string) {
 }
 
 // degraded returns the reason and message of the Degraded condition, or none.
-func degraded(applied *plan.Applied) (reason, message string) {
-	switch {
+func (o *outcome) degraded() (reason, message string) {
+	switch applied := o.applied; {
 	case applied.Adopted:
 		return v1alpha1.ReasonAdopted, "The balancer existed already, and keeps the backends that it had until a peer is Ready."
 	case applied.Kept > 0:
 		return v1alpha1.ReasonLivenessLost, fmt.Sprintf(
 			"All monitored peers were lost, which is more often a fault of the monitoring, so %d of them still get traffic.", applied.Kept)
+	case applied.Trusted > 0 && o.verdicts == nil:
+		return v1alpha1.ReasonChecksUnknown, fmt.Sprintf(
+			"The balancer does not report its health check, so it is unknown whether the lost peers that it keeps (%d) get traffic.", applied.Trusted)
 	case applied.Status.Degraded != "":
 		return v1alpha1.ReasonProviderDegraded, applied.Status.Degraded
+	case o.verdicts != nil && o.verdicts.Disagreement != "":
+		return v1alpha1.ReasonHostsDisagree, o.verdicts.Disagreement
 	}
 	return "", ""
 }
@@ -138,6 +168,20 @@ func firstSkipped(all []v1alpha1.SkippedBackend) []v1alpha1.SkippedBackend {
 		sorted[i].Reason, sorted[i].Message = validReason(sorted[i].Reason), clip(sorted[i].Message, bounds.Message)
 	}
 	return sorted
+}
+
+// whyNoneReady returns the reason and message of Ready for a programmed balancer. status still has the old condition.
+func (o *outcome) whyNoneReady(status *v1alpha1.LBBindingStatus) (reason, message string) {
+	v := cmp.Or(o.verdicts, &verdict.Summary{})
+	// A backend that joins during an outage does not hide the error.
+	wasFailing := conditionOf(status, v1alpha1.ConditionReady).Reason == v1alpha1.ReasonChecksFailing
+	switch {
+	case v.FirstFailing != "" && (v.FirstPending == "" || wasFailing):
+		return v1alpha1.ReasonChecksFailing, fmt.Sprintf("No backend passes the health check. %s: %s", v.FirstFailing, v.Backends[v.FirstFailing].Error)
+	case v.FirstPending != "":
+		return v1alpha1.ReasonChecksPending, "No backend has passed the health check yet."
+	}
+	return v1alpha1.ReasonNoReadyBackends, whyNoBackend(status)
 }
 
 func whyNoBackend(status *v1alpha1.LBBindingStatus) string {

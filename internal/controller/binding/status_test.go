@@ -9,7 +9,6 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/tools/record"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
@@ -82,6 +81,7 @@ func TestWhateverAProviderSaysFitsInStatus(t *testing.T) {
 
 func TestEventsMarkTransitionsOnly(t *testing.T) {
 	var status v1alpha1.LBBindingStatus
+	var before *outcome
 	for _, step := range []struct {
 		change func(*outcome)
 		want   string
@@ -89,19 +89,21 @@ func TestEventsMarkTransitionsOnly(t *testing.T) {
 		{func(*outcome) {}, "Normal/Ready "},
 		{func(o *outcome) { o.applied.Backends = append(o.applied.Backends, o.applied.Backends...) }, ""},
 		{func(o *outcome) { o.failure = errors.New("one") }, "Warning/ProviderError "},
-		{func(o *outcome) { o.failure = errors.New("two") }, ""},
+		{func(o *outcome) { o.failure = errors.New("one") }, ""},
+		{func(o *outcome) { o.failure = errors.New("two") }, "Warning/ProviderError "},
 		{func(o *outcome) { o.applied.Kept = 1 }, "Normal/Ready Warning/LivenessLost "},
 		{func(*outcome) {}, "Normal/Recovered "},
 	} {
 		o, got := healthy(), ""
 		step.change(o)
 		next := o.status(&status, metav1.Now())
-		recorder := record.NewFakeRecorder(2)
-		recordTransitions(recorder, &v1alpha1.LBBinding{Status: status}, &next)
-		for len(recorder.Events) > 0 {
-			got += strings.Join(strings.Fields(<-recorder.Events)[:2], "/") + " "
+		for _, e := range append(faultEvents(before, o, &status), statusEvents(o, &status, &next)...) {
+			got += e.kind + "/" + e.reason + " "
 		}
-		if status = next; got != step.want {
+		if again := faultEvents(nil, o, &next); again != nil {
+			t.Errorf("a new leader repeats %v", again)
+		}
+		if before, status = o, next; got != step.want {
 			t.Errorf("got the events %q, want %q", got, step.want)
 		}
 	}

@@ -36,7 +36,7 @@ func (s *state) afterPlan(in *input) decision {
 	if in.plan == nil {
 		return s.postpone(in, cmp.Or(in.planAt, s.retry.until))
 	}
-	switch ready := in.plan.AnyReady(); {
+	switch ready := in.plan.EndsAdoption(); {
 	case s.adoption == adoptionUnknown && !ready:
 		return s.callWithSpec(providerconfig.Get, in.plan.Source)
 	case s.adoption == adoptionUnknown && !in.plan.Backends[0].Node:

@@ -125,7 +125,7 @@ func (f *fixture) plan(call providerconfig.Call) *plan.Plan {
 	for _, name := range f.ready {
 		members = append(members, &membership.Member{Backend: provider.Backend{Name: string(name), State: provider.BackendReady, Weight: 1, Node: f.nodes}})
 	}
-	return plan.Make(membership.NewSnapshot(members), true, plan.History{}, f.now).For(call.Source, false)
+	return plan.Make(membership.NewSnapshot(members), v1alpha1.LivenessLossKeepBackends, plan.History{}, f.now).For(call.Source, false)
 }
 
 // end stores the status that the decision leads to, and describes it if it has changed.

@@ -108,7 +108,7 @@ func (c *Controller) bindingChanged(name cache.ObjectName, binding *v1alpha1.LBB
 func (c *Controller) providerChanged(q *providerQueue, ref provider.Ref) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if e := c.entries[cache.NewObjectName(ref.Namespace, ref.Name)]; e != nil && e.queue == q && e.ref.ID == ref.ID {
+	if e := c.entryOf(q, ref); e != nil {
 		e.resyncNow()
 	}
 }

@@ -17,8 +17,8 @@ import (
 
 const (
 	defaultCallTimeout = 30 * time.Second
-	// connectedTimeout is short because drains poll, and one answer that hangs delays them all.
-	connectedTimeout = 2 * time.Second
+	// queryTimeout is that of Connected and Report. It is short because drains and status wait for the answers.
+	queryTimeout = 2 * time.Second
 )
 
 var (
@@ -38,6 +38,7 @@ const (
 	Delete    Verb = "delete"
 	List      Verb = "list"
 	Connected Verb = "connected"
+	Report    Verb = "report"
 )
 
 // Caller is the one way to call a provider, for one term. It applies the allow list and
@@ -103,6 +104,28 @@ func (c *Caller) Watch(ctx context.Context, changed func(provider.Ref)) {
 	}
 }
 
+// ReportsBackends tells whether the provider is a provider.BackendReporter.
+func (c *Caller) ReportsBackends() bool {
+	_, ok := c.Provider.Provider.(provider.BackendReporter)
+	return ok
+}
+
+// ReportBackends returns what each of a balancer's hosts sees of its backends, or errors.ErrUnsupported.
+func (c *Caller) ReportBackends(ctx context.Context, ref provider.Ref) ([]provider.HostReport, error) {
+	if reporter, ok := c.Provider.Provider.(provider.BackendReporter); ok {
+		return invoke(ctx, c, Report, ref.ID, func(ctx context.Context) ([]provider.HostReport, error) { return reporter.ReportBackends(ctx, ref) })
+	}
+	return nil, errors.ErrUnsupported
+}
+
+// WatchBackends watches a provider.BackendReporter until ctx ends. For other providers it returns at once.
+func (c *Caller) WatchBackends(ctx context.Context, changed func(provider.Ref)) {
+	if reporter, ok := c.Provider.Provider.(provider.BackendReporter); ok {
+		defer recoverInto(ctx, new(error))
+		reporter.WatchBackends(ctx, changed)
+	}
+}
+
 // PlaceLister is a provider that keeps its balancers in places, such as balancer
 // hosts, that another provider may use too. Each then lists the other's balancers.
 type PlaceLister interface {
@@ -151,8 +174,8 @@ func invoke[T any](ctx context.Context, c *Caller, verb Verb, id string, f func(
 		}
 	}
 	timeout := cmp.Or(c.Provider.CallTimeout, defaultCallTimeout)
-	if verb == Connected {
-		timeout = connectedTimeout
+	if verb == Connected || verb == Report {
+		timeout = queryTimeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()

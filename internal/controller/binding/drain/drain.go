@@ -52,6 +52,9 @@ type Progress struct {
 	unsure bool
 }
 
+// Over tells whether the drain need not wait for the balancer, whatever connections it has.
+func (p Progress) Over(now time.Time) bool { return !p.Serving && !now.Before(p.Until) }
+
 // WaitingFor says why the drain must wait for a binding's balancer, or returns "" if it need not. For one
 // that has stopped serving the peer, it takes the peers that have open connections from connected.
 func (d *Drain) WaitingFor(binding string, p Progress, connected func() ([]string, error)) string {

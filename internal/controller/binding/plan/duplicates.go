@@ -59,7 +59,7 @@ func (p *Plan) precedence(i int) int {
 	case backend.State != provider.BackendReady || backend.Weight == 0:
 		return 2
 	case p.History.seen.Members[i].Signal == membership.Lost:
-		// It is Ready only because KeepBackends keeps it.
+		// It is Ready only because onLivenessLoss keeps it.
 		return 1
 	default:
 		return 0

@@ -60,7 +60,7 @@ func TestOneOfTwoDuplicatesIsSkipped(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newTwins()
 			test.change(w)
-			p := Make(membership.NewSnapshot([]*membership.Member{membership.ForPeer(w.a), membership.ForPeer(w.b)}), true, History{keepFrom: at(10)}, at(11))
+			p := Make(membership.NewSnapshot([]*membership.Member{membership.ForPeer(w.a), membership.ForPeer(w.b)}), v1alpha1.LivenessLossKeepBackends, History{keepFrom: at(10)}, at(11))
 			shared := slices.Clone(p.Backends)
 			complete := p.For(&w.spec, w.cloud)
 			backends, skipped := complete.Backends, complete.Duplicates

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/google/uuid"
-	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
@@ -24,9 +23,9 @@ const TimeSlack = time.Second
 type Plan struct {
 	// Backends is sorted by name, and may be shared with other plans.
 	Backends []provider.Backend
-	// Kept counts the lost members that go on getting traffic.
-	Kept    int
-	History History
+	// Kept counts the lost members that KeepBackends keeps Ready, and Trusted those that TrustHealthCheck does.
+	Kept, Trusted int
+	History       History
 
 	// Source is the binding's spec, and Spec is the same as providers take it.
 	Source *v1alpha1.LBBindingSpec
@@ -39,23 +38,46 @@ type Plan struct {
 type History struct {
 	// seen is what the last plan was made from. Nil means that any member may have been heard.
 	seen *membership.Snapshot
+	// trusted says that the last plan had lost members that were Ready by TrustHealthCheck.
+	trusted bool
 	// keepFrom, unless it is zero, says that members lost since then are being kept.
 	keepFrom time.Time
 	// KeepUntil, unless it is zero, is when keeping ends because a member was heard again.
 	KeepUntil time.Time
 }
 
+// PolicyFor returns the onLivenessLoss of a plan for the spec planned, which differs from the binding's own
+// spec while an edit is refused. An edit to the policy takes effect even then, because no provider sees
+// it. But TrustHealthCheck relies on its spec's health check, so it begins and ends only with that spec.
+func PolicyFor(planned, own *v1alpha1.LBBindingSpec) v1alpha1.LivenessLossPolicy {
+	const trust = v1alpha1.LivenessLossTrustHealthCheck
+	switch {
+	case planned.OnLivenessLoss == trust && planned.HealthCheck == nil:
+		// Validation rules this out.
+		return v1alpha1.LivenessLossKeepBackends
+	case planned.OnLivenessLoss == trust || own.OnLivenessLoss == trust:
+		return planned.OnLivenessLoss
+	}
+	return own.OnLivenessLoss
+}
+
 // Make chooses a plan's backends.
 //
-// With keepBackends, lost members are kept once the last member that was heard is lost too. If
+// With KeepBackends, lost members are kept once the last member that was heard is lost too. If
 // that member instead leaves on purpose, the monitoring works, so the earlier losses were real.
-func Make(s *membership.Snapshot, keepBackends bool, past History, now time.Time) Plan {
+// With TrustHealthCheck each lost member stays Ready, and the balancer's check alone decides.
+func Make(s *membership.Snapshot, policy v1alpha1.LivenessLossPolicy, past History, now time.Time) Plan {
 	p := Plan{Backends: s.Backends, History: History{seen: s}}
+	if policy == v1alpha1.LivenessLossTrustHealthCheck && !s.LastLoss.IsZero() {
+		p.Trusted = p.makeReady(func(m *membership.Member) bool { return m.Keepable })
+		p.History.trusted = p.Trusted > 0
+		return p
+	}
 	from := past.keepFrom
-	if from.IsZero() && !s.Heard && s.LostSince(past.seen) {
+	if from.IsZero() && !s.Heard && (past.trusted || s.LostSince(past.seen)) {
 		from = s.OutageStart
 	}
-	if !keepBackends || from.IsZero() || s.LastLoss.Before(from) {
+	if policy == v1alpha1.LivenessLossRemoveBackends || from.IsZero() || s.LastLoss.Before(from) {
 		return p
 	}
 	if s.Heard {
@@ -68,14 +90,21 @@ func Make(s *membership.Snapshot, keepBackends bool, past History, now time.Time
 	}
 
 	p.History.keepFrom = from
-	p.Backends = slices.Clone(s.Backends)
-	for i, m := range s.Members {
-		if p.History.Keeps(m) {
+	p.Kept = p.makeReady(p.History.Keeps)
+	return p
+}
+
+// makeReady makes the chosen members' backends Ready, and counts them.
+func (p *Plan) makeReady(chosen func(*membership.Member) bool) (count int) {
+	// Other bindings share the slice.
+	p.Backends = slices.Clone(p.Backends)
+	for i, m := range p.History.seen.Members {
+		if chosen(m) {
 			p.Backends[i].State = provider.BackendReady
-			p.Kept++
+			count++
 		}
 	}
-	return p
+	return count
 }
 
 // Keeps tells whether a member is lost and still gets traffic.
@@ -101,48 +130,21 @@ func (p *Plan) AnyReady() bool {
 	return slices.ContainsFunc(p.Backends, func(b provider.Backend) bool { return b.State == provider.BackendReady })
 }
 
+// EndsAdoption tells whether the plan may replace the backends of an adopted balancer. That
+// takes a Ready backend, and not a lost one whose health check has yet to be tried.
+func (p *Plan) EndsAdoption() bool {
+	if p.Trusted > 0 {
+		return (&Plan{Backends: p.History.seen.Backends}).AnyReady()
+	}
+	return p.AnyReady()
+}
+
 // Drops tells whether the plan no longer lists some backend of an earlier one.
 func (p *Plan) Drops(earlier *Plan) bool {
 	return slices.ContainsFunc(earlier.Backends, func(b provider.Backend) bool {
 		_, listed := membership.IndexOf(p.Backends, b.Name)
 		return !listed
 	})
-}
-
-// Applied is a plan that the provider has accepted, with its answer. It is immutable.
-type Applied struct {
-	*Plan
-	Status provider.Status
-	// Adopted means that the balancer has kept the backends that it had, in place of the plan's.
-	Adopted bool
-}
-
-// Skipped returns the backends that the plan or the provider leaves out.
-func (a *Applied) Skipped() []v1alpha1.SkippedBackend {
-	return slices.Concat(a.Duplicates, a.Status.Skipped)
-}
-
-// Counts counts the backends that are not skipped.
-func (a *Applied) Counts() *v1alpha1.BackendCounts {
-	skipped := sets.New[string]()
-	for _, backend := range a.Skipped() {
-		skipped.Insert(backend.Name)
-	}
-	var counts v1alpha1.BackendCounts
-	for i := range a.Backends {
-		backend := &a.Backends[i]
-		if skipped.Has(backend.Name) {
-			continue
-		}
-		counts.Total++
-		switch {
-		case backend.State == provider.BackendReady && backend.Weight > 0:
-			counts.Ready++
-		case backend.State == provider.BackendDraining:
-			counts.Draining++
-		}
-	}
-	return &counts
 }
 
 // idSpace and the derivation in RefOf must never change: every existing balancer would be orphaned.

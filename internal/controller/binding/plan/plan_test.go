@@ -92,7 +92,7 @@ func TestPlanKeepsThePeersOfTheLastOutage(t *testing.T) {
 				if fields[1] != "-" {
 					peers[fields[1]] = peerIn(fields[1], fields[2], now)
 				}
-				p := Make(snapshotOf(peers), true, past, at(now))
+				p := Make(snapshotOf(peers), v1alpha1.LivenessLossKeepBackends, past, at(now))
 				if past = p.History; ready(p) != fields[3] {
 					t.Fatalf("after %q the ready backends are %q", step, ready(p))
 				}
@@ -112,7 +112,7 @@ func probedPeer(name, reason string, previous, result v1alpha1.ProbeResult, sinc
 func TestAnUnreachablePeerIsKeptOnlyIfItWasPassing(t *testing.T) {
 	for previous, want := range map[v1alpha1.ProbeResult]string{"": "", v1alpha1.ProbeFailure: "", v1alpha1.ProbeSuccess: "a"} {
 		peer := probedPeer("a", v1alpha1.ReasonUnreachable, previous, v1alpha1.ProbeUnreachable, 50)
-		if got := ready(Make(membership.NewSnapshot([]*membership.Member{membership.ForPeer(peer)}), true, History{}, at(60))); got != want {
+		if got := ready(Make(membership.NewSnapshot([]*membership.Member{membership.ForPeer(peer)}), v1alpha1.LivenessLossKeepBackends, History{}, at(60))); got != want {
 			t.Errorf("after %q the ready backends are %q, want %q", previous, got, want)
 		}
 	}
@@ -123,7 +123,7 @@ func TestAProbedPeerThatReturnsSayingNoStartsTheLastWindow(t *testing.T) {
 		"a": probedPeer("a", v1alpha1.ReasonUnreachable, v1alpha1.ProbeSuccess, v1alpha1.ProbeUnreachable, 50),
 		"b": probedPeer("b", v1alpha1.ReasonNotReady, v1alpha1.ProbeUnreachable, v1alpha1.ProbeFailure, 500),
 	})
-	if p := Make(s, true, History{keepFrom: at(50)}, at(501)); ready(p) != "a" || !p.History.KeepUntil.Equal(at(530)) {
+	if p := Make(s, v1alpha1.LivenessLossKeepBackends, History{keepFrom: at(50)}, at(501)); ready(p) != "a" || !p.History.KeepUntil.Equal(at(530)) {
 		t.Errorf("the ready backends are %q until %v", ready(p), p.History.KeepUntil)
 	}
 }
@@ -140,7 +140,7 @@ func TestANewLeaderRecallsWhatWasKept(t *testing.T) {
 		"the balancer was already empty": {false, time.Time{}, ""},
 		"others were kept, and are gone": {true, at(500), ""},
 	} {
-		if got := ready(Make(s, true, Recall(s, test.hadReady, test.keeping), at(1000))); got != test.want {
+		if got := ready(Make(s, v1alpha1.LivenessLossKeepBackends, Recall(s, test.hadReady, test.keeping), at(1000))); got != test.want {
 			t.Errorf("%s: the ready backends are %q, want %q", name, got, test.want)
 		}
 	}
@@ -159,7 +159,7 @@ func TestPlansOfRandomHistoriesKeepOnlyTheLost(t *testing.T) {
 			states[name] = reasons[random.IntN(len(reasons))]
 			peers[name] = peerIn(name, states[name], now)
 			s := snapshotOf(peers)
-			p := Make(s, true, past, at(now))
+			p := Make(s, v1alpha1.LivenessLossKeepBackends, past, at(now))
 			past, keeps = p.History, keeps+p.Kept
 			for name, state := range states {
 				gets := strings.Contains(ready(p), name)
@@ -167,13 +167,13 @@ func TestPlansOfRandomHistoriesKeepOnlyTheLost(t *testing.T) {
 					t.Fatalf("seed %d: %s is %s, and the ready backends are %q", seed, name, state, ready(p))
 				}
 			}
-			if again := Make(s, true, past, at(now)); ready(again) != ready(p) {
+			if again := Make(s, v1alpha1.LivenessLossKeepBackends, past, at(now)); ready(again) != ready(p) {
 				t.Fatalf("seed %d: planning again turned %q into %q", seed, ready(p), ready(again))
 			}
-			if later := Make(s, true, past, at(now+10)); s.Heard && later.Kept > 0 {
+			if later := Make(s, v1alpha1.LivenessLossKeepBackends, past, at(now+10)); s.Heard && later.Kept > 0 {
 				t.Fatalf("seed %d: peers are kept a whole duration after one was heard", seed)
 			}
-			if strict := Make(s, false, past, at(now)); strict.Kept > 0 {
+			if strict := Make(s, v1alpha1.LivenessLossRemoveBackends, past, at(now)); strict.Kept > 0 {
 				t.Fatalf("seed %d: RemoveBackends kept %d", seed, strict.Kept)
 			}
 		}

@@ -1,0 +1,94 @@
+// Package verdict judges what a provider reports of a balancer's health check: which
+// backends get new connections, and what has changed. It has no lock, does no I/O and reads no clock.
+package verdict
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
+
+// bestLast orders the verdicts that different balancer hosts give one backend.
+var bestLast = []v1alpha1.CheckVerdict{v1alpha1.CheckFailing, v1alpha1.CheckPending, v1alpha1.CheckUnchecked, v1alpha1.CheckPassing}
+
+// Verdict is what the balancer hosts together say of one backend.
+type Verdict struct {
+	// Check is the best of their verdicts. It is empty if none of them has the backend.
+	Check v1alpha1.CheckVerdict
+	// Error is the check's error on the first host where it fails.
+	Error string
+	// passesOn and failsOn are the first hosts with those verdicts, or nil.
+	passesOn, failsOn *string
+}
+
+// Admits tells whether the check lets the backend have new connections on some host.
+func (v Verdict) Admits() bool {
+	return v.Check == v1alpha1.CheckPassing || v.Check == v1alpha1.CheckUnchecked
+}
+
+// Fails tells whether the backend fails on every host that reports on it.
+func (v Verdict) Fails() bool { return v.Check == v1alpha1.CheckFailing }
+
+// Merge returns the verdicts by backend, or nil if no host reports. A host that does not report has no say.
+func Merge(hosts []provider.HostReport) map[string]Verdict {
+	var merged map[string]Verdict
+	for _, host := range hosts {
+		if host.Unknown != "" {
+			continue
+		}
+		if merged == nil {
+			merged = make(map[string]Verdict, len(host.Backends))
+		}
+		name := new(host.Host)
+		for _, backend := range host.Backends {
+			v := merged[backend.Name]
+			if slices.Index(bestLast, backend.Check) > slices.Index(bestLast, v.Check) {
+				v.Check = backend.Check
+			}
+			switch {
+			case backend.Check == v1alpha1.CheckPassing && v.passesOn == nil:
+				v.passesOn = name
+			case backend.Check == v1alpha1.CheckFailing && v.failsOn == nil:
+				v.failsOn, v.Error = name, cmp.Or(backend.Message, "the balancer gives no reason")
+			}
+			merged[backend.Name] = v
+		}
+	}
+	return merged
+}
+
+// Summary is what one report means for one plan. It is immutable.
+type Summary struct {
+	Backends map[string]Verdict
+	Counts   v1alpha1.BackendCounts
+	// FirstFailing and FirstPending name the first backends that only the check keeps
+	// from getting connections: by failing, or by having no verdict yet.
+	FirstFailing, FirstPending string
+	// Disagreement, unless it is empty, describes a backend on which hosts have disagreed for too long.
+	Disagreement string
+}
+
+func summarize(applied *plan.Applied, verdicts map[string]Verdict) *Summary {
+	s := &Summary{Backends: verdicts, Counts: *applied.Counts()}
+	for backend := range applied.Usable() {
+		v := verdicts[backend.Name]
+		if backend.State != provider.BackendReady || v.Admits() {
+			continue
+		}
+		if v.Fails() {
+			s.Counts.Failing++
+		}
+		if !applied.Offers(backend) {
+			continue
+		}
+		if s.Counts.Ready--; v.Fails() {
+			s.FirstFailing = cmp.Or(s.FirstFailing, backend.Name)
+		} else {
+			s.FirstPending = cmp.Or(s.FirstPending, backend.Name)
+		}
+	}
+	return s
+}
