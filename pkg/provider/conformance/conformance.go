@@ -31,10 +31,23 @@ type Config struct {
 	// Backends then have addresses in 192.0.2.0/24, which the suite never dials. With neither
 	// Traffic nor Targets, the suite checks only the results of the calls.
 	Targets func(t *testing.T, ref provider.Ref) []netip.Addr
+
+	// StrictChecks says that under a health check a backend gets no connection before its first
+	// pass, and that no other change lets a failing one in. It needs Traffic.
+	StrictChecks bool
+
+	// SendExpect says that health checks honour tcpSocket.send, sendHex and expect. It needs Traffic.
+	SendExpect bool
+
+	// Reports says that the provider is a provider.BackendReporter. It needs Traffic.
+	Reports bool
 }
 
 // Run runs every test that applies to the provider.
 func Run(t *testing.T, config Config) {
+	if (config.StrictChecks || config.SendExpect || config.Reports) && !config.Traffic {
+		t.Fatal("Config.StrictChecks, SendExpect and Reports need Config.Traffic")
+	}
 	canSeeTargets := config.Traffic || config.Targets != nil
 	for _, test := range []struct {
 		name    string
@@ -64,6 +77,18 @@ func Run(t *testing.T, config Config) {
 		{"DrainTimeout", config.Traffic, drainTimeout},
 		{"HealthCheck", config.Traffic, healthCheck},
 		{"IdleTimeout", config.Traffic, idleTimeout},
+
+		{"FirstCheck", config.StrictChecks, firstCheck},
+		{"FailingStaysOut", config.StrictChecks, failingStaysOut},
+		{"AddedCheck", config.StrictChecks, addedCheck},
+
+		{"SendExpect", config.SendExpect, sendExpect},
+		{"SendAlone", config.SendExpect, sendAlone},
+
+		{"ReportOfAbsentBalancer", config.Reports, reportOfAbsentBalancer},
+		{"ReportedVerdicts", config.Reports, reportedVerdicts},
+		{"ReportedConnections", config.Reports, reportedConnections},
+		{"WatchBackends", config.Reports, watchBackends},
 	} {
 		if test.applies {
 			t.Run(test.name, func(t *testing.T) {

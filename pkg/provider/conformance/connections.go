@@ -94,8 +94,7 @@ func (f *fixture) withHealthPort(backend provider.Backend, unhealthy *atomic.Boo
 		}
 	}))
 	f.Cleanup(server.Close)
-	backend.Ports = append(backend.Ports, v1alpha1.PeerPort{Name: "health", Port: int32(addressOf(server.Listener).Port()), Protocol: v1alpha1.ProtocolTCP})
-	return backend
+	return withHealthListener(backend, server.Listener)
 }
 
 func healthCheck(f *fixture) {
@@ -107,7 +106,7 @@ func healthCheck(f *fixture) {
 	request := f.request(a, b, c)
 	request.Spec.DrainTimeoutSeconds = new(int32(3600))
 	request.Spec.HealthCheck = &v1alpha1.Probe{
-		HTTPGet:       &v1alpha1.HTTPGetAction{Port: new(intstr.FromString("health")), Path: "/healthz"},
+		HTTPGet:       &v1alpha1.HTTPGetAction{Port: new(intstr.FromString(healthPortName)), Path: "/healthz"},
 		PeriodSeconds: 1, TimeoutSeconds: 10, FailureThreshold: 1,
 	}
 	f.ensure(request)
