@@ -37,7 +37,8 @@ type Probe struct {
 	FailureThreshold int32 `json:"failureThreshold,omitempty" protobuf:"varint,6,opt,name=failureThreshold"`
 
 	// successThreshold is how many checks in a row must pass to bring a peer in,
-	// from 1 to 100. Unset means 1.
+	// from 1 to 100. Unset means 1. In a binding's healthCheck, a backend that has not
+	// failed needs only one.
 	// +optional
 	SuccessThreshold int32 `json:"successThreshold,omitempty" protobuf:"varint,7,opt,name=successThreshold"`
 }
