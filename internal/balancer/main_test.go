@@ -23,11 +23,18 @@ func TestRemoteProxyConformance(t *testing.T) {
 
 func TestAllBadFlagsAreReportedAtOnce(t *testing.T) {
 	var stderr bytes.Buffer
-	status := Main(t.Context(), []string{"--provider=nginx", "--listen=7443", "--allowed-addresses=lan", "--state-dir="}, io.Discard, &stderr)
-	for _, flag := range []string{"--provider", "--listen", "--allowed-addresses", "--state-dir", "--bind-address"} {
+	status := Main(t.Context(), []string{"--provider=nginx", "--listen=7443", "--allowed-addresses=lan", "--state-dir=", "--metrics-address=7444"}, io.Discard, &stderr)
+	for _, flag := range []string{"--provider", "--listen", "--allowed-addresses", "--state-dir", "--metrics-address", "--bind-address"} {
 		if status != cli.ExitUsage || !strings.Contains(stderr.String(), flag) {
 			t.Errorf("status %d, and no word of %s in:\n%s", status, flag, &stderr)
 		}
+	}
+}
+
+func TestMetricsMayNotTakeTheServersPort(t *testing.T) {
+	o := options{listen: ":7443", metricsAddress: "127.0.0.1:7443"}
+	if _, err := o.config(); err == nil || !strings.Contains(err.Error(), "another port than --listen") {
+		t.Errorf("got %v", err)
 	}
 }
 

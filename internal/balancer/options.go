@@ -22,7 +22,7 @@ type options struct {
 	provider, haproxyBinary string
 	bindAddress             string
 	allowedAddresses        []string
-	listen                  string
+	listen, metricsAddress  string
 	certDir, stateDir       string
 }
 
@@ -38,6 +38,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 	flags.StringVar(&o.provider, "provider", providerHAProxy, "What carries the traffic: haproxy, or proxy, which is built in and stops with this process.")
 	flags.StringVar(&o.haproxyBinary, "haproxy-binary", "", "The `path` of HAProxy 2.6 or later. Unset means the one on PATH, or else in /usr/sbin.")
 	flags.StringVar(&o.listen, "listen", ":7443", "The `address` where the server reaches this process.")
+	flags.StringVar(&o.metricsAddress, "metrics-address", "", "The `address` for /metrics and /healthz, such as 127.0.0.1:7444. They are plain HTTP, open to anyone who can connect. Unset means they are not served.")
 	flags.StringVar(&o.certDir, "cert-dir", "/etc/peer-balancer/pki", "The `directory` with tls.crt, tls.key and ca.crt. They are read again when they change.")
 	flags.StringVar(&o.stateDir, "state-dir", "/var/lib/peer-balancer", "The `directory` where the balancers are kept.")
 }
@@ -67,9 +68,14 @@ func (o *options) config() (config, error) {
 	} else if o.provider != providerHAProxy && o.haproxyBinary != "" {
 		complain("--haproxy-binary needs --provider haproxy")
 	}
-	_, port, _ := net.SplitHostPort(o.listen)
-	if _, err := strconv.ParseUint(port, 10, 16); err != nil {
+	port, ok := portOf(o.listen)
+	if !ok {
 		complain("--listen must be an address and a port, such as 192.0.2.1:7443 or :7443, not %q", o.listen)
+	}
+	if metricsPort, ok := portOf(o.metricsAddress); !ok && o.metricsAddress != "" {
+		complain("--metrics-address must be an address and a port, such as 127.0.0.1:7444 or :7444, not %q", o.metricsAddress)
+	} else if metricsPort == port && port != 0 {
+		complain("--metrics-address must have another port than --listen")
 	}
 	if o.certDir == "" {
 		complain("--cert-dir must not be empty")
@@ -78,4 +84,10 @@ func (o *options) config() (config, error) {
 		complain("--state-dir must not be empty")
 	}
 	return c, errors.Join(errs...)
+}
+
+func portOf(address string) (port uint64, ok bool) {
+	_, text, _ := net.SplitHostPort(address)
+	port, err := strconv.ParseUint(text, 10, 16)
+	return port, err == nil
 }

@@ -64,13 +64,20 @@ func run(ctx context.Context, c config) error {
 
 	h := newHandler(plane, fence)
 	ctx, stop := context.WithCancel(ctx)
-	var watching sync.WaitGroup
-	watching.Go(func() { plane.Watch(ctx, func(provider.Ref) { h.newEpoch() }) })
-	watching.Go(func() { plane.WatchBackends(ctx, h.changes.add) })
-	defer watching.Wait()
+	var background sync.WaitGroup
+	background.Go(func() { plane.Watch(ctx, func(provider.Ref) { h.newEpoch() }) })
+	background.Go(func() { plane.WatchBackends(ctx, h.changes.add) })
+	if c.metricsAddress != "" {
+		background.Go(func() {
+			if listener := listen(ctx, c.metricsAddress, "metrics"); listener != nil {
+				serveMonitoring(ctx, listener, plane, credentials)
+			}
+		})
+	}
+	defer background.Wait()
 	defer stop()
 
-	listener := listen(ctx, c.listen)
+	listener := listen(ctx, c.listen, "the server")
 	if listener == nil {
 		return nil
 	}
@@ -88,13 +95,13 @@ func openDataPlane(c config, files *statefile.Tracker) (hostlb.Provider, error) 
 }
 
 // listen keeps trying until ctx ends, and then returns nil. To exit instead would take
-// the stored balancers down, although only the server needs this address.
-func listen(ctx context.Context, address string) (listener net.Listener) {
+// the stored balancers down, although they do not need this address.
+func listen(ctx context.Context, address, purpose string) (listener net.Listener) {
 	var last string
 	_ = wait.PollUntilContextCancel(ctx, retryPeriod, true, func(ctx context.Context) (done bool, err error) {
 		if listener, err = net.Listen("tcp", address); err != nil && err.Error() != last {
 			last = err.Error()
-			klog.FromContext(ctx).Error(err, "Cannot listen for the server; serving the stored balancers, and will keep trying")
+			klog.FromContext(ctx).Error(err, "Cannot listen for "+purpose+"; serving the stored balancers, and will keep trying")
 		}
 		return err == nil, nil
 	})

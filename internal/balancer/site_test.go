@@ -96,11 +96,11 @@ func (s *site) at(port uint16) string { return netip.AddrPortFrom(s.address, por
 func (s *site) args() []string {
 	return []string{
 		"--provider=proxy", "--listen=" + s.at(controlPort), "--bind-address=" + s.address.String(), "--allowed-addresses=::1",
-		"--cert-dir=" + s.certDir, "--state-dir=" + s.stateDir,
+		"--cert-dir=" + s.certDir, "--state-dir=" + s.stateDir, "--metrics-address=" + s.at(metricsPort),
 	}
 }
 
-const controlPort, webPort = 7443, 7480
+const controlPort, metricsPort, webPort = 7443, 7444, 7480
 
 // launch runs peer-balancer until stop is called or the test ends.
 func (s *site) launch(t *testing.T) {
