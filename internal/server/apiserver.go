@@ -19,11 +19,13 @@ import (
 	"k8s.io/component-base/metrics/legacyregistry"
 	_ "k8s.io/component-base/metrics/prometheus/workqueue" // Named queues report through it.
 
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/bodylimit"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/coreapi"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/gate"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/heartbeat"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/monitoring"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
@@ -119,6 +121,10 @@ func (s *Server) buildAPIServer(context.Context) error {
 			return err
 		}
 	}
+	// Like registerMetrics, this fails only for a second server in one process.
+	_ = legacyregistry.CustomRegister(monitoring.NewCollector(monitoring.Sources{
+		CAs: s.credentials.CAs, Listener: config.SecureServing, ReplicaCredentialFile: datadir.ReplicaCredential(s.config.DataDir), Providers: s.providers,
+	}))
 	return s.credentials.WriteClientFiles(config.SecureServing)
 }
 

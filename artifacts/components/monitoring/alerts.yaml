@@ -26,6 +26,30 @@ spec:
       labels: {severity: warning}
       annotations:
         summary: "{{ $value }} bindings are degraded; their conditions say why."
+    - alert: PeerAPIServerNoReadyBackend
+      expr: max by (namespace, name) (peer_apiserver_binding_backends{state="ready"} == 0)
+      for: 2m
+      labels: {severity: critical}
+      annotations:
+        summary: Binding {{ $labels.namespace }}/{{ $labels.name }} has no backend that gets connections; its Ready condition says why.
+    - alert: PeerAPIServerBalancerHostAway
+      expr: max by (provider, host) (peer_apiserver_balancer_host_up) == 0
+      for: 2m
+      labels: {severity: warning}
+      annotations:
+        summary: The leader cannot reach {{ $labels.host }} of {{ $labels.provider }}, so that host's balancers do not follow their peers.
+    - alert: PeerAPIServerCertificateExpiring
+      expr: min by (instance, certificate) (peer_apiserver_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
+      for: 10m
+      labels: {severity: warning}
+      annotations:
+        summary: The {{ $labels.certificate }} certificate of {{ $labels.instance }} has less than 14 days left.
+    - alert: PeerAPIServerBalancerHostCertificateExpiring
+      expr: min by (provider, host) (peer_apiserver_balancer_host_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
+      for: 10m
+      labels: {severity: warning}
+      annotations:
+        summary: The certificate of {{ $labels.host }} has less than 14 days left; issue another.
     - alert: PeerAPIServerPeersLost
       expr: sum(peer_apiserver_peers{state=~"LeaseExpired|Unreachable|InstanceGone"}) / sum(peer_apiserver_peers) > 0.3
       for: 5m

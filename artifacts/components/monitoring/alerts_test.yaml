@@ -17,6 +17,16 @@ tests:
   - {series: 'peer_apiserver_propagation_duration_seconds_bucket{provider="aws",le="1"}', values: 0+10x90}
   - {series: 'peer_apiserver_propagation_duration_seconds_bucket{provider="aws",le="+Inf"}', values: 0+10x90}
   - {series: 'peer_apiserver_orphaned_balancers{provider="edge"}', values: 0x90}
+  # A switchover, and a binding that is deleted while it has no backend. Failing replicas are normal.
+  - {series: 'peer_apiserver_binding_backends{namespace="prod",name="db",state="ready"}', values: 1x20 0 0 1x68}
+  - {series: 'peer_apiserver_binding_backends{namespace="prod",name="db",state="failing"}', values: 2x90}
+  - {series: 'peer_apiserver_binding_backends{namespace="prod",name="db",state="draining"}', values: 0x90}
+  - {series: 'peer_apiserver_binding_backends{namespace="prod",name="gone",state="ready"}', values: 1x20 0 stale}
+  # A host restarts.
+  - {series: 'peer_apiserver_balancer_host_up{provider="edge",host="https://lb1:7443"}', values: 1x20 0 0 1x68}
+  # Time starts at 0, so these are 15 days away. The host's certificate is renewed just after it passes 14.
+  - {series: 'peer_apiserver_certificate_expiry_timestamp_seconds{instance="a",certificate="serving"}', values: 1296000x90}
+  - {series: 'peer_apiserver_balancer_host_certificate_expiry_timestamp_seconds{provider="edge",host="https://lb1:7443"}', values: 1209600x5 31536000x84}
   promql_expr_test:
   - expr: max_over_time(ALERTS{alertstate="firing"}[90m])
     eval_time: 90m
@@ -78,3 +88,45 @@ tests:
     exp_alerts:
     - exp_labels: {severity: info, provider: edge}
       exp_annotations: {summary: edge has 4 balancers with no binding; the leader's log names them.}
+- name: one binding and one host are in trouble, across a change of leader
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_binding_backends{instance="a",namespace="prod",name="db",state="ready"}', values: 0 0 stale}
+  - {series: 'peer_apiserver_binding_backends{instance="b",namespace="prod",name="db",state="ready"}', values: _ _ 0 0}
+  - {series: 'peer_apiserver_binding_backends{instance="b",namespace="prod",name="db",state="failing"}', values: _ _ 3 3}
+  - {series: 'peer_apiserver_binding_backends{instance="b",namespace="test",name="db",state="ready"}', values: _ _ 1 1}
+  - {series: 'peer_apiserver_balancer_host_up{instance="a",provider="edge",host="https://lb1:7443"}', values: 0 0 stale}
+  - {series: 'peer_apiserver_balancer_host_up{instance="b",provider="edge",host="https://lb1:7443"}', values: _ _ 0 0}
+  - {series: 'peer_apiserver_balancer_host_up{instance="b",provider="edge",host="https://lb2:7443"}', values: _ _ 1 1}
+  alert_rule_test:
+  - alertname: PeerAPIServerNoReadyBackend
+    eval_time: 2m
+    exp_alerts:
+    - exp_labels: {severity: critical, namespace: prod, name: db}
+      exp_annotations: {summary: Binding prod/db has no backend that gets connections; its Ready condition says why.}
+  - alertname: PeerAPIServerBalancerHostAway
+    eval_time: 2m
+    exp_alerts:
+    - exp_labels: {severity: warning, provider: edge, host: "https://lb1:7443"}
+      exp_annotations: {summary: "The leader cannot reach https://lb1:7443 of edge, so that host's balancers do not follow their peers."}
+- name: certificates have 13 days left, or have expired
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_certificate_expiry_timestamp_seconds{instance="a",certificate="serving"}', values: 1123200x20}
+  - {series: 'peer_apiserver_certificate_expiry_timestamp_seconds{instance="a",certificate="peer-ca"}', values: 0x20}
+  - {series: 'peer_apiserver_certificate_expiry_timestamp_seconds{instance="b",certificate="serving"}', values: 7776000x20}
+  - {series: 'peer_apiserver_balancer_host_certificate_expiry_timestamp_seconds{provider="edge",host="https://lb1:7443"}', values: 1123200x20}
+  - {series: 'peer_apiserver_balancer_host_certificate_expiry_timestamp_seconds{provider="edge",host="https://lb2:7443"}', values: 31536000x20}
+  alert_rule_test:
+  - alertname: PeerAPIServerCertificateExpiring
+    eval_time: 11m
+    exp_alerts:
+    - exp_labels: {severity: warning, instance: a, certificate: serving}
+      exp_annotations: {summary: The serving certificate of a has less than 14 days left.}
+    - exp_labels: {severity: warning, instance: a, certificate: peer-ca}
+      exp_annotations: {summary: The peer-ca certificate of a has less than 14 days left.}
+  - alertname: PeerAPIServerBalancerHostCertificateExpiring
+    eval_time: 11m
+    exp_alerts:
+    - exp_labels: {severity: warning, provider: edge, host: "https://lb1:7443"}
+      exp_annotations: {summary: "The certificate of https://lb1:7443 has less than 14 days left; issue another."}

@@ -42,6 +42,8 @@ spec:
   endpoints:
   - port: https
     scheme: https
+    # A binding's series keep the binding's namespace. Otherwise it would become exported_namespace.
+    honorLabels: true
     authorization:
       credentials: {name: peer-apiserver-metrics, key: token}
     tlsConfig:

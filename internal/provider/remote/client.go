@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"time"
 	"unicode"
 
@@ -34,23 +35,33 @@ type client struct {
 	url         string
 	credentials *protocol.Credentials
 	transport   *http.Transport
+	// certificateExpiry is that of the host's certificate on the newest connection.
+	certificateExpiry atomic.Pointer[time.Time]
 }
 
 func newClient(url string, credentials *protocol.Credentials) *client {
+	c := &client{url: strings.TrimRight(url, "/"), credentials: credentials}
 	// The transport has no Proxy: HTTPS_PROXY is meant for cloud APIs, and balancer hosts are
 	// dialled directly.
-	return &client{url: strings.TrimRight(url, "/"), credentials: credentials, transport: &http.Transport{
-		DialTLSContext: func(ctx context.Context, network, address string) (net.Conn, error) {
-			dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: pingTimeout}, Config: credentials.Config()}
-			return dialer.DialContext(ctx, network, address)
-		},
+	c.transport = &http.Transport{
+		DialTLSContext:      c.dial,
 		ForceAttemptHTTP2:   true,
 		MaxIdleConnsPerHost: 64,
 		IdleConnTimeout:     30 * time.Second,
 		// Close a connection that stops answering. After a network partition, TCP's
 		// retransmission backoff would otherwise stall it for minutes.
 		HTTP2: &http.HTTP2Config{SendPingTimeout: pingPeriod + pingTimeout, PingTimeout: pingPeriod},
-	}}
+	}
+	return c
+}
+
+func (c *client) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: pingTimeout}, Config: c.credentials.Config()}
+	conn, err := dialer.DialContext(ctx, network, address)
+	if err == nil {
+		c.certificateExpiry.Store(new(conn.(*tls.Conn).ConnectionState().PeerCertificates[0].NotAfter))
+	}
+	return conn, err
 }
 
 // post makes one call. An error that the host itself reports is a *protocol.Error.

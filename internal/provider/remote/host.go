@@ -37,7 +37,9 @@ type balancerHost struct {
 	// reconnected is when pings last showed that the host was lost, came back or restarted. It
 	// is zero if that has never happened.
 	reconnected time.Time
-	queues      map[string]*changeQueue
+	// pinged means that a ping has ended in this term, so that reachable can be believed.
+	pinged bool
+	queues map[string]*changeQueue
 
 	// reportWatcher is the callback of WatchBackends while that runs, and pollErr is why its last poll failed.
 	reportWatcher func(provider.Ref)

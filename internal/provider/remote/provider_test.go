@@ -97,6 +97,29 @@ func TestAHostThatIsLostIsNamedAndThenRepaired(t *testing.T) {
 	f.a.await(t, "80 x")
 }
 
+func TestHealthFollowsThePingsOfATerm(t *testing.T) {
+	f := newFixture(t)
+	up := func() string {
+		var states []bool
+		for _, host := range f.Health() {
+			states = append(states, host.Up && time.Until(host.CertificateExpiry).Round(time.Hour) == time.Hour)
+		}
+		return fmt.Sprint(states)
+	}
+	before := up()
+	ctx, endTerm := context.WithCancel(t.Context())
+	defer endTerm()
+	var watching sync.WaitGroup
+	watching.Go(func() { f.Watch(ctx, func(provider.Ref) {}) })
+	eventually(t, "both hosts to be up", func() bool { return up() == "[true true]" })
+	f.b.Close()
+	eventually(t, "one host to be away", func() bool { return up() == "[true false]" })
+	endTerm()
+	if watching.Wait(); before != "[]" || up() != "[]" {
+		t.Errorf("got %s before the term and %s after it", before, up())
+	}
+}
+
 func TestAHostThatRestartsBetweenPingsIsRepaired(t *testing.T) {
 	f := newFixture(t)
 	f.follow(t, request(80, "x"))

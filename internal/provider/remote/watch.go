@@ -84,6 +84,7 @@ func (h *balancerHost) ping(ctx context.Context) (protocol.PingReply, error) {
 func (h *balancerHost) setReachable(reason error, stateChanged bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	h.pinged = true
 	if stateChanged {
 		h.reconnected = time.Now()
 	}
@@ -134,5 +135,6 @@ func (h *balancerHost) reset() {
 		}
 	}
 	clear(h.queues)
+	h.pinged = false
 	h.transport.CloseIdleConnections()
 }

@@ -1,0 +1,103 @@
+// Package monitoring has the server's metrics that are read at each scrape: when certificates
+// expire, and whether balancer hosts answer.
+package monitoring
+
+import (
+	"slices"
+	"time"
+
+	genericapiserver "k8s.io/apiserver/pkg/server"
+	certutil "k8s.io/client-go/util/cert"
+	"k8s.io/component-base/metrics"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
+)
+
+// Sources are what the metrics are read from.
+type Sources struct {
+	CAs      pki.Set
+	Listener *genericapiserver.SecureServingInfo
+	// ReplicaCredentialFile has the certificate that other replicas and balancer hosts are shown.
+	ReplicaCredentialFile string
+	Providers             *providerconfig.Set
+}
+
+type collector struct {
+	metrics.BaseStableCollector
+	Sources
+	expiry, hostUp, hostExpiry *metrics.Desc
+}
+
+// NewCollector returns the metrics, for a registry's CustomRegister.
+func NewCollector(sources Sources) metrics.StableCollector {
+	desc := func(name, help string, labels ...string) *metrics.Desc {
+		return metrics.NewDesc(name, help, labels, nil, metrics.ALPHA, "")
+	}
+	return &collector{
+		Sources: sources,
+		expiry: desc("peer_apiserver_certificate_expiry_timestamp_seconds",
+			"When each of this replica's certificates and CAs expires, in seconds since 1970.", "certificate"),
+		hostUp: desc("peer_apiserver_balancer_host_up",
+			"1 if a balancer host passed its last ping, and 0 if not. Only the leader pings.", "provider", "host"),
+		hostExpiry: desc("peer_apiserver_balancer_host_certificate_expiry_timestamp_seconds",
+			"When the certificate that a balancer host last showed the leader expires, in seconds since 1970.", "provider", "host"),
+	}
+}
+
+func (c *collector) DescribeWithStability(descs chan<- *metrics.Desc) {
+	descs <- c.expiry
+	descs <- c.hostUp
+	descs <- c.hostExpiry
+}
+
+func (c *collector) CollectWithStability(out chan<- metrics.Metric) {
+	for name, expiry := range c.certificateExpiries() {
+		out <- metrics.NewLazyConstMetric(c.expiry, metrics.GaugeValue, float64(expiry.Unix()), name)
+	}
+	for name, configured := range c.Providers.ByName {
+		p, ok := configured.Provider.(*remote.Provider)
+		if !ok {
+			continue
+		}
+		for _, host := range p.Health() {
+			up := 0.0
+			if host.Up {
+				up = 1
+			}
+			out <- metrics.NewLazyConstMetric(c.hostUp, metrics.GaugeValue, up, name, host.URL)
+			if !host.CertificateExpiry.IsZero() {
+				out <- metrics.NewLazyConstMetric(c.hostExpiry, metrics.GaugeValue, float64(host.CertificateExpiry.Unix()), name, host.URL)
+			}
+		}
+	}
+}
+
+// certificateExpiries returns the earliest expiry for each value of the label "certificate".
+func (c *collector) certificateExpiries() map[string]time.Time {
+	expiries := map[string]time.Time{}
+	add := func(name string, pem []byte) {
+		if chain, err := certutil.ParseCertsPEM(pem); err == nil && (expiries[name].IsZero() || chain[0].NotAfter.Before(expiries[name])) {
+			expiries[name] = chain[0].NotAfter
+		}
+	}
+	for role, ca := range c.CAs {
+		add(string(role)+"-ca", ca.Cert)
+	}
+	// Ask the listener and not its files, which it ignores while they are unusable.
+	serving, _ := c.Listener.Cert.CurrentCertKeyContent()
+	add("serving", serving)
+	for _, sni := range c.Listener.SNICerts {
+		name := "sni"
+		if slices.Contains(sni.SNINames(), genericapiserver.LoopbackClientServerNameOverride) {
+			name = "loopback"
+		}
+		pem, _ := sni.CurrentCertKeyContent()
+		add(name, pem)
+	}
+	if pem, err := pki.CertificatesIn(c.ReplicaCredentialFile); err == nil {
+		add("replica", pem)
+	}
+	return expiries
+}
