@@ -8,12 +8,17 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-const monitoring = "artifacts/components/monitoring/"
+const (
+	monitoring = "artifacts/components/monitoring/"
+	// hostMetrics begins the names of the metrics that a server has only with a remote provider.
+	hostMetrics = "peer_apiserver_balancer_host_"
+)
 
 func TestInstallAlertsFireWhenTheyShould(t *testing.T) {
 	t.Parallel()
@@ -59,13 +64,20 @@ func (c cluster) checkMonitoring(t *testing.T, server pod) {
 		served, err = prometheus.Raw(t.Context(), "/metrics")
 		return err
 	})
+	// TestInstallMetricsOfABalancerHostAndOfCertificates checks the rest.
+	checkServed(t, served, func(name string) bool { return !strings.HasPrefix(name, hostMetrics) })
+	checkDocumented(t, served)
+}
 
+// checkServed checks that a scrape has the expected ones among the metrics that the alerts and the dashboard use.
+func checkServed(t *testing.T, served string, expected func(name string) bool) {
+	t.Helper()
 	// A metric is a word with an underscore that is neither a function nor one of Grafana's variables.
 	names := regexp.MustCompile(`[$]?\w+_\w+\(?`)
 	text := fmt.Sprint(regexp.MustCompile(`expr: .*`).FindAllString(read(t, monitoring+"alerts.yaml"), -1), dashboardQueries(t))
 	checked := 0
 	for _, name := range names.FindAllString(text, -1) {
-		if name[0] == '$' || name[len(name)-1] == '(' {
+		if name[0] == '$' || name[len(name)-1] == '(' || !expected(name) {
 			continue
 		}
 		if checked++; !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(served) {
@@ -75,7 +87,11 @@ func (c cluster) checkMonitoring(t *testing.T, server pod) {
 	if checked < 10 {
 		t.Errorf("only %d metrics were found to check", checked)
 	}
-	for _, name := range regexp.MustCompile(`(?m)^# TYPE (peer_apiserver_\w+)`).FindAllStringSubmatch(served, -1) {
+}
+
+func checkDocumented(t *testing.T, served string) {
+	t.Helper()
+	for _, name := range regexp.MustCompile(`(?m)^# TYPE (peer_\w+)`).FindAllStringSubmatch(served, -1) {
 		wantText(t, read(t, "docs/operations.md"), "`"+name[1]+"`")
 	}
 }
