@@ -18,7 +18,10 @@ import (
 
 func TestRemoteProxyConformance(t *testing.T) {
 	t.Parallel()
-	conformance.Run(t, conformance.Config{New: func(t *testing.T) provider.Provider { return startSite(t) }, Traffic: true})
+	conformance.Run(t, conformance.Config{
+		New:     func(t *testing.T) provider.Provider { return startSite(t) },
+		Traffic: true, StrictChecks: true, SendExpect: true, Reports: true,
+	})
 }
 
 func TestAllBadFlagsAreReportedAtOnce(t *testing.T) {

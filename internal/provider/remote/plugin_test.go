@@ -11,10 +11,13 @@ import (
 )
 
 var (
-	pluginURL     = flag.String("url", "", "the plug-in's URL")
-	pluginCA      = flag.String("ca", "", "the CA that signed the plug-in's certificate")
-	pluginCert    = flag.String("cert", "", "a client certificate and its key, in one file")
-	pluginTraffic = flag.Bool("traffic", false, "the plug-in carries TCP on this machine's loopback")
+	pluginURL          = flag.String("url", "", "the plug-in's URL")
+	pluginCA           = flag.String("ca", "", "the CA that signed the plug-in's certificate")
+	pluginCert         = flag.String("cert", "", "a client certificate and its key, in one file")
+	pluginTraffic      = flag.Bool("traffic", false, "the plug-in carries TCP on this machine's loopback")
+	pluginStrictChecks = flag.Bool("strict-checks", false, "with -traffic: a backend gets no connection before its first pass or while it fails")
+	pluginSendExpect   = flag.Bool("send-expect", false, "with -traffic: health checks honour tcpSocket.send, sendHex and expect")
+	pluginReports      = flag.Bool("reports", false, "with -traffic: the plug-in has the calls backends and changes")
 )
 
 // TestPlugin runs the conformance suite against anyone's plug-in; see docs/remote-protocol.md.
@@ -27,6 +30,6 @@ func TestPlugin(t *testing.T) {
 	conformance.Run(t, conformance.Config{
 		New:     open,
 		Restart: func(t *testing.T, _ provider.Provider) provider.Provider { return open(t) },
-		Traffic: *pluginTraffic,
+		Traffic: *pluginTraffic, StrictChecks: *pluginStrictChecks, SendExpect: *pluginSendExpect, Reports: *pluginReports,
 	})
 }
