@@ -9,9 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/utils/ptr"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -28,6 +26,11 @@ const (
 type bindingView struct {
 	binding  *v1alpha1.LBBinding
 	backends []backend
+
+	// live is the leader's view of the backends, by name. It is nil if that has not been read, is not
+	// served or not allowed, or if reading it failed with liveErr.
+	live    map[string]*v1alpha1.BackendStatus
+	liveErr error
 }
 
 type backend struct {
@@ -38,12 +41,17 @@ type backend struct {
 // readBindings reads one binding, or all if name is empty, with their peers.
 func (e *env) readBindings(ctx context.Context, namespace, name string) ([]bindingView, error) {
 	var bindings []v1alpha1.LBBinding
+	var wanted metav1.ListOptions
 	if name != "" {
 		binding, err := e.client.LBBindings(namespace).Get(ctx, name, metav1.GetOptions{})
 		if err != nil {
 			return nil, err
 		}
 		bindings = append(bindings, *binding)
+		// newBindingView reports a bad selector.
+		if selector, err := metav1.LabelSelectorAsSelector(bindingView{binding: binding}.spec().PeerSelector); err == nil {
+			wanted.LabelSelector = selector.String()
+		}
 	} else {
 		list, err := e.client.LBBindings(namespace).List(ctx, metav1.ListOptions{})
 		if err != nil {
@@ -51,7 +59,7 @@ func (e *env) readBindings(ctx context.Context, namespace, name string) ([]bindi
 		}
 		bindings = list.Items
 	}
-	list, err := e.client.PeerEndpoints(namespace).List(ctx, metav1.ListOptions{})
+	list, err := e.client.PeerEndpoints(namespace).List(ctx, wanted)
 	if err != nil {
 		return nil, err
 	}
@@ -104,34 +112,4 @@ func newBackend(binding *v1alpha1.LBBinding, peer *v1alpha1.PeerEndpoint) backen
 		return backend{peer, stateDraining, ready.Reason}
 	}
 	return backend{peer, stateNotReady, ready.Reason}
-}
-
-// serving returns the names of the peers that get new connections. That includes lost peers while
-// the binding keeps them under onLivenessLoss: KeepBackends.
-func (b bindingView) serving() []string {
-	degraded := meta.FindStatusCondition(b.binding.Status.Conditions, v1alpha1.ConditionDegraded)
-	keepsLost := degraded != nil && degraded.Reason == v1alpha1.ReasonLivenessLost
-	lost := []string{v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonUnreachable}
-	var names []string
-	for _, backend := range b.backends {
-		kept := keepsLost && slices.Contains(lost, backend.reason)
-		if (backend.state == stateReady || kept) && ptr.Deref(backend.peer.Spec.Weight, 1) > 0 {
-			names = append(names, backend.peer.Name)
-		}
-	}
-	return names
-}
-
-// isLastServing reports whether the peer is the only one that gets new connections.
-func (b bindingView) isLastServing(peer string) bool {
-	serving := b.serving()
-	if b.binding.DeletionTimestamp != nil || !slices.Contains(serving, peer) {
-		return false
-	}
-	// status.skipped is truncated. When it is full, serving may include skipped peers, so go by the
-	// server's count.
-	if status := b.binding.Status; len(status.Skipped) >= bounds.Skipped && status.Backends != nil && status.Backends.Ready <= 1 {
-		return true
-	}
-	return len(serving) == 1
 }

@@ -2,6 +2,7 @@ package plugin
 
 import (
 	"errors"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -44,14 +45,14 @@ func TestLastReadyBackendNeedsForce(t *testing.T) {
 			o := objects{dbBinding(), dbPeer("a", v1alpha1.ReasonReady), dbPeer("b", v1alpha1.ReasonReady)}
 			test.change(&o)
 			f := newFixture(o.binding, o.peer, o.other)
-			err := f.drain(t.Context(), "a", drainOptions{})
+			err := f.drain(t.Context(), targets{name: "a"}, drainOptions{})
 			if test.refused {
 				expectError(t, err, "a is the last ready backend of lbbinding/db; use --force")
 			}
 			if f.isDraining(t, "a") == test.refused {
 				t.Errorf("spec.drain is %v, with error %v", test.refused, err)
 			}
-			if err := f.drain(t.Context(), "a", drainOptions{force: true}); err != nil || !f.isDraining(t, "a") {
+			if err := f.drain(t.Context(), targets{name: "a"}, drainOptions{force: true}); err != nil || !f.isDraining(t, "a") {
 				t.Errorf("--force did not drain: %v", err)
 			}
 		})
@@ -70,7 +71,7 @@ func TestDrainIsUndoneIfTheOthersLeftMeanwhile(t *testing.T) {
 		}
 		return false, nil, nil
 	})
-	expectError(t, f.drain(t.Context(), "a", drainOptions{}), "the drain of a was undone")
+	expectError(t, f.drain(t.Context(), targets{name: "a"}, drainOptions{}), "the drain of a was undone")
 	if f.isDraining(t, "a") {
 		t.Error("a is still draining")
 	}
@@ -79,7 +80,7 @@ func TestDrainIsUndoneIfTheOthersLeftMeanwhile(t *testing.T) {
 func TestDrainDoesNotGuessWhenBindingsCannotBeRead(t *testing.T) {
 	f := newFixture(dbPeer("a", v1alpha1.ReasonReady))
 	f.server.PrependReactor("list", "lbbindings", func(clienttesting.Action) (bool, runtime.Object, error) { return true, nil, errors.New("down") })
-	expectError(t, f.drain(t.Context(), "a", drainOptions{}), "--force skips this check")
+	expectError(t, f.drain(t.Context(), targets{name: "a"}, drainOptions{}), "--force skips this check")
 	if f.isDraining(t, "a") {
 		t.Error("a is draining")
 	}
@@ -100,7 +101,7 @@ func TestWaitShowsProgressAndRetriesWhileTheServerIsDown(t *testing.T) {
 			peer.Spec.Drain, peer.Status.Conditions = true, []metav1.Condition{drained}
 			return true, peer, nil
 		})
-		if err := f.drain(t.Context(), "a", drainOptions{wait: true}); err != nil {
+		if err := f.drain(t.Context(), targets{name: "a"}, drainOptions{wait: true}); err != nil {
 			t.Fatal(err)
 		}
 		want := "peerendpoint/a draining\npeerendpoint/a drained\n" + "  0s: Waiting for db.\n  5s: Waiting for db.\n  6s: retrying: connection refused\n"
@@ -113,13 +114,69 @@ func TestWaitShowsProgressAndRetriesWhileTheServerIsDown(t *testing.T) {
 func TestWaitEndsAtTheTimeoutOrAnUndrain(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(dbPeer("a", v1alpha1.ReasonReady))
-		expectError(t, f.drain(t.Context(), "a", drainOptions{wait: true, timeout: time.Minute}), "timed out after 1m0s; the drain goes on")
+		expectError(t, f.drain(t.Context(), targets{name: "a"}, drainOptions{wait: true, timeout: time.Minute}), "timed out after 1m0s; the drain goes on")
 		if !f.isDraining(t, "a") {
 			t.Error("the timeout lifted the drain")
 		}
-		if err := f.undrain(t.Context(), "a"); err != nil {
+		if err := f.undrain(t.Context(), targets{name: "a"}); err != nil {
 			t.Fatal(err)
 		}
-		expectError(t, f.waitDrained(t.Context(), "a"), "someone else has lifted the drain")
+		expectError(t, f.waitDrained(t.Context(), "a", targets{name: "a"}), "someone else has lifted the drain")
+	})
+}
+
+// inRack returns a Ready peer that the selector rack=1 matches.
+func inRack(name string) *v1alpha1.PeerEndpoint {
+	peer := dbPeer(name, v1alpha1.ReasonReady)
+	peer.Labels["rack"] = "1"
+	return peer
+}
+
+var rack = targets{selector: "rack=1"}
+
+func TestASetIsJudgedAsAWholeBeforeAnyChange(t *testing.T) {
+	for _, live := range []bool{false, true} {
+		f := newFixture(dbBinding(), inRack("a"), inRack("b"), dbPeer("c", v1alpha1.ReasonNotReady))
+		if live {
+			f.setLive(passing("a"), passing("b"))
+		}
+		expectError(t, f.drain(t.Context(), rack, drainOptions{}), "a, b are the last ready backends of lbbinding/db; use --force to drain them")
+		if slices.ContainsFunc(f.server.Actions(), func(a clienttesting.Action) bool { return a.GetVerb() == "patch" }) {
+			t.Errorf("with live=%v, a peer was changed", live)
+		}
+	}
+}
+
+func TestUndoingASetLeavesEarlierDrains(t *testing.T) {
+	earlier := inRack("b")
+	earlier.Spec.Drain, earlier.Status = true, dbPeer("b", v1alpha1.ReasonDraining).Status
+	f := newFixture(dbBinding(), inRack("a"), earlier, dbPeer("c", v1alpha1.ReasonReady))
+	f.setLive(passing("a"), passing("c")) // The leader has yet to hear that c is leaving.
+	f.server.PrependReactor("patch", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
+		return false, nil, f.server.Tracker().Update(action.GetResource(), dbPeer("c", v1alpha1.ReasonDraining), "prod")
+	})
+	expectError(t, f.drain(t.Context(), rack, drainOptions{}), "the drain of a was undone")
+	if f.isDraining(t, "a") || !f.isDraining(t, "b") {
+		t.Error("want only b draining")
+	}
+}
+
+func TestAFailureInASetNamesItsPeerAndSparesTheRest(t *testing.T) {
+	f := newFixture(inRack("a"), inRack("b"))
+	f.server.PrependReactor("patch", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
+		return action.(clienttesting.PatchAction).GetName() == "a", nil, errors.New("denied")
+	})
+	expectError(t, f.drain(t.Context(), rack, drainOptions{wait: true}), "a: denied")
+	expectError(t, f.undrain(t.Context(), rack), "a: denied")
+	if got := f.stdout.String(); got != "peerendpoint/b draining\npeerendpoint/b undrained\n" {
+		t.Errorf("printed %q", got)
+	}
+	expectError(t, f.undrain(t.Context(), targets{selector: "rack=2"}), `no peer in namespace prod matches "rack=2"`)
+}
+
+func TestTimeoutOfASetSaysHowToLiftIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(inRack("a"), inRack("b"))
+		expectError(t, f.drain(t.Context(), rack, drainOptions{wait: true, timeout: time.Second}), `until "kubectl peering undrain -l 'rack=1'"`)
 	})
 }

@@ -5,8 +5,10 @@ import (
 	"strings"
 	"testing"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/fake"
@@ -18,12 +20,45 @@ type fixture struct {
 	*env
 	server         *fake.Clientset
 	stdout, stderr bytes.Buffer
+	// live answers for the backends subresource. At first it gives 404, like a released server.
+	live func() (*v1alpha1.LBBindingBackends, error)
 }
 
 func newFixture(objects ...runtime.Object) *fixture {
 	f := &fixture{server: fake.NewSimpleClientset(objects...)}
 	f.env = &env{client: f.server.PeeringV1alpha1(), namespace: "prod", out: &f.stdout, errOut: &f.stderr}
+	f.getLiveOnce = f.getLive
+	f.failLive(apierrors.NewNotFound(v1alpha1.Resource("lbbindings"), "db"))
+	f.server.PrependReactor("get", "lbbindings", func(action clienttesting.Action) (bool, runtime.Object, error) {
+		if action.GetSubresource() != "backends" {
+			return false, nil, nil
+		}
+		live, err := f.live()
+		return true, live, err
+	})
 	return f
+}
+
+func (f *fixture) setLive(backends ...v1alpha1.BackendStatus) {
+	f.live = func() (*v1alpha1.LBBindingBackends, error) {
+		return &v1alpha1.LBBindingBackends{Backends: backends}, nil
+	}
+}
+
+func (f *fixture) failLive(err error) {
+	f.live = func() (*v1alpha1.LBBindingBackends, error) { return &v1alpha1.LBBindingBackends{}, err }
+}
+
+func passing(name string) v1alpha1.BackendStatus {
+	return v1alpha1.BackendStatus{Name: name, Ready: true, Check: v1alpha1.CheckPassing, Connections: new(int32(0))}
+}
+
+func failing(name string) v1alpha1.BackendStatus {
+	return v1alpha1.BackendStatus{Name: name, Reason: v1alpha1.ReasonChecksFailing, Message: "status 503", Check: v1alpha1.CheckFailing, Connections: new(int32(0))}
+}
+
+func pending(name string) v1alpha1.BackendStatus {
+	return v1alpha1.BackendStatus{Name: name, Reason: v1alpha1.ReasonChecksPending, Check: v1alpha1.CheckPending}
 }
 
 func dbBinding() *v1alpha1.LBBinding {

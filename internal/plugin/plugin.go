@@ -25,10 +25,12 @@ const completerName = "kubectl_complete-peering"
 
 // env is the client, namespace and output streams of a subcommand.
 type env struct {
-	client    peeringclient.PeeringV1alpha1Interface
-	namespace string
-	out       io.Writer
-	errOut    io.Writer
+	client peeringclient.PeeringV1alpha1Interface
+	// getLiveOnce is getLive without retries.
+	getLiveOnce liveGetter
+	namespace   string
+	out         io.Writer
+	errOut      io.Writer
 }
 
 // connector builds the env. Call it only after the flags have been parsed.
@@ -63,14 +65,14 @@ func newCommand(streams genericiooptions.IOStreams) *cobra.Command {
 		if err != nil {
 			return nil, err
 		}
-		// status reads a lease for each peer, and bounds its own concurrency.
+		// status reads a lease for each peer and a view for each binding, and bounds its own concurrency.
 		config.QPS = -1
 		httpproxy.NameInErrors(config)
 		client, err := peeringclient.NewForConfig(config)
 		if err != nil {
 			return nil, err
 		}
-		return &env{client: client, namespace: namespace, out: streams.Out, errOut: streams.ErrOut}, nil
+		return &env{client: client, getLiveOnce: liveWithoutRetries(client.RESTClient()), namespace: namespace, out: streams.Out, errOut: streams.ErrOut}, nil
 	}
 
 	cmd := &cobra.Command{

@@ -1,51 +1,51 @@
 package plugin
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"net"
 	"slices"
-	"strconv"
 	"strings"
-	"sync"
+	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sync/errgroup"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/cli-runtime/pkg/printers"
-	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-const (
-	none = "-"
-	// leaseReaders bounds the requests in flight.
-	leaseReaders = 16
-)
+const formatJSON = "json"
+
+type statusOptions struct {
+	// name is empty for all bindings.
+	name   string
+	output string
+}
 
 func newStatusCommand(connect connector) *cobra.Command {
-	var allNamespaces bool
+	var (
+		options              statusOptions
+		allNamespaces, watch bool
+	)
 	cmd := &cobra.Command{
 		Use:   "status [BINDING]",
 		Short: "Show bindings with their backends",
-		Long: `Show each binding with its backends: their state and its reason, the seconds
+		Long: `Show each binding with its backends: their state, whether they get traffic and
+why not, the verdict of the balancer's health check, open connections, the seconds
 left on each lease, and the mix of versions.`,
-		Example:           "  kubectl peering status db\n  kubectl peering status --all-namespaces",
+		Example:           "  kubectl peering status db\n  kubectl peering status --all-namespaces\n  kubectl peering status db --watch -o json",
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: completeBindings(connect),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			var name string
 			if len(args) > 0 {
-				name = trimKind(args[0], "lbb", "lbbinding", "lbbindings")
+				options.name = trimKind(args[0], "lbb", "lbbinding", "lbbindings")
 			}
-			if name != "" && allNamespaces {
+			if options.name != "" && allNamespaces {
 				return errors.New("a binding cannot be found by name across all namespaces; use --namespace")
+			}
+			if options.output != "" && options.output != formatJSON {
+				return fmt.Errorf("--output must be %s or unset, not %q", formatJSON, options.output)
 			}
 			e, err := connect()
 			if err != nil {
@@ -54,10 +54,16 @@ left on each lease, and the mix of versions.`,
 			if allNamespaces {
 				e.namespace = metav1.NamespaceAll
 			}
-			return e.status(cmd.Context(), name)
+			if watch {
+				return e.watch(cmd.Context(), options, terminalOf(e.out))
+			}
+			return e.status(cmd.Context(), options)
 		},
 	}
 	cmd.Flags().BoolVarP(&allNamespaces, "all-namespaces", "A", false, "Show the bindings of every namespace.")
+	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "Read the status every second until interrupted, and show it whenever it changes.")
+	cmd.Flags().StringVarP(&options.output, "output", "o", "", "Set to json for output that programs can read. With --watch, each change is one line.")
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions([]string{formatJSON}, cobra.ShellCompDirectiveNoFileComp)))
 	return cmd
 }
 
@@ -70,141 +76,40 @@ func trimKind(arg string, kinds ...string) string {
 	return arg
 }
 
-func (e *env) status(ctx context.Context, name string) error {
-	views, err := e.readBindings(ctx, e.namespace, name)
+func (e *env) status(ctx context.Context, options statusOptions) error {
+	views, err := e.readStatus(ctx, options.name)
 	if err != nil {
 		return err
 	}
-	if len(views) == 0 {
-		printLine(e.errOut, "No bindings found in %s namespace.", cmp.Or(e.namespace, "any"))
-		return nil
+	report, warnings := e.makeReport(ctx, views)
+	for _, warning := range warnings {
+		printLine(e.errOut, "%s", warning)
 	}
-	leases, err := e.readLeases(ctx, views)
-	if err != nil {
-		printLine(e.errOut, "Warning: the time left on some leases is unknown: %v", err)
+	if options.output == formatJSON {
+		return report.writeJSON(e.out, "  ")
 	}
-	var text bytes.Buffer
-	for i, b := range views {
-		if i > 0 {
-			text.WriteByte('\n')
-		}
-		b.print(&text, leases)
-	}
-	_, err = text.WriteTo(e.out)
+	_, err = e.out.Write(report.text())
 	return err
 }
 
-// secondsLeft has an entry for each peer whose lease could be read.
-type secondsLeft map[*v1alpha1.PeerEndpoint]int32
-
-// readLeases returns what it could read, along with the first error.
-func (e *env) readLeases(ctx context.Context, views []bindingView) (secondsLeft, error) {
-	var (
-		group errgroup.Group
-		mu    sync.Mutex
-		left  = secondsLeft{}
-		seen  = map[*v1alpha1.PeerEndpoint]bool{}
-	)
-	group.SetLimit(leaseReaders)
-	for _, b := range views {
-		for _, backend := range b.backends {
-			peer := backend.peer
-			if seen[peer] || !holdsLease(peer) {
-				continue
-			}
-			seen[peer] = true
-			group.Go(func() error {
-				lease, err := e.client.PeerEndpoints(peer.Namespace).GetLease(ctx, peer.Name, metav1.GetOptions{})
-				if apierrors.IsNotFound(err) {
-					return nil
-				}
-				if err != nil {
-					return err
-				}
-				mu.Lock()
-				defer mu.Unlock()
-				left[peer] = lease.Status.RemainingSeconds
-				return nil
-			})
-		}
-	}
-	return left, group.Wait()
+// readStatus reads all that status shows, except the leases.
+func (e *env) readStatus(ctx context.Context, name string) ([]bindingView, error) {
+	views, err := e.readBindings(ctx, e.namespace, name)
+	readLive(ctx, views, e.getLiveOnce)
+	return views, err
 }
 
-func holdsLease(peer *v1alpha1.PeerEndpoint) bool {
-	return peer.Spec.Lease != nil && peer.Status.Lease != nil && peer.Status.Lease.EndTime == nil
-}
-
-func (b bindingView) print(text *bytes.Buffer, leases secondsLeft) {
-	status := &b.binding.Status
-	counts := ptr.Deref(status.Backends, v1alpha1.BackendCounts{})
-	printLine(text, "%s/%s", b.binding.Namespace, b.binding.Name)
-	printLine(text, "  Provider:  %s", b.binding.Spec.Provider)
-	printLine(text, "  Address:   %s", b.addresses())
-	printLine(text, "  Backends:  %d/%d ready, %d draining", counts.Ready, counts.Total, counts.Draining)
-	if versions := b.versions(); versions != "" {
-		printLine(text, "  Versions:  %s", versions)
+// makeReport reads the leases. It also returns what to tell the user on stderr.
+func (e *env) makeReport(ctx context.Context, views []bindingView) (_ statusReport, warnings []string) {
+	if len(views) == 0 {
+		warnings = append(warnings, fmt.Sprintf("No bindings found in %s namespace.", cmp.Or(e.namespace, "any")))
 	}
-	for _, c := range status.Conditions {
-		trueIsBad := c.Type == v1alpha1.ConditionDegraded || c.Type == v1alpha1.ConditionStalled
-		if (c.Status == metav1.ConditionTrue) == trueIsBad {
-			printLine(text, "  Problem:   %s=%s (%s) %s", c.Type, c.Status, c.Reason, c.Message)
-		}
+	leases, err := e.readLeases(ctx, views)
+	if err != nil {
+		warnings = append(warnings, fmt.Sprintf("Warning: the time left on some leases is unknown: %v", err))
 	}
-	for _, skipped := range status.Skipped {
-		printLine(text, "  Skipped:   %s (%s) %s", skipped.Name, skipped.Reason, skipped.Message)
+	if i := slices.IndexFunc(views, func(b bindingView) bool { return b.liveErr != nil }); i >= 0 {
+		warnings = append(warnings, fmt.Sprintf("Warning: some verdicts and connections are unknown: %v", views[i].liveErr))
 	}
-	if selector := b.spec().NodeSelector; selector != nil {
-		printLine(text, "  Nodes:     %s", strings.Replace(metav1.FormatLabelSelector(selector), "<none>", "all", 1))
-	}
-	if len(b.backends) == 0 {
-		return
-	}
-
-	text.WriteByte('\n')
-	table := printers.GetNewTabWriter(text)
-	row := func(cells ...string) {
-		for i, cell := range cells {
-			cells[i] = printable(cmp.Or(cell, none))
-		}
-		_, _ = fmt.Fprintln(table, "  "+strings.Join(cells, "\t")) // to memory
-	}
-	row("PEER", "ADDRESS", "STATE", "REASON", "LEASE", "WEIGHT", "VERSION")
-	for _, backend := range b.backends {
-		peer, lease := backend.peer, none
-		if seconds, ok := leases[peer]; ok {
-			lease = fmt.Sprintf("%ds", seconds)
-		} else if holdsLease(peer) {
-			lease = "?"
-		}
-		row(peer.Name, strings.Join(peer.Spec.Addresses, ","), backend.state, backend.reason, lease,
-			strconv.Itoa(int(ptr.Deref(peer.Spec.Weight, 1))), peer.Spec.Version)
-	}
-	_ = table.Flush()
-}
-
-func (b bindingView) addresses() string {
-	var addresses []string
-	for _, ingress := range b.binding.Status.Ingress {
-		for _, port := range b.spec().Ports {
-			addresses = append(addresses, net.JoinHostPort(cmp.Or(ingress.IP, ingress.Hostname), strconv.Itoa(int(port.Port))))
-		}
-	}
-	return cmp.Or(strings.Join(addresses, ", "), none)
-}
-
-// versions counts the backends of each version. It is empty if no peer has spec.version.
-func (b bindingView) versions() string {
-	counts := map[string]int{}
-	for _, backend := range b.backends {
-		counts[backend.peer.Spec.Version]++
-	}
-	if counts[""] == len(b.backends) {
-		return ""
-	}
-	var mix []string
-	for _, version := range slices.Sorted(maps.Keys(counts)) {
-		mix = append(mix, fmt.Sprintf("%s (%d)", cmp.Or(version, "unknown"), counts[version]))
-	}
-	return strings.Join(mix, ", ")
+	return newStatusReport(views, leases, time.Now()), warnings
 }

@@ -40,7 +40,7 @@ func TestStatusShowsEveryKindOfBackend(t *testing.T) {
 		return true, &v1alpha1.PeerLease{Status: v1alpha1.PeerLeaseStatus{RemainingSeconds: 12}}, nil
 	})
 
-	if err := f.status(t.Context(), ""); err != nil {
+	if err := f.status(t.Context(), statusOptions{}); err != nil {
 		t.Fatal(err)
 	}
 	want := `prod/db
@@ -66,8 +66,8 @@ Warning: the time left on some leases is unknown: no answer
 
 func TestStatusWithNoBindings(t *testing.T) {
 	f := newFixture()
-	expectError(t, f.status(t.Context(), "db"), `"db" not found`)
-	if err := f.status(t.Context(), ""); err != nil || f.stderr.String() != "No bindings found in prod namespace.\n" {
+	expectError(t, f.status(t.Context(), statusOptions{name: "db"}), `"db" not found`)
+	if err := f.status(t.Context(), statusOptions{}); err != nil || f.stderr.String() != "No bindings found in prod namespace.\n" {
 		t.Errorf("got %q, %v", &f.stderr, err)
 	}
 }
@@ -85,6 +85,10 @@ func TestUsageErrorsNeedNoServer(t *testing.T) {
 		"drain":                 "takes the name of one peer, not 0",
 		"undrain a b":           "takes the name of one peer, not 2",
 		"drain a --timeout=-1s": "must not be negative",
+		"drain a -l x=y":        "a name or --selector, not both",
+		"undrain --selector=":   "--selector is empty",
+		"drain -l x=(":          "--selector: ",
+		"status -o yaml":        `must be json or unset, not "yaml"`,
 		"status db -A":          "use --namespace",
 		"stauts":                "Did you mean this?\n  status",
 	} {
