@@ -19,6 +19,8 @@ const ringSize = 1<<20 - 1
 type balancer struct {
 	hostlb.Balancer
 	check healthCheck
+	// slots has an entry for each of Servers.
+	slots []slot
 	// replaced is the result of keepReplacedServers.
 	replaced map[serverKey]serverKey
 	// encoded is its entry in the state file.
@@ -28,6 +30,12 @@ type balancer struct {
 	sections, static string
 }
 
+// slot is a server with its names in HAProxy: its own, and that of the stand-in that checkSteps may give it.
+type slot struct {
+	*hostlb.Server
+	key, standIn serverKey
+}
+
 // balancers maps IDs to balancers.
 type balancers map[string]*balancer
 
@@ -35,6 +43,10 @@ func newBalancer(snapshot hostlb.Balancer) (*balancer, error) {
 	b := &balancer{Balancer: snapshot}
 	b.Servers = numbered(b.Servers)
 	b.replaced = b.keepReplacedServers()
+	for i := range b.Servers {
+		key := b.key(&b.Servers[i])
+		b.slots = append(b.slots, slot{&b.Servers[i], key, serverKey{key.proxy, key.name + ":check"}})
+	}
 	var err error
 	if b.check, err = newHealthCheck(b.Spec.HealthCheck); err != nil {
 		return nil, err

@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
-	"regexp"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -20,6 +18,9 @@ import (
 func TestSettingsThatHAProxyCannotHonourAreNamed(t *testing.T) {
 	get := func(action v1alpha1.HTTPGetAction) func(*provider.Spec) {
 		return func(s *provider.Spec) { s.HealthCheck = &v1alpha1.Probe{HTTPGet: &action} }
+	}
+	exchange := func(action v1alpha1.TCPSocketAction) func(*provider.Spec) {
+		return func(s *provider.Spec) { s.HealthCheck = &v1alpha1.Probe{TCPSocket: &action} }
 	}
 	for _, test := range []struct {
 		field  string
@@ -35,6 +36,9 @@ func TestSettingsThatHAProxyCannotHonourAreNamed(t *testing.T) {
 		{"spec.sourceRanges", func(s *provider.Spec) { s.SourceRanges = make([]netip.Prefix, 1) }},
 		{"spec.idleTimeoutSeconds", func(s *provider.Spec) { s.IdleTimeoutSeconds = new(int32(maxSeconds + 1)) }},
 		{"spec.healthCheck", func(s *provider.Spec) { s.HealthCheck = &v1alpha1.Probe{PeriodSeconds: -1} }},
+		{"tcpSocket.sendHex", exchange(v1alpha1.TCPSocketAction{SendHex: "0g"})},
+		{"only one of send and sendHex", exchange(v1alpha1.TCPSocketAction{Send: "a", SendHex: "00"})},
+		{"at most 1024 bytes", exchange(v1alpha1.TCPSocketAction{Expect: strings.Repeat("a", maxExchangeBytes+1)})},
 		{"httpGet.path", get(v1alpha1.HTTPGetAction{Path: "/a b"})},
 		{"httpGet.httpHeaders", get(v1alpha1.HTTPGetAction{HTTPHeaders: []v1alpha1.HTTPHeader{{Name: "X-Empty"}}})},
 		{"httpGet.httpHeaders", get(v1alpha1.HTTPGetAction{HTTPHeaders: []v1alpha1.HTTPHeader{{Name: "Content-Length", Value: "1"}}})},
@@ -88,44 +92,6 @@ func TestTheConfigurationDoesNotDependOnHistory(t *testing.T) {
 		b = mustBuild(t, b, request, epoch)
 		if diff := cmp.Diff(mustBuild(t, nil, request, epoch).sections, b.sections); diff != "" {
 			t.Fatalf("-new +old:\n%s", diff)
-		}
-	}
-}
-
-func TestCommandsGiveTrafficBeforeTheyTakeIt(t *testing.T) {
-	checked := func(r *provider.Request) { r.Spec.HealthCheck = &v1alpha1.Probe{} }
-	old := mustBuild(t, nil, healthy(checked), epoch)
-	var live []liveServer
-	for _, s := range old.Servers {
-		live = append(live, liveServer{key: old.key(&s), address: s.Target.Addr().String(), port: "5432", weight: 1, checking: true})
-	}
-	noise := regexp.MustCompile(`id:15432/|:[0-9a-f]{8}| id \d+.*`)
-	for name, test := range map[string]struct {
-		change func(*provider.Request)
-		want   []string
-	}{
-		"no change": {func(*provider.Request) {}, nil},
-		"replacement": {
-			func(r *provider.Request) { r.Backends[0] = backend("c", "192.0.2.3") },
-			[]string{"disable health a", "add server c 192.0.2.3:5432", "enable health c", "set server c state ready", "set server a weight 0"},
-		},
-		"weights": {
-			func(r *provider.Request) { r.Backends[0].Weight, r.Backends[1].Weight = 0, 2 },
-			[]string{"set server b weight 2", "set server a weight 0"},
-		},
-		"not ready stays checked": {
-			func(r *provider.Request) { r.Backends[0].State = provider.BackendNotReady },
-			[]string{"set server a weight 0"},
-		},
-	} {
-		request := healthy(checked)
-		test.change(request)
-		var got []string
-		for _, command := range serverCommands(mustBuild(t, old, request, epoch), live) {
-			got = append(got, noise.ReplaceAllString(command, ""))
-		}
-		if !slices.Equal(got, test.want) {
-			t.Errorf("%s: got %q, want %q", name, got, test.want)
 		}
 	}
 }

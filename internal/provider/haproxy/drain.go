@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
 // noSuchServer is HAProxy's replies about a server that only old workers have.
@@ -15,15 +16,15 @@ var noSuchServer = []string{"No such server", "No such backend"}
 // Connected counts the connections in old workers too.
 func (d *driver) Connected(b *balancer) ([]string, error) {
 	idle := sets.New[serverKey]()
-	for _, s := range b.Servers {
-		idle.Insert(b.key(&s))
+	for _, s := range b.slots {
+		idle.Insert(s.key)
 	}
 	if err := d.removeBusy(b, idle); err != nil {
 		return nil, fmt.Errorf("count HAProxy's connections: %w", err)
 	}
 	var names []string
-	for _, s := range b.Servers {
-		if !idle.Has(b.key(&s)) {
+	for _, s := range b.slots {
+		if !idle.Has(s.key) {
 			names = append(names, s.Backend)
 		}
 	}
@@ -38,7 +39,7 @@ func (d *driver) removeBusy(b *balancer, servers sets.Set[serverKey]) error {
 			return err
 		}
 		for _, row := range rows {
-			if row.busy {
+			if row.open > 0 {
 				servers.Delete(row.key)
 			}
 		}
@@ -63,27 +64,23 @@ func (d *driver) Sweep(b *balancer, drains []hostlb.Drain) ([]hostlb.Server, err
 
 // cutFailed ends those connections to a failed backend that HAProxy does not end itself, since
 // no check runs where they are: in old workers, and on a server that the first release replaced.
-func (d *driver) cutFailed(b *balancer) error {
-	if b.Spec.HealthCheck == nil || b.Parked != nil || len(d.oldWorkers.listings)+len(b.replaced) == 0 {
+func (d *driver) cutFailed(b *balancer) (err error) {
+	if !b.runsChecks() || len(d.oldWorkers.listings)+len(b.replaced) == 0 {
 		return nil
 	}
-	live, err := d.process.servers(b)
-	if err != nil {
-		return err
-	}
-	failed := sets.New[serverKey]()
-	for _, l := range live {
-		if l.down && l.checking && !l.disabled {
-			failed.Insert(l.key)
+	failing := sets.New[serverKey]()
+	for _, s := range b.slots {
+		if s.CutsOnFailedCheck() && d.verdicts[b.ID].servers[s.key].CheckVerdict == v1alpha1.CheckFailing {
+			failing.Insert(s.key)
 		}
 	}
 	for old, current := range b.replaced {
-		if failed.Has(current) {
-			failed.Insert(old)
+		if failing.Has(current) {
+			failing.Insert(old)
 			err = errors.Join(err, d.process.cut(old))
 		}
 	}
-	return errors.Join(err, d.oldWorkers.cut(failed))
+	return errors.Join(err, d.oldWorkers.cut(failing))
 }
 
 func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb.Server, err error) {
@@ -126,8 +123,5 @@ func (p *process) cut(key serverKey) error {
 
 // remove deletes a server from the current worker, which refuses while any connection lingers.
 func (p *process) remove(key serverKey) error {
-	if err := p.runtime.do(fmt.Sprintf("set server %s state maint", key), noSuchServer...); err != nil {
-		return err
-	}
-	return p.runtime.do("del server "+key.String(), append([]string{"Server deleted"}, noSuchServer...)...)
+	return p.runtime.doStep(deletion(key), append([]string{"Server deleted"}, noSuchServer...))
 }

@@ -77,16 +77,15 @@ func limitCommands(info string, rows []statRow) []string {
 	return commands
 }
 
-// checkTargetCommands returns the commands that point a check at the right address and port,
+// checkTargetSteps returns the steps that point a check at the right address and port,
 // after a change by hand or a change of the port in the binding or the peer.
-func checkTargetCommands(l liveServer, s *hostlb.Server) []string {
-	var commands []string
+func checkTargetSteps(l liveServer, s *hostlb.Server) (steps []step) {
 	if address, err := netip.ParseAddr(l.checkAddress); err == nil && address != s.Target.Addr() {
-		commands = append(commands, fmt.Sprintf("set server %s check-addr %s", l.key, s.Target.Addr()))
+		steps = append(steps, step{set(l.key, fmt.Sprint("check-addr ", s.Target.Addr()))})
 	}
 	port, _ := strconv.Atoi(l.checkPort)
 	if cmp.Or(port, int(s.Target.Port())) != int(s.CheckPort) {
-		commands = append(commands, fmt.Sprintf("set server %s check-port %d", l.key, s.CheckPort))
+		steps = append(steps, step{set(l.key, fmt.Sprint("check-port ", s.CheckPort))})
 	}
-	return commands
+	return steps
 }

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"golang.org/x/net/http/httpguts"
@@ -37,6 +38,10 @@ const (
 	finalStatus = `res.payload(0,0),regsub("` + interimAnswers + statusPrefix + `",""),bytes(0,3)`
 )
 
+// politeCheck starts a check that ends with an orderly close. Without linger HAProxy resets the
+// connection, so an HTTP server fails to write its body, and MariaDB counts an error against this host.
+var politeCheck = []string{"option tcp-check", "tcp-check connect default linger"}
+
 var expectGoodAnswer = []string{
 	"tcp-check expect rstring " + escapePattern(finalAnswer),
 	// min-recv makes a mismatch fail at once, rather than wait for more.
@@ -48,8 +53,10 @@ type healthCheck struct {
 	// lines go into the proxy's section.
 	lines []string
 	// options go on each server, since one added at run time inherits none.
-	options        string
-	timeoutSeconds int32
+	options string
+	// wanted names the answer that passes, for a message such as "no HTTP answer within 1s".
+	wanted                           string
+	timeoutSeconds, successThreshold int32
 
 	caFile string
 	caPEM  []byte
@@ -67,9 +74,11 @@ func newHealthCheck(spec *v1alpha1.Probe) (healthCheck, error) {
 		return healthCheck{}, provider.Unsupported("spec.healthCheck: HAProxy takes periods, timeouts and thresholds from 1 to %d", maxSeconds)
 	}
 	check := healthCheck{
-		lines:          []string{fmt.Sprintf("timeout check %ds", timeout)},
-		options:        fmt.Sprintf(" check inter %ds fall %d rise %d on-marked-down shutdown-sessions", period, fall, rise),
-		timeoutSeconds: timeout,
+		lines:            []string{fmt.Sprintf("timeout check %ds", timeout)},
+		options:          fmt.Sprintf(" check inter %ds fall %d rise %d on-marked-down shutdown-sessions", period, fall, rise),
+		wanted:           "answer",
+		timeoutSeconds:   timeout,
+		successThreshold: rise,
 	}
 	var err error
 	switch {
@@ -79,6 +88,8 @@ func newHealthCheck(spec *v1alpha1.Probe) (healthCheck, error) {
 		}
 	case spec.GRPC != nil:
 		err = check.addGRPC(spec.GRPC.Service)
+	case spec.TCPSocket != nil:
+		err = check.addExchange(spec.TCPSocket)
 	}
 	return check, err
 }
@@ -129,9 +140,8 @@ func (c *healthCheck) addRequest(get *v1alpha1.HTTPGetAction) error {
 	if !hasHost {
 		send += escapeWord("Host: ") + peerHost + escapeWord("\r\n")
 	}
-	// Without linger HAProxy resets the connection, and the server fails to write the body.
-	c.lines = append(c.lines, "option tcp-check", "tcp-check connect default linger", "tcp-check send-lf "+send+escapeWord("\r\n"))
-	c.lines = append(c.lines, expectGoodAnswer...)
+	c.wanted = "HTTP answer"
+	c.lines = slices.Concat(c.lines, politeCheck, []string{"tcp-check send-lf " + send + escapeWord("\r\n")}, expectGoodAnswer)
 	return nil
 }
 

@@ -25,6 +25,7 @@ func (c *healthCheck) addGRPC(service string) error {
 	if err != nil {
 		return err
 	}
+	c.wanted = "gRPC status SERVING"
 	c.lines = append(c.lines,
 		"option tcp-check",
 		fmt.Sprintf("tcp-check send-binary %x", request),

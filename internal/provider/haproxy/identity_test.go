@@ -135,16 +135,16 @@ func TestAMovedCheckNeedsAReloadOnlyToSwitchTheProxyHeader(t *testing.T) {
 			return r
 		}
 		old := mustBuild(t, nil, request(test.from), epoch)
-		live := []liveServer{{key: old.key(&old.Servers[0]), address: "192.0.2.1", port: "5432", checkPort: "0", weight: 1, checking: true}}
+		live := []liveServer{{key: old.slots[0].key, exists: true, address: "192.0.2.1", port: "5432", checkPort: "0", weight: 1, checking: true}}
 		if test.from != traffic {
 			live[0].checkPort = fmt.Sprint(test.from)
 		}
 		next := mustBuild(t, old, request(test.to), epoch)
-		if err := checkHeadersMatch(next, live); errors.Is(err, errRefused) != test.reload || next.static != old.static || checkHeadersMatch(old, live) != nil {
+		if err := checkHeadersMatch(next, byKey(live)); errors.Is(err, errRefused) != test.reload || next.static != old.static || checkHeadersMatch(old, byKey(live)) != nil {
 			t.Errorf("%+v: got error %v", test, err)
 		}
-		want := []string{fmt.Sprintf("set server %s check-port %d", live[0].key, test.to)}
-		if diff := cmp.Diff(want, serverCommands(next, live)); diff != "" && !test.reload {
+		want := []step{{fmt.Sprintf("set server %s check-port %d", live[0].key, test.to)}}
+		if diff := cmp.Diff(want, serverSteps(next, byKey(live))); diff != "" && !test.reload {
 			t.Errorf("%+v (-want +got):\n%s", test, diff)
 		}
 	}

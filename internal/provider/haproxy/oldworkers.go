@@ -17,6 +17,8 @@ const (
 	// listingLifetime is how long a listing is trusted. It expires because a session
 	// that was still being retried when it was listed may end up on another server.
 	listingLifetime = 10 * time.Second
+	// countLifetime is how long a listing is used for counting, so that a report on every balancer takes one listing.
+	countLifetime = 250 * time.Millisecond
 )
 
 // oldWorkers reaches the connections that reloads have left behind. An old worker
@@ -65,6 +67,31 @@ func (o *oldWorkers) visit(match func(pid int, key serverKey) bool, found func(p
 	}
 	o.listings = listings
 	return nil
+}
+
+// refresh makes count right for the balancer's servers.
+func (o *oldWorkers) refresh(b *balancer) error {
+	procs := o.process.lastListed.Load()
+	if procs != nil && len(procs.old) == len(o.listings) && !slices.ContainsFunc(procs.old, func(pid int) bool {
+		l := o.listings[pid]
+		age := time.Since(l.taken)
+		return age > listingLifetime || age > countLifetime && slices.ContainsFunc(b.slots, func(s slot) bool { return l.sessions[s.key] != nil })
+	}) {
+		return nil
+	}
+	servers := sets.New[serverKey]()
+	for _, s := range b.slots {
+		servers.Insert(s.key)
+	}
+	return o.visit(func(_ int, key serverKey) bool { return servers.Has(key) }, func(int, serverKey, []string) error { return nil })
+}
+
+// count returns the number of a server's connections in the latest listings.
+func (o *oldWorkers) count(key serverKey) (open int32) {
+	for _, l := range o.listings {
+		open += int32(len(l.sessions[key]))
+	}
+	return open
 }
 
 // cut ends the connections of the servers.

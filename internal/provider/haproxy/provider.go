@@ -48,6 +48,13 @@ type driver struct {
 	// unsaved is true if the last save failed.
 	unsaved bool
 
+	// verdicts has those of each balancer that runs checks, by ID. They are next read at verdictsAt.
+	verdicts           map[string]verdicts
+	verdictsAt         time.Time
+	verdictsUnreadable bool
+	// healthUnsaved is true if a verdict has changed since the health file was written.
+	healthUnsaved bool
+
 	// rebuilding is set while a reload could drop a balancer that was only in a lost state file.
 	rebuilding bool
 	unknown    atomic.Pointer[unknownBalancers]
@@ -57,6 +64,8 @@ type driver struct {
 	watchdog     sync.WaitGroup
 	stopWatchdog context.CancelFunc
 }
+
+var _ hostlb.Observer[*balancer] = (*driver)(nil)
 
 // New locks the state directory, and adopts the HAProxy that runs there or starts
 // one with the stored balancers. If HAProxy fails, calls say why while it is retried.
@@ -79,7 +88,7 @@ func New(config Config) (*Provider, error) {
 	ctx := klog.NewContext(context.Background(), klog.Background().WithName("haproxy"))
 	state := hostlb.NewState(host, cmp.Or(config.Files, &statefile.Tracker{}), newBalancer)
 	proc := &process{binary: binary, dir: dir, master: dir.socket(masterSocket), runtime: dir.socket(runtimeSocket)}
-	d := &driver{state: state, dir: dir, process: proc, oldWorkers: oldWorkers{process: proc}, stale: true}
+	d := &driver{state: state, dir: dir, process: proc, oldWorkers: oldWorkers{process: proc}, verdicts: map[string]verdicts{}, stale: true}
 	if err := d.restore(ctx); err != nil {
 		return nil, errors.Join(err, dir.close())
 	}
@@ -108,11 +117,15 @@ func (d *driver) Tick(ctx context.Context) bool {
 		d.state.WakeAt(d.waiting.deadline())
 	}
 	d.supervise(ctx)
+	d.followVerdicts(ctx)
 	return !d.stale
 }
 
 func (d *driver) Close() error {
 	d.stopWatchdog()
 	d.watchdog.Wait()
+	if d.healthUnsaved {
+		_ = d.saveHealth()
+	}
 	return d.dir.close()
 }

@@ -45,9 +45,24 @@ global
     mworker-max-reloads 2147483647
 `
 
+// A worker spreads its first checks over some time, and checks a server that is added later after
+// that time. Such a server gets no connection until then, so the time is as short as the number of checks allows.
+// This overrides the preamble's line, which stays for the sake of the fingerprint.
+const (
+	spreadChecks                     = "    max-spread-checks %dms\n"
+	minSpreadMillis, maxSpreadMillis = 50, 1000
+)
+
 // render returns the whole configuration.
 func (all balancers) render() []byte {
 	out := fmt.Appendf(nil, preamble+keepOldWorkers, fingerprint(all))
+	if checked := all.withChecks(); len(checked) > 0 {
+		servers := 0
+		for _, b := range checked {
+			servers += len(b.Servers)
+		}
+		out = fmt.Appendf(out, spreadChecks, min(max(servers, minSpreadMillis), maxSpreadMillis))
+	}
 	for _, b := range hostlb.Sorted(all) {
 		out = fmt.Appendf(out, "\n# Binding %s/%s\n", escapeName(b.Namespace), escapeName(b.Name))
 		if b.Parked != nil {

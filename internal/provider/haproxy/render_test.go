@@ -93,6 +93,9 @@ func TestConfigurationMatchesGoldenFiles(t *testing.T) {
 				HTTPHeaders: []v1alpha1.HTTPHeader{{Name: "X-Text", Value: `"a" # ${B} %[src]`}},
 			}}
 		},
+		"exchange": func(r *provider.Request) {
+			r.Spec.HealthCheck = &v1alpha1.Probe{TCPSocket: &v1alpha1.TCPSocketAction{Send: "ROLE\r\n", Expect: "a.*"}}
+		},
 		"grpc-affinity": func(r *provider.Request) {
 			r.Spec.SessionAffinity = v1alpha1.SessionAffinityClientIP
 			r.Spec.HealthCheck = &v1alpha1.Probe{GRPC: &v1alpha1.GRPCAction{Service: "db"}}
@@ -154,7 +157,7 @@ func FuzzTextNeverBecomesSyntax(f *testing.F) {
 		f.Add("a", "/", "X", "v", text)
 	}
 	const name = `[\w.-]+:[0-9]+/[\w.-]*:[0-9a-f]{8}`
-	command := regexp.MustCompile(`^(add server ` + name + `( [\w.:-]+)+|enable health ` + name + `|set server ` + name + ` state ready)$`)
+	command := regexp.MustCompile(`^(add server ` + name + `( [\w.:-]+)+|enable health ` + name + `|set server ` + name + ` (state ready|state drain|health down))$`)
 	line := regexp.MustCompile(`^(listen|   )( ([\w.:/=?&,%!{}-]|\\x[0-9a-f]{2})+)+\n$`)
 	plain := strings.Count(mustBuild(f, nil, healthy(func(r *provider.Request) {
 		r.Spec.HealthCheck = &v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{}}
@@ -171,7 +174,7 @@ func FuzzTextNeverBecomesSyntax(f *testing.F) {
 			return
 		}
 		b := mustBuild(t, nil, request, epoch)
-		for _, got := range serverCommands(b, nil) {
+		for _, got := range slices.Concat(serverSteps(b, nil)...) {
 			if !command.MatchString(got) {
 				t.Errorf("command %q", got)
 			}

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 	"unicode/utf8"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
 const (
@@ -23,8 +25,8 @@ const (
 # be_id be_name srv_id srv_name srv_addr srv_op_state srv_admin_state srv_uweight srv_iweight
 2 id:80 7 a:01 192.0.2.1 0 0 3 1 5 8 2 0 6 0 0 0 - 8080 - 0 0 - - 0`
 	statReply = `# pxname,svname,qcur,qmax,scur,smax,
-id:80,a:01,0,0,2,2,5,2,0,0,,0,,0,0,0,0,UP,1,
-id:80,b:02,0,0,0,9,,9,0,0,,0,,0,0,0,0,no check,1,`
+id:80,a:01,0,0,2,2,5,7,10,20,,0,,1,0,2,3,UP,1,,,,,,,,,,,,,,,,,,L7STS,503,,,,,,,,,,,,,,,,,,,why,
+id:80,b:02,0,0,0,9,,9,0,0,,0,,0,0,0,0,no check,1,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,,`
 	sessionsReply = `0x7f01: proto=tcpv4 src=192.0.2.9:1 fe=id:80 be=id:80 srv=a:01 ts=00
 0x7f02: proto=sockpair ts=00 fe=GLOBAL be=<NONE> srv=<none> ts=00`
 )
@@ -38,11 +40,20 @@ func TestRepliesAreRead(t *testing.T) {
 	if err != nil || len(servers) != 1 {
 		t.Fatalf("servers: %+v, %v", servers, err)
 	}
-	if servers[0].fields = nil; !reflect.DeepEqual(servers[0], liveServer{key: a, address: "192.0.2.1", port: "8080", checkAddress: "-", checkPort: "0", weight: 3, down: true, checking: true}) {
+	if servers[0] != (liveServer{
+		key: a, exists: true, address: "192.0.2.1", port: "8080", checkAddress: "-", checkPort: "0", weight: 3,
+		down: true, ageSeconds: 5, hasCheck: true, checking: true, result: failed, status: 8,
+	}) {
 		t.Errorf("server: %+v", servers[0])
 	}
-	if got, err := parseStats(statReply); err != nil || !slices.Equal(got, []statRow{{a, true, "5", "UP"}, {serverKey{"id:80", "b:02"}, false, "", "no check"}}) {
-		t.Errorf("busy: %v, %v", got, err)
+	if got, err := parseStats(statReply); err != nil || !slices.Equal(got, []statRow{
+		{
+			key: a, open: 2, limit: "5", status: "UP", totals: hostlb.Totals{Connections: 7, Errors: 6, BytesSent: 10, BytesReceived: 20},
+			checkStatus: "L7STS", checkCode: 503, checkDetails: "why",
+		},
+		{key: serverKey{"id:80", "b:02"}, status: "no check", totals: hostlb.Totals{Connections: 9}},
+	}) {
+		t.Errorf("statistics: %+v, %v", got, err)
 	}
 	if got := parseSessions(sessionsReply); !reflect.DeepEqual(got, map[serverKey][]string{a: {"0x7f01"}}) {
 		t.Errorf("sessions: %v", got)

@@ -83,12 +83,14 @@ func (d *driver) writeFiles(changed balancers) error {
 	state := encodeState(all)
 	err := errors.Join(
 		d.dir.writeIncludes(changed),
+		// Before the configuration, so that a new server is never in that alone.
+		d.saveHealth(),
 		d.dir.write(configFile, all.render()),
 		d.dir.write(copyFile, state),
 		atomicfile.Update(d.dir.path(stateFile), state, 0o600))
 	// Skip the tidying after a change to only some balancers, which leaves no unused file and should be quick.
 	if len(changed) == len(all) || len(d.dir.overflowed) > 0 {
-		err = errors.Join(err, d.process.restorePIDFile(), d.dir.write(healthFile, []byte(noHealth)), d.dir.prune(all))
+		err = errors.Join(err, d.process.restorePIDFile(), d.dir.prune(all))
 	}
 	if err == nil && len(d.dir.overflowed) > 0 {
 		return syscall.ENOSPC

@@ -24,10 +24,13 @@ type socket string
 // ask sends one command and returns the reply.
 func (s socket) ask(command string) (string, error) { return s.askWithin(commandTimeout, command) }
 
-func (s socket) askWithin(timeout time.Duration, command string) (string, error) {
-	// A last line of defence, since users' text is already escaped. These characters would start another command, or a payload.
-	if !hostlb.Printable(command) || strings.ContainsAny(command, `;\<`) {
-		return "", fmt.Errorf("%q is not a single command", command)
+// askWithin sends commands in one line, and returns all their replies.
+func (s socket) askWithin(timeout time.Duration, commands ...string) (string, error) {
+	for _, command := range commands {
+		// A last line of defence, since users' text is already escaped. These characters would start another command, or a payload.
+		if !hostlb.Printable(command) || strings.ContainsAny(command, `;\<`) {
+			return "", fmt.Errorf("%q is not a single command", command)
+		}
 	}
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: string(s)})
 	if err != nil {
@@ -37,7 +40,7 @@ func (s socket) askWithin(timeout time.Duration, command string) (string, error)
 	if err := conn.SetDeadline(time.Now().Add(timeout)); err != nil {
 		return "", err
 	}
-	if _, err := io.WriteString(conn, command+"\n"); err != nil {
+	if _, err := io.WriteString(conn, strings.Join(commands, ";")+"\n"); err != nil {
 		return "", err
 	}
 	// The master waits for more commands until it sees the end of them.
@@ -49,12 +52,26 @@ func (s socket) askWithin(timeout time.Duration, command string) (string, error)
 // do sends a command whose success is silent, or is one of the given replies.
 // The protocol has no status apart from the text.
 func (s socket) do(command string, successes ...string) error {
-	reply, err := s.ask(command)
+	return s.doStep(step{command}, successes)
+}
+
+// run sends steps in order, until one fails.
+func (s socket) run(steps []step) error {
+	for _, commands := range steps {
+		if err := s.doStep(commands, stepSuccesses); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s socket) doStep(commands step, successes []string) error {
+	reply, err := s.askWithin(commandTimeout, commands...)
 	if err != nil {
 		return err
 	}
 	if reply != "" && !slices.ContainsFunc(successes, func(success string) bool { return strings.Contains(reply, success) }) {
-		return fmt.Errorf("%w %q: %s", errRefused, command, reply)
+		return fmt.Errorf("%w %q: %s", errRefused, strings.Join(commands, "; "), reply)
 	}
 	return nil
 }

@@ -133,18 +133,18 @@ func (d *driver) load(ctx context.Context, all balancers) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(d.dir.writeConfig(configFile, all), d.dir.write(healthFile, d.process.health(all))); err != nil {
-		return err
-	}
-	if running {
-		klog.FromContext(ctx).V(2).Info("Reloading HAProxy", "balancers", len(all))
-		err = d.process.reload(ctx)
-	} else {
+	err = d.withVerdicts(ctx, all, running, func() error {
+		if err := d.dir.writeConfig(configFile, all); err != nil {
+			return err
+		}
+		if running {
+			klog.FromContext(ctx).V(2).Info("Reloading HAProxy", "balancers", len(all))
+			return d.process.reload(ctx)
+		}
 		klog.FromContext(ctx).Info("Starting HAProxy", "directory", d.dir.root, "balancers", len(all))
-		err = d.process.start(ctx)
-	}
-	// The verdicts would be out of date by the time that anyone else reloads.
-	if err = errors.Join(err, d.dir.write(healthFile, []byte(noHealth))); err != nil {
+		return d.process.start(ctx)
+	})
+	if err != nil {
 		return err
 	}
 	loaded, err := d.process.loaded()
@@ -160,13 +160,16 @@ func (d *driver) settle(loaded bool) error {
 	// Record the worker first, so that a worker that takes over during the commands below counts as drift.
 	d.worker = d.process.soleWorker()
 	all := d.state.All()
-	for _, b := range all {
-		// A file that was just loaded has set everything, except that draining servers are not checked.
-		if !loaded || b.Spec.HealthCheck != nil {
+	// A file that was just loaded has set everything but the checks of draining servers, which readVerdicts sees to.
+	if !loaded {
+		for _, b := range all {
 			if err := d.process.sync(b); err != nil {
 				return err
 			}
 		}
+	}
+	if err := d.readVerdicts(); err != nil {
+		return err
 	}
 	return d.oldWorkers.tidy(all)
 }

@@ -164,8 +164,10 @@ func TestHAProxyCheckOutlastsReloadsAndTheProvider(t *testing.T) {
 	l, request, address := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{Path: "/ready"}})
 	a, b, c := sickly(t, "a", &aSick), sickly(t, "b", &bSick), startBackend(t, "c")
 	l.ensure(t, request, a)
+	awaitReaches(t, address, "a")
 	old := framework.OpenSession(t, address)
 	l.ensure(t, request, a, b, c)
+	awaitReaches(t, address, "a", "b", "c")
 	l.reload(t)
 
 	aSick.Store(true)
@@ -202,24 +204,6 @@ func TestHAProxyMovesACheckWithNoReloadAndKeepsItThroughOne(t *testing.T) {
 	// Another path takes a reload, which carries the verdict over and must not carry the old port with it.
 	checkOn(&third, "/ready?again")
 	awaitChecks(t, l.HAProxy, "a UP L7OK")
-}
-
-// In a rolling restart the next backend leaves as soon as this one is Ready.
-func TestHAProxyUsesARestartedBackendWithoutWaitingForItsCheck(t *testing.T) {
-	t.Parallel()
-	var sick atomic.Bool
-	sick.Store(true)
-	l, request, address := checked(t, v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{Path: "/ready"}, PeriodSeconds: 3600})
-	a := sickly(t, "a", &sick)
-	restarting := a
-	restarting.State = provider.BackendNotReady
-	l.ensure(t, request, restarting)
-	l.reload(t)
-	awaitChecks(t, l.HAProxy, "a DOWN L7STS")
-
-	sick.Store(false)
-	l.ensure(t, request, a)
-	framework.Must(t, reaches(address, "a"))
 }
 
 func TestHAProxyCheckWaitsForTheFinalStatus(t *testing.T) {

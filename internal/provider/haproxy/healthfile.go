@@ -1,0 +1,146 @@
+package haproxy
+
+// A new worker takes every server to be up, unless the health file says otherwise. This file writes that file.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+const (
+	// noHealth is a health file with no verdicts.
+	noHealth = "1\n"
+	// runningChecksTimeout is how long a reload waits for the checks that are under way.
+	runningChecksTimeout = 50 * time.Millisecond
+)
+
+// appendHealth adds a server's line, in the format of "show servers state". HAProxy finds the server by its
+// names. The weights of 0 leave the configuration's in force, and so does the lack of the check's port.
+func appendHealth(out []byte, s slot, up bool, status int) []byte {
+	state := stateStopped
+	if up {
+		state = stateRunning
+	}
+	return fmt.Appendf(out, "0 %s %d %s - %d 0 0 0 0 %d 0 0 %d 0 0 1 - %d -\n",
+		s.key.proxy, s.Number, s.key.name, state, status, checkConfigured|checkEnabled, s.Target.Port())
+}
+
+// saveHealth writes the health file for a reload or start by someone else, by when it may be out of date.
+// So it has only the servers to keep down. One that is absent is up, and goes down at its first failed check.
+func (d *driver) saveHealth() error {
+	out := []byte(noHealth)
+	for _, b := range hostlb.Sorted(d.state.All()) {
+		if !b.runsChecks() {
+			continue
+		}
+		for _, s := range b.slots {
+			if s.State != hostlb.Unlisted && !d.verdicts[b.ID].servers[s.key].admits() {
+				out = appendHealth(out, s, false, statusUnchecked)
+			}
+		}
+	}
+	d.healthUnsaved = false
+	return d.dir.write(healthFile, out)
+}
+
+// handOverVerdicts writes the health file for the worker that is about to load next. It stops the current
+// worker's checks, so that no verdict comes too late for the file. It returns the servers whose checks it stopped.
+func (d *driver) handOverVerdicts(ctx context.Context, next balancers, running bool) (stopped []serverKey, err error) {
+	checked := next.withChecks()
+	var live liveServers
+	if running && len(checked) > 0 {
+		if live, stopped, err = d.process.stopChecks(ctx, checked); err != nil {
+			return stopped, err
+		}
+	}
+	out := []byte(noHealth)
+	for _, b := range checked {
+		d.record(b, live)
+		for _, s := range b.slots {
+			switch v, l := d.verdicts[b.ID].servers[s.key], live.checked(s); {
+			case s.State == hostlb.Unlisted:
+			case v.admits() && l.result == failed && d.isOneFailureFromDown(b.ID, l):
+				// A line would clear its count of failures, and frequent reloads could keep it up for ever.
+			case v.CheckVerdict == v1alpha1.CheckPending, l.result == noResult:
+				out = appendHealth(out, s, v.admits(), statusUnchecked)
+			default:
+				out = appendHealth(out, s, v.admits(), l.status)
+			}
+		}
+	}
+	return stopped, d.dir.write(healthFile, out)
+}
+
+func (d *driver) isOneFailureFromDown(id string, l liveServer) bool {
+	current := d.state.All()[id]
+	return current != nil && l.health == int(current.check.successThreshold)
+}
+
+// stopChecks stops the balancers' checks in the current worker, and returns
+// its servers with their final verdicts, as if those checks were still on.
+func (p *process) stopChecks(ctx context.Context, checked []*balancer) (live liveServers, stopped []serverKey, err error) {
+	if procs, err := p.processes(); err != nil || procs.worker == 0 {
+		return nil, nil, err
+	}
+	if live, err = p.allServers(); err != nil {
+		return nil, nil, err
+	}
+	for _, b := range checked {
+		for _, s := range b.slots {
+			if l := live.checked(s); l.checking {
+				stopped = append(stopped, l.key)
+			}
+		}
+	}
+	if err := p.switchChecks("disable", stopped); err != nil {
+		return nil, stopped, err
+	}
+	deadline := time.Now().Add(runningChecksTimeout)
+	err = wait.PollUntilContextCancel(ctx, loadPoll, true, func(context.Context) (done bool, err error) {
+		live, err = p.allServers()
+		return time.Now().After(deadline) || !slices.ContainsFunc(stopped, func(key serverKey) bool { return live[key].inProgress }), err
+	})
+	for _, key := range stopped {
+		if l, ok := live[key]; ok {
+			l.checking = true
+			live[key] = l
+		}
+	}
+	return live, stopped, err
+}
+
+// switchChecks enables or disables the checks of servers.
+func (p *process) switchChecks(verb string, servers []serverKey) error {
+	// So many of the longest names fit HAProxy's buffer for a line.
+	const perLine = 12
+	var steps []step
+	for some := range slices.Chunk(servers, perLine) {
+		var commands step
+		for _, key := range some {
+			commands = append(commands, fmt.Sprintf("%s health %s", verb, key))
+		}
+		steps = append(steps, commands)
+	}
+	return p.runtime.run(steps)
+}
+
+// withVerdicts calls load, which starts a worker for next, with the health file in place.
+func (d *driver) withVerdicts(ctx context.Context, next balancers, running bool, load func() error) error {
+	stopped, err := d.handOverVerdicts(ctx, next, running)
+	if err == nil {
+		err = load()
+	}
+	if err != nil {
+		// The old worker goes on. If this fails, the repair tries again.
+		_ = d.process.switchChecks("enable", stopped)
+	}
+	return errors.Join(err, d.saveHealth())
+}
