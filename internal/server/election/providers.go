@@ -2,7 +2,7 @@ package election
 
 import (
 	"context"
-	"fmt"
+	"strconv"
 	"strings"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -23,19 +23,17 @@ type rival struct {
 	providers sets.Set[string]
 }
 
-// providersKey is beside a candidate's key and on the same lease. The list cannot go into that
-// key's value, which the first release reads as a number.
-func (e *Elector) providersKey(candidateKey string) string {
-	return e.Prefix + "/providers" + strings.TrimPrefix(candidateKey, e.candidates())
+// providersKey is where the candidate with this lease publishes its providers. As with addressKey,
+// the candidate's own key cannot carry them.
+func (e *Elector) providersKey(lease clientv3.LeaseID) string {
+	return e.Prefix + "/providers/" + strconv.FormatInt(int64(lease), 16)
 }
 
 // publishProviders comes before the campaign, so that a candidate is never seen without its list.
 func (e *Elector) publishProviders(ctx context.Context, lease clientv3.LeaseID) error {
 	ctx, cancel := context.WithTimeout(ctx, validity)
 	defer cancel()
-	// This is how concurrency.Election names a candidate's key.
-	key := e.providersKey(fmt.Sprintf("%s/%x", e.candidates(), lease))
-	_, err := e.Client.Put(ctx, key, strings.Join(e.Providers, " "), clientv3.WithLease(lease))
+	_, err := e.Client.Put(ctx, e.providersKey(lease), strings.Join(e.Providers, " "), clientv3.WithLease(lease))
 	return err
 }
 

@@ -41,16 +41,16 @@ func (e *Elector) readStanding(ctx context.Context, ownKey string) (standing, er
 		return standing{stepDown: errDeposed}, nil
 	}
 	var rivals []rival
-	for key, value := range values {
-		if key == ownKey || !strings.HasPrefix(key, e.candidates()+"/") {
+	for _, kv := range list.Kvs {
+		if key := string(kv.Key); key == ownKey || !strings.HasPrefix(key, e.candidates()+"/") {
 			continue
 		}
-		switch rank, _ := strconv.Atoi(value); {
+		switch rank, _ := strconv.Atoi(string(kv.Value)); {
 		case rank > e.Rank:
 			return standing{stepDown: errOutranked}, nil
 		case rank == e.Rank:
 			var r rival
-			if names, published := values[e.providersKey(key)]; published {
+			if names, published := values[e.providersKey(clientv3.LeaseID(kv.Lease))]; published {
 				r.providers = sets.New(strings.Fields(names)...)
 			}
 			rivals = append(rivals, r)
