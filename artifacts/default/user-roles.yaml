@@ -10,7 +10,7 @@ rules:
   resources: [peerendpoints, lbbindings]
   verbs: [get, list, watch]
 - apiGroups: [peering.peer-apiserver.io]
-  resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status]
+  resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status, lbbindings/backends]
   verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -22,7 +22,7 @@ rules:
   resources: [peerendpoints, lbbindings]
   verbs: [get, list, watch, create, update, patch, delete, deletecollection]
 - apiGroups: [peering.peer-apiserver.io]
-  resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status]
+  resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status, lbbindings/backends]
   verbs: [get]
 ---
 # This covers every peer of a namespace. A certificate from "peer-apiserver issue peer" covers one.

@@ -21,6 +21,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/backends"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/bodylimit"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/coreapi"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/gate"
@@ -102,7 +103,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 
 	// Each line wraps the one before, so a request passes the last line first.
 	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
-		handler = bodylimit.WithBudget(s.replica.Proxy.WrapHandler(handler))
+		handler = bodylimit.WithBudget(s.replica.Proxy.WrapHandler(s.withLeaderRouting(handler)))
 		handler = heartbeat.BuildHandlerChain(handler, config, leases, s.config.API.Traces.ConfigFile != "")
 		// Half, because a request can wait in a fairness queue for a quarter of its timeout before its body is read.
 		handler = bodylimit.WithDeadline(handler, config.RequestTimeout/2)
@@ -136,8 +137,12 @@ func (s *Server) newResources() (map[string]registry.Storage, error) {
 		return resources, err
 	}
 	bindings, err := lbbinding.NewStorage(scheme.Scheme, getter, lbbinding.Options{DefaultProvider: s.providers.Default, IsServer: auth.IsServer})
+	if err != nil {
+		return nil, err
+	}
 	maps.Copy(resources, bindings)
-	return resources, err
+	resources[options.LBBindings+"/"+backends.Subresource] = backends.Storage{Local: &s.backends, Bindings: bindings[options.LBBindings].(registry.Getter)}
+	return resources, nil
 }
 
 // registerMetrics adds to what /metrics serves. It can fail only for a second

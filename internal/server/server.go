@@ -16,6 +16,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/backends"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/leader"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
@@ -38,6 +39,9 @@ type Server struct {
 	clusterName   string
 	providers     *providerconfig.Set
 	generic       *genericapiserver.GenericAPIServer
+
+	// backends is the view of the bindings that this replica has while it leads.
+	backends backends.Local
 
 	// tasks run from when the server listens until it begins to shut down. It
 	// serves until they have returned, so they can still write through loopback.
@@ -75,6 +79,7 @@ func New(ctx context.Context, config *options.Config) (*Server, error) {
 func (s *Server) addTasks(ctx context.Context) error {
 	elector, err := leader.NewElector(ctx, leader.Dependencies{
 		Config: s.config, Client: s.loopback, Store: s.store, Providers: s.providers, ClusterName: s.clusterName, RegisterMetrics: registerMetrics,
+		Backends: &s.backends,
 	})
 	s.tasks = append(s.tasks, s.credentials.KeepFresh, s.replica.Proxy.Run, s.onceReady(
 		// A replica that cannot serve must not register, or take the lead from one that can.

@@ -15,6 +15,7 @@ import (
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/backends"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
@@ -29,6 +30,8 @@ type Dependencies struct {
 	Client    clientset.Interface
 	Store     *storage.Store
 	Providers *providerconfig.Set
+	// Backends is given the binding controller's view for each term.
+	Backends *backends.Local
 	// ClusterName is --cluster-name or its default.
 	ClusterName     string
 	RegisterMetrics func(...metrics.Registerable)

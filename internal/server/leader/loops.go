@@ -58,6 +58,7 @@ func (l *loops) build(ctx context.Context) error {
 			return err
 		}
 		keepsLostPeer = bindings.KeepsLostPeer
+		l.Backends.Lead(ctx, bindings.Backends, l.term.Valid)
 	}
 	return errors.Join(
 		l.add(liveness.New(liveness.Config{
