@@ -5,7 +5,6 @@ package hostlb
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"sync"
 
@@ -44,13 +43,9 @@ var worstLast = []v1alpha1.CheckVerdict{"", v1alpha1.CheckPassing, v1alpha1.Chec
 
 // Observe returns what the data plane sees of a balancer's servers, or provider.ErrNotFound.
 func (e *Engine[B]) Observe(ctx context.Context, id string) ([]Observation, error) {
-	observer, ok := e.driver.(Observer[B])
-	if !ok {
-		return nil, errors.ErrUnsupported
-	}
 	return query(ctx, e, func() ([]Observation, error) {
 		if b, ok := e.state.all[id]; ok {
-			return observer.Observe(b)
+			return e.driver.Observe(b)
 		}
 		return nil, provider.ErrNotFound
 	})
