@@ -25,6 +25,8 @@ coredns) packages=(coredns) ;;
 promtool) packages=(debian-prometheus) ;;
 moto_server) packages=(moto=5.1 flask flask-cors) ;;
 mariadbd | mariadb | mariadb-install-db) : "${version:=10.11}" && packages=("mariadb-server-core=$version" mariadb-client-core) from=debian ;;
+patroni) : "${version:=4.0}" && packages=("patroni=$version" python3-etcd postgresql) from=debian ;;
+redis-server) : "${version:=7.0}" && packages=("redis-server=$version") from=debian ;;
 haproxy) : "${version:=${HAPROXY_VERSION:-}}" && packages=("haproxy=${version:-2.6}") version_flag=-v from=debian ;;
 ip | nft) packages=() ;;
 *) die "unknown program $name" ;;
@@ -38,8 +40,8 @@ if [[ -e $installed/.complete ]]; then
 fi
 
 # moto_server cannot print its version, so one on PATH is not trusted. MariaDB's programs must come from one
-# installation.
-if [[ $name != moto_server && $name != mariadb* ]] && found=$(PATH=$PATH:/usr/sbin:/sbin command -v "$name"); then
+# installation, and Patroni must come with its PostgreSQL.
+if [[ $name != moto_server && $name != mariadb* && $name != patroni ]] && found=$(PATH=$PATH:/usr/sbin:/sbin command -v "$name"); then
   # shellcheck disable=SC2086 # the flag may be two words
   if [[ -z $version || $("$found" $version_flag 2>&1) == *[\ v]"$version".* ]]; then
     echo "$found"
@@ -82,7 +84,8 @@ unpack_debian() {
   loader=$(find "$installed" -name 'ld-linux*.so.*' -type f -print -quit)
   # Patch the programs to use the unpacked libraries. A wrapper script would not work, because HAProxy
   # re-executes itself at a reload.
-  for program in "$installed"/usr/{bin,sbin}/{haproxy,mariadbd,mariadb,my_print_defaults,resolveip}; do
+  for program in "$installed"/usr/{bin,sbin}/{haproxy,mariadbd,mariadb,my_print_defaults,resolveip,redis-server,redis-cli} \
+    "$installed"/usr/lib/postgresql/*/bin/{postgres,initdb,psql,pg_ctl,pg_basebackup,pg_controldata,pg_isready,pg_rewind,pg_waldump}; do
     [[ -f $program ]] || continue
     "$loader" --library-path "$libraries" "$installed/usr/bin/patchelf" --set-interpreter "$loader" --force-rpath --set-rpath "$libraries" "$program"
     ln -s "$program" "$installed/bin/"
@@ -91,6 +94,18 @@ unpack_debian() {
     # shellcheck disable=SC2016 # for the script to expand
     printf '#!/bin/sh\nexec "%s/bin/mariadb-install-db" "$@" --basedir="%s"\n' "$installed/usr" "$installed/usr" >"$installed/bin/mariadb-install-db"
     chmod +x "$installed/bin/mariadb-install-db"
+  fi
+  if [[ $name == patroni ]]; then
+    # patchelf breaks Python, so a script runs it with the loader. Patroni starts Python again by that script's name.
+    cat >"$installed/usr/bin/python" <<END
+#!/bin/sh
+exec "$loader" --library-path "$libraries" --argv0 "\$0" "$installed/usr/bin/python3" "\$@"
+END
+    cat >"$installed/bin/patroni" <<END
+#!/bin/sh
+PATH="$installed/bin:\$PATH" exec "$installed/usr/bin/python" -E -s "$installed/usr/bin/patroni" "\$@"
+END
+    chmod +x "$installed/usr/bin/python" "$installed/bin/patroni"
   fi
 }
 
