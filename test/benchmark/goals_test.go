@@ -24,6 +24,10 @@ var experiments = []experiment{
 	{name: "verdicts", ours: verdictDelay, rows: []row{
 		{name: "verdict-to-status", unit: "ms", goal: under(1000)},
 	}},
+	{name: "switchovers", ours: ourSwitchovers, baseline: staticSwitchovers, once: true, rows: []row{
+		{name: "switchover-haproxy", unit: "ms", goal: onePeriodLonger},
+		{name: "switchover-proxy", unit: "ms", goal: onePeriodLonger},
+	}},
 	{name: "frozen kube-apiserver", ours: frozenKube(exampleBinding), baseline: frozenKube(staticKubeHAProxy), rows: []row{
 		{name: "frozen-failures", unit: "requests", goal: atMost(1.1)},
 	}},
