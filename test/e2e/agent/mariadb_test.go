@@ -4,8 +4,6 @@ package agent
 
 import (
 	"errors"
-	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -14,39 +12,14 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// startMariaDB starts a server that blocks an address after three connections that do not log in.
-func startMariaDB(t *testing.T, host, client *framework.Host) *framework.Process {
-	dir := framework.TempDir(t)
-	common := []string{"--no-defaults", "--datadir=" + dir, "--innodb-log-file-size=4M", "--innodb-buffer-pool-size=16M"}
-	_, err := framework.Run(framework.Command{Path: framework.Tool(t, "mariadb-install-db", ""), Args: append(common, "--skip-test-db", "--force")}, "")
-	framework.Must(t, err)
-	socket := filepath.Join(dir, "socket")
-	// MariaDB only blocks addresses whose reverse lookup works, so give it its own /etc/hosts.
-	hosts := framework.WriteFile(t, "hosts", "127.0.0.1 localhost\n"+host.Address+" db\n"+client.Address+" client\n")
-	db := framework.Start(t, framework.Command{Name: "mariadbd", Path: "unshare", Host: host, Args: slices.Concat(
-		[]string{"--mount", "sh", "-c", `mount --bind "$0" /etc/hosts && exec "$@"`, hosts, framework.Tool(t, "mariadbd", "")},
-		common, []string{"--user=root", "--socket=" + socket, "--max-connect-errors=3"},
-	)})
-	db.Await(t, "MariaDB to start", func() error {
-		return query(t, nil, "CREATE USER IF NOT EXISTS app", "--user=root", "--socket="+socket)
-	})
-	return db
-}
-
-func query(t *testing.T, from *framework.Host, statement string, flags ...string) error {
-	args := append([]string{"--no-defaults", "--execute=" + statement}, flags...)
-	_, err := framework.Run(framework.Command{Path: framework.Tool(t, "mariadb", ""), Host: from, Args: args}, "")
-	return err
-}
-
 func TestDefaultProbeNeverGetsAMachineBlockedByMariaDB(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, framework.ServerOptions{Address: framework.NewAddress(t)})
 	machine, other := framework.NewHost(t), framework.NewHost(t)
-	db := startMariaDB(t, machine, other)
+	db := framework.StartMariaDB(t, machine, other)
 	// A login that succeeded would reset the count of errors, so this gives a wrong password.
 	blocked := func(from *framework.Host) error {
-		err := query(t, from, "SELECT 1", "--user=app", "--password=wrong", "--host="+machine.Address)
+		_, err := framework.QueryMariaDB(t, from, "SELECT 1", "--user=app", "--password=wrong", "--host="+machine.Address)
 		if err != nil && strings.Contains(err.Error(), "ERROR 1045") {
 			return nil
 		}
