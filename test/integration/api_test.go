@@ -149,7 +149,7 @@ func TestTablesShowTheDefaultColumns(t *testing.T) {
 	eventually(t, s.bindingIs("web", "Ready", "True/Ready"))
 	for path, want := range map[string]string{
 		"peerendpoints/a": "Name=a Address=127.0.0.1 Ports=http=1/TCP Ready=True Reason=Ready Version=16.4 ",
-		"lbbindings/web":  "Name=web Provider=fake Address=lb.example.com Backends=1/2 Ready=True ",
+		"lbbindings/web":  "Name=web Provider=fake Address=lb.example.com Backends=1/2 Ready=True Reason=Ready ",
 	} {
 		eventually(t, func() error {
 			data, err := shared.client.Discovery().RESTClient().Get().AbsPath("/apis", v1alpha1.SchemeGroupVersion.String(), "namespaces", s.name, path).

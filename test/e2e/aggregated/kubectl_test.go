@@ -80,7 +80,7 @@ func tourKubectl(t *testing.T, client *framework.Client, namespace string) {
 		t.Errorf("the balancer answered %q, %v", answer, err)
 	}
 
-	wantMatch(t, kubectl("get", "peering"), `(?s)NAME +PROVIDER +ADDRESS +BACKENDS +READY +AGE\n\S+/web +proxy +127.0.0.1 +1/1 +True`)
+	wantMatch(t, kubectl("get", "peering"), `(?s)NAME +PROVIDER +ADDRESS +BACKENDS +READY +AGE +REASON\n\S+/web +proxy +127.0.0.1 +1/1 +True +\S+ +Ready\b`)
 	wantMatch(t, kubectl("get", "pep"), fmt.Sprintf(`NAME +ADDRESS\S* +PORTS +READY +REASON +VERSION +AGE\nweb-1 +127.0.0.1 +\S*%d\S* +True +Ready +1.2 `, backend.Port))
 	wantMatch(t, kubectl("get", "pep", "-o", "wide"), `west`)
 	wantMatch(t, kubectl("describe", "lbb", "web"), `Type: +Programmed`)

@@ -23,12 +23,14 @@ type Column[T runtime.Object] struct {
 	Description string
 	// Wide columns appear only with -o wide.
 	Wide bool
+	// AfterAge shows the column without -o wide, but after the age, so that it moves no other column.
+	AfterAge bool
 	// Cell returns the text for one object, or "" for None.
 	Cell func(T) string
 }
 
 // Convertor is a rest.TableConvertor. It puts the name before its columns, and
-// the age between the ordinary and the wide ones.
+// the age between the ordinary ones and those that are Wide or AfterAge.
 type Convertor[T runtime.Object] []Column[T]
 
 // ConvertToTable renders one T, or a list of them.
@@ -57,6 +59,8 @@ func (c Convertor[T]) definitions() []metav1.TableColumnDefinition {
 		definition := metav1.TableColumnDefinition{Name: column.Name, Type: "string", Description: column.Description}
 		if column.Wide {
 			definition.Priority = 1
+		}
+		if column.Wide || column.AfterAge {
 			rest = append(rest, definition)
 		} else {
 			narrow = append(narrow, definition)
@@ -73,7 +77,7 @@ func (c Convertor[T]) row(obj runtime.Object, _ metav1.Object, name, age string)
 	narrow, rest := []any{name}, []any{age}
 	for _, column := range c {
 		cell := cmp.Or(column.Cell(typed), None)
-		if column.Wide {
+		if column.Wide || column.AfterAge {
 			rest = append(rest, cell)
 		} else {
 			narrow = append(narrow, cell)
