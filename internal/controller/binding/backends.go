@@ -41,7 +41,7 @@ func (c *Controller) Backends(ctx context.Context, namespace, name string) (*v1a
 		return nil, err
 	}
 	connected := sync.OnceValues(func() ([]string, error) { return e.queue.caller.Connected(ctx, e.ref) })
-	if errors.Is(reportErr, errors.ErrUnsupported) && in.Applied != nil {
+	if in.Applied != nil && (errors.Is(reportErr, errors.ErrUnsupported) || reportErr == nil && in.Verdicts == nil) {
 		// Without an answer the view only lacks the backends that are no longer selected.
 		in.Connected, _ = connected()
 	}

@@ -38,7 +38,7 @@ func (c *Controller) publish(ctx context.Context, e *entry, o *outcome) {
 		c.conflicted.Delete(e)
 	}
 	switch {
-	case e.outcome != nil && e.outcome.applied == o.applied:
+	case e.outcome != nil && (e.outcome.applied == o.applied || o.deleting):
 		c.show(e, o.with(e.outcome.verdicts))
 	case o.applied == nil || !e.needsVerdicts(o):
 		c.show(e, o)

@@ -5,7 +5,6 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"reflect"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -13,11 +12,9 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/tools/record"
 	"k8s.io/component-base/metrics"
 	"k8s.io/klog/v2"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
@@ -48,15 +45,18 @@ func TestSimulation(t *testing.T) {
 func simulate(t *testing.T, seed uint64) {
 	random, w := rand.New(rand.NewPCG(seed, 0)), newWorld(t, seed)
 	p := &providerconfig.Provider{Provider: w, CallTimeout: simulatedCallTimeout, StartsEmpty: seed%2 == 0}
+	w.allFail = seed%4 == 3
 	_, stop := lead(w, p)
 	defer func() { stop() }()
 	for range 150 {
-		switch n := random.IntN(30); {
+		switch n := random.IntN(36); {
 		case n == 0:
 			stop()
 			_, stop = lead(w, p)
 		case n < 12:
 			w.locked(func() { editBinding(w, random) })
+		case n >= 30:
+			w.setFailsOn(string(rune('a'+random.IntN(6))), []string{"", "1", "12"}[random.IntN(3)])
 		default:
 			w.locked(func() { editPeer(w, random) })
 		}
@@ -71,7 +71,7 @@ func simulate(t *testing.T, seed uint64) {
 		checkConverged(w)
 		checkNoBalancerLeaked(w)
 		// Events that change nothing must cost nothing, and so must resyncs and a change of leader.
-		w.changes = nil
+		w.changes, w.events = nil, nil
 		for _, peer := range w.peers {
 			store(w, peersResource, w.peers, peer.DeepCopy())
 		}
@@ -83,9 +83,10 @@ func simulate(t *testing.T, seed uint64) {
 	stop()
 	c, stop := lead(w, p)
 	time.Sleep(simulatedResync)
+	checkViewsAgreeWithStatus(w, c)
 	w.locked(func() {
-		if len(w.changes) > 0 {
-			t.Errorf("nothing changed, and yet: %q", w.changes)
+		if len(w.changes)+len(w.events) > 0 {
+			t.Errorf("nothing changed, and yet: %q, %q", w.changes, w.events)
 		}
 		for _, binding := range w.bindings {
 			store(w, bindingsResource, w.bindings, deleted(binding.DeepCopy()))
@@ -109,7 +110,7 @@ func lead(w *world, p *providerconfig.Provider) (_ *Controller, stop func()) {
 	factory := informers.NewSharedInformerFactory(w.client, 0)
 	c, err := New(Config{
 		Client: w.client, Peers: factory.Peering().V1alpha1().PeerEndpoints(), Bindings: factory.Peering().V1alpha1().LBBindings(),
-		Providers: map[string]*providerconfig.Provider{"fake": p}, ResyncPeriod: simulatedResync, Events: &record.FakeRecorder{},
+		Providers: map[string]*providerconfig.Provider{"fake": p}, ResyncPeriod: simulatedResync, Events: eventLog{w: w},
 		Metrics: NewMetrics(metrics.NewKubeRegistry().MustRegister, nil), Leading: func() bool { return ctx.Err() == nil },
 	})
 	if err != nil {
@@ -137,12 +138,15 @@ func deleted[T object](o T) T {
 }
 
 func editBinding(w *world, random *rand.Rand) {
-	name, n, value := fmt.Sprint("web", random.IntN(4)), random.IntN(6), random.IntN(2)
+	name, n, value := fmt.Sprint("web", random.IntN(4)), random.IntN(8), random.IntN(2)
 	binding := w.bindings[name].DeepCopy()
 	switch {
 	case binding == nil:
 		binding = newBinding(name)
 		binding.UID = types.UID(fmt.Sprint(w.version))
+		if binding.Spec.OnLivenessLoss = v1alpha1.LivenessLossRemoveBackends; value == 0 || w.allFail {
+			trustCheck(&binding.Spec)
+		}
 	case deleting(binding):
 		return
 	case n == 0:
@@ -153,6 +157,12 @@ func editBinding(w *world, random *rand.Rand) {
 		binding.Spec.Algorithm = []v1alpha1.Algorithm{"", "Refused"}[value]
 	case n == 3:
 		binding.Spec.DeletionPolicy = []v1alpha1.DeletionPolicy{"", v1alpha1.DeletionPolicyRetain}[value]
+	case n == 4:
+		trustCheck(&binding.Spec)
+	case n == 5:
+		if binding.Spec.OnLivenessLoss = v1alpha1.LivenessLossRemoveBackends; value == 0 && !w.allFail {
+			binding.Spec.HealthCheck = nil
+		}
 	default:
 		binding.Spec.Ports[0].Port++
 	}
@@ -160,75 +170,43 @@ func editBinding(w *world, random *rand.Rand) {
 	store(w, bindingsResource, w.bindings, binding)
 }
 
+// newPeer returns a Ready peer, whose name is one letter.
+func newPeer(name, app string) *v1alpha1.PeerEndpoint {
+	peer := &v1alpha1.PeerEndpoint{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: name, Labels: map[string]string{"app": app}}}
+	peer.Spec.Addresses, peer.Status.Lease = []string{fmt.Sprint("192.0.2.", name[0])}, &v1alpha1.LeaseRecord{}
+	return become(peer, v1alpha1.ReasonReady)
+}
+
+func become(peer *v1alpha1.PeerEndpoint, reason string) *v1alpha1.PeerEndpoint {
+	peer.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason, LastTransitionTime: metav1.Now()}}
+	if reason == v1alpha1.ReasonReady {
+		peer.Status.Conditions[0].Status = metav1.ConditionTrue
+	}
+	return peer
+}
+
 func editPeer(w *world, random *rand.Rand) {
-	i, n, app := random.IntN(6), random.IntN(7), fmt.Sprint(random.IntN(2))
+	i, n, app := random.IntN(6), random.IntN(8), fmt.Sprint(random.IntN(2))
 	name := string(rune('a' + i))
 	peer := w.peers[name].DeepCopy()
-	become := func(status metav1.ConditionStatus, reason string) {
-		peer.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionReady, Status: status, Reason: reason, LastTransitionTime: metav1.Now()}}
-	}
 	switch {
 	case peer == nil:
-		peer = &v1alpha1.PeerEndpoint{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: name, Labels: map[string]string{"app": app}}}
-		peer.Spec.Addresses = []string{fmt.Sprint("192.0.2.", i)}
-		become(metav1.ConditionTrue, v1alpha1.ReasonReady)
+		peer = newPeer(name, app)
 	case n == 0:
 		deleted(peer)
 	case n < 3:
-		become(metav1.ConditionTrue, v1alpha1.ReasonReady)
+		become(peer, v1alpha1.ReasonReady)
 	case meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionDrained) != nil:
 		return
 	case n == 3:
 		peer.Labels["app"] = app
 	case n == 4:
-		become(metav1.ConditionFalse, v1alpha1.ReasonNotReady)
+		become(peer, v1alpha1.ReasonNotReady)
+	case n == 5:
+		become(peer, v1alpha1.ReasonLeaseExpired)
 	default:
-		become(metav1.ConditionFalse, v1alpha1.ReasonDraining)
+		become(peer, v1alpha1.ReasonDraining)
 		meta.SetStatusCondition(&peer.Status.Conditions, metav1.Condition{Type: v1alpha1.ConditionDrained, Status: metav1.ConditionFalse, Reason: v1alpha1.ReasonDraining})
 	}
 	store(w, peersResource, w.peers, peer)
-}
-
-func checkConverged(w *world) {
-	// An adopted balancer has backends that the controller cannot drain, so only then may a drain be unfinished.
-	anyAdopted := false
-	for name, binding := range w.bindings {
-		status, refused := &binding.Status, binding.Spec.Algorithm != ""
-		adopted := !degradedSince(binding, v1alpha1.ReasonAdopted).IsZero()
-		anyAdopted = anyAdopted || adopted
-		if deleting(binding) || status.ObservedGeneration != binding.Generation || meta.IsStatusConditionTrue(status.Conditions, v1alpha1.ConditionProgrammed) == refused ||
-			!refused && !reflect.DeepEqual(status.AppliedSpec, &binding.Spec) {
-			w.t.Errorf("not converged: the binding is %+v", binding)
-		}
-		if status.AppliedSpec == nil {
-			continue
-		}
-		balancer, exists := w.balancers[name]
-		want := w.readyPeers(status.AppliedSpec)
-		if !exists || int32(balancer.Spec.Listeners[0].Port) != status.AppliedSpec.Ports[0].Port || int(status.Backends.Ready) != len(want) ||
-			adopted && want != "" || !adopted && readyNames(balancer.Backends) != want {
-			w.t.Errorf("not converged: %s should send to %q, but its balancer is %+v and its status %+v", name, want, balancer, status)
-		}
-	}
-	for name, peer := range w.peers {
-		if meta.IsStatusConditionFalse(peer.Status.Conditions, v1alpha1.ConditionDrained) && !anyAdopted {
-			w.t.Errorf("not converged: %s is still draining: %+v", name, peer.Status.Conditions)
-		}
-	}
-}
-
-func checkNoBalancerLeaked(w *world) {
-	for name := range w.balancers {
-		if w.bindings[name] == nil && !w.retained[name] {
-			w.t.Errorf("leaked the balancer %s", name)
-		}
-	}
-}
-
-func checkNoStateLeaked(t *testing.T, c *Controller) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if len(c.entries)+len(c.inNamespace)+len(c.draining)+len(c.conflicted) > 0 || !reflect.DeepEqual(c.catalog, membership.NewCatalog[*entry]()) {
-		t.Errorf("leaked state: entries %v, by namespace %v, drains %v, conflicts %v, catalog %+v", c.entries, c.inNamespace, c.draining, c.conflicted, c.catalog)
-	}
 }

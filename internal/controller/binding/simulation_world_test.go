@@ -52,6 +52,10 @@ type world struct {
 	retained, calling map[string]bool
 	// changes lists the controller's writes, and its calls other than resyncs.
 	changes []string
+
+	checks
+	// beforeEnsure, if set, runs first in each Ensure, and may fail it.
+	beforeEnsure func() error
 }
 
 func newWorld(t *testing.T, seed uint64) *world {
@@ -59,6 +63,7 @@ func newWorld(t *testing.T, seed uint64) *world {
 		t: t, client: fake.NewSimpleClientset(), seed: seed, faulty: true,
 		bindings: map[string]*v1alpha1.LBBinding{}, peers: map[string]*v1alpha1.PeerEndpoint{},
 		balancers: map[string]provider.Request{}, retained: map[string]bool{}, calling: map[string]bool{},
+		checks: checks{failsOn: map[string]string{}},
 	}
 	w.client.PrependReactor("update", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
 		written := action.(clienttesting.UpdateAction).GetObject().DeepCopyObject().(object)
@@ -123,6 +128,7 @@ func (w *world) update(resource schema.GroupVersionResource, subresource string,
 	switch o := written.(type) {
 	case *v1alpha1.LBBinding:
 		store(w, resource, w.bindings, o)
+		w.checkNeverGreen(o)
 		if w.bindings[name] == nil {
 			w.retained[name] = o.Spec.DeletionPolicy == v1alpha1.DeletionPolicyRetain
 		}
@@ -206,6 +212,12 @@ func (w *world) Get(_ context.Context, balancer provider.Balancer) (provider.Sta
 }
 
 func (w *world) Ensure(_ context.Context, request provider.Request) (provider.Status, error) {
+	var before func() error
+	if w.locked(func() { before = w.beforeEnsure }); before != nil {
+		if err := before(); err != nil {
+			return provider.Status{}, err
+		}
+	}
 	return provider.Status{}, w.call(request.Name, func() error {
 		if w.oneIn(15, "conflict", request.Name) {
 			return provider.Conflict("the port is taken")
@@ -230,10 +242,12 @@ func (w *world) Delete(_ context.Context, balancer provider.Balancer) error {
 	})
 }
 
-// readyPeers returns the names of the Ready peers that a spec selects.
-func (w *world) readyPeers(spec *v1alpha1.LBBindingSpec) (names string) {
+// readyPeers returns the names of the Ready peers that a spec selects, and with lost also of the lost ones.
+func (w *world) readyPeers(spec *v1alpha1.LBBindingSpec, lost bool) (names string) {
 	for _, name := range slices.Sorted(maps.Keys(w.peers)) {
-		if peer := w.peers[name]; selects(spec, peer) && meta.IsStatusConditionTrue(peer.Status.Conditions, v1alpha1.ConditionReady) {
+		peer := w.peers[name]
+		if reason := meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionReady).Reason; selects(spec, peer) &&
+			(reason == v1alpha1.ReasonReady || lost && reason == v1alpha1.ReasonLeaseExpired) {
 			names += name
 		}
 	}

@@ -68,7 +68,11 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 		status.AppliedSpec = applied.Source
 		status.LoadBalancerID = clip(cmp.Or(applied.Status.Name, o.id), bounds.LoadBalancerID)
 		status.Ingress = applied.Status.Ingress[:min(len(applied.Status.Ingress), bounds.Ingress)]
-		status.Backends, status.Skipped = applied.Counts(), firstSkipped(applied.Skipped())
+		status.Skipped = firstSkipped(applied.Skipped())
+		// No verdicts are asked for during deletion, and failing backends must not count as ready for that.
+		if o.verdicts == nil && !o.deleting {
+			status.Backends = applied.Counts()
+		}
 
 		reason, message := o.degraded()
 		// A new reason needs a new transition time, which the next leader reads as its start.

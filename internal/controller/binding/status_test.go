@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/verdict"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
@@ -46,6 +47,12 @@ func TestConditionsFollowFromTheOutcome(t *testing.T) {
 		"Accepted !Programmed:Deleting !Ready:Deleting":           func(o *outcome) { o.deleting = true },
 		"Degraded:LivenessLost Accepted Programmed Ready":         func(o *outcome) { o.applied.Kept, o.applied.Status.Degraded = 1, "lb2" },
 		"Degraded:ProviderDegraded Accepted Programmed Ready":     func(o *outcome) { o.applied.Status.Degraded = "lb2" },
+		"Degraded:ChecksUnknown Accepted Programmed Ready":        func(o *outcome) { o.applied.Trusted, o.applied.Status.Degraded = 1, "lb2" },
+		"Degraded:HostsDisagree Accepted Programmed Ready": func(o *outcome) {
+			o.applied.Trusted, o.verdicts = 1, &verdict.Summary{Counts: v1alpha1.BackendCounts{Ready: 1}, Disagreement: "on a"}
+		},
+		"Accepted Programmed !Ready:ChecksFailing": func(o *outcome) { o.verdicts = &verdict.Summary{FirstFailing: "a"} },
+		"Accepted Programmed !Ready:ChecksPending": func(o *outcome) { o.verdicts = &verdict.Summary{FirstFailing: "a", FirstPending: "b"} },
 		"!Accepted:Conflict Stalled:Conflict !Programmed:Conflict !Ready:Conflict": func(o *outcome) {
 			o.refusal = asRefusal(provider.Conflict("taken"))
 		},
@@ -93,6 +100,9 @@ func TestEventsMarkTransitionsOnly(t *testing.T) {
 		{func(o *outcome) { o.failure = errors.New("two") }, "Warning/ProviderError "},
 		{func(o *outcome) { o.applied.Kept = 1 }, "Normal/Ready Warning/LivenessLost "},
 		{func(*outcome) {}, "Normal/Recovered "},
+		{func(o *outcome) { o.verdicts = &verdict.Summary{FirstPending: "a"} }, "Normal/ChecksPending "},
+		{func(o *outcome) { o.verdicts = &verdict.Summary{FirstFailing: "a"} }, "Warning/ChecksFailing "},
+		{func(o *outcome) { o.verdicts = &verdict.Summary{FirstFailing: "a", FirstPending: "b"} }, ""},
 	} {
 		o, got := healthy(), ""
 		step.change(o)

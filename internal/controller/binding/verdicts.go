@@ -26,10 +26,10 @@ const (
 // needsVerdicts tells whether the status for an outcome depends on the provider's reports. It needs Controller.mu.
 func (e *entry) needsVerdicts(o *outcome) bool {
 	switch {
-	case o == nil || !e.queue.caller.ReportsBackends():
+	case o == nil || o.deleting || !e.queue.caller.ReportsBackends():
 		return false
 	case o.applied == nil:
-		return e.appliedSpec != nil && e.appliedSpec.HealthCheck != nil && !o.deleting
+		return e.appliedSpec != nil && e.appliedSpec.HealthCheck != nil
 	}
 	return o.applied.Spec.HealthCheck != nil && !o.applied.Adopted
 }
@@ -72,7 +72,7 @@ func (c *Controller) syncVerdicts(ctx context.Context, q *providerQueue, key cac
 	report.Sent = e.sent
 	gone := e.binding == nil || deleting(e.binding)
 	c.mu.Unlock()
-	if gone && errors.Is(report.Err, provider.ErrNotFound) {
+	if gone {
 		return nil
 	}
 

@@ -37,6 +37,12 @@ func (s scripted) Connected(ctx context.Context, _ provider.Ref) ([]string, erro
 	return nil, s(ctx)
 }
 
+func (s scripted) ReportBackends(ctx context.Context, _ provider.Ref) ([]provider.HostReport, error) {
+	return nil, s(ctx)
+}
+
+func (s scripted) WatchBackends(ctx context.Context, _ func(provider.Ref)) { _ = s(ctx) }
+
 // onOneHost keeps its balancers in the place lb1.
 type onOneHost struct{ scripted }
 
@@ -60,6 +66,8 @@ func call(ctx context.Context, c *Caller, verb Verb, id string) (err error) {
 		_, err = c.List(ctx)
 	case Connected:
 		_, err = c.Connected(ctx, ref)
+	case Report:
+		_, err = c.ReportBackends(ctx, ref)
 	default:
 		_, err = c.Do(ctx, Call{Verb: verb, Request: provider.Request{Balancer: provider.Balancer{Ref: ref}}, Source: &v1alpha1.LBBindingSpec{}})
 	}
@@ -67,7 +75,7 @@ func call(ctx context.Context, c *Caller, verb Verb, id string) (err error) {
 }
 
 func TestEveryCallHasADeadlineAndSurvivesAPanic(t *testing.T) {
-	for _, verb := range []Verb{Check, Get, Ensure, Delete, List, Connected} {
+	for _, verb := range []Verb{Check, Get, Ensure, Delete, List, Connected, Report} {
 		synctest.Test(t, func(t *testing.T) {
 			never := make(chan error)
 			defer close(never)
@@ -90,10 +98,12 @@ func TestEveryCallHasADeadlineAndSurvivesAPanic(t *testing.T) {
 }
 
 func TestAWatcherThatPanicsOnlyStopsWatching(t *testing.T) {
-	watched := false
-	callerOf(scripted(func(context.Context) error { watched = true; panic("nil map") })).Watch(t.Context(), nil)
-	if !watched {
-		t.Error("Watch was not called")
+	watches := 0
+	c := callerOf(scripted(func(context.Context) error { watches++; panic("nil map") }))
+	c.Watch(t.Context(), nil)
+	c.WatchBackends(t.Context(), nil)
+	if watches != 2 {
+		t.Errorf("%d of Watch and WatchBackends were called", watches)
 	}
 }
 
