@@ -36,6 +36,10 @@ func appendHealth(out []byte, s slot, up bool, status int) []byte {
 // saveHealth writes the health file for a reload or start by someone else, by when it may be out of date.
 // So it has only the servers to keep down. One that is absent is up, and goes down at its first failed check.
 func (d *driver) saveHealth() error {
+	if d.rebuilding {
+		// The configuration on disk still has balancers that the state lacks.
+		return nil
+	}
 	out := []byte(noHealth)
 	for _, b := range hostlb.Sorted(d.state.All()) {
 		if !b.runsChecks() {

@@ -6,12 +6,9 @@ package haproxy
 
 import (
 	"context"
-	"fmt"
-	"io"
+	"math/rand/v2"
 	"net/http"
-	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -20,86 +17,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
-
-// never is a period in which no test sees a second check.
-const never = 3600
-
-// member is a backend that fails checks of /ready while it is sick, and counts what it is asked.
-type member struct {
-	provider.Backend
-	sick             atomic.Bool
-	checks, requests atomic.Int32
-}
-
-func startMember(t testing.TB, name string, sick bool) *member {
-	m := &member{}
-	m.sick.Store(sick)
-	m.Backend = serveBackend(t, name, framework.Loopback, httpServer(func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == "/ready" {
-			if m.sick.Load() {
-				w.WriteHeader(http.StatusServiceUnavailable)
-			}
-			m.checks.Add(1)
-		} else {
-			m.requests.Add(1)
-		}
-		_, _ = io.WriteString(w, name)
-	}).Serve)
-	return m
-}
-
-func (m *member) in(state provider.BackendState) provider.Backend {
-	b := m.Backend
-	b.State = state
-	return b
-}
-
-func (m *member) expectNoRequests(t testing.TB, after string) {
-	t.Helper()
-	if got := m.requests.Swap(0); got > 0 {
-		t.Errorf("%s got %d requests after %s", m.Name, got, after)
-	}
-}
-
-func readyCheck(periodSeconds int32) v1alpha1.Probe {
-	return v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{Path: "/ready"}, PeriodSeconds: periodSeconds}
-}
-
-// awaitVerdicts waits for a report such as "a Passing 1", which ends in the number of connections if there are any.
-func (l *local) awaitVerdicts(t testing.TB, request provider.Request, want ...string) (reports []provider.BackendReport) {
-	t.Helper()
-	framework.Within(t, 30*time.Second, "the verdicts", func() error {
-		hosts, err := l.ReportBackends(t.Context(), request.Ref)
-		if err != nil {
-			return err
-		}
-		var got []string
-		reports = hosts[0].Backends
-		for _, b := range reports {
-			if got = append(got, fmt.Sprint(b.Name, " ", b.Check)); b.Connections > 0 {
-				got[len(got)-1] += fmt.Sprint(" ", b.Connections)
-			}
-		}
-		if !slices.Equal(got, want) {
-			return fmt.Errorf("got %q, want %q", got, want)
-		}
-		return nil
-	})
-	return reports
-}
-
-// reloadByHand reloads as an operator would, without the provider.
-func (l *local) reloadByHand(t testing.TB) {
-	t.Helper()
-	before := l.Workers(t)[0]
-	framework.Must(t, syscall.Kill(l.Master(), syscall.SIGUSR2))
-	framework.Eventually(t, "the reload", func() error {
-		if workers := l.Workers(t); len(workers) == 0 || workers[0] == before {
-			return fmt.Errorf("the workers are %v", workers)
-		}
-		return nil
-	})
-}
 
 func TestHAProxyKeepsAFailingBackendOut(t *testing.T) {
 	t.Parallel()
@@ -142,16 +59,6 @@ func TestHAProxyKeepsAFailingBackendOut(t *testing.T) {
 		before := primary.checks.Load()
 		framework.Must(t, l.Signal(syscall.SIGKILL))
 		primary.awaitChecks(t, before+1)
-	})
-}
-
-func (m *member) awaitChecks(t testing.TB, count int32) {
-	t.Helper()
-	framework.Eventually(t, "checks of "+m.Name, func() error {
-		if got := m.checks.Load(); got < count {
-			return fmt.Errorf("it has had %d of %d", got, count)
-		}
-		return nil
 	})
 }
 
@@ -283,4 +190,34 @@ func TestHAProxyReloadsNeverUndoAVerdict(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestHAProxyFollowsChecksThroughAnySequenceOfChanges(t *testing.T) {
+	t.Parallel()
+	l, request, address := checked(t, readyCheck(1))
+	steady, good, bad := startMember(t, "steady", false), startMember(t, "good", false), startMember(t, "bad", true)
+	l.ensure(t, request, steady.Backend)
+	awaitReaches(t, address, "steady")
+	load := framework.StartHTTPLoad(t, 200, "http://"+address)
+
+	random := rand.New(rand.NewPCG(1, 2))
+	states := []provider.BackendState{provider.BackendReady, provider.BackendReady, provider.BackendNotReady, provider.BackendDraining}
+	for i := range 150 {
+		backends := []provider.Backend{steady.Backend}
+		for _, m := range []*member{good, bad} {
+			if n := random.IntN(len(states) + 1); n < len(states) {
+				backends = append(backends, m.in(states[n]))
+			}
+		}
+		if i%25 == 0 {
+			request.Spec.IdleTimeoutSeconds = new(int32(never + i))
+		}
+		l.ensure(t, request, backends...)
+		// Changes fall before, during and after first checks.
+		time.Sleep(time.Duration(random.IntN(60)) * time.Millisecond)
+	}
+	l.ensure(t, request, steady.Backend, good.Backend, bad.Backend)
+	awaitChecks(t, l.HAProxy, "bad DOWN L7STS", "good UP L7OK", "steady UP L7OK")
+	load.StopClean(t)
+	bad.expectNoRequests(t, "the changes")
 }
