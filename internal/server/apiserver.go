@@ -118,7 +118,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 		return err
 	}
 	if s.config.Standalone {
-		if err := coreapi.Install(s.generic, config.DiscoveryAddresses); err != nil {
+		if err := coreapi.Install(s.generic, config, s.eventStore); err != nil {
 			return err
 		}
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/backends"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/coreapi"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/leader"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
@@ -38,6 +39,7 @@ type Server struct {
 	replica       *replicas.Replica
 	clusterName   string
 	providers     *providerconfig.Set
+	eventStore    *coreapi.EventStore
 	generic       *genericapiserver.GenericAPIServer
 
 	// backends is the view of the bindings that this replica has while it leads.
@@ -64,6 +66,7 @@ func New(ctx context.Context, config *options.Config) (*Server, error) {
 		s.checkStoredLevel,
 		s.claimClusterName,
 		s.openProviders,
+		s.openEventStore,
 		s.buildAPIServer,
 		s.addTasks,
 	} {
@@ -79,7 +82,7 @@ func New(ctx context.Context, config *options.Config) (*Server, error) {
 func (s *Server) addTasks(ctx context.Context) error {
 	elector, err := leader.NewElector(ctx, leader.Dependencies{
 		Config: s.config, Client: s.loopback, Store: s.store, Providers: s.providers, ClusterName: s.clusterName, RegisterMetrics: registerMetrics,
-		Backends: &s.backends,
+		Backends: &s.backends, EventStore: s.eventStore,
 	})
 	s.tasks = append(s.tasks, s.credentials.KeepFresh, s.replica.Proxy.Run, s.onceReady(
 		// A replica that cannot serve must not register, or take the lead from one that can.

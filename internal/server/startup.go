@@ -12,6 +12,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/coreapi"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
 )
@@ -107,6 +108,17 @@ func (s *Server) openProviders(context.Context) (err error) {
 	s.onClose(s.providers.Close)
 	maps.Copy(s.providers.ByName, s.config.ExtraProviders)
 	return nil
+}
+
+// openEventStore does nothing in a host cluster, which stores the Events.
+func (s *Server) openEventStore(context.Context) (err error) {
+	if !s.config.Standalone {
+		return nil
+	}
+	if s.eventStore, err = coreapi.OpenEventStore(s.genericConfig.RESTOptionsGetter); err == nil {
+		s.onClose(s.eventStore.Close)
+	}
+	return err
 }
 
 // retryAtStartup repeats a call to etcd or the host cluster until it succeeds or startupTimeout passes. After a

@@ -56,6 +56,15 @@ func TestRenewalsWriteNothing(t *testing.T) {
 		must(t, err)
 		return response.Header.Revision
 	}
+	// Events are stored a moment after the status that they tell of.
+	eventually(t, func() error {
+		was := revision()
+		time.Sleep(time.Second)
+		if is := revision(); is != was {
+			return fmt.Errorf("the revision went from %d to %d", was, is)
+		}
+		return nil
+	})
 	before, calls := revision(), len(s.server.cloud.callsFor(s.key("web")))
 	var clients sync.WaitGroup
 	for range 4 {

@@ -6,7 +6,6 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -80,7 +79,6 @@ func (c *Controller) expireIfLapsed(ctx context.Context, key cache.ObjectName, p
 		return err
 	}
 	c.config.Metrics.expiries.Inc()
-	klog.FromContext(ctx).V(1).Info("A lease expired", "peer", key, "holder", peer.Status.Lease.Holder)
 	return nil
 }
 

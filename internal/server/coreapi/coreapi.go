@@ -1,9 +1,9 @@
-// Package coreapi serves as much of the core API group as kubectl needs from a standalone server.
+// Package coreapi serves as much of the core API group as kubectl needs from a standalone server:
+// discovery, namespaces and Events.
 package coreapi
 
 import (
 	"net/http"
-	"strings"
 
 	apidiscoveryv2 "k8s.io/api/apidiscovery/v2"
 	corev1 "k8s.io/api/core/v1"
@@ -13,21 +13,25 @@ import (
 	"k8s.io/apiserver/pkg/endpoints/discovery"
 	"k8s.io/apiserver/pkg/endpoints/discovery/aggregated"
 	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
+	"k8s.io/apiserver/pkg/endpoints/request"
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
 )
 
-const namespacesPath = "/api/v1/namespaces"
-
-// coreResources is what a standalone server serves under /api/v1. Clients treat an empty list as failed discovery.
+// coreResources is what a standalone server serves under /api/v1.
 var coreResources = []metav1.APIResource{
+	{Name: "events", SingularName: "event", ShortNames: []string{"ev"}, Namespaced: true, Version: "v1", Kind: "Event", Verbs: []string{"get", "list", "watch"}},
 	{Name: "namespaces", SingularName: "namespace", ShortNames: []string{"ns"}, Version: "v1", Kind: "Namespace", Verbs: []string{"get"}},
 }
 
 // Install adds /api to a server. kubectl prints several objects as a v1 List,
 // and can read one back only if discovery has v1.
-func Install(server *genericapiserver.GenericAPIServer, addresses discovery.Addresses) error {
+func Install(server *genericapiserver.GenericAPIServer, config *genericapiserver.Config, events *EventStore) error {
+	eventHandler, err := newEventHandler(events, config)
+	if err != nil {
+		return err
+	}
 	resources, err := endpoints.ConvertGroupVersionIntoToDiscovery(coreResources)
 	if err != nil {
 		return err
@@ -36,25 +40,30 @@ func Install(server *genericapiserver.GenericAPIServer, addresses discovery.Addr
 	groups.AddGroupVersion(corev1.GroupName, apidiscoveryv2.APIVersionDiscovery{
 		Version: "v1", Resources: resources, Freshness: apidiscoveryv2.DiscoveryFreshnessCurrent,
 	})
-	versions := discovery.NewLegacyRootAPIHandler(addresses, scheme.Codecs, "/api")
+	versions := discovery.NewLegacyRootAPIHandler(config.DiscoveryAddresses, scheme.Codecs, "/api")
 	lister := discovery.APIResourceListerFunc(func() []metav1.APIResource { return coreResources })
 
 	mux := server.Handler.NonGoRestfulMux
 	mux.Handle("/api", aggregated.WrapAggregatedDiscoveryToHandler(versions, groups, nil))
 	mux.Handle("/api/v1", discovery.NewAPIVersionHandler(scheme.Codecs, corev1.SchemeGroupVersion, lister))
-	mux.UnlistedHandleFunc(namespacesPath, serveNamespace)
-	mux.UnlistedHandlePrefix(namespacesPath+"/", http.HandlerFunc(serveNamespace))
+	mux.UnlistedHandlePrefix("/api/v1/", http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		switch info, _ := request.RequestInfoFrom(req.Context()); {
+		case info.Resource == eventsResource.Resource:
+			eventHandler.ServeHTTP(w, req)
+		case info.Resource == "namespaces" && info.Subresource == "":
+			serveNamespace(w, req, info.Name)
+		default:
+			http.NotFound(w, req)
+		}
+	}))
 	return nil
 }
 
 // serveNamespace says that every namespace exists, which is true of a standalone
 // server. After a 404 outside "default", kubectl gets the namespace, and would
 // otherwise report that the namespace is missing and not the object.
-func serveNamespace(w http.ResponseWriter, req *http.Request) {
-	name := strings.Trim(strings.TrimPrefix(req.URL.Path, namespacesPath), "/")
+func serveNamespace(w http.ResponseWriter, req *http.Request, name string) {
 	switch {
-	case strings.Contains(name, "/"):
-		http.NotFound(w, req)
 	case req.Method != http.MethodGet || name == "":
 		err := apierrors.NewMethodNotSupported(corev1.Resource("namespaces"), req.Method)
 		err.ErrStatus.Message = "a standalone server has every namespace already, and cannot list, create, change or delete them"

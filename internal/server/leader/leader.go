@@ -16,6 +16,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/backends"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/coreapi"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
@@ -32,6 +33,8 @@ type Dependencies struct {
 	Providers *providerconfig.Set
 	// Backends is given the binding controller's view for each term.
 	Backends *backends.Local
+	// EventStore is nil unless standalone.
+	EventStore *coreapi.EventStore
 	// ClusterName is --cluster-name or its default.
 	ClusterName     string
 	RegisterMetrics func(...metrics.Registerable)

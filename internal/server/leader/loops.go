@@ -8,10 +8,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	hostinformers "k8s.io/client-go/informers"
-	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
-	"k8s.io/client-go/tools/record"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/events"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/instance"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/liveness"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/service"
@@ -19,7 +18,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/kubeapiserver"
 	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
-	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
 )
@@ -36,6 +34,7 @@ type loops struct {
 	informers informers.SharedInformerFactory
 	// hostInformers is nil when standalone.
 	hostInformers hostinformers.SharedInformerFactory
+	events        *events.Recorder
 	all           []loop
 }
 
@@ -51,9 +50,12 @@ func (l *loops) build(ctx context.Context) error {
 	if l.Config.HostCluster != nil {
 		l.hostInformers = hostinformers.NewSharedInformerFactoryWithOptions(l.Config.HostCluster.Client, 0, hostinformers.WithTransform(trim))
 	}
+	if err := l.addEvents(ctx); err != nil {
+		return err
+	}
 	keepsLostPeer := func(*v1alpha1.PeerEndpoint) bool { return false }
 	if l.Config.ServesBindings() {
-		bindings, err := binding.New(l.bindingConfig(ctx))
+		bindings, err := binding.New(l.bindingConfig())
 		if err := l.add(bindings, err); err != nil {
 			return err
 		}
@@ -69,10 +71,9 @@ func (l *loops) build(ctx context.Context) error {
 	)
 }
 
-func (l *loops) bindingConfig(ctx context.Context) binding.Config {
-	events := record.NewBroadcaster(record.WithContext(ctx))
+func (l *loops) bindingConfig() binding.Config {
 	config := binding.Config{
-		Events:       events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "peer-apiserver"}),
+		Events:       l.events,
 		Client:       l.Client,
 		Peers:        l.informers.Peering().V1alpha1().PeerEndpoints(),
 		Bindings:     l.informers.Peering().V1alpha1().LBBindings(),
@@ -88,7 +89,6 @@ func (l *loops) bindingConfig(ctx context.Context) binding.Config {
 	core := l.Config.HostCluster.Client.CoreV1()
 	// Terminating falls back on this cache when the host cluster does not answer.
 	namespaces := l.hostInformers.Core().V1().Namespaces().Lister()
-	events.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: core.Events(metav1.NamespaceAll)})
 	config.HostCluster = &binding.HostCluster{
 		Nodes: l.hostInformers.Core().V1().Nodes(),
 		Terminating: func(ctx context.Context, name string) bool {
