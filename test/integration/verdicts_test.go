@@ -5,10 +5,12 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -118,4 +120,25 @@ func TestATrustedCheckThatIsNotReportedDegradesTheBinding(t *testing.T) {
 	killAgent()
 	eventually(t, s.bindingIs("db", "Degraded", "True/ChecksUnknown"))
 	must(t, s.sendsTo("db", "a,b")())
+}
+
+func TestTheViewOfAProviderWithoutReportsSaysWhatADrainWaitsFor(t *testing.T) {
+	t.Parallel()
+	s := shared.newNamespace(t)
+	s.addPeer("a")
+	s.addPeer("b")
+	s.addBinding("web")
+	eventually(t, s.sendsTo("web", "a,b"))
+	s.patchPeer("a", `{"spec":{"drain":true}}`)
+	eventually(t, func() error {
+		view, err := s.bindings().GetBackends(t.Context(), "web", metav1.GetOptions{})
+		if err != nil {
+			return err
+		}
+		if a, b := view.Backends[0], view.Backends[1]; a.Ready || a.Reason != v1alpha1.ReasonDraining || !strings.Contains(a.DrainWaitsFor, "does not report connections") ||
+			!b.Ready || b.DrainWaitsFor != "" || b.Connections != nil {
+			return fmt.Errorf("the view is %+v", view.Backends)
+		}
+		return nil
+	})
 }

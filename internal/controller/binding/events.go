@@ -31,7 +31,8 @@ func (c *Controller) recordEvents(ctx context.Context, binding *v1alpha1.LBBindi
 			c.config.Events.Event(binding, e.kind, e.reason, message)
 		} else {
 			// The stored events of a Service's binding go on the Service, from the service controller.
-			klog.FromContext(ctx).Info("Event", "object", klog.KObj(binding), "kind", "LBBinding", "type", e.kind, "reason", e.reason, "message", message)
+			// This line has the form of those that Config.Events logs.
+			klog.FromContext(ctx).Info("Event occurred", "object", klog.KObj(binding), "kind", "LBBinding", "type", e.kind, "reason", e.reason, "message", message)
 		}
 	}
 }
