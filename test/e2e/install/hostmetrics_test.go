@@ -69,7 +69,7 @@ func TestInstallMetricsOfABalancerHostAndOfCertificates(t *testing.T) {
 	wantLeft(3*day, hostMetrics+"certificate_expiry_timestamp_seconds", `provider="remote"`)
 	ofServer, err := server.Direct.Raw(t.Context(), "/metrics")
 	framework.Must(t, err)
-	checkServed(t, ofServer, func(name string) bool { return strings.HasPrefix(name, "peer_") })
+	checkServed(t, ofServer, func(name string) bool { return strings.HasPrefix(name, hostMetrics) })
 	checkDocumented(t, ofHost+ofServer)
 
 	// Only our own: some metrics of the Kubernetes libraries break the conventions.

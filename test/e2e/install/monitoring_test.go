@@ -77,10 +77,10 @@ func checkServed(t *testing.T, served string, expected func(name string) bool) {
 	text := fmt.Sprint(regexp.MustCompile(`expr: .*`).FindAllString(read(t, monitoring+"alerts.yaml"), -1), dashboardQueries(t))
 	checked := 0
 	for _, name := range names.FindAllString(text, -1) {
-		if name[0] == '$' || name[len(name)-1] == '(' || !expected(name) {
+		if name[0] == '$' || name[len(name)-1] == '(' {
 			continue
 		}
-		if checked++; !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(served) {
+		if checked++; expected(name) && !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(served) {
 			t.Errorf("%s is not served", name)
 		}
 	}

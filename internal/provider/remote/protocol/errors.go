@@ -88,8 +88,6 @@ func ErrorFor(err error) *Error {
 		e.Code, e.RetryAfterSeconds = CodeRetry, int32(retry.After/time.Second)
 	} else if errors.Is(err, provider.ErrNotFound) {
 		e.Code = CodeNotFound
-	} else if errors.Is(err, errors.ErrUnsupported) {
-		e.Code = CodeUnimplemented
 	}
 	return e
 }
