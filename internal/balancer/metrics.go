@@ -15,6 +15,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/sync/singleflight"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
@@ -58,9 +59,10 @@ func serveMonitoring(ctx context.Context, listener net.Listener, plane hostlb.Pr
 	)
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, r *http.Request) {
-		// One balancer's answer shows that the data plane works.
-		if err := observeEach(r.Context(), plane, func(provider.Ref, []hostlb.Observation) bool { return false }); err != nil {
+	var healthChecks singleflight.Group
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+		// Ask about every balancer: a driver answers for a parked one without its data plane.
+		if _, err, _ := healthChecks.Do("", func() (any, error) { return observeAll(ctx, plane) }); err != nil {
 			http.Error(w, "the data plane does not answer: "+err.Error(), http.StatusServiceUnavailable)
 			return
 		}
@@ -76,22 +78,28 @@ func serveMonitoring(ctx context.Context, listener net.Listener, plane hostlb.Pr
 	}
 }
 
-// observeEach visits what the data plane sees of each balancer, for as long as visit returns true.
-// The engine takes the balancers one at a time, so changes do not wait for a whole scrape.
-func observeEach(ctx context.Context, plane hostlb.Provider, visit func(provider.Ref, []hostlb.Observation) bool) error {
+// seriesLabels are the values of backendDesc's labels.
+type seriesLabels [5]string
+
+// observeAll returns what the data plane sees of every server, or what it had told before it failed.
+// The engine takes the balancers one at a time, so changes do not wait for all of them.
+func observeAll(ctx context.Context, plane hostlb.Provider) (map[seriesLabels]hostlb.Observation, error) {
 	ctx, cancel := context.WithTimeout(ctx, observeTimeout)
 	defer cancel()
+	all := map[seriesLabels]hostlb.Observation{}
 	refs, err := plane.List(ctx)
 	for _, ref := range refs {
 		servers, err := plane.Observe(ctx, ref.ID)
-		if errors.Is(err, provider.ErrNotFound) {
-			continue
+		if err != nil && !errors.Is(err, provider.ErrNotFound) {
+			return all, err
 		}
-		if err != nil || !visit(ref, servers) {
-			return err
+		for _, s := range servers {
+			// Balancers of two installations can have the same labels, and a repeated series would fail the scrape.
+			labels := seriesLabels{ref.Namespace, ref.Name, strconv.Itoa(int(s.Listener)), s.Backend, s.Target.String()}
+			all[labels] = addObservations(all[labels], s)
 		}
 	}
-	return err
+	return all, err
 }
 
 // backendCollector asks the data plane at each scrape, so no series outlives its binding or backend.
@@ -104,21 +112,13 @@ func (backendCollector) Describe(descs chan<- *prometheus.Desc) {
 }
 
 func (c backendCollector) Collect(metrics chan<- prometheus.Metric) {
-	// Balancers of two installations can have the same namespace and name, and a repeated series would fail the scrape.
-	merged := map[[5]string]hostlb.Observation{}
-	err := observeEach(context.Background(), c.plane, func(ref provider.Ref, servers []hostlb.Observation) bool {
-		for _, s := range servers {
-			labels := [5]string{ref.Namespace, ref.Name, strconv.Itoa(int(s.Listener)), s.Backend, s.Target.String()}
-			merged[labels] = addObservations(merged[labels], s)
-		}
-		return true
-	})
+	servers, err := observeAll(context.Background(), c.plane)
 	up := 1.0
 	if err != nil {
 		up = 0
 	}
 	metrics <- prometheus.MustNewConstMetric(dataPlaneUp, prometheus.GaugeValue, up)
-	for labels, s := range merged {
+	for labels, s := range servers {
 		metrics <- prometheus.MustNewConstMetric(openConnections, prometheus.GaugeValue, float64(s.Open), labels[:]...)
 		metrics <- prometheus.MustNewConstMetric(totalConnections, prometheus.CounterValue, float64(s.Connections), labels[:]...)
 		metrics <- prometheus.MustNewConstMetric(connectionErrors, prometheus.CounterValue, float64(s.Errors), labels[:]...)

@@ -80,6 +80,7 @@ func TestMetricsFollowABackendAndGoWithIt(t *testing.T) {
 }
 
 // twinPlane has two balancers whose series are the same, and one that has just been deleted.
+// With err, the first still answers, as a parked one would.
 type twinPlane struct {
 	hostlb.Provider
 	err error
@@ -93,7 +94,10 @@ func (p twinPlane) Observe(_ context.Context, id string) ([]hostlb.Observation, 
 	if id == "gone" {
 		return nil, provider.ErrNotFound
 	}
-	return []hostlb.Observation{{Check: v1alpha1.CheckPassing, Open: 2}}, p.err
+	if id == "second" && p.err != nil {
+		return nil, p.err
+	}
+	return []hostlb.Observation{{Check: v1alpha1.CheckPassing, Open: 2}}, nil
 }
 
 func TestAScrapeSurvivesTwinsAndADataPlaneThatIsDown(t *testing.T) {
@@ -111,7 +115,7 @@ func TestAScrapeSurvivesTwinsAndADataPlaneThatIsDown(t *testing.T) {
 	awaitMetrics(t, start(twinPlane{}), "\npeer_balancer_data_plane_up 0\n", `backend_open_connections{.*} 4`)
 
 	down := start(twinPlane{err: errors.New("injected")})
-	awaitMetrics(t, down, "peer_balancer_backend_", `data_plane_up 0`, `certificate_expiry_timestamp_seconds .*`)
+	awaitMetrics(t, down, "peer_balancer_data_plane_up 1", `data_plane_up 0`, `backend_open_connections{.*} 2`, `certificate_expiry_timestamp_seconds .*`)
 	if got := fetch(down, "/healthz"); got != "503\nthe data plane does not answer: injected\n" {
 		t.Errorf("/healthz gave %q", got)
 	}

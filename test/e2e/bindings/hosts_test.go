@@ -45,7 +45,7 @@ func TestAProxyHostAtItsConnectionLimitDegradesTheBinding(t *testing.T) {
 		degraded := meta.FindStatusCondition(binding.Status.Conditions, v1alpha1.ConditionDegraded)
 		if degraded == nil || degraded.Status != metav1.ConditionTrue ||
 			!strings.Contains(degraded.Message, balancer.URL()+": the proxy is turning clients away at its limit of 16 connections") {
-			return fmt.Errorf("Degraded is %+v", degraded)
+			return fmt.Errorf("the condition is %+v", degraded)
 		}
 		return nil
 	})

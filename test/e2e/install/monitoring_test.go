@@ -80,7 +80,7 @@ func checkServed(t *testing.T, served string, expected func(name string) bool) {
 		if name[0] == '$' || name[len(name)-1] == '(' {
 			continue
 		}
-		if checked++; expected(name) && !regexp.MustCompile(`(?m)^` + name + `[ {]`).MatchString(served) {
+		if checked++; expected(name) && !regexp.MustCompile(`(?m)^`+name+`[ {]`).MatchString(served) {
 			t.Errorf("%s is not served", name)
 		}
 	}
