@@ -48,10 +48,9 @@ type driver struct {
 	// unsaved is true if the last save failed.
 	unsaved bool
 
-	// verdicts has those of each balancer that runs checks, by ID. They are next read at verdictsAt.
-	verdicts           map[string]verdicts
-	verdictsAt         time.Time
-	verdictsUnreadable bool
+	// verdicts has those of each balancer that runs checks, by ID. Each load and adoption brings its IDs up to date.
+	verdicts map[string]verdicts
+	reading  lastReading
 	// healthUnsaved is true if a verdict has changed since the health file was written.
 	healthUnsaved bool
 

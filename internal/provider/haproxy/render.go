@@ -53,6 +53,15 @@ const (
 	minSpreadMillis, maxSpreadMillis = 50, 1000
 )
 
+// Each result of a check that differs from the last is logged to a ring in HAProxy's memory, so that
+// an unchanged ring tells that no verdict has changed. Traffic is logged below that level. These lines are
+// not in the fingerprint either: the verdicts of a worker that lacks them are just read more often.
+const (
+	checkLog     = "checks"
+	checkLogRing = "\nring " + checkLog + "\n    format iso\n    maxlen 200\n"
+	logChecks    = "    log ring@" + checkLog + " local0 notice\n    option log-health-checks\n"
+)
+
 // render returns the whole configuration.
 func (all balancers) render() []byte {
 	out := fmt.Appendf(nil, preamble+keepOldWorkers, fingerprint(all))
@@ -62,6 +71,7 @@ func (all balancers) render() []byte {
 			servers += len(b.Servers)
 		}
 		out = fmt.Appendf(out, spreadChecks, min(max(servers, minSpreadMillis), maxSpreadMillis))
+		out = append(out, checkLogRing...)
 	}
 	for _, b := range hostlb.Sorted(all) {
 		out = fmt.Appendf(out, "\n# Binding %s/%s\n", escapeName(b.Namespace), escapeName(b.Name))
@@ -102,6 +112,9 @@ func (b *balancer) render() (string, string, error) {
 		}
 		for _, line := range settings {
 			_, _ = fmt.Fprintf(both, "    %s\n", line)
+		}
+		if b.Spec.HealthCheck != nil {
+			sections.WriteString(logChecks)
 		}
 		static.WriteString(b.serverOptions())
 		for i := range b.Servers {

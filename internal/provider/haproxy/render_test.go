@@ -179,7 +179,7 @@ func FuzzTextNeverBecomesSyntax(f *testing.F) {
 				t.Errorf("command %q", got)
 			}
 		}
-		constants := strings.NewReplacer(peerHost, "host", expectGoodAnswer[0], "expect", expectGoodAnswer[1], "expect")
+		constants := strings.NewReplacer(logChecks, "", peerHost, "host", expectGoodAnswer[0], "expect", expectGoodAnswer[1], "expect")
 		for got := range strings.Lines(constants.Replace(b.sections)) {
 			if !line.MatchString(got) {
 				t.Errorf("line %q", got)
