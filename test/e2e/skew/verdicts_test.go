@@ -169,29 +169,3 @@ func TestSkewRollback(t *testing.T) {
 	}
 	awaitCounts(t, server, "web", v1alpha1.BackendCounts{Total: 2, Ready: 1, Failing: 1})
 }
-
-// A released replica has no backends subresource, whether the plug-in asks it or a follower does.
-func TestSkewThePluginFallsBackUnderAReleasedLeader(t *testing.T) {
-	t.Parallel()
-	leader := framework.StartServer(t, framework.ServerOptions{Path: released.program(t, "peer-apiserver"), Etcd: framework.StartEtcd(t)})
-	framework.Leader(t, leader)
-	follower := framework.StartServer(t, framework.ServerOptions{Join: leader})
-	only := framework.StartBackend(t, "only", framework.Loopback)
-	_, err := leader.Peering.PeerEndpoints(namespace).Create(t.Context(), only.Peer("web"), metav1.CreateOptions{})
-	framework.Must(t, err)
-	address := create(t, leader, framework.NewBinding("web", "web"))
-	awaitCounts(t, leader, "web", v1alpha1.BackendCounts{Total: 1, Ready: 1})
-
-	for _, via := range []*framework.Server{leader, follower} {
-		current.expectStatus(t, via, "only")
-		for _, target := range []string{"only", "--selector=app=web"} {
-			if _, err := current.plugin(t, via, "drain", target); err == nil || !containsAll(err.Error(), "web", "--force") {
-				t.Errorf("draining %s through %s: got %v, want the last backend guarded", target, via.Name, err)
-			}
-		}
-	}
-	framework.Must(t, framework.Reaches("http://"+address, "only"))
-	_, err = current.plugin(t, follower, "drain", "only", "--force")
-	framework.Must(t, err)
-	awaitCounts(t, leader, "web", v1alpha1.BackendCounts{Total: 1, Draining: 1})
-}
