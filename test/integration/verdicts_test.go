@@ -75,6 +75,8 @@ func TestStatusFollowsTheBalancersCheck(t *testing.T) {
 	must(t, s.bindingIs("db", "Ready", "True/Ready")())
 	must(t, s.bindingIs("db", "Degraded", "")())
 	must(t, answeredBy(port, "a")())
+	eventually(t, s.eventsAre("involvedObject.name=db,reason=BackendPassing", "BackendPassing"))
+	eventually(t, s.eventsAre("involvedObject.name=db,reason=BackendFailing", "BackendFailing,BackendFailing,BackendFailing"))
 }
 
 func TestATrustedCheckOutlastsTheAgents(t *testing.T) {
