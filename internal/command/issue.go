@@ -1,15 +1,9 @@
 package command
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
 	"net/netip"
-	"net/url"
-	"os"
-	"path/filepath"
 	"strings"
 	"time"
 
@@ -19,7 +13,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 	"github.com/peer-apiserver/peer-apiserver/internal/cli"
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
@@ -27,24 +20,18 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// issuer has the flags that the issue commands share.
-type issuer struct {
-	dataDir, output, server, serverCA string
-	lifetime                          time.Duration
-}
-
 func newIssue() *cobra.Command {
 	i := &issuer{}
 	command := &cobra.Command{
 		Use:   "issue",
-		Short: "Issue credentials for an admin, a peer or a balancer host",
+		Short: "Issue credentials for an admin, a viewer, a peer or a balancer host",
 		Long:  "Issue credentials from the certificate authorities in a data directory. The server may be running or not.",
 		Args:  cobra.NoArgs,
 		RunE:  func(command *cobra.Command, _ []string) error { return command.Help() },
 	}
 	addDataDir(command.PersistentFlags(), &i.dataDir)
 	command.PersistentFlags().DurationVar(&i.lifetime, "lifetime", 365*24*time.Hour, "How long the certificate is good for. It cannot be revoked sooner.")
-	command.AddCommand(i.admin(), i.peer(), i.balancer())
+	command.AddCommand(i.admin(), i.viewer(), i.peer(), i.balancer())
 	return command
 }
 
@@ -61,8 +48,8 @@ func (i *issuer) admin() *cobra.Command {
 		Short: "Write a kubeconfig that may do anything on a standalone server",
 		Args:  cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
-			if access, err := datadir.ReadAccess(i.dataDir); err == nil && !access.Standalone {
-				return errors.New("this server extends a host cluster, whose RBAC decides who is an admin: use the host cluster's credentials")
+			if err := i.requireStandalone("an admin"); err != nil {
+				return err
 			}
 			return i.writeKubeconfig(command.OutOrStdout(), pki.Admin, pki.Subject{Name: args[0], Client: true}, "")
 		},
@@ -148,69 +135,11 @@ func (i *issuer) balancer() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if err := os.MkdirAll(i.output, 0o700); err != nil {
-				return err
-			}
-			return errors.Join(
-				atomicfile.Write(filepath.Join(i.output, "tls.key"), pair.Key, 0o600),
-				atomicfile.Write(filepath.Join(i.output, "tls.crt"), pair.Cert, 0o644),
-				atomicfile.Write(filepath.Join(i.output, "ca.crt"), replicas, 0o644))
+			return i.writeFiles(pair, replicas)
 		},
 	}
 	command.Flags().StringSliceVar(&hosts, "address", nil, "IPs and DNS names under which the server reaches the balancer host. Unset means NAME.")
 	command.Flags().StringVarP(&i.output, "output", "o", "", "Directory to write the files to.")
 	_ = command.MarkFlagRequired("output")
 	return command
-}
-
-func (i *issuer) issue(role pki.Role, subject pki.Subject) (pki.KeyPair, error) {
-	if i.lifetime <= 0 {
-		return pki.KeyPair{}, fmt.Errorf("--lifetime is %v, and must be positive", i.lifetime)
-	}
-	if err := checkDirectory("--data-dir", i.dataDir); err != nil {
-		return pki.KeyPair{}, err
-	}
-	ca, err := pki.Load(datadir.PKI(i.dataDir), role)
-	if errors.Is(err, fs.ErrNotExist) {
-		err = fmt.Errorf("%s has no certificate authorities: give the --data-dir of a server that has been started", i.dataDir)
-	}
-	if err != nil {
-		return pki.KeyPair{}, err
-	}
-	if err := ca.CheckDates(time.Now()); err != nil {
-		return pki.KeyPair{}, fmt.Errorf("%w; if this machine's clock is right, restart the server, which renews its own CAs", err)
-	}
-	return ca.Issue(subject, i.lifetime)
-}
-
-func (i *issuer) writeKubeconfig(stdout io.Writer, role pki.Role, subject pki.Subject, namespace string) error {
-	pair, err := i.issue(role, subject)
-	if err != nil {
-		return err
-	}
-	access, err := datadir.ReadAccess(i.dataDir)
-	if errors.Is(err, fs.ErrNotExist) {
-		// No server has run here: the directory has only CAs, copied from a server or its Secret.
-		access.CA, err = pki.CertificatesIn(pki.CertPath(datadir.PKI(i.dataDir), pki.Serving))
-	}
-	if err != nil {
-		return err
-	}
-	if i.serverCA != "" {
-		if access.CA, err = pki.CertificatesIn(i.serverCA); err != nil {
-			return fmt.Errorf("--certificate-authority: %w", err)
-		}
-	}
-	address := cmp.Or(i.server, access.URL)
-	if parsed, err := url.Parse(address); err != nil || parsed.Scheme != "https" || parsed.Hostname() == "" {
-		return fmt.Errorf("--server is %q, and must be a URL such as https://192.0.2.1:8443", address)
-	}
-	kubeconfig, err := pki.Kubeconfig(address, access.CA, pair, namespace)
-	if err != nil {
-		return err
-	}
-	return writeOutput(cmp.Or(i.output, "-"), stdout, func(out io.Writer) error {
-		_, err := out.Write(kubeconfig)
-		return err
-	})
 }

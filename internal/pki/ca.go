@@ -50,21 +50,28 @@ func NewCA(role Role, now time.Time) (*CA, error) {
 	if err != nil {
 		return nil, err
 	}
-	name := pkix.Name{CommonName: "peer-apiserver " + string(role) + " CA"}
-	return selfSign(&x509.Certificate{Subject: name, NotBefore: now, NotAfter: now}, key, now)
+	return selfSign(&x509.Certificate{Subject: role.caName(), NotBefore: now, NotAfter: now}, key, now)
 }
 
-// selfSign makes a CA certificate with the name and key ID of identity. It copies their
-// raw bytes, since verifiers compare those, and a name that is encoded again may differ.
-// The validity is never narrower than identity's, so a replica with a wrong clock cannot
-// make a shared CA invalid for the others.
+func (r Role) caName() pkix.Name { return pkix.Name{CommonName: "peer-apiserver " + string(r) + " CA"} }
+
+// selfSign makes a CA certificate that is valid around now. The validity is never narrower than
+// identity's, so a replica with a wrong clock cannot make a shared CA invalid for the others.
 func selfSign(identity *x509.Certificate, key crypto.Signer, now time.Time) (*CA, error) {
+	return signCA(identity, key,
+		slices.MinFunc([]time.Time{identity.NotBefore, now.Add(-caBackdate)}, time.Time.Compare),
+		slices.MaxFunc([]time.Time{identity.NotAfter, now.Add(caLifetime)}, time.Time.Compare))
+}
+
+// signCA makes a CA certificate with the name and key ID of identity. It copies their
+// raw bytes, since verifiers compare those, and a name that is encoded again may differ.
+func signCA(identity *x509.Certificate, key crypto.Signer, notBefore, notAfter time.Time) (*CA, error) {
 	template := &x509.Certificate{
 		Subject:               identity.Subject,
 		RawSubject:            identity.RawSubject,
 		SubjectKeyId:          identity.SubjectKeyId,
-		NotBefore:             slices.MinFunc([]time.Time{identity.NotBefore, now.Add(-caBackdate)}, time.Time.Compare),
-		NotAfter:              slices.MaxFunc([]time.Time{identity.NotAfter, now.Add(caLifetime)}, time.Time.Compare),
+		NotBefore:             notBefore,
+		NotAfter:              notAfter,
 		KeyUsage:              x509.KeyUsageCertSign,
 		IsCA:                  true,
 		BasicConstraintsValid: true,

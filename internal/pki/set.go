@@ -22,19 +22,28 @@ const (
 	PeerRole Role = "peer"
 	Replica  Role = "replica"
 	Balancer Role = "balancer"
+	Viewer   Role = "viewer"
 )
 
+// roles are those whose CAs are stored. The others are in derivedFrom.
 var roles = []Role{Serving, Admin, PeerRole, Replica, Balancer}
 
 func (r Role) certFile() string { return string(r) + "-ca.crt" }
 func (r Role) keyFile() string  { return string(r) + "-ca.key" }
 
-// Set has a CA for every role.
+// Set has a CA for every role whose CA is stored.
 type Set map[Role]*CA
 
-// Load reads one CA from dir.
+// Load reads one CA from dir. It computes a derived CA, unless an operator has put files for that role there.
 func Load(dir string, role Role) (*CA, error) {
 	cert, err := readPEM(CertPath(dir, role))
+	if parentRole, derived := derivedFrom[role]; derived && errors.Is(err, fs.ErrNotExist) {
+		parent, err := Load(dir, parentRole)
+		if err != nil {
+			return nil, err
+		}
+		return parent.derive(role)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -26,6 +26,8 @@ import (
 // Config is what the chain trusts and asks.
 type Config struct {
 	CAs pki.Set
+	// ViewerCA is needed only when standalone.
+	ViewerCA *pki.CA
 	// Replicas vouches for the users of requests that another replica has rerouted.
 	Replicas *peerproxy.Proxy
 	// HostCluster is the client for SubjectAccessReviews. It is nil when standalone.
@@ -42,18 +44,18 @@ func Configure(server *genericapiserver.Config, config Config) error {
 
 	// 1. Authentication. The first that recognises the caller wins.
 	self, peer := loopback(server.LoopbackClientConfig.BearerToken), peers(config.CAs[pki.PeerRole])
-	clientCAs := []pki.Role{pki.PeerRole}
+	clientCAs := map[pki.Role]*pki.CA{pki.PeerRole: config.CAs[pki.PeerRole]}
 	if standalone {
 		// A bad certificate is an error. Only a caller with none of ours is anonymous.
-		authn.Authenticator = union.NewFailOnError(union.New(self, peer, admins(config.CAs[pki.Admin])), anonymous.NewAuthenticator(nil))
-		clientCAs = append(clientCAs, pki.Admin)
+		authn.Authenticator = union.NewFailOnError(union.New(self, peer, admins(config.CAs[pki.Admin]), viewers(config.ViewerCA)), anonymous.NewAuthenticator(nil))
+		clientCAs[pki.Admin], clientCAs[pki.Viewer] = config.CAs[pki.Admin], config.ViewerCA
 	} else {
 		// The host cluster's front proxy, then its client certificates, its tokens, and anonymous.
 		authn.Authenticator = union.New(self, peer, hostUsers(limitTokenReviews(authn.Authenticator), authn.RequestHeaderConfig, clock.RealClock{}))
 	}
 	// Clients offer a certificate only if the handshake names its issuer.
-	for _, role := range clientCAs {
-		ca, err := dynamiccertificates.NewStaticCAContent(string(role)+"-ca", config.CAs[role].Cert)
+	for role, issuer := range clientCAs {
+		ca, err := dynamiccertificates.NewStaticCAContent(string(role)+"-ca", issuer.Cert)
 		if err != nil {
 			return err
 		}
@@ -64,7 +66,7 @@ func Configure(server *genericapiserver.Config, config Config) error {
 
 	// 2. Authorization: the server itself, the open paths, peers, and then all others.
 	// Only the last step asks the host cluster, so peers keep their leases while it is down.
-	openPaths, others := options.AlwaysAllowPaths, authorizer.AuthorizerFunc(onlyAdmins)
+	openPaths, others := options.AlwaysAllowPaths, authorizer.AuthorizerFunc(adminsAndViewers)
 	if standalone {
 		openPaths = append([]string{"/healthz/*", "/livez/*", "/readyz/*"}, openPaths...)
 	} else {

@@ -17,10 +17,11 @@ import (
 )
 
 const (
-	// adminGroup marks admins by group, not by Go type, so that it survives rerouting to another
-	// replica. Only a standalone server honours it, and there no other authenticator can grant it.
-	adminGroup = "peer-apiserver:admins"
-	peerGroup  = "peer-apiserver:peers"
+	// Admins and viewers are marked by group, not by Go type, so that it survives rerouting to another
+	// replica. Only a standalone server honours these groups, and there no other authenticator can grant them.
+	adminGroup  = "peer-apiserver:admins"
+	viewerGroup = "peer-apiserver:viewers"
+	peerGroup   = "peer-apiserver:peers"
 )
 
 type serverUser struct{ user.DefaultInfo }
@@ -53,6 +54,13 @@ func loopback(token string) authenticator.Request {
 func admins(ca *pki.CA) authenticator.Request {
 	return issuedBy(ca, func(cert *x509.Certificate) (user.Info, error) {
 		return &user.DefaultInfo{Name: "peer-apiserver:admin:" + cert.Subject.CommonName, Groups: []string{adminGroup, user.AllAuthenticated}}, nil
+	})
+}
+
+// viewers recognises certificates from the viewer CA.
+func viewers(ca *pki.CA) authenticator.Request {
+	return issuedBy(ca, func(cert *x509.Certificate) (user.Info, error) {
+		return &user.DefaultInfo{Name: "peer-apiserver:viewer:" + cert.Subject.CommonName, Groups: []string{viewerGroup, user.AllAuthenticated}}, nil
 	})
 }
 

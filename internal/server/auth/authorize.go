@@ -11,9 +11,12 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
-// onlyAdmins allows admins everything, and everyone else nothing.
-func onlyAdmins(_ context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
-	return verdict(inGroup(a.GetUser(), adminGroup), "a standalone server admits only admin and peer certificates")
+// adminsAndViewers allows admins everything, viewers to read, and everyone else nothing.
+func adminsAndViewers(_ context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
+	if inGroup(a.GetUser(), viewerGroup) {
+		return verdict(viewerMay(a), "a viewer's certificate is good only to read peers, bindings, Events and /metrics")
+	}
+	return verdict(inGroup(a.GetUser(), adminGroup), "a standalone server admits only admin, viewer and peer certificates")
 }
 
 // askHostCluster authorizes with SubjectAccessReviews, except for users in the privileged groups.
@@ -53,11 +56,16 @@ func verdict(allowed bool, whyNot string) (authorizer.Decision, string, error) {
 	return authorizer.DecisionDeny, whyNot, nil
 }
 
+// readsDiscovery is for requests that are not for a resource.
+func readsDiscovery(a authorizer.Attributes) bool {
+	root, _, _ := strings.Cut(strings.TrimPrefix(a.GetPath(), "/"), "/")
+	return a.GetVerb() == "get" && slices.Contains([]string{"api", "apis", "openapi", "version"}, root)
+}
+
 // may allows a peer to read discovery, and to read, write and renew its own PeerEndpoint.
 func (p *peerUser) may(a authorizer.Attributes) bool {
 	if !a.IsResourceRequest() {
-		root, _, _ := strings.Cut(strings.TrimPrefix(a.GetPath(), "/"), "/")
-		return a.GetVerb() == "get" && slices.Contains([]string{"api", "apis", "openapi", "version"}, root)
+		return readsDiscovery(a)
 	}
 	if a.GetAPIGroup() != peering.GroupName || a.GetResource() != "peerendpoints" || a.GetNamespace() != p.Namespace {
 		return false

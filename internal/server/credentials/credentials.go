@@ -36,6 +36,8 @@ const (
 type Files struct {
 	// CAs do not change while the server runs.
 	CAs pki.Set
+	// ViewerCA is nil unless standalone.
+	ViewerCA *pki.CA
 
 	config *options.Config
 	issued []*pki.Credential
@@ -63,6 +65,9 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 	}
 	f := &Files{CAs: cas, config: config}
 	if config.Standalone {
+		if f.ViewerCA, err = pki.Load(dir, pki.Viewer); err != nil {
+			return nil, fmt.Errorf("CAs: %w", err)
+		}
 		f.admin = &pki.Credential{
 			Path:     datadir.AdminKubeconfig(config.DataDir),
 			CA:       cas[pki.Admin],

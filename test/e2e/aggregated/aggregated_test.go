@@ -28,7 +28,7 @@ func TestAggregated(t *testing.T) {
 				ProviderConfig: "default: proxy\nproviders: [{name: proxy, proxy: {bindAddress: 127.0.0.1}}]",
 			})
 			kube.StartControllerManager(t)
-			for _, namespace := range []string{"tour", "typed", "rbac", "doomed"} {
+			for _, namespace := range []string{"tour", "typed", "rbac", "doomed", "story"} {
 				kube.CreateNamespace(t, namespace)
 			}
 			// This runs first, because it waits until the host cluster has fetched our OpenAPI document, and
@@ -37,6 +37,7 @@ func TestAggregated(t *testing.T) {
 			t.Run("namespace deletion", func(t *testing.T) { testNamespaceDeletion(t, kube) })
 			t.Run("kubectl", func(t *testing.T) { tourKubectl(t, framework.NewClient(t, kube.Config), "tour") })
 			t.Run("typed client", func(t *testing.T) { testTypedClient(t, kube.Client, "typed") })
+			t.Run("events", func(t *testing.T) { testEvents(t, server, kube.Client) })
 			t.Run("rbac", func(t *testing.T) { testRBAC(t, kube, server) })
 			t.Run("garbage collection", func(t *testing.T) { testGarbageCollection(t, kube) })
 			t.Run("verified CA", func(t *testing.T) { testWrongCA(t, kube, server) })

@@ -29,6 +29,9 @@ func TestStandaloneKubectl(t *testing.T) {
 		server.Apply(t, peerManifest(framework.StartBackend(t, "web-1", framework.Loopback)))
 		server.Kubectl(t, "delete", "pep", "web-1", "--cascade=foreground", "--timeout=30s")
 	})
+	t.Run("events", func(t *testing.T) {
+		testEvents(t, server, framework.NewClient(t, framework.LoadConfig(t, server.Issue(t, "viewer", "alice"))))
+	})
 	t.Run("core group", func(t *testing.T) { testCoreGroup(t, framework.NewClient(t, server.Config)) })
 	t.Run("typed client", func(t *testing.T) { testTypedClient(t, server.Client, "team-a") })
 	t.Run("openapi v2", func(t *testing.T) { testOpenAPIV2(t, server.Client) })
