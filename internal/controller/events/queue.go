@@ -6,16 +6,26 @@ import (
 
 	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/lru"
 )
 
 const (
-	// After its burst, a kind may store one Event every refillPeriod, and one object every objectRefillPeriod.
-	refillPeriod       = time.Second
-	objectRefillPeriod = 10 * time.Second
-	// maxTrackedObjects is more than can store an Event in the time that an object's limit takes to refill.
-	maxTrackedObjects = 4096
+	// After its burst, a kind may store one Event every refillPeriod, and a topic one every topicRefillPeriod.
+	refillPeriod      = time.Second
+	topicRefillPeriod = 10 * time.Second
+	// topicsPerBurst is how many topics it takes to use up the burst of their kind.
+	topicsPerBurst = 4
+	// maxTopics is more than can store an Event in the time that a topic's limit takes to refill.
+	maxTopics = 4096
 )
+
+// topic is one reason of one object. Each has a limit, so that an object that flaps leaves
+// room for the others, and a binding whose many backends all fail can still say that it is not Ready.
+type topic struct {
+	object types.UID
+	reason string
+}
 
 // queue has the Events of one kind that wait to be stored, and counts those that its limits keep out.
 type queue struct {
@@ -26,8 +36,8 @@ type queue struct {
 
 	mu      sync.Mutex
 	overall *rate.Limiter
-	// byObject has a *rate.Limiter for each UID, so that one object that flaps leaves room for the others.
-	byObject    *lru.Cache
+	// byTopic has a *rate.Limiter for each topic.
+	byTopic     *lru.Cache
 	dropped     int
 	lastDropped corev1.ObjectReference
 }
@@ -35,7 +45,7 @@ type queue struct {
 func newQueue(kind string, burst int) *queue {
 	return &queue{
 		kind: kind, waiting: make(chan *corev1.Event, burst), firstDrop: make(chan struct{}, 1),
-		overall: rate.NewLimiter(rate.Every(refillPeriod), burst), byObject: lru.New(maxTrackedObjects),
+		overall: rate.NewLimiter(rate.Every(refillPeriod), burst), byTopic: lru.New(maxTopics),
 	}
 }
 
@@ -59,10 +69,11 @@ func (q *queue) allow(event *corev1.Event) bool {
 	if q.overall.Tokens() < 1 {
 		return false
 	}
-	own, known := q.byObject.Get(event.InvolvedObject.UID)
+	key := topic{event.InvolvedObject.UID, event.Reason}
+	own, known := q.byTopic.Get(key)
 	if !known {
-		own = rate.NewLimiter(rate.Every(objectRefillPeriod), q.overall.Burst()/2)
-		q.byObject.Add(event.InvolvedObject.UID, own)
+		own = rate.NewLimiter(rate.Every(topicRefillPeriod), q.overall.Burst()/topicsPerBurst)
+		q.byTopic.Add(key, own)
 	}
 	return own.(*rate.Limiter).Allow() && q.overall.Allow()
 }

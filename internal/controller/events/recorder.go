@@ -20,12 +20,12 @@ import (
 	"k8s.io/client-go/tools/reference"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	peeringscheme "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/scheme"
 )
 
 const (
-	component       = "peer-apiserver"
-	maxMessageBytes = 1024
+	component = "peer-apiserver"
 
 	// How many Events of each kind are stored at once, before refillPeriod applies.
 	peerBurst    = 200
@@ -111,5 +111,5 @@ func oneLine(message string) string {
 		}
 		return ' '
 	}, message)
-	return strings.ToValidUTF8(line[:min(len(line), maxMessageBytes)], "")
+	return strings.ToValidUTF8(line[:min(len(line), bounds.Message)], "")
 }

@@ -22,6 +22,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2/textlogger"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -162,8 +163,20 @@ func TestAFlappingObjectLeavesRoomForOthers(t *testing.T) {
 			f.Event(peer(i+1), corev1.EventTypeNormal, "Other", "")
 		}
 		time.Sleep(time.Minute)
-		f.wantStored(t, "Flap", peerBurst/2)
+		f.wantStored(t, "Flap", peerBurst/topicsPerBurst)
 		f.wantStored(t, "Other", peerBurst/2)
+	})
+}
+
+func TestABindingWhoseBackendsAllFailStillSaysThatItIsNotReady(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, nil)
+		for range 5000 {
+			f.Event(binding("web"), corev1.EventTypeWarning, "BackendFailing", "")
+		}
+		f.Event(binding("web"), corev1.EventTypeWarning, v1alpha1.ReasonChecksFailing, "")
+		time.Sleep(time.Minute)
+		f.wantStored(t, v1alpha1.ReasonChecksFailing, 1)
 	})
 }
 
@@ -243,7 +256,7 @@ func TestAMessageIsOneBoundedLineOfText(t *testing.T) {
 	})
 	err := quick.Check(func(part []byte, times uint8) bool {
 		line := oneLine(strings.Repeat(string(part), int(times)))
-		return len(line) <= maxMessageBytes && utf8.ValidString(line) && !strings.ContainsFunc(line, unicode.IsControl)
+		return len(line) <= bounds.Message && utf8.ValidString(line) && !strings.ContainsFunc(line, unicode.IsControl)
 	}, &quick.Config{Rand: rand.New(rand.NewSource(1))})
 	if err != nil {
 		t.Error(err)
