@@ -54,6 +54,7 @@ func TestBackendsAtAnyReplica(t *testing.T) {
 	for range 20 {
 		framework.Must(t, get(t, partial.Client, backendsPath).is(http.StatusOK))
 	}
+	wantLiveView(t, framework.NewClient(t, framework.LoadConfig(t, follower.Issue(t, "viewer", "dashboard"))))
 	peer := framework.NewClient(t, framework.LoadConfig(t, follower.Issue(t, "peer", "web-1", "--namespace=default")))
 	framework.Must(t, get(t, peer, backendsPath).is(http.StatusForbidden))
 
