@@ -18,8 +18,9 @@ import (
 const (
 	// noHealth is a health file with no verdicts.
 	noHealth = "1\n"
-	// runningChecksTimeout is how long a reload waits for the checks that are under way.
-	runningChecksTimeout = 50 * time.Millisecond
+	// A reload waits this long for the checks that are under way, and longer for one that could take a server down.
+	runningCheckTimeout  = 50 * time.Millisecond
+	decidingCheckTimeout = time.Second
 )
 
 // appendHealth adds a server's line, in the format of "show servers state". HAProxy finds the server by its
@@ -61,7 +62,7 @@ func (d *driver) handOverVerdicts(ctx context.Context, next balancers, running b
 	checked := next.withChecks()
 	var live liveServers
 	if running && len(checked) > 0 {
-		if live, stopped, err = d.process.stopChecks(ctx, checked); err != nil {
+		if live, stopped, err = d.stopChecks(ctx, checked); err != nil {
 			return stopped, err
 		}
 	}
@@ -71,7 +72,7 @@ func (d *driver) handOverVerdicts(ctx context.Context, next balancers, running b
 		for _, s := range b.slots {
 			switch v, l := d.verdicts[b.ID].servers[s.key], live.checked(s); {
 			case s.State == hostlb.Unlisted:
-			case v.admits() && l.result == failed && d.isOneFailureFromDown(b.ID, l):
+			case l.result == failed && d.isOneFailureFromDown(b.ID, l):
 				// A line would clear its count of failures, and frequent reloads could keep it up for ever.
 			case v.CheckVerdict == v1alpha1.CheckPending, l.result == noResult:
 				out = appendHealth(out, s, v.admits(), statusUnchecked)
@@ -85,32 +86,39 @@ func (d *driver) handOverVerdicts(ctx context.Context, next balancers, running b
 
 func (d *driver) isOneFailureFromDown(id string, l liveServer) bool {
 	current := d.state.All()[id]
-	return current != nil && l.health == int(current.check.successThreshold)
+	return current != nil && l.up() && l.health == int(current.check.successThreshold)
 }
 
 // stopChecks stops the balancers' checks in the current worker, and returns
 // its servers with their final verdicts, as if those checks were still on.
-func (p *process) stopChecks(ctx context.Context, checked []*balancer) (live liveServers, stopped []serverKey, err error) {
+func (d *driver) stopChecks(ctx context.Context, checked []*balancer) (live liveServers, stopped []serverKey, err error) {
+	p := d.process
 	if procs, err := p.processes(); err != nil || procs.worker == 0 {
 		return nil, nil, err
 	}
 	if live, err = p.allServers(); err != nil {
 		return nil, nil, err
 	}
+	var deciding []serverKey
 	for _, b := range checked {
 		for _, s := range b.slots {
 			if l := live.checked(s); l.checking {
-				stopped = append(stopped, l.key)
+				if stopped = append(stopped, l.key); d.isOneFailureFromDown(b.ID, l) {
+					deciding = append(deciding, l.key)
+				}
 			}
 		}
 	}
 	if err := p.switchChecks("disable", stopped); err != nil {
 		return nil, stopped, err
 	}
-	deadline := time.Now().Add(runningChecksTimeout)
+	began := time.Now()
+	waitsFor := func(servers []serverKey, timeout time.Duration) bool {
+		return time.Since(began) < timeout && slices.ContainsFunc(servers, func(key serverKey) bool { return live[key].inProgress })
+	}
 	err = wait.PollUntilContextCancel(ctx, loadPoll, true, func(context.Context) (done bool, err error) {
 		live, err = p.allServers()
-		return time.Now().After(deadline) || !slices.ContainsFunc(stopped, func(key serverKey) bool { return live[key].inProgress }), err
+		return !waitsFor(stopped, runningCheckTimeout) && !waitsFor(deciding, decidingCheckTimeout), err
 	})
 	for _, key := range stopped {
 		if l, ok := live[key]; ok {

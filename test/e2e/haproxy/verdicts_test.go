@@ -5,10 +5,11 @@ package haproxy
 // With a health check, only a backend that passes gets connections.
 
 import (
-	"context"
+	"io"
 	"math/rand/v2"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -152,44 +153,47 @@ func TestHAProxyHonoursTheFailureThresholdOfANewCheck(t *testing.T) {
 	session.Expect(t, "a")
 }
 
-func TestHAProxyReloadsNeverUndoAVerdict(t *testing.T) {
+func TestHAProxyReloadKeepsAVerdictThatIsUnderWay(t *testing.T) {
 	t.Parallel()
 	l, request, address := checked(t, readyCheck(1))
+	var sick atomic.Bool
+	var once sync.Once
+	failing := make(chan struct{})
+	slow := serveBackend(t, "slow", framework.Loopback, httpServer(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/ready" && sick.Load() {
+			once.Do(func() { close(failing) })
+			time.Sleep(700 * time.Millisecond)
+			w.WriteHeader(http.StatusServiceUnavailable)
+		}
+		_, _ = io.WriteString(w, "slow")
+	}).Serve)
+	l.ensure(t, request, slow, startMember(t, "b", false).Backend)
+	awaitReaches(t, address, "slow", "b")
+
+	sick.Store(true)
+	select {
+	case <-failing:
+	case <-time.After(framework.Timeout):
+		t.Fatal("the backend is not checked")
+	}
+	l.reload(t)
+	framework.Must(t, reaches(address, "b"))
+}
+
+// A reload clears HAProxy's count of failures, and repeats the check.
+func TestHAProxyReloadsDoNotKeepAFailingBackendIn(t *testing.T) {
+	t.Parallel()
+	l, request, address := checked(t, readyCheck(never))
+	request.Spec.HealthCheck = request.Spec.HealthCheck.DeepCopy()
+	request.Spec.HealthCheck.FailureThreshold = 2
 	a := startMember(t, "a", false)
 	l.ensure(t, request, a.Backend)
 	awaitReaches(t, address, "a")
-
-	ctx, stop := context.WithTimeout(t.Context(), framework.Timeout)
-	var reloads sync.WaitGroup
-	defer reloads.Wait()
-	defer stop()
-	reloads.Go(func() {
-		other, _ := newRequest()
-		for i := int32(1); ctx.Err() == nil; i++ {
-			other.Spec.IdleTimeoutSeconds = new(i)
-			if _, err := l.Ensure(ctx, other); err != nil && ctx.Err() == nil {
-				t.Error(err)
-			}
-			time.Sleep(time.Duration(i%8) * 10 * time.Millisecond)
-		}
-	})
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: framework.Timeout}
-	served := func() bool {
-		response, err := client.Get("http://" + address)
-		return err == nil && response.Body.Close() == nil
-	}
-	for round := range 6 {
-		sick := round%2 == 0
-		a.sick.Store(sick)
-		for served() == sick && ctx.Err() == nil {
-			time.Sleep(time.Millisecond)
-		}
-		for until := time.Now().Add(300 * time.Millisecond); time.Now().Before(until); time.Sleep(time.Millisecond) {
-			if served() == sick {
-				t.Fatalf("round %d: the backend is sick = %t, and traffic followed that and then went back", round, sick)
-			}
-		}
-	}
+	a.sick.Store(true)
+	l.reload(t)
+	awaitChecks(t, l.HAProxy, "a UP 1/2 L7STS")
+	l.reload(t)
+	l.awaitVerdicts(t, request, "a Failing")
 }
 
 func TestHAProxyFollowsChecksThroughAnySequenceOfChanges(t *testing.T) {
