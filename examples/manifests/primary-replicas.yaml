@@ -1,13 +1,20 @@
 # A database outside the cluster, as two names inside it: db-primary for writes and
-# db-replicas for reads. A failover is a change of labels:
+# db-replicas for reads. This file leaves out the label "role", so that applying it again
+# cannot undo a failover. Set the roles once:
 #
-#   kubectl label peerendpoint db-1 role=replica --overwrite
+#   kubectl label peerendpoint db-1 role=primary
+#   kubectl label peerendpoint db-2 db-3 role=replica
+#
+# To fail over, remove the old primary's role before you set the new one's:
+#
+#   kubectl label peerendpoint db-1 role-
+#   (make db-1 read-only or stop it, and promote db-2)
 #   kubectl label peerendpoint db-2 role=primary --overwrite
 apiVersion: peering.peer-apiserver.io/v1alpha1
 kind: PeerEndpoint
 metadata:
   name: db-1
-  labels: {app: db, role: primary}
+  labels: {app: db}
 spec:
   addresses: [192.0.2.11]
   hostname: db-1
@@ -18,7 +25,7 @@ apiVersion: peering.peer-apiserver.io/v1alpha1
 kind: PeerEndpoint
 metadata:
   name: db-2
-  labels: {app: db, role: replica}
+  labels: {app: db}
 spec:
   addresses: [192.0.2.12]
   hostname: db-2
@@ -29,7 +36,7 @@ apiVersion: peering.peer-apiserver.io/v1alpha1
 kind: PeerEndpoint
 metadata:
   name: db-3
-  labels: {app: db, role: replica}
+  labels: {app: db}
 spec:
   addresses: [192.0.2.13]
   hostname: db-3

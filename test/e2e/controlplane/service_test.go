@@ -32,6 +32,8 @@ func TestControlPlaneServices(t *testing.T) {
 		t.Cleanup(func() { _ = listener.Close() })
 	}
 	kube.Kubectl(t, "apply", "-n", "db", "-f", example(t, "primary-replicas.yaml"))
+	kube.Kubectl(t, "label", "-n", "db", "peerendpoint", "db-1", "role=primary")
+	kube.Kubectl(t, "label", "-n", "db", "peerendpoint", "db-2", "db-3", "role=replica")
 	t.Run("EditsAreRepaired", func(t *testing.T) { testRepair(t, kube) })
 	t.Run("CoreDNSAnswers", func(t *testing.T) { testDNS(t, kube) })
 }
@@ -91,8 +93,11 @@ func testDNS(t *testing.T, kube *framework.KubeAPIServer) {
 		t.Errorf("the SRV records are %+v, %v", records, err)
 	}
 
-	kube.Kubectl(t, "label", "-n", "db", "peerendpoint", "db-1", "role=replica", "--overwrite")
+	kube.Kubectl(t, "label", "-n", "db", "peerendpoint", "db-1", "role-")
 	kube.Kubectl(t, "label", "-n", "db", "peerendpoint", "db-2", "role=primary", "--overwrite")
+	kube.Kubectl(t, "label", "-n", "db", "peerendpoint", "db-1", "role=replica")
+	// Applying the manifest again must not undo the failover.
+	kube.Kubectl(t, "apply", "-n", "db", "-f", example(t, "primary-replicas.yaml"))
 	expectA(primary, "192.0.2.12")
 	expectPublished(t, kube, "db", "db-replicas", "192.0.2.11:5432", "192.0.2.13:5432")
 }
