@@ -3,6 +3,8 @@
 package aggregated
 
 import (
+	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -54,4 +56,53 @@ func testEvents(t *testing.T, server *framework.Server, reader *framework.Client
 		t.Errorf("the log has %d lines for the peer's two transitions", count)
 	}
 	wantMatch(t, server.Log(), `"Event occurred" .*object="story/db-1" .*reason="LeaseExpired"`)
+}
+
+func TestEventsThatTheHostClusterRefusesAreLogged(t *testing.T) {
+	t.Parallel()
+	// The server may create Events only where a Role allows it.
+	c := startCluster(t, strings.Replace(readFile(t, rbacFile), "resources: [events]", "resources: [nothing]", 1))
+	kube, server := c.KubeAPIServer, c.server
+	namespaces := []string{"missing", "closed", "open"}
+	for _, namespace := range namespaces {
+		kube.CreateNamespace(t, namespace)
+		if namespace != "closed" {
+			kube.Kubectl(t, "create", "role", "events", "--verb=create", "--resource=events", "--namespace="+namespace)
+			kube.Kubectl(t, "create", "rolebinding", "events", "--role=events", "--serviceaccount=peer-system:peer-apiserver", "--namespace="+namespace)
+		}
+		peer := framework.StartBackend(t, "a", framework.Loopback).Peer("web")
+		peer.Spec.Lease, peer.Spec.Drain = &v1alpha1.LeasePolicy{DurationSeconds: 600}, true
+		_, err := server.Peering.PeerEndpoints(namespace).Create(t.Context(), peer, metav1.CreateOptions{})
+		framework.Must(t, err)
+	}
+	kube.AwaitEvent(t, "PeerEndpoint", "open", "a", v1alpha1.ReasonDrained)
+	// No controller empties the namespace, so its peer outlives it, as after a restore into another cluster.
+	kube.Kubectl(t, "delete", "namespace", "missing", "--wait=false")
+	missing, err := kube.Kube.CoreV1().Namespaces().Get(t.Context(), "missing", metav1.GetOptions{})
+	framework.Must(t, err)
+	missing.Spec.Finalizers = nil
+	_, err = kube.Kube.CoreV1().Namespaces().Finalize(t.Context(), missing, metav1.UpdateOptions{})
+	framework.Must(t, err)
+	kube.Kubectl(t, "wait", "--for=delete", "namespace/missing")
+
+	const holders = 5
+	for _, namespace := range namespaces {
+		for holder := range holders {
+			beat := &v1alpha1.PeerLease{Spec: v1alpha1.PeerLeaseSpec{Holder: fmt.Sprint(holder), TakeOver: true}}
+			_, err := server.Peering.PeerEndpoints(namespace).CreateLease(t.Context(), "a", beat, metav1.CreateOptions{})
+			framework.Must(t, err)
+		}
+	}
+	// Events are stored in order, so all the refused ones have been tried by then.
+	kube.AwaitEvent(t, "PeerEndpoint", "open", "a", "LeaseTakenOver")
+	for pattern, want := range map[string]int{
+		`Cannot store an Event.*forbidden`:             1,
+		`Cannot store an Event.*not found`:             1,
+		`object="missing/a" .*reason="LeaseTakenOver"`: holders - 1,
+		`object="closed/a" .*reason="LeaseTakenOver"`:  holders - 1,
+	} {
+		if lines := regexp.MustCompile(pattern).FindAllString(server.Log(), -1); len(lines) != want {
+			t.Errorf("want %d lines with %s in the log, got %q", want, pattern, lines)
+		}
+	}
 }
