@@ -6,6 +6,7 @@
 package openapi
 
 import (
+	v1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	resource "k8s.io/apimachinery/pkg/api/resource"
 	v1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	runtime "k8s.io/apimachinery/pkg/runtime"
@@ -13,8 +14,6 @@ import (
 	version "k8s.io/apimachinery/pkg/version"
 	common "k8s.io/kube-openapi/pkg/common"
 	spec "k8s.io/kube-openapi/pkg/validation/spec"
-
-	v1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
 func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenAPIDefinition {
@@ -1694,7 +1693,7 @@ func schema_pkg_apis_peering_v1alpha1_Probe(ref common.ReferenceCallback) common
 					},
 					"successThreshold": {
 						SchemaProps: spec.SchemaProps{
-							Description: "successThreshold is how many checks in a row must pass to bring a peer in, from 1 to 100. Unset means 1.",
+							Description: "successThreshold is how many checks in a row must pass to bring a peer in, from 1 to 100. Unset means 1. In a binding's healthCheck, a backend that has not failed needs only one.",
 							Type:        []string{"integer"},
 							Format:      "int32",
 						},

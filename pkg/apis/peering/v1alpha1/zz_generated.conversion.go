@@ -8,11 +8,10 @@ package v1alpha1
 import (
 	unsafe "unsafe"
 
+	peering "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	conversion "k8s.io/apimachinery/pkg/conversion"
 	runtime "k8s.io/apimachinery/pkg/runtime"
 	intstr "k8s.io/apimachinery/pkg/util/intstr"
-
-	peering "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
 func init() {

@@ -3,13 +3,12 @@
 package v1alpha1
 
 import (
+	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	internal "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/internal"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	types "k8s.io/apimachinery/pkg/types"
 	managedfields "k8s.io/apimachinery/pkg/util/managedfields"
 	v1 "k8s.io/client-go/applyconfigurations/meta/v1"
-
-	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	internal "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/internal"
 )
 
 // LBBindingApplyConfiguration represents a declarative configuration of the LBBinding type for use

@@ -25,7 +25,8 @@ type ProbeApplyConfiguration struct {
 	// out, from 1 to 100. Unset means 3.
 	FailureThreshold *int32 `json:"failureThreshold,omitempty"`
 	// successThreshold is how many checks in a row must pass to bring a peer in,
-	// from 1 to 100. Unset means 1.
+	// from 1 to 100. Unset means 1. In a binding's healthCheck, a backend that has not
+	// failed needs only one.
 	SuccessThreshold *int32 `json:"successThreshold,omitempty"`
 }
 

@@ -5,14 +5,13 @@ package v1alpha1
 import (
 	context "context"
 
+	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	applyconfigurationpeeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/peering/v1alpha1"
+	scheme "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/scheme"
 	v1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	types "k8s.io/apimachinery/pkg/types"
 	watch "k8s.io/apimachinery/pkg/watch"
 	gentype "k8s.io/client-go/gentype"
-
-	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	applyconfigurationpeeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/peering/v1alpha1"
-	scheme "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/scheme"
 )
 
 // LBBindingsGetter has a method to return a LBBindingInterface.

@@ -5,13 +5,12 @@ package fake
 import (
 	context "context"
 
-	v1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	gentype "k8s.io/client-go/gentype"
-	testing "k8s.io/client-go/testing"
-
 	v1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/generated/applyconfiguration/peering/v1alpha1"
 	typedpeeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset/typed/peering/v1alpha1"
+	v1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	gentype "k8s.io/client-go/gentype"
+	testing "k8s.io/client-go/testing"
 )
 
 // fakeLBBindings implements LBBindingInterface
