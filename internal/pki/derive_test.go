@@ -14,6 +14,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 )
@@ -82,5 +83,39 @@ func TestTheFormatOfAnRSAKeyFileDoesNotChangeTheViewerCA(t *testing.T) {
 	}
 	if !verifies(must(Load(dir, Viewer)), viewer) {
 		t.Error("the viewer is refused")
+	}
+}
+
+func TestAViewerCAOfOnesOwnMayNotSpeakForAnotherRole(t *testing.T) {
+	dir, now := t.TempDir(), time.Now()
+	cas := open(t, dir, now)
+	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
+	intermediate := func(parent *CA) KeyPair {
+		template := &x509.Certificate{Subject: Viewer.caName(), NotAfter: now.Add(time.Hour), IsCA: true, BasicConstraintsValid: true}
+		return must(sign(template, key, parent.cert, parent.signer))
+	}
+	write := func(role Role, pair KeyPair) {
+		if err := errors.Join(os.WriteFile(CertPath(dir, role), pair.Cert, 0o600), os.WriteFile(filepath.Join(dir, role.keyFile()), pair.Key, 0o600)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	company := intermediate(must(NewCA("company", now)))
+	write(Viewer, company)
+	if _, err := Load(dir, Viewer); err != nil {
+		t.Errorf("an intermediate of an unrelated CA: %v", err)
+	}
+	write(Balancer, company)
+	for name, test := range map[string]struct {
+		viewer KeyPair
+		other  Role
+	}{
+		"a copy":                    {cas[Admin].KeyPair, Admin},
+		"an intermediate":           {intermediate(cas[Replica]), Replica},
+		"a copy of an intermediate": {company, Balancer},
+	} {
+		write(Viewer, test.viewer)
+		if _, err := Load(dir, Viewer); err == nil || !strings.Contains(err.Error(), test.other.certFile()) {
+			t.Errorf("%s: got %v, want an error that names %s", name, err, test.other.certFile())
+		}
 	}
 }

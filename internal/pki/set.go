@@ -56,7 +56,24 @@ func Load(dir string, role Role) (*CA, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", CertPath(dir, role), err)
 	}
+	if _, derived := derivedFrom[role]; derived {
+		if other := ca.speaksFor(dir); other != "" {
+			return nil, fmt.Errorf("%s has the key of %s or is signed by it, so its certificates would have that role too; use an unrelated CA",
+				CertPath(dir, role), other.certFile())
+		}
+	}
 	return ca, nil
+}
+
+// speaksFor returns a stored role whose CA in dir would accept what this CA issues, or "".
+func (ca *CA) speaksFor(dir string) Role {
+	for _, role := range roles {
+		other, err := Load(dir, role)
+		if err == nil && (bytes.Equal(ca.cert.RawSubjectPublicKeyInfo, other.cert.RawSubjectPublicKeyInfo) || ca.cert.CheckSignatureFrom(other.cert) == nil) {
+			return role
+		}
+	}
+	return ""
 }
 
 // Open reads the CAs in dir, making those that are absent and renewing
