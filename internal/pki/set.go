@@ -31,7 +31,7 @@ var roles = []Role{Serving, Admin, PeerRole, Replica, Balancer}
 func (r Role) certFile() string { return string(r) + "-ca.crt" }
 func (r Role) keyFile() string  { return string(r) + "-ca.key" }
 
-// Set has a CA for every role whose CA is stored.
+// Set has CAs by role. Open returns those that are stored, and no derived one.
 type Set map[Role]*CA
 
 // Load reads one CA from dir. It computes a derived CA, unless an operator has put files for that role there.

@@ -87,7 +87,7 @@ func (s *Server) listen(ctx context.Context) error {
 // buildAPIServer puts together auth, the handler chain and the resources.
 func (s *Server) buildAPIServer(context.Context) error {
 	config, completed := &s.genericConfig.Config, s.genericConfig.Complete()
-	authConfig := auth.Config{CAs: s.credentials.CAs, ViewerCA: s.credentials.ViewerCA, Replicas: s.replica.Proxy, Options: s.config.API.Authorization}
+	authConfig := auth.Config{CAs: s.credentials.CAs, Replicas: s.replica.Proxy, Options: s.config.API.Authorization}
 	if s.config.HostCluster != nil {
 		authConfig.HostCluster = s.config.HostCluster.Reviews
 	}

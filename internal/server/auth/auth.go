@@ -26,8 +26,6 @@ import (
 // Config is what the chain trusts and asks.
 type Config struct {
 	CAs pki.Set
-	// ViewerCA is needed only when standalone.
-	ViewerCA *pki.CA
 	// Replicas vouches for the users of requests that another replica has rerouted.
 	Replicas *peerproxy.Proxy
 	// HostCluster is the client for SubjectAccessReviews. It is nil when standalone.
@@ -44,18 +42,18 @@ func Configure(server *genericapiserver.Config, config Config) error {
 
 	// 1. Authentication. The first that recognises the caller wins.
 	self, peer := loopback(server.LoopbackClientConfig.BearerToken), peers(config.CAs[pki.PeerRole])
-	clientCAs := map[pki.Role]*pki.CA{pki.PeerRole: config.CAs[pki.PeerRole]}
+	clientCAs := []pki.Role{pki.PeerRole}
 	if standalone {
 		// A bad certificate is an error. Only a caller with none of ours is anonymous.
-		authn.Authenticator = union.NewFailOnError(union.New(self, peer, admins(config.CAs[pki.Admin]), viewers(config.ViewerCA)), anonymous.NewAuthenticator(nil))
-		clientCAs[pki.Admin], clientCAs[pki.Viewer] = config.CAs[pki.Admin], config.ViewerCA
+		authn.Authenticator = union.NewFailOnError(union.New(self, peer, admins(config.CAs[pki.Admin]), viewers(config.CAs[pki.Viewer])), anonymous.NewAuthenticator(nil))
+		clientCAs = append(clientCAs, pki.Admin, pki.Viewer)
 	} else {
 		// The host cluster's front proxy, then its client certificates, its tokens, and anonymous.
 		authn.Authenticator = union.New(self, peer, hostUsers(limitTokenReviews(authn.Authenticator), authn.RequestHeaderConfig, clock.RealClock{}))
 	}
 	// Clients offer a certificate only if the handshake names its issuer.
-	for role, issuer := range clientCAs {
-		ca, err := dynamiccertificates.NewStaticCAContent(string(role)+"-ca", issuer.Cert)
+	for _, role := range clientCAs {
+		ca, err := dynamiccertificates.NewStaticCAContent(string(role)+"-ca", config.CAs[role].Cert)
 		if err != nil {
 			return err
 		}

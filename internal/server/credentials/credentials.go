@@ -34,10 +34,8 @@ const (
 
 // Files are the credentials in a data directory.
 type Files struct {
-	// CAs do not change while the server runs.
+	// CAs do not change while the server runs. They include the viewer CA only when standalone.
 	CAs pki.Set
-	// ViewerCA is nil unless standalone.
-	ViewerCA *pki.CA
 
 	config *options.Config
 	issued []*pki.Credential
@@ -65,7 +63,7 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 	}
 	f := &Files{CAs: cas, config: config}
 	if config.Standalone {
-		if f.ViewerCA, err = pki.Load(dir, pki.Viewer); err != nil {
+		if cas[pki.Viewer], err = pki.Load(dir, pki.Viewer); err != nil {
 			return nil, fmt.Errorf("CAs: %w", err)
 		}
 		f.admin = &pki.Credential{

@@ -57,6 +57,11 @@ func TestSkewViewersAndEvents(t *testing.T) {
 		viewer.AwaitEvent(t, "PeerEndpoint", namespace, "upgraded", v1alpha1.ReasonDrained)
 	}
 
+	// A viewer CA of the operator's own is never renewed, so the alert on expiry must see it.
+	if expiry := a.Metric(t, "peer_apiserver_certificate_expiry_timestamp_seconds", `certificate="viewer-ca"`); expiry <= 0 {
+		t.Errorf("the viewer CA expires at %v", expiry)
+	}
+
 	released.restartServer(t, a)
 	released.restartServer(t, b)
 	wantRefused(a)
