@@ -44,10 +44,11 @@ rules:
   resources: [apiservices]
   resourceNames: [v1alpha1.peering.peer-apiserver.io]
   verbs: [get, patch]
-# Bindings: their nodeSelector and their Events.
+# A binding's nodeSelector.
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, list, watch]
+# The Events of peers, bindings and LoadBalancer Services.
 - apiGroups: [""]
   resources: [events]
   verbs: [create, patch]
