@@ -15,6 +15,9 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
 )
 
+// replicaServerName is the SNI name under which pkg/peerproxy has the listener serve other replicas.
+const replicaServerName = "replica.peer-apiserver.io"
+
 // Sources are what the metrics are read from.
 type Sources struct {
 	CAs      pki.Set
@@ -92,6 +95,8 @@ func (c *collector) certificateExpiries() map[string]time.Time {
 		name := "sni"
 		if slices.Contains(sni.SNINames(), genericapiserver.LoopbackClientServerNameOverride) {
 			name = "loopback"
+		} else if slices.Contains(sni.SNINames(), replicaServerName) {
+			name = "replica"
 		}
 		pem, _ := sni.CurrentCertKeyContent()
 		add(name, pem)
