@@ -19,6 +19,10 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
 )
 
+// steadyCauseTime is how long a failing service must give a new cause before it is reported.
+// Each report costs the server a write.
+const steadyCauseTime = 5 * time.Second
+
 // reporter probes the service, tracks the machine's address, and reports both to the server through
 // a heartbeat.Heartbeat.
 type reporter struct {
@@ -117,7 +121,7 @@ func (r *reporter) runProber(ctx context.Context, prober *probe.Prober) {
 	if prober == nil {
 		return
 	}
-	prober.Run(ctx, "", func(status v1alpha1.ProbeStatus) {
+	prober.RunWithCauses(ctx, steadyCauseTime, func(status v1alpha1.ProbeStatus) {
 		klog.FromContext(ctx).Info("Checked the service", "result", status.Result, "message", status.Message)
 		r.update(func() { r.probed, r.failure = true, status.Message })
 	})
