@@ -67,6 +67,7 @@ func run(ctx context.Context, c config) error {
 	var background sync.WaitGroup
 	background.Go(func() { plane.Watch(ctx, func(provider.Ref) { h.newEpoch() }) })
 	background.Go(func() { plane.WatchBackends(ctx, h.changes.add) })
+	background.Go(func() { logVerdicts(ctx, plane, h.changes) })
 	if c.metricsAddress != "" {
 		background.Go(func() {
 			if listener := listen(ctx, c.metricsAddress, "metrics"); listener != nil {

@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
@@ -62,13 +63,14 @@ type site struct {
 	address           netip.Addr
 	cas               pki.Set
 	certDir, stateDir string
+	logger            klog.Logger
 	stop              func()
 }
 
 func startSite(t *testing.T) *site {
 	t.Helper()
 	t.Parallel()
-	s := &site{address: netip.AddrFrom4([4]byte{127, siteBlock, 0, byte(sites.Add(1))}), certDir: t.TempDir(), stateDir: t.TempDir()}
+	s := &site{address: netip.AddrFrom4([4]byte{127, siteBlock, 0, byte(sites.Add(1))}), certDir: t.TempDir(), stateDir: t.TempDir(), logger: klog.Background()}
 	var err error
 	s.cas, err = pki.Open(s.certDir, time.Now())
 	must(t, err)
@@ -104,7 +106,7 @@ const controlPort, metricsPort, webPort = 7443, 7444, 7480
 
 // launch runs peer-balancer until stop is called or the test ends.
 func (s *site) launch(t *testing.T) {
-	ctx, cancel := context.WithCancel(context.Background())
+	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), s.logger))
 	var running sync.WaitGroup
 	running.Go(func() {
 		var stderr bytes.Buffer

@@ -97,7 +97,8 @@ func (p *pool) runCheck(ctx context.Context, s *server, prober *probe.Prober) {
 		p.mu.Unlock()
 		if changed {
 			p.verdictChanged()
-			p.logger.Info("Health check changed", "backend", id.Backend, "port", id.Listener, "result", result.Result, "message", result.Message)
+			// The binding controller and peer-balancer log verdicts at the default level.
+			p.logger.V(2).Info("A check changed a verdict or its message", "backend", id.Backend, "port", id.Listener, "result", result.Result, "message", result.Message)
 		}
 	})
 }
