@@ -14,8 +14,9 @@ type BackendReporter interface {
 	ReportBackends(ctx context.Context, ref Ref) ([]HostReport, error)
 
 	// WatchBackends runs while this replica is the leader, and returns once ctx has ended. It calls
-	// changed within half a second when a verdict changes, or a balancer host starts or stops
-	// reporting, but not for a change of connections. changed never blocks.
+	// changed within half a second of a change of verdict, but not for a change of connections.
+	// It also calls it once it notices that a balancer host has started or stopped reporting, which
+	// can take several seconds if the host is silent. changed never blocks.
 	WatchBackends(ctx context.Context, changed func(Ref))
 }
 
