@@ -30,18 +30,26 @@ func (e *env) checkNotLast(ctx context.Context, names []string) ([]bindingView, 
 		}
 		last, mayChange := sets.New[string](), true
 		var emptied []string
+		var nonePasses error
 		for _, b := range views {
 			if names := b.lastBackends(targets, b); len(names) > 0 {
 				last.Insert(names...)
 				emptied = append(emptied, bindingName(b))
-				mayChange = mayChange && slices.ContainsFunc(b.backends, b.awaitsVerdict)
+			} else if names := b.mayBeNeeded(targets); len(names) > 0 {
+				nonePasses = fmt.Errorf("no backend of %s passes its health check, so it may need %s; %s",
+					bindingName(b), strings.Join(names, ", "), forceHint(len(names)))
+			} else {
+				continue
 			}
+			mayChange = mayChange && slices.ContainsFunc(b.backends, b.awaitsVerdict)
 		}
 		switch {
-		case len(emptied) == 0:
+		case len(emptied) == 0 && nonePasses == nil:
 			e.warnOfUnseenChecks(views)
 			return views, nil
 		case mayChange && time.Now().Before(deadline):
+		case len(emptied) == 0:
+			return nil, nonePasses
 		case len(last) == 1:
 			return nil, fmt.Errorf("%s is the last ready backend of %s; %s", sets.List(last)[0], strings.Join(emptied, ", "), forceHint(1))
 		default:

@@ -57,6 +57,23 @@ func (b bindingView) lastBackends(targets sets.Set[string], now bindingView) []s
 	return nil
 }
 
+// mayBeNeeded returns the targets that only the health check keeps out, if no backend gets
+// traffic. Any of them may be the one that passes next, such as a database's only primary.
+func (b bindingView) mayBeNeeded(targets sets.Set[string]) (names []string) {
+	for _, live := range b.live {
+		if live.Ready {
+			return nil
+		}
+	}
+	for _, backend := range b.backends {
+		name := backend.peer.Name
+		if live := b.live[name]; targets.Has(name) && backend.isUpOrLost() && live != nil && live.Reason == v1alpha1.ReasonChecksFailing {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
 // mayCarryTraffic tells whether clients may depend on a backend. In doubt, they do.
 func (b bindingView) mayCarryTraffic(backend backend) bool {
 	live := b.live[backend.peer.Name]
@@ -118,7 +135,9 @@ func (b bindingView) whyVerdictsAreLost() string {
 	conditions := b.binding.Status.Conditions
 	degraded := meta.FindStatusCondition(conditions, v1alpha1.ConditionDegraded)
 	programmed := meta.FindStatusCondition(conditions, v1alpha1.ConditionProgrammed)
-	faulty := degraded != nil && degraded.Reason == v1alpha1.ReasonProviderDegraded || programmed != nil && programmed.Reason == v1alpha1.ReasonProviderError
+	// ChecksUnknown takes the place of ProviderDegraded when both apply.
+	faulty := degraded != nil && (degraded.Reason == v1alpha1.ReasonProviderDegraded || degraded.Reason == v1alpha1.ReasonChecksUnknown) ||
+		programmed != nil && programmed.Reason == v1alpha1.ReasonProviderError
 	if !faulty || !b.lacksVerdicts() {
 		return ""
 	}

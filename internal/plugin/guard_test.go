@@ -59,10 +59,16 @@ func TestGuardGoesByTheLiveView(t *testing.T) {
 		change  func(*world)
 		refusal string
 	}{
-		"both pass":                        {func(*world) {}, ""},
-		"it is the primary":                {func(w *world) { w.liveB = failing("b") }, last},
-		"it is a replica":                  {func(w *world) { w.liveA = failing("a") }, ""},
-		"both fail":                        {func(w *world) { w.liveA, w.liveB = failing("a"), failing("b") }, ""},
+		"both pass":         {func(*world) {}, ""},
+		"it is the primary": {func(w *world) { w.liveB = failing("b") }, last},
+		"it is a replica":   {func(w *world) { w.liveA = failing("a") }, ""},
+		"both fail":         {func(w *world) { w.liveA, w.liveB = failing("a"), failing("b") }, "no backend of lbbinding/db passes its health check, so it may need a; use --force"},
+		"it fails beside a drained primary": {func(w *world) {
+			w.b, w.liveA, w.liveB.Ready = dbPeer("b", v1alpha1.ReasonDraining), failing("a"), false
+		}, "may need a"},
+		"both fail and it is not Ready": {func(w *world) {
+			w.a, w.liveA, w.liveB = dbPeer("a", v1alpha1.ReasonNotReady), failing("a"), failing("b")
+		}, ""},
 		"the other is pending":             {func(w *world) { w.liveB = pending("b") }, last},
 		"it is pending beside a primary":   {func(w *world) { w.liveA = pending("a") }, ""},
 		"it is pending and may be primary": {func(w *world) { w.liveA, w.liveB = pending("a"), failing("b") }, last},
@@ -88,6 +94,10 @@ func TestGuardGoesByTheLiveView(t *testing.T) {
 		"the hosts are away": {func(w *world) {
 			silence(w)
 			w.binding.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionProgrammed, Reason: v1alpha1.ReasonProviderError}}
+		}, "does not report its health check: no route"},
+		"a lost peer's verdict is unknown": {func(w *world) {
+			silence(w)
+			w.binding.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionDegraded, Reason: v1alpha1.ReasonChecksUnknown}}
 		}, "does not report its health check: no route"},
 	} {
 		t.Run(name, func(t *testing.T) {
