@@ -88,6 +88,8 @@ func (c *Controller) viewInput(e *entry, hosts []provider.HostReport, reportErr 
 	if in.Verdicts == nil && shown.verdicts != nil {
 		// Status outlasts a short silence, and the view must agree with it.
 		in.Verdicts = shown.verdicts.Backends
+	} else if in.Verdicts == nil && shown.lastVerdicts() != nil {
+		in.LastVerdicts = shown.lastVerdicts().Backends
 	}
 	return in, nil
 }

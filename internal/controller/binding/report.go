@@ -39,7 +39,7 @@ func (c *Controller) publish(ctx context.Context, e *entry, o *outcome) {
 	}
 	switch {
 	case e.outcome != nil && (e.outcome.applied == o.applied || o.deleting):
-		c.show(e, o.with(e.outcome.verdicts))
+		c.show(e, o.with(e.outcome.verdicts, e.outcome.silence))
 	case o.applied == nil || !e.needsVerdicts(o):
 		c.show(e, o)
 	}

@@ -34,14 +34,25 @@ type outcome struct {
 
 	// verdicts is nil if the balancer has no health check, or does not report on it.
 	verdicts *verdict.Summary
+	// silence takes the place of verdicts while a provider that can report them does not.
+	silence *verdict.Silence
 	// serial orders the outcomes of one binding. Controller.publish sets it.
 	serial uint64
 }
 
-func (o *outcome) with(verdicts *verdict.Summary) *outcome {
+func (o *outcome) with(verdicts *verdict.Summary, silence *verdict.Silence) *outcome {
 	judged := *o
-	judged.verdicts = verdicts
+	judged.verdicts, judged.silence = verdicts, silence
 	return &judged
+}
+
+// lastVerdicts returns those from before a silence, if the provider is failing too. Counting
+// every Ready peer instead would make a balancer gain ready backends by dying.
+func (o *outcome) lastVerdicts() *verdict.Summary {
+	if o.silence == nil || o.fault() == nil {
+		return nil
+	}
+	return o.silence.Last
 }
 
 // fault returns the provider's error, unless that only says that it is still at work.
@@ -84,8 +95,8 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 		}
 	}
 
-	if o.verdicts != nil {
-		status.Backends = new(o.verdicts.Counts)
+	if verdicts := cmp.Or(o.verdicts, o.lastVerdicts()); verdicts != nil {
+		status.Backends = new(verdicts.Counts)
 	}
 
 	if o.refusal != nil {
@@ -149,6 +160,8 @@ func (o *outcome) degraded() (reason, message string) {
 			"The balancer does not report its health check, so it is unknown whether the lost peers that it keeps (%d) get traffic.", applied.Trusted)
 	case applied.Status.Degraded != "":
 		return v1alpha1.ReasonProviderDegraded, applied.Status.Degraded
+	case o.silence != nil && o.silence.Err != nil && o.fault() == nil:
+		return v1alpha1.ReasonProviderDegraded, "The provider does not report the health check's verdicts: " + o.silence.Err.Error()
 	case o.verdicts != nil && o.verdicts.Disagreement != "":
 		return v1alpha1.ReasonHostsDisagree, o.verdicts.Disagreement
 	}

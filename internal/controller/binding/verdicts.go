@@ -5,7 +5,6 @@ import (
 	"errors"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 
@@ -79,7 +78,7 @@ func (c *Controller) syncVerdicts(ctx context.Context, q *providerQueue, key cac
 	result := e.verdicts.Judge(report, time.Now())
 	c.recordEvents(ctx, binding, verdictEvents(result.Changes)...)
 	if !result.Hold {
-		c.showVerdicts(e, o, result.Summary)
+		c.showVerdicts(e, o, result)
 	}
 	if report.Err == nil || errors.Is(report.Err, errors.ErrUnsupported) {
 		if !result.AskAgain.IsZero() {
@@ -88,9 +87,6 @@ func (c *Controller) syncVerdicts(ctx context.Context, q *providerQueue, key cac
 		return nil
 	}
 	klog.FromContext(ctx).V(1).Info("The provider did not report on the backends", "binding", key, "err", report.Err)
-	if result.BecameUnknown && o.fault() == nil {
-		c.recordEvents(ctx, binding, event{corev1.EventTypeWarning, v1alpha1.ReasonProviderError, "The provider does not report the health check's verdicts: " + report.Err.Error()})
-	}
 	if result.Hold {
 		// The queue's backoff could outlast the hold.
 		q.verdicts.AddAfter(key, min(time.Until(result.AskAgain), 5*minAskRetryDelay))
@@ -99,7 +95,7 @@ func (c *Controller) syncVerdicts(ctx context.Context, q *providerQueue, key cac
 }
 
 // showVerdicts shows an outcome together with the verdicts that were reported for its plan.
-func (c *Controller) showVerdicts(e *entry, o *outcome, verdicts *verdict.Summary) {
+func (c *Controller) showVerdicts(e *entry, o *outcome, result verdict.Result) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if e.latest.applied == o.applied {
@@ -107,7 +103,7 @@ func (c *Controller) showVerdicts(e *entry, o *outcome, verdicts *verdict.Summar
 	}
 	// A newer outcome that needed no report may have been shown meanwhile.
 	if e.binding != nil && (e.outcome == nil || e.outcome.serial <= o.serial) {
-		c.show(e, o.with(verdicts))
+		c.show(e, o.with(result.Summary, result.Silence))
 	}
 }
 

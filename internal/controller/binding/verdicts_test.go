@@ -69,11 +69,35 @@ func TestAShortSilenceChangesNothingAndALongOneIsUnknown(t *testing.T) {
 		s.want(time.Minute, "1+1/2 Ready")
 
 		s.change(func() { s.reportErr = errAway })
-		s.want(time.Minute, "2+0/2 Ready ChecksUnknown", "ProviderError The provider does not report", "ChecksUnknown")
+		s.want(time.Minute, "2+0/2 Ready ChecksUnknown", "ChecksUnknown")
 		s.wantKept("ab")
 		// Nothing tells the controller, so this takes a retry.
 		s.locked(func() { s.reportErr = nil })
 		s.want(maxAskRetryDelay+promptly, "1+1/2 Ready", "Recovered")
+	})
+}
+
+func TestReportsThatKeepFailingDegradeTheBinding(t *testing.T) {
+	runScenario(t, func(s *scenario) {
+		s.change(func() { s.reportErr = errAway })
+		s.want(time.Minute, "2+0/2 Ready ProviderDegraded", "ProviderDegraded The provider does not report the health check's verdicts: away")
+		s.change(func() { s.reportErr = errors.ErrUnsupported })
+		s.want(time.Second, "2+0/2 Ready", "Recovered")
+	})
+}
+
+func TestABalancerThatDiesGainsNoReadyBackends(t *testing.T) {
+	runScenario(t, func(s *scenario) {
+		s.setFailsOn("a", "12")
+		s.want(promptly, "0+2/2 ChecksFailing", "BackendFailing a", "ChecksFailing")
+		s.change(func() { s.reportErr, s.beforeEnsure = errAway, func() error { return errAway } })
+		s.setPeer("c", v1alpha1.ReasonNotReady)
+		s.want(time.Minute, "0+2/2 ProviderError", "ProviderError away")
+		checkViewsAgreeWithStatus(s.world, s.c)
+		// The drain guard must not take an old verdict for a present one.
+		if view, err := s.c.Backends(s.t.Context(), "ns", "web"); err != nil || view.Backends[0].Check != "" {
+			s.t.Errorf("got the view %+v and the error %v, want no verdict", view, err)
+		}
 	})
 }
 

@@ -66,13 +66,21 @@ type Report struct {
 type Result struct {
 	// Hold means that status should stay as it is for now.
 	Hold bool
-	// Summary is nil if the verdicts are unknown. BecameUnknown is set the first time in a row.
-	Summary       *Summary
-	BecameUnknown bool
+	// Summary is nil if the verdicts are unknown. Silence is then set, unless the provider never reports.
+	Summary *Summary
+	Silence *Silence
 	// Changes are the backends that have begun to fail, or pass again.
 	Changes []Change
 	// AskAgain, unless it is zero, is when the same report would give another result.
 	AskAgain time.Time
+}
+
+// Silence is what is known while no balancer host reports. It is immutable.
+type Silence struct {
+	// Err is nil if the provider answered, but had no report from any host.
+	Err error
+	// Last is what the last report means for the plan. It is nil if there has been none.
+	Last *Summary
 }
 
 // Change is a backend's new verdict.
@@ -85,7 +93,7 @@ type Change struct {
 func (t *Tracker) Judge(r Report, now time.Time) Result {
 	verdicts := Merge(r.Hosts)
 	if r.Err != nil || verdicts == nil {
-		return t.noReport(r.Err, now)
+		return t.noReport(r, now)
 	}
 	for backend := range r.Applied.Usable() {
 		// The next plan has removed the backend, and will be judged in a moment. It is not waiting for a first check.
@@ -107,14 +115,21 @@ func (t *Tracker) Judge(r Report, now time.Time) Result {
 	return result
 }
 
-func (t *Tracker) noReport(err error, now time.Time) Result {
+func (t *Tracker) noReport(r Report, now time.Time) Result {
+	unsupported := errors.Is(r.Err, errors.ErrUnsupported)
 	t.silentSince = cmp.Or(t.silentSince, now)
-	if until := t.silentSince.Add(silenceGrace); now.Before(until) && !t.unknown && !errors.Is(err, errors.ErrUnsupported) {
+	if until := t.silentSince.Add(silenceGrace); now.Before(until) && !t.unknown && !unsupported {
 		return Result{Hold: true, AskAgain: until}
 	}
-	result := Result{BecameUnknown: !t.unknown}
 	t.settled, t.unknown, t.storedDisagreement, t.disputedSince = true, true, false, nil
-	return result
+	if unsupported {
+		return Result{}
+	}
+	silence := &Silence{Err: r.Err}
+	if t.last != nil {
+		silence.Last = summarize(r.Applied, t.last)
+	}
+	return Result{Silence: silence}
 }
 
 // changes returns the verdicts that are worth an event.

@@ -62,7 +62,9 @@ func describe(r Result) string {
 	}
 	add(r.Hold, "hold")
 	add(!r.Hold && r.Summary == nil, "unknown")
-	add(r.BecameUnknown, "newly")
+	if r.Silence != nil && r.Silence.Last != nil {
+		add(true, fmt.Sprintf("last=%d+%d", r.Silence.Last.Counts.Ready, r.Silence.Last.Counts.Failing))
+	}
 	if s := r.Summary; s != nil {
 		add(true, fmt.Sprintf("%d+%d/%d", s.Counts.Ready, s.Counts.Failing, s.Counts.Total))
 		add(s.FirstFailing != "", "!"+s.FirstFailing)
@@ -94,8 +96,8 @@ func TestJudge(t *testing.T) {
 		"a peer crashes":            {steps: []string{"0s R P 1+0/1", "1s N F 0+0/1 a:Failing", "2s R F 0+1/1 !a"}},
 		"a short silence":           {steps: []string{"0s R P 1+0/1", "1s R error hold again@3s", "2s R P 1+0/1", "3s R ?,? hold again@5s"}},
 		"a long silence": {steps: []string{
-			"0s R F 0+1/1 !a a:Failing", "1s R ? hold again@3s", "3s R error unknown newly", "4s R error unknown", "5s R F 0+1/1 !a"}},
-		"no reports at all": {steps: []string{"0s R unsupported unknown newly", "1s R error unknown"}},
+			"0s R F 0+1/1 !a a:Failing", "1s R ? hold again@3s", "3s R error unknown last=0+1", "4s R ? unknown last=0+1", "5s R F 0+1/1 !a"}},
+		"no reports at all": {steps: []string{"0s R unsupported unknown", "1s R error unknown"}},
 		"hosts disagree": {steps: []string{
 			"0s RR PP,FP 2+0/2 again@5s", "4s RR PF,FP 2+0/2 again@5s", "5s RR PF,FP 2+0/2 disagree", "6s RR PF,PP 2+0/2 again@9s", "7s RR PP,PP 2+0/2"}},
 		"no disagreement":                    {steps: []string{"0s RRN PPP,W-F,? 2+0/3"}},

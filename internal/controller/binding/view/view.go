@@ -30,6 +30,8 @@ type Input struct {
 	// Hosts is the provider's report, and Verdicts is nil if those are unknown.
 	Hosts    []provider.HostReport
 	Verdicts map[string]verdict.Verdict
+	// LastVerdicts, if set, says which backends count as ready while Verdicts is nil. They may be out of date.
+	LastVerdicts map[string]verdict.Verdict
 	// Connected names the backends with open connections, for a provider that does not count them.
 	Connected []string
 }
@@ -98,6 +100,8 @@ func (in *Input) judge(backend *provider.Backend) (ready bool, reason, message s
 		return false, reason, message
 	}
 	switch v := in.Verdicts[backend.Name]; {
+	case in.LastVerdicts != nil && !in.LastVerdicts[backend.Name].Admits():
+		return false, v1alpha1.ReasonChecksUnknown, "It did not pass the health check when the balancer last reported."
 	case in.Verdicts == nil || in.Applied.Spec.HealthCheck == nil || v.Admits():
 	case v.Fails():
 		return false, v1alpha1.ReasonChecksFailing, v.Error

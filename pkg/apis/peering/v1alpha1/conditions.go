@@ -72,7 +72,8 @@ const (
 	// balancer's health check. In LBBindingBackends it means that one backend is.
 	ReasonChecksPending = "ChecksPending"
 	// ReasonChecksUnknown means that TrustHealthCheck keeps a lost peer, and that the balancer
-	// does not report whether it passes.
+	// does not report whether it passes. In LBBindingBackends it means that a backend did not
+	// pass when a provider that is failing last reported.
 	ReasonChecksUnknown = "ChecksUnknown"
 	// ReasonHostsDisagree means that a backend has passed on one balancer host and failed on
 	// another for longer than a check takes.
