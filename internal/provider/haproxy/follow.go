@@ -105,8 +105,10 @@ func (d *driver) readVerdicts() error {
 func (d *driver) followUp(b *balancer, live liveServers) (steps []step) {
 	known := d.verdicts[b.ID].servers
 	for _, s := range b.slots {
-		if l := live.checked(s); l.down && l.health > 0 && l.result == passed && known[s.key].CheckVerdict == v1alpha1.CheckPending {
-			// successThreshold is for a server that has failed. Otherwise a restart of HAProxy would refuse everyone for several periods.
+		v, l := known[s.key], live.checked(s)
+		// successThreshold is for a server that has failed. Otherwise a restart of HAProxy would refuse everyone for several periods.
+		passedEnough := v.CheckVerdict == v1alpha1.CheckPending || v.fullStreak(l, &b.check) >= b.check.successThreshold
+		if l.down && l.health > 0 && l.result == passed && passedEnough {
 			steps = append(steps, step{set(l.key, "health up")})
 		} else if live[s.key].exists {
 			steps = append(steps, b.checkSteps(s, live)...)

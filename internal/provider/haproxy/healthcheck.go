@@ -55,8 +55,9 @@ type healthCheck struct {
 	// options go on each server, since one added at run time inherits none.
 	options string
 	// wanted names the answer that passes, for a message such as "no HTTP answer within 1s".
-	wanted                           string
-	timeoutSeconds, successThreshold int32
+	wanted                             string
+	timeoutSeconds                     int32
+	failureThreshold, successThreshold int
 
 	caFile string
 	caPEM  []byte
@@ -78,7 +79,8 @@ func newHealthCheck(spec *v1alpha1.Probe) (healthCheck, error) {
 		options:          fmt.Sprintf(" check inter %ds fall %d rise %d on-marked-down shutdown-sessions", period, fall, rise),
 		wanted:           "answer",
 		timeoutSeconds:   timeout,
-		successThreshold: rise,
+		failureThreshold: int(fall),
+		successThreshold: int(rise),
 	}
 	var err error
 	switch {

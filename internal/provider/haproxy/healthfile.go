@@ -56,24 +56,24 @@ func (d *driver) saveHealth() error {
 	return d.dir.write(healthFile, out)
 }
 
-// handOverVerdicts writes the health file for the worker that is about to load next. It stops the current
-// worker's checks, so that no verdict comes too late for the file. It returns the servers whose checks it stopped.
-func (d *driver) handOverVerdicts(ctx context.Context, next balancers, running bool) (stopped []serverKey, err error) {
-	checked := next.withChecks()
-	var live liveServers
-	if running && len(checked) > 0 {
-		if live, stopped, err = d.stopChecks(ctx, checked); err != nil {
-			return stopped, err
-		}
-	}
-	out := []byte(noHealth)
+// handOverVerdicts writes the health file for the worker that is about to load the balancers.
+// live is the current worker's servers. It returns the streaks that the new worker will not know of.
+func (d *driver) handOverVerdicts(checked []*balancer, live liveServers) (streaks map[serverKey]int, err error) {
+	out, streaks := []byte(noHealth), map[serverKey]int{}
 	for _, b := range checked {
 		d.record(b, live)
+		current := d.state.All()[b.ID]
 		for _, s := range b.slots {
-			switch v, l := d.verdicts[b.ID].servers[s.key], live.checked(s); {
-			case s.State == hostlb.Unlisted:
-			case l.result == failed && d.isOneFailureFromDown(b.ID, l):
-				// A line would clear its count of failures, and frequent reloads could keep it up for ever.
+			if s.State == hostlb.Unlisted {
+				continue
+			}
+			v, l := d.verdicts[b.ID].servers[s.key], live.checked(s)
+			if current != nil {
+				streaks[s.key] = v.fullStreak(l, &current.check)
+			}
+			switch streak := streaks[s.key]; {
+			case v.admits() && streak > 0 && streak+1 >= b.check.failureThreshold:
+				// With no line it is up, and its next failure takes it down.
 			case v.CheckVerdict == v1alpha1.CheckPending, l.result == noResult:
 				out = appendHealth(out, s, v.admits(), statusUnchecked)
 			default:
@@ -81,12 +81,12 @@ func (d *driver) handOverVerdicts(ctx context.Context, next balancers, running b
 			}
 		}
 	}
-	return stopped, d.dir.write(healthFile, out)
+	return streaks, d.dir.write(healthFile, out)
 }
 
 func (d *driver) isOneFailureFromDown(id string, l liveServer) bool {
 	current := d.state.All()[id]
-	return current != nil && l.up() && l.health == int(current.check.successThreshold)
+	return current != nil && l.up() && l.health == current.check.successThreshold
 }
 
 // stopChecks stops the balancers' checks in the current worker, and returns
@@ -145,14 +145,35 @@ func (p *process) switchChecks(verb string, servers []serverKey) error {
 }
 
 // withVerdicts calls load, which starts a worker for next, with the health file in place.
-func (d *driver) withVerdicts(ctx context.Context, next balancers, running bool, load func() error) error {
-	stopped, err := d.handOverVerdicts(ctx, next, running)
+// It stops the current worker's checks first, so that no verdict comes too late for the file.
+func (d *driver) withVerdicts(ctx context.Context, next balancers, running bool, load func() error) (err error) {
+	var (
+		checked = next.withChecks()
+		live    liveServers
+		stopped []serverKey
+		streaks map[serverKey]int
+	)
+	if running && len(checked) > 0 {
+		live, stopped, err = d.stopChecks(ctx, checked)
+	}
+	if err == nil {
+		streaks, err = d.handOverVerdicts(checked, live)
+	}
 	if err == nil {
 		err = load()
 	}
 	if err != nil {
 		// The old worker goes on. If this fails, the repair tries again.
 		_ = d.process.switchChecks("enable", stopped)
+		return errors.Join(err, d.saveHealth())
 	}
-	return errors.Join(err, d.saveHealth())
+	for _, b := range checked {
+		known := d.verdicts[b.ID].servers
+		for key, v := range known {
+			v.streak = streaks[key]
+			known[key] = v
+		}
+	}
+	// The caller saves next as the state, which writes the health file again.
+	return nil
 }

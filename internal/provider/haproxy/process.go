@@ -138,6 +138,10 @@ func (p *process) reload(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	// A reload cannot be called off, so wait for it even during a shutdown. The caller
+	// would otherwise take it to have failed, and replace the health file before it is read.
+	ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), loadTimeout)
+	defer cancel()
 	// Before 2.7 the reply tells nothing: the master drops the connection whether or not it succeeds.
 	_, _ = p.master.ask("reload")
 	after, err := p.await(ctx, func(procs processes) bool {

@@ -13,6 +13,20 @@ type verdict struct {
 	v1alpha1.CheckVerdict
 	// message is the reason that Observe last gave. HAProxy forgets it during each check, and at a reload.
 	message string
+	// streak is how many checks in a row went against the verdict in earlier workers.
+	// A new worker counts from nothing, so frequent reloads would keep a threshold from ever being reached.
+	streak int
+}
+
+// fullStreak returns streak together with the checks of the current worker, whose check is c.
+func (v verdict) fullStreak(l liveServer, c *healthCheck) int {
+	switch {
+	case l.up() && l.result == failed:
+		return v.streak + c.successThreshold + c.failureThreshold - 1 - l.health
+	case l.down && l.result == passed:
+		return v.streak + l.health
+	}
+	return v.streak
 }
 
 // admits reports whether the server may have new connections.
@@ -37,6 +51,9 @@ func (v verdict) next(l liveServer) verdict {
 	case l.up():
 		return is(v1alpha1.CheckPassing)
 	case v.CheckVerdict == v1alpha1.CheckFailing:
+		if l.result == failed {
+			v.streak = 0
+		}
 		return v
 	case l.result == failed:
 		return is(v1alpha1.CheckFailing)
@@ -76,7 +93,7 @@ func (d *driver) record(b *balancer, live liveServers) (changed bool) {
 		listed++
 		last := known[s.key]
 		if next := last.next(live.checked(s)); next != last {
-			known[s.key], changed = next, true
+			known[s.key], changed = next, changed || next.CheckVerdict != last.CheckVerdict
 		}
 	}
 	if len(known) > listed {

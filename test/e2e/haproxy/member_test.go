@@ -84,6 +84,21 @@ func (l *local) awaitVerdicts(t testing.TB, request provider.Request, want ...st
 	return reports
 }
 
+// awaitChecked is awaitVerdicts for a balancer under load, whose connections come and go.
+func (l *local) awaitChecked(t testing.TB, request provider.Request, want ...string) {
+	t.Helper()
+	framework.Within(t, 30*time.Second, "the verdicts", func() error {
+		hosts, err := l.ReportBackends(t.Context(), request.Ref)
+		if err != nil {
+			return err
+		}
+		if !slices.EqualFunc(hosts[0].Backends, want, func(b provider.BackendReport, want string) bool { return fmt.Sprint(b.Name, " ", b.Check) == want }) {
+			return fmt.Errorf("got %+v, want %q", hosts[0].Backends, want)
+		}
+		return nil
+	})
+}
+
 // reloadByHand reloads as an operator would, without the provider.
 func (l *local) reloadByHand(t testing.TB) {
 	t.Helper()

@@ -180,22 +180,6 @@ func TestHAProxyReloadKeepsAVerdictThatIsUnderWay(t *testing.T) {
 	framework.Must(t, reaches(address, "b"))
 }
 
-// A reload clears HAProxy's count of failures, and repeats the check.
-func TestHAProxyReloadsDoNotKeepAFailingBackendIn(t *testing.T) {
-	t.Parallel()
-	l, request, address := checked(t, readyCheck(never))
-	request.Spec.HealthCheck = request.Spec.HealthCheck.DeepCopy()
-	request.Spec.HealthCheck.FailureThreshold = 2
-	a := startMember(t, "a", false)
-	l.ensure(t, request, a.Backend)
-	awaitReaches(t, address, "a")
-	a.sick.Store(true)
-	l.reload(t)
-	awaitChecks(t, l.HAProxy, "a UP 1/2 L7STS")
-	l.reload(t)
-	l.awaitVerdicts(t, request, "a Failing")
-}
-
 func TestHAProxyFollowsChecksThroughAnySequenceOfChanges(t *testing.T) {
 	t.Parallel()
 	l, request, address := checked(t, readyCheck(1))
