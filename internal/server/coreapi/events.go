@@ -68,7 +68,7 @@ func newEventHandler(events *EventStore, config *genericapiserver.Config) (http.
 		Root: genericapiserver.DefaultLegacyAPIPrefix, GroupVersion: corev1.SchemeGroupVersion,
 		Storage:    map[string]rest.Storage{eventsResource.Resource: newEventREST(events)},
 		Serializer: eventCodecs, ParameterCodec: metav1.ParameterCodec, Namer: meta.NewAccessor(),
-		Typer: eventScheme, Creater: eventScheme, Defaulter: eventScheme, Convertor: eventScheme, UnsafeConvertor: eventScheme,
+		Typer: eventScheme, Creater: eventScheme, Defaulter: eventScheme, Convertor: eventScheme, UnsafeConvertor: eventScheme, //nolint:misspell // k8s.io/apiserver spells the field so.
 		TypeConverter:              managedfields.NewDeducedTypeConverter(),
 		EquivalentResourceRegistry: runtime.NewEquivalentResourceRegistry(),
 		MinRequestTimeout:          time.Duration(config.MinRequestTimeout) * time.Second,

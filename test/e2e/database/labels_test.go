@@ -49,7 +49,7 @@ func TestDatabaseFailoverByLabelOutlastsTheAgents(t *testing.T) {
 	}
 	label(old, "role-")
 	for provider, w := range c.writers {
-		s.server.Kubectl(t, "wait", "--for=condition=Ready=False", "lbbinding/"+bindingName("db-primary", provider))
+		s.server.Kubectl(t, "wait", "--for=jsonpath={.status.backends.total}=0", "lbbinding/"+bindingName("db-primary", provider))
 		w.ban(old, "which had lost its role")
 		if _, err := io.ReadAll(sessions[provider]); errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Errorf("%s keeps a connection to the old primary open", provider)
