@@ -52,10 +52,14 @@ func (d *driver) Apply(ctx context.Context, batch []*change) {
 		d.supervise(ctx)
 	}
 	for c, ok := range applied {
-		if ok {
-			c.Finish(nil)
-		} else {
+		switch parked := d.state.All()[c.ID].Parked; {
+		case !ok && d.failure != nil:
 			c.Finish(d.failure)
+		case parked != nil && !d.rebuilding:
+			// Success would leave the binding Ready. It is not wrapped as a refusal, because the change is kept.
+			c.Finish(errors.New("cannot listen: " + parked.Error()))
+		default:
+			c.Finish(nil)
 		}
 	}
 }

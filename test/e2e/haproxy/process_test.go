@@ -77,10 +77,16 @@ func TestHAProxyStartsWithoutABalancerWhosePortWasTaken(t *testing.T) {
 	}
 	awaitReaches(t, luckyAddress, "a")
 	expectDegraded(true)
+	// A success would leave the binding Ready while no client can connect.
+	unlucky.Backends = []provider.Backend{a}
+	if _, err := l.Ensure(t.Context(), unlucky); err == nil || !strings.Contains(err.Error(), unluckyAddress) {
+		t.Errorf("Ensure of a balancer that cannot listen returned %v", err)
+	}
 
 	framework.Must(t, squatter.Close())
 	awaitReaches(t, unluckyAddress, "a")
 	expectDegraded(false)
+	l.ensure(t, unlucky, a)
 }
 
 func TestHAProxyDirectoryHasOneOwner(t *testing.T) {
