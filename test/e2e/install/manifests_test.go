@@ -89,6 +89,9 @@ func TestInstallDefaultFromApplyToUninstall(t *testing.T) {
 		listen(t, framework.HostPort(address, 5432))
 	}
 	c.Kubectl(t, "apply", "--warnings-as-errors", "-f", filepath.Join(root, "examples", "manifests"))
+	// primary-replicas.yaml leaves the roles to the operator.
+	c.Kubectl(t, "label", "peerendpoint", "db-1", "role=primary")
+	c.Kubectl(t, "label", "peerendpoint", "db-2", "db-3", "role=replica")
 	c.Kubectl(t, "wait", "--for=condition=Ready", "lbbinding/db-primary", "lbbinding/db-replicas")
 	c.awaitOutput(t, `db-replicas.*192.0.2.12,192.0.2.13`, "get", "endpointslices")
 	c.awaitOutput(t, `Ready +lbbinding/db-primary`, "get", "events")
