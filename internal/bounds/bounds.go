@@ -2,6 +2,8 @@
 // Validation enforces the same constants, so a truncated value can always be stored.
 package bounds
 
+import "strings"
+
 // The most items in a list.
 const (
 	Ingress = 64 // a binding's status.ingress
@@ -15,3 +17,8 @@ const (
 	Reason         = 128  // the reason of a skipped backend
 	Version        = 128  // a peer's spec.version
 )
+
+// Clip cuts text to at most limit bytes of valid UTF-8.
+func Clip(text string, limit int) string {
+	return strings.ToValidUTF8(text[:min(len(text), limit)], "")
+}

@@ -159,8 +159,7 @@ func (h *Heartbeat) SetNotReady(reason string) {
 // oneLine makes any text a valid message. A refused heartbeat would let the lease expire.
 func oneLine(text string) string {
 	words := strings.FieldsFunc(text, func(r rune) bool { return unicode.IsSpace(r) || !unicode.IsPrint(r) })
-	line := strings.Join(words, " ")
-	return strings.ToValidUTF8(line[:min(len(line), bounds.Message)], "")
+	return bounds.Clip(strings.Join(words, " "), bounds.Message)
 }
 
 // SetAddresses replaces the peer's addresses, for example after a change by DHCP. Run registers

@@ -27,7 +27,7 @@ type event struct{ kind, reason, message string }
 // recordEvents logs each event once, and stores it on the binding.
 func (c *Controller) recordEvents(ctx context.Context, binding *v1alpha1.LBBinding, events ...event) {
 	for _, e := range events {
-		if message := clip(e.message, bounds.Message); binding.Spec.Service == nil {
+		if message := bounds.Clip(e.message, bounds.Message); binding.Spec.Service == nil {
 			c.config.Events.Event(binding, e.kind, e.reason, message)
 		} else {
 			// The stored events of a Service's binding go on the Service, from the service controller.
@@ -71,7 +71,7 @@ func faultEvents(before, o *outcome, stored *v1alpha1.LBBindingStatus) []event {
 	fault := o.fault()
 	switch {
 	case fault == nil,
-		before == nil && conditionOf(stored, v1alpha1.ConditionProgrammed).Message == clip(fault.Error(), bounds.Message),
+		before == nil && conditionOf(stored, v1alpha1.ConditionProgrammed).Message == bounds.Clip(fault.Error(), bounds.Message),
 		before != nil && before.fault() != nil && before.fault().Error() == fault.Error():
 		return nil
 	}

@@ -70,14 +70,14 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 	status.Conditions = slices.Clone(old.Conditions)
 	set := func(kind string, value metav1.ConditionStatus, reason, message string) {
 		meta.SetStatusCondition(&status.Conditions, metav1.Condition{
-			Type: kind, Status: value, Reason: validReason(reason), Message: clip(message, bounds.Message),
+			Type: kind, Status: value, Reason: validReason(reason), Message: bounds.Clip(message, bounds.Message),
 			ObservedGeneration: o.generation, LastTransitionTime: now,
 		})
 	}
 
 	if applied := o.applied; applied != nil {
 		status.AppliedSpec = applied.Source
-		status.LoadBalancerID = clip(cmp.Or(applied.Status.Name, o.id), bounds.LoadBalancerID)
+		status.LoadBalancerID = bounds.Clip(cmp.Or(applied.Status.Name, o.id), bounds.LoadBalancerID)
 		status.Ingress = applied.Status.Ingress[:min(len(applied.Status.Ingress), bounds.Ingress)]
 		status.Skipped = firstSkipped(applied.Skipped())
 		// No verdicts are asked for during deletion, and failing backends must not count as ready for that.
@@ -182,7 +182,7 @@ func firstSkipped(all []v1alpha1.SkippedBackend) []v1alpha1.SkippedBackend {
 	sorted = slices.CompactFunc(sorted, func(a, b v1alpha1.SkippedBackend) bool { return a.Name == b.Name })
 	sorted = sorted[:min(len(sorted), bounds.Skipped)]
 	for i := range sorted {
-		sorted[i].Reason, sorted[i].Message = validReason(sorted[i].Reason), clip(sorted[i].Message, bounds.Message)
+		sorted[i].Reason, sorted[i].Message = validReason(sorted[i].Reason), bounds.Clip(sorted[i].Message, bounds.Message)
 	}
 	return sorted
 }
@@ -219,9 +219,4 @@ func validReason(reason string) string {
 		return v1alpha1.ReasonProviderError
 	}
 	return reason
-}
-
-// clip cuts text to at most limit bytes of valid UTF-8.
-func clip(text string, limit int) string {
-	return strings.ToValidUTF8(text[:min(len(text), limit)], "")
 }

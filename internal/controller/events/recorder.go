@@ -111,5 +111,5 @@ func oneLine(message string) string {
 		}
 		return ' '
 	}, message)
-	return strings.ToValidUTF8(line[:min(len(line), bounds.Message)], "")
+	return bounds.Clip(line, bounds.Message)
 }
