@@ -35,7 +35,9 @@ type Driver[B Snapshot] interface {
 	// It cuts the connections of the drains that are overdue, and returns the servers whose drain is
 	// over because they have none. It removes those from the data plane if they are Unlisted.
 	Sweep(b B, drains []Drain) (drained []Server, err error)
-	Observer[B]
+	// Observe returns what the data plane sees of each of the balancer's servers, in any order.
+	// When a verdict changes, the driver calls State.VerdictChanged within a quarter of a second.
+	Observe(b B) ([]Observation, error)
 	// Connected names the backends that have open connections, in any order and with repeats.
 	// Drains wait on it, so unlike Observe it may not answer from a recent count.
 	Connected(b B) ([]string, error)

@@ -12,13 +12,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// Observer is the part of a Driver that reports on servers.
-type Observer[B Snapshot] interface {
-	// Observe returns what the data plane sees of each of the balancer's servers, in any order.
-	// When a verdict changes, the driver calls State.VerdictChanged within a quarter of a second.
-	Observe(b B) ([]Observation, error)
-}
-
 // Observation is what the data plane sees of one server.
 type Observation struct {
 	ServerID

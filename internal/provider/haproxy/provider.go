@@ -64,8 +64,6 @@ type driver struct {
 	stopWatchdog context.CancelFunc
 }
 
-var _ hostlb.Observer[*balancer] = (*driver)(nil)
-
 // New locks the state directory, and adopts the HAProxy that runs there or starts
 // one with the stored balancers. If HAProxy fails, calls say why while it is retried.
 func New(config Config) (*Provider, error) {
