@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -107,7 +108,7 @@ func (e *Elector) campaign(parent context.Context) error {
 	defer stopRenewing()
 	go func() { cancel(e.renew(renewCtx, lease.ID, term)) }()
 
-	if err := e.publishAddress(ctx, lease.ID); err != nil {
+	if err := e.publish(ctx, lease.ID); err != nil {
 		return err
 	}
 	session, err := concurrency.NewSession(e.Client, concurrency.WithLease(lease.ID), concurrency.WithContext(ctx))
@@ -116,9 +117,6 @@ func (e *Elector) campaign(parent context.Context) error {
 	}
 	session.Orphan() // Stop the session's keep-alive: renew does that, to know when each renewal was sent.
 	election := concurrency.NewElection(session, e.candidates())
-	if err := e.publishProviders(ctx, lease.ID); err != nil {
-		return err
-	}
 	if err := e.win(ctx, election, strconv.Itoa(e.Rank)); err != nil {
 		return err
 	}
@@ -180,4 +178,15 @@ func (e *Elector) renew(ctx context.Context, lease clientv3.LeaseID, term *Term)
 			term.confirmed.Store(int64(sent))
 		}
 	}
+}
+
+// publish must succeed before the campaign, so that a candidate is never seen without its address and its providers.
+func (e *Elector) publish(ctx context.Context, lease clientv3.LeaseID) error {
+	ctx, cancel := context.WithTimeout(ctx, validity)
+	defer cancel()
+	_, err := e.Client.Txn(ctx).Then(
+		clientv3.OpPut(addressKey(e.Prefix, lease), e.Address, clientv3.WithLease(lease)),
+		clientv3.OpPut(e.providersKey(lease), strings.Join(e.Providers, " "), clientv3.WithLease(lease)),
+	).Commit()
+	return err
 }

@@ -39,11 +39,3 @@ func LeaderAddress(ctx context.Context, client clientv3.KV, prefix string) (stri
 	}
 	return "", nil
 }
-
-// publishAddress must succeed before the campaign, so that a leader is never without its address.
-func (e *Elector) publishAddress(ctx context.Context, lease clientv3.LeaseID) error {
-	ctx, cancel := context.WithTimeout(ctx, validity)
-	defer cancel()
-	_, err := e.Client.Put(ctx, addressKey(e.Prefix, lease), e.Address, clientv3.WithLease(lease))
-	return err
-}

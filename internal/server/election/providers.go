@@ -3,7 +3,6 @@ package election
 import (
 	"context"
 	"strconv"
-	"strings"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -27,14 +26,6 @@ type rival struct {
 // the candidate's own key cannot carry them.
 func (e *Elector) providersKey(lease clientv3.LeaseID) string {
 	return e.Prefix + "/providers/" + strconv.FormatInt(int64(lease), 16)
-}
-
-// publishProviders comes before the campaign, so that a candidate is never seen without its list.
-func (e *Elector) publishProviders(ctx context.Context, lease clientv3.LeaseID) error {
-	ctx, cancel := context.WithTimeout(ctx, validity)
-	defer cancel()
-	_, err := e.Client.Put(ctx, e.providersKey(lease), strings.Join(e.Providers, " "), clientv3.WithLease(lease))
-	return err
 }
 
 // BindingsChanged makes a leader look again at which providers the bindings use.
