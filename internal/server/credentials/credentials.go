@@ -23,9 +23,9 @@ import (
 )
 
 const (
-	// replicaServerName is the name in every replica's certificate. Replicas are
+	// ReplicaServerName is the name in every replica's certificate. Replicas are
 	// trusted as a group, because their addresses change.
-	replicaServerName = "replica.peer-apiserver.io"
+	ReplicaServerName = "replica.peer-apiserver.io"
 
 	adminKubeconfigLifetime = 365 * 24 * time.Hour
 
@@ -82,7 +82,7 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 			return nil, err
 		}
 	}
-	return f, f.issueToSelf(datadir.ReplicaCredential(config.DataDir), pki.Replica, pki.Subject{Name: replicaServerName, Hosts: []string{replicaServerName}, Client: true})
+	return f, f.issueToSelf(datadir.ReplicaCredential(config.DataDir), pki.Replica, pki.Subject{Name: ReplicaServerName, Hosts: []string{ReplicaServerName}, Client: true})
 }
 
 func (f *Files) issueToSelf(path string, role pki.Role, subject pki.Subject) error {

@@ -13,10 +13,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
 )
-
-// replicaServerName is the SNI name under which pkg/peerproxy has the listener serve other replicas.
-const replicaServerName = "replica.peer-apiserver.io"
 
 // Sources are what the metrics are read from.
 type Sources struct {
@@ -95,7 +93,7 @@ func (c *collector) certificateExpiries() map[string]time.Time {
 		name := "sni"
 		if slices.Contains(sni.SNINames(), genericapiserver.LoopbackClientServerNameOverride) {
 			name = "loopback"
-		} else if slices.Contains(sni.SNINames(), replicaServerName) {
+		} else if slices.Contains(sni.SNINames(), credentials.ReplicaServerName) {
 			name = "replica"
 		}
 		pem, _ := sni.CurrentCertKeyContent()
