@@ -21,6 +21,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/leader"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/overload"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
@@ -42,6 +43,8 @@ type Server struct {
 	eventStore    *coreapi.EventStore
 	generic       *genericapiserver.GenericAPIServer
 
+	// overloaded is raised while this replica keeps peers waiting.
+	overloaded overload.Signal
 	// backends is the view of the bindings that this replica has while it leads.
 	backends backends.Local
 

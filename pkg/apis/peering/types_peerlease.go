@@ -36,4 +36,5 @@ type PeerLeaseSpec struct {
 type PeerLeaseStatus struct {
 	DurationSeconds  int32
 	RemainingSeconds int32
+	StreamOffered    bool
 }

@@ -1596,10 +1596,17 @@ func schema_pkg_apis_peering_v1alpha1_PeerLeaseStatus(ref common.ReferenceCallba
 					},
 					"remainingSeconds": {
 						SchemaProps: spec.SchemaProps{
-							Description: "remainingSeconds is the time left without another heartbeat: 0 if the lease is not held.",
+							Description: "remainingSeconds is the time left without another heartbeat: 0 if the lease is not held. While a stream holds the lease, it is the whole duration.",
 							Default:     0,
 							Type:        []string{"integer"},
 							Format:      "int32",
+						},
+					},
+					"streamOffered": {
+						SchemaProps: spec.SchemaProps{
+							Description: "streamOffered is true in the answer to a heartbeat if the holder may go on with a lease stream, at the same URL. It is never true through an APIService.",
+							Type:        []string{"boolean"},
+							Format:      "",
 						},
 					},
 				},

@@ -1558,6 +1558,14 @@ func (m *PeerLeaseStatus) MarshalToSizedBuffer(dAtA []byte) (int, error) {
 	_ = i
 	var l int
 	_ = l
+	i--
+	if m.StreamOffered {
+		dAtA[i] = 1
+	} else {
+		dAtA[i] = 0
+	}
+	i--
+	dAtA[i] = 0x18
 	i = encodeVarintGenerated(dAtA, i, uint64(m.RemainingSeconds))
 	i--
 	dAtA[i] = 0x10
@@ -2441,6 +2449,7 @@ func (m *PeerLeaseStatus) Size() (n int) {
 	_ = l
 	n += 1 + sovGenerated(uint64(m.DurationSeconds))
 	n += 1 + sovGenerated(uint64(m.RemainingSeconds))
+	n += 2
 	return n
 }
 
@@ -2982,6 +2991,7 @@ func (this *PeerLeaseStatus) String() string {
 	s := strings.Join([]string{`&PeerLeaseStatus{`,
 		`DurationSeconds:` + fmt.Sprintf("%v", this.DurationSeconds) + `,`,
 		`RemainingSeconds:` + fmt.Sprintf("%v", this.RemainingSeconds) + `,`,
+		`StreamOffered:` + fmt.Sprintf("%v", this.StreamOffered) + `,`,
 		`}`,
 	}, "")
 	return s
@@ -7924,6 +7934,26 @@ func (m *PeerLeaseStatus) Unmarshal(dAtA []byte) error {
 					break
 				}
 			}
+		case 3:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field StreamOffered", wireType)
+			}
+			var v int
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return ErrIntOverflowGenerated
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.StreamOffered = bool(v != 0)
 		default:
 			iNdEx = preIndex
 			skippy, err := skipGenerated(dAtA[iNdEx:])

@@ -75,7 +75,12 @@ type PeerLeaseStatus struct {
 	DurationSeconds int32 `json:"durationSeconds,omitempty" protobuf:"varint,1,opt,name=durationSeconds"`
 
 	// remainingSeconds is the time left without another heartbeat: 0 if the lease
-	// is not held.
+	// is not held. While a stream holds the lease, it is the whole duration.
 	// +optional
 	RemainingSeconds int32 `json:"remainingSeconds" protobuf:"varint,2,opt,name=remainingSeconds"`
+
+	// streamOffered is true in the answer to a heartbeat if the holder may go on
+	// with a lease stream, at the same URL. It is never true through an APIService.
+	// +optional
+	StreamOffered bool `json:"streamOffered,omitempty" protobuf:"varint,3,opt,name=streamOffered"`
 }

@@ -41,3 +41,4 @@ spec:
 status:
   durationSeconds: 1
   remainingSeconds: 2
+  streamOffered: true
