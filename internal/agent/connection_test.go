@@ -32,7 +32,7 @@ func connect(t *testing.T, kubeconfig string, servers ...string) *connection {
 
 // get returns status 0 if there was no response.
 func get(t *testing.T, c *connection) (status int, body string) {
-	_, server, _ := c.current()
+	server, _ := c.Server()
 	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "https://"+server.Host+"/apis", nil)
 	if err != nil {
 		t.Fatal(err)

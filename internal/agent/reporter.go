@@ -41,7 +41,7 @@ type reporter struct {
 }
 
 func newReporter(config *config) (*reporter, error) {
-	client, err := newPeerClient(config.connection, config.peer.Namespace)
+	client, err := config.connection.Client(config.peer.Namespace)
 	if err != nil {
 		return nil, err
 	}
@@ -104,7 +104,7 @@ func (r *reporter) watch(ctx context.Context, beat *heartbeat.Heartbeat, prober 
 			return
 		}
 		logger.Info("The machine's address has changed", "address", address)
-		r.config.connection.closeIdle()
+		r.config.connection.CloseIdleConnections()
 		if r.config.probe != nil {
 			// The service may not listen on the new address.
 			r.update(func() { r.failure = "the service has yet to be checked at its new address" })
