@@ -77,8 +77,8 @@ func (r *leaseREST) Create(ctx context.Context, name string, obj runtime.Object,
 	if lease.Name != "" && lease.Name != name {
 		return nil, apierrors.NewBadRequest(fmt.Sprintf("metadata.name is %.253q, but the URL names %q", lease.Name, name))
 	}
-	if errs := validation.ValidatePeerLease(lease); len(errs) > 0 {
-		return nil, apierrors.NewInvalid(peering.Kind("PeerLease"), name, errs)
+	if err := validate(name, lease); err != nil {
+		return nil, err
 	}
 	if admit != nil {
 		if err := admit(ctx, obj); err != nil {
@@ -89,10 +89,29 @@ func (r *leaseREST) Create(ctx context.Context, name string, obj runtime.Object,
 	if err != nil {
 		return nil, err
 	}
-	if !isHeld(peer.Status.Lease) {
-		return leaseOf(peer, 0), nil
+	return answerOf(peer), nil
+}
+
+// CreateOnStream handles a heartbeat that came on a lease stream, whose own timer is in leases. That
+// timer belongs to no one record, so the peer is always read from etcd.
+func (r *leaseREST) CreateOnStream(ctx context.Context, name string, beat peering.PeerLeaseSpec, leases Leases) (*peering.PeerLease, error) {
+	if err := validate(name, &peering.PeerLease{Spec: beat}); err != nil {
+		return nil, err
 	}
-	return leaseOf(peer, duration(peer)), nil
+	onStream := *r
+	onStream.leases = leases
+	peer, err := onStream.heartbeatFromStorage(ctx, name, beat, false)
+	if err != nil {
+		return nil, err
+	}
+	return answerOf(peer), nil
+}
+
+func validate(name string, lease *peering.PeerLease) error {
+	if errs := validation.ValidatePeerLease(lease); len(errs) > 0 {
+		return apierrors.NewInvalid(peering.Kind("PeerLease"), name, errs)
+	}
+	return nil
 }
 
 func (r *leaseREST) heartbeat(ctx context.Context, name string, beat peering.PeerLeaseSpec, dryRun bool) (*peering.PeerEndpoint, error) {
@@ -103,6 +122,11 @@ func (r *leaseREST) heartbeat(ctx context.Context, name string, beat peering.Pee
 			return peer, err
 		}
 	}
+	return r.heartbeatFromStorage(ctx, name, beat, dryRun)
+}
+
+// heartbeatFromStorage reads the peer from etcd, and renews or replaces its record.
+func (r *leaseREST) heartbeatFromStorage(ctx context.Context, name string, beat peering.PeerLeaseSpec, dryRun bool) (*peering.PeerEndpoint, error) {
 	for range maxAttempts {
 		peer, err := r.getPeer(ctx, name, "")
 		if err != nil {
@@ -197,6 +221,14 @@ func duration(peer *peering.PeerEndpoint) time.Duration {
 		return 0
 	}
 	return time.Duration(peer.Spec.Lease.DurationSeconds) * time.Second
+}
+
+// answerOf is the answer to a heartbeat that was accepted.
+func answerOf(peer *peering.PeerEndpoint) *peering.PeerLease {
+	if !isHeld(peer.Status.Lease) {
+		return leaseOf(peer, 0)
+	}
+	return leaseOf(peer, duration(peer))
 }
 
 func leaseOf(peer *peering.PeerEndpoint, left time.Duration) *peering.PeerLease {
