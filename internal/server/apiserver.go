@@ -28,6 +28,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server/heartbeat"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/monitoring"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/overload"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
@@ -61,6 +62,13 @@ func (s *Server) listen(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	overload.RegisterMetrics(registerMetrics)
+	admitting, err := overload.AdmitHandshakes(config.SecureServing.Listener, &s.overloaded)
+	if err != nil {
+		return err
+	}
+	config.SecureServing.Listener = admitting
+	s.onClose(func() { _ = admitting.Close() })
 	if s.config.HostCluster != nil {
 		s.onClose(s.config.HostCluster.LoadClientCAs(ctx, config.SecureServing, s.apiOptions.Authentication))
 	}

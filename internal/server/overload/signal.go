@@ -6,8 +6,12 @@ import (
 	"time"
 )
 
-// signalLinger bridges the gaps between the signs of one overload.
-const signalLinger = 250 * time.Millisecond
+const (
+	// signalLinger bridges the gaps between the signs of one overload.
+	signalLinger = 250 * time.Millisecond
+	// longWait is the wait from which a queue counts as overload, and not as a burst.
+	longWait = 300 * time.Millisecond
+)
 
 // Signal tells whether this replica is keeping peers waiting for lack of capacity. While it is, their
 // silence may be its fault, so the leader holds expiries. The zero value is ready for use.
