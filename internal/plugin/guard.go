@@ -116,7 +116,7 @@ func (b bindingView) awaitsVerdict(backend backend) bool {
 // among them a provider's own, say that it is skipped.
 var momentaryReasons = []string{
 	v1alpha1.ReasonChecksPending, v1alpha1.ReasonPending, v1alpha1.ReasonDraining, v1alpha1.ReasonNotReady, v1alpha1.ReasonReleased,
-	v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonUnreachable, v1alpha1.ReasonZeroWeight, v1alpha1.ReasonNotSelected,
+	v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonUnreachable, v1alpha1.ReasonFlapping, v1alpha1.ReasonZeroWeight, v1alpha1.ReasonNotSelected,
 }
 
 // lacksVerdicts tells whether the binding has a health check whose verdicts cannot be seen.

@@ -35,6 +35,7 @@ func (m *Metrics) Reset() {
 	for _, state := range []string{
 		v1alpha1.ReasonReady, v1alpha1.ReasonReleased, v1alpha1.ReasonDraining, v1alpha1.ReasonInstanceGone,
 		v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonPending, v1alpha1.ReasonNotReady, v1alpha1.ReasonUnreachable,
+		v1alpha1.ReasonFlapping,
 	} {
 		m.peers.WithLabelValues(state).Set(0)
 	}

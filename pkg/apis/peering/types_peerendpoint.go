@@ -67,6 +67,13 @@ type PeerEndpointStatus struct {
 	Probe              *ProbeStatus
 	Instance           *InstanceStatus
 	Conditions         []metav1.Condition
+	Flapping           *FlappingStatus
+}
+
+// FlappingStatus says how long a peer that flaps must be steadily ready before it is let back in.
+type FlappingStatus struct {
+	DelaySeconds int32
+	EndTime      metav1.Time
 }
 
 // LeaseRecord is the last change to a peer's lease.

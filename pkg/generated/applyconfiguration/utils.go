@@ -20,6 +20,8 @@ func ForKind(kind schema.GroupVersionKind) interface{} {
 		return &peeringv1alpha1.BackendCountsApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("BindingPort"):
 		return &peeringv1alpha1.BindingPortApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("FlappingStatus"):
+		return &peeringv1alpha1.FlappingStatusApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("GRPCAction"):
 		return &peeringv1alpha1.GRPCActionApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("HTTPGetAction"):

@@ -22,6 +22,7 @@ func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenA
 		v1alpha1.BackendOnHost{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_BackendOnHost(ref),
 		v1alpha1.BackendStatus{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_BackendStatus(ref),
 		v1alpha1.BindingPort{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_BindingPort(ref),
+		v1alpha1.FlappingStatus{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_FlappingStatus(ref),
 		v1alpha1.GRPCAction{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_GRPCAction(ref),
 		v1alpha1.HTTPGetAction{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_HTTPGetAction(ref),
 		v1alpha1.HTTPHeader{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_HTTPHeader(ref),
@@ -348,6 +349,36 @@ func schema_pkg_apis_peering_v1alpha1_BindingPort(ref common.ReferenceCallback) 
 		},
 		Dependencies: []string{
 			intstr.IntOrString{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_FlappingStatus(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "FlappingStatus says how long a peer that flaps must be steadily ready before it is let back in. Until then its lease record stays NotReady, whatever it reports.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"delaySeconds": {
+						SchemaProps: spec.SchemaProps{
+							Description: "delaySeconds is how long the peer must be ready without a break, from 1 to 30.",
+							Default:     0,
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
+					"endTime": {
+						SchemaProps: spec.SchemaProps{
+							Description: "endTime is when the delay stops applying, unless the server sets it again.",
+							Ref:         ref(v1.Time{}.OpenAPIModelName()),
+						},
+					},
+				},
+				Required: []string{"delaySeconds", "endTime"},
+			},
+		},
+		Dependencies: []string{
+			v1.Time{}.OpenAPIModelName()},
 	}
 }
 
@@ -1469,11 +1500,17 @@ func schema_pkg_apis_peering_v1alpha1_PeerEndpointStatus(ref common.ReferenceCal
 							},
 						},
 					},
+					"flapping": {
+						SchemaProps: spec.SchemaProps{
+							Description: "flapping is set while the peer is let back in slowly, because it has stopped being Ready several times in a short while. It is unset whenever a binding that selects the peer has no steady backend.",
+							Ref:         ref(v1alpha1.FlappingStatus{}.OpenAPIModelName()),
+						},
+					},
 				},
 			},
 		},
 		Dependencies: []string{
-			v1alpha1.InstanceStatus{}.OpenAPIModelName(), v1alpha1.LeaseRecord{}.OpenAPIModelName(), v1alpha1.ProbeStatus{}.OpenAPIModelName(), v1.Condition{}.OpenAPIModelName()},
+			v1alpha1.FlappingStatus{}.OpenAPIModelName(), v1alpha1.InstanceStatus{}.OpenAPIModelName(), v1alpha1.LeaseRecord{}.OpenAPIModelName(), v1alpha1.ProbeStatus{}.OpenAPIModelName(), v1.Condition{}.OpenAPIModelName()},
 	}
 }
 
@@ -1589,7 +1626,7 @@ func schema_pkg_apis_peering_v1alpha1_PeerLeaseStatus(ref common.ReferenceCallba
 				Properties: map[string]spec.Schema{
 					"durationSeconds": {
 						SchemaProps: spec.SchemaProps{
-							Description: "durationSeconds is how long each heartbeat lasts. Renew at a third of it.",
+							Description: "durationSeconds is how long each heartbeat lasts. Renew at a third of it. The answer to a flapping peer that waits to be let back in gives less than the lease really lasts, so that the peer asks again soon.",
 							Type:        []string{"integer"},
 							Format:      "int32",
 						},

@@ -21,6 +21,9 @@ const (
 	// ReasonPending means that the first heartbeat or probe result has yet to come.
 	// On a binding it means that the provider has yet to finish.
 	ReasonPending = "Pending"
+	// ReasonFlapping takes the place of ReasonNotReady while status.flapping is set. The
+	// peer may be ready again, and waiting for its delay to pass.
+	ReasonFlapping = "Flapping"
 	// ReasonNotReady means that the peer reported NotReady, or failed its probe.
 	ReasonNotReady = "NotReady"
 	// ReasonUnreachable means that the peer's probe timed out.

@@ -194,6 +194,24 @@ type PeerEndpointStatus struct {
 	// +patchMergeKey=type
 	// +optional
 	Conditions []metav1.Condition `json:"conditions,omitempty" patchStrategy:"merge" patchMergeKey:"type" protobuf:"bytes,5,rep,name=conditions"`
+
+	// flapping is set while the peer is let back in slowly, because it has stopped
+	// being Ready several times in a short while. It is unset whenever a binding that
+	// selects the peer has no steady backend.
+	// +optional
+	Flapping *FlappingStatus `json:"flapping,omitempty" protobuf:"bytes,6,opt,name=flapping"`
+}
+
+// FlappingStatus says how long a peer that flaps must be steadily ready before it
+// is let back in. Until then its lease record stays NotReady, whatever it reports.
+type FlappingStatus struct {
+	// delaySeconds is how long the peer must be ready without a break, from 1 to 30.
+	// +required
+	DelaySeconds int32 `json:"delaySeconds" protobuf:"varint,1,opt,name=delaySeconds"`
+
+	// endTime is when the delay stops applying, unless the server sets it again.
+	// +required
+	EndTime metav1.Time `json:"endTime" protobuf:"bytes,2,opt,name=endTime"`
 }
 
 // LeaseRecord is the last change to a peer's lease.

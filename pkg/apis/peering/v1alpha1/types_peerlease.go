@@ -70,7 +70,9 @@ type PeerLeaseSpec struct {
 
 // PeerLeaseStatus tells how long a lease lasts.
 type PeerLeaseStatus struct {
-	// durationSeconds is how long each heartbeat lasts. Renew at a third of it.
+	// durationSeconds is how long each heartbeat lasts. Renew at a third of it. The
+	// answer to a flapping peer that waits to be let back in gives less than the
+	// lease really lasts, so that the peer asks again soon.
 	// +optional
 	DurationSeconds int32 `json:"durationSeconds,omitempty" protobuf:"varint,1,opt,name=durationSeconds"`
 

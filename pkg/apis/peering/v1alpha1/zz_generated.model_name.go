@@ -26,6 +26,11 @@ func (in BindingPort) OpenAPIModelName() string {
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
+func (in FlappingStatus) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.FlappingStatus"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
 func (in GRPCAction) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.GRPCAction"
 }

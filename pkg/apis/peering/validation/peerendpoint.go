@@ -111,6 +111,12 @@ func ValidatePeerEndpointStatusUpdate(peer, _ *peering.PeerEndpoint) field.Error
 			anyText(bounds.Message)(verdict.Message, path.Child("message")),
 		)
 	}
+	if flapping, path := status.Flapping, path.Child("flapping"); flapping != nil {
+		errs = append(errs, between(flapping.DelaySeconds, 1, 30, path.Child("delaySeconds"))...)
+		if flapping.EndTime.IsZero() {
+			errs = append(errs, field.Required(path.Child("endTime"), ""))
+		}
+	}
 	if instance, path := status.Instance, path.Child("instance"); instance != nil {
 		errs = slices.Concat(errs,
 			anyText(maxNameLength)(instance.Zone, path.Child("zone")),

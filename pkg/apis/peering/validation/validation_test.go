@@ -200,6 +200,19 @@ func TestBackendCountsAreNotNegative(t *testing.T) {
 	expect(t, ValidateLBBindingStatusUpdate(binding, nil), "status.backends.failing")
 }
 
+func TestAFlappingPeersDelayIsBounded(t *testing.T) {
+	for mark, want := range map[peering.FlappingStatus]string{
+		{DelaySeconds: 30, EndTime: metav1.Unix(1, 0)}: "",
+		{DelaySeconds: 31, EndTime: metav1.Unix(1, 0)}: "status.flapping.delaySeconds",
+		{EndTime: metav1.Unix(1, 0)}:                   "status.flapping.delaySeconds",
+		{DelaySeconds: 1}:                              "status.flapping.endTime",
+	} {
+		peer := validPeer()
+		peer.Status.Flapping = &mark
+		expect(t, ValidatePeerEndpointStatusUpdate(peer, nil), want)
+	}
+}
+
 func TestAHeartbeatAndItsRecordTakeTheSameMessages(t *testing.T) {
 	for message, want := range map[string]string{
 		"":                       "",

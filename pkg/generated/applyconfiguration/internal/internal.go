@@ -57,6 +57,16 @@ var schemaYAML = typed.YAMLObject(`types:
     - name: targetPort
       type:
         namedType: io.k8s.apimachinery.pkg.util.intstr.IntOrString
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.FlappingStatus
+  map:
+    fields:
+    - name: delaySeconds
+      type:
+        scalar: numeric
+      default: 0
+    - name: endTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Time
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.GRPCAction
   map:
     fields:
@@ -400,6 +410,9 @@ var schemaYAML = typed.YAMLObject(`types:
           elementRelationship: associative
           keys:
           - type
+    - name: flapping
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.FlappingStatus
     - name: instance
       type:
         namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InstanceStatus

@@ -24,6 +24,10 @@ type PeerEndpointStatusApplyConfiguration struct {
 	// conditions has Ready, which the server derives on every write, and Drained
 	// while the peer is being drained. At most 16.
 	Conditions []v1.ConditionApplyConfiguration `json:"conditions,omitempty"`
+	// flapping is set while the peer is let back in slowly, because it has stopped
+	// being Ready several times in a short while. It is unset whenever a binding that
+	// selects the peer has no steady backend.
+	Flapping *FlappingStatusApplyConfiguration `json:"flapping,omitempty"`
 }
 
 // PeerEndpointStatusApplyConfiguration constructs a declarative configuration of the PeerEndpointStatus type for use with
@@ -74,5 +78,13 @@ func (b *PeerEndpointStatusApplyConfiguration) WithConditions(values ...*v1.Cond
 		}
 		b.Conditions = append(b.Conditions, *values[i])
 	}
+	return b
+}
+
+// WithFlapping sets the Flapping field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the Flapping field is set to the value of the last call.
+func (b *PeerEndpointStatusApplyConfiguration) WithFlapping(value *FlappingStatusApplyConfiguration) *PeerEndpointStatusApplyConfiguration {
+	b.Flapping = value
 	return b
 }

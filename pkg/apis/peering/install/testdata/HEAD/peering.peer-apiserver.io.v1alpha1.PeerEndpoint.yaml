@@ -85,6 +85,9 @@ status:
     reason: reasonValue
     status: statusValue
     type: typeValue
+  flapping:
+    delaySeconds: 1
+    endTime: "2002-01-01T01:01:01Z"
   instance:
     gone: true
     region: regionValue
