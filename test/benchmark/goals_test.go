@@ -31,11 +31,26 @@ var experiments = []experiment{
 	{name: "frozen kube-apiserver", ours: frozenKube(exampleBinding), baseline: frozenKube(staticKubeHAProxy), rows: []row{
 		{name: "frozen-failures", unit: "requests", goal: atMost(1.1)},
 	}},
-	{name: "fleet", ours: fleet(10000), baseline: fleet(1000), once: true, rows: []row{
+	{name: "fleet", ours: streamFleet, baseline: releasedFleet, once: true, rows: []row{
 		{name: "fleet-expiries", unit: "peers", goal: none},
-		{name: "fleet-peak", unit: "MiB", goal: under(1024)},
-		{name: "fleet-memory", unit: "MiB", goal: atMost(12)},
-		{name: "fleet-cpu", unit: "s", goal: atMost(12)},
+		{name: "fleet-peak", unit: "MiB", goal: under(700)},
+		{name: "fleet-cpu", unit: "s", goal: atMost(1)},
+		{name: "freeze-expiries", unit: "peers", goal: none},
+		{name: "freeze-redials", unit: "%", goal: under(1)},
+		{name: "freeze-dead-lag", unit: "s", goal: within(shortLease.Seconds())},
+		{name: "freeze-dead-total", unit: "s", goal: within(90)},
+		{name: "restart-back", unit: "s", goal: atMost(3)},
+		{name: "restart-expiries", unit: "peers", goal: none},
+		{name: "restart-dead-lag", unit: "s", goal: within(shortLease.Seconds())},
+		{name: "restart-dead-total", unit: "s", goal: within(90)},
+	}},
+	{name: "released agents", ours: plainStorm, once: true, rows: []row{
+		{name: "plain-freeze-back", unit: "s", goal: within(20)},
+	}},
+	{name: "flapping", ours: flapping(currentBuild, true), baseline: flapping(releasedBuild, false), once: true, rows: []row{
+		{name: "flap-expiries", unit: "peers", goal: none},
+		{name: "flap-flood-refused", unit: "%", goal: over(50)},
+		{name: "flap-revisions", unit: "/min", goal: tenthOfTheRevisions},
 	}},
 	{name: "data plane", ours: dataPlane(startProxy), baseline: dataPlane(startHAProxy), rows: []row{
 		{name: "proxy-throughput", unit: "MiB/s", goal: atLeast(0.8)},

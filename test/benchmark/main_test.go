@@ -7,9 +7,12 @@ package benchmark_test
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"os"
+	"path"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -22,7 +25,11 @@ import (
 var (
 	rows     = flag.String("rows", ".", "run the experiments that have a row whose name matches this regular expression")
 	rounds   = flag.Int("rounds", 3, "how often to run each side of an experiment")
-	profiles = flag.String("profiles", "", "directory to which the server's CPU profiles are written")
+	profiles = flag.String("profiles", "", "directory to which the server's profiles are written")
+
+	fleetSize      = flag.Int("fleet", 0, "how many healthy peers a fleet has, at least 50; 0 gives each experiment its usual number")
+	steadyTime     = flag.Duration("steady", 2*time.Minute, "how long a fleet runs steadily, and how long peers flap")
+	releasedServer = flag.Bool("released-server", false, "measure plain-freeze-back on the released server")
 )
 
 const namespace = "default"
@@ -34,6 +41,18 @@ func TestMain(m *testing.M) {
 
 // figures are the measurements from one run of one side, keyed by row name.
 type figures map[string]float64
+
+// discard makes the rows that match the patterns miss their goals, because the work behind them was not
+// done. Their figures are still printed with the round.
+func (f figures) discard(reason error, patterns ...string) {
+	fmt.Printf("Missed %s: %v\n", strings.Join(patterns, ", "), reason)
+	for _, name := range slices.Collect(maps.Keys(f)) {
+		if slices.ContainsFunc(patterns, func(pattern string) bool { matches, _ := path.Match(pattern, name); return matches }) {
+			f[name+"/discarded"] = f[name]
+			delete(f, name)
+		}
+	}
+}
 
 // experiment is a workload that our side and the baseline each run in turn, on newly started programs.
 type experiment struct {
@@ -49,6 +68,9 @@ func TestBenchmark(t *testing.T) {
 	wanted, err := regexp.Compile(*rows)
 	if err != nil || *rounds < 1 {
 		t.Fatalf("-rows must be a regular expression and -rounds at least 1 (error: %v)", err)
+	}
+	if *fleetSize != 0 && *fleetSize < 50 || *steadyTime < 2*time.Second {
+		t.Fatal("-fleet must be at least 50, and -steady at least 2s")
 	}
 	began := time.Now()
 	var results []result

@@ -5,6 +5,7 @@ package benchmark_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"path/filepath"
@@ -155,6 +156,7 @@ func saveProfile(t *testing.T, server *rest.Config, file, path string) {
 	defer cancel()
 	data, err := kubeClient(server).Discovery().RESTClient().Get().RequestURI("/debug/pprof/" + path).DoRaw(ctx)
 	if err := errors.Join(err, os.WriteFile(filepath.Join(*profiles, file), data, 0o644)); err != nil {
-		t.Errorf("saving %s: %v", file, err)
+		// An overloaded server may not answer, and that must not lose the figures.
+		fmt.Printf("Could not save %s: %v\n", file, err)
 	}
 }

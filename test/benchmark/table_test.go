@@ -42,6 +42,14 @@ func under(limit float64) goal {
 	return goal{text: fmt.Sprintf("under %g", limit), met: func(ours, _ float64) bool { return ours < limit }}
 }
 
+func over(limit float64) goal {
+	return goal{text: fmt.Sprintf("over %g", limit), met: func(ours, _ float64) bool { return ours > limit }}
+}
+
+func within(limit float64) goal {
+	return goal{text: fmt.Sprintf("at most %g", limit), worst: true, met: func(ours, _ float64) bool { return ours <= limit }}
+}
+
 var none = goal{text: "none", worst: true, met: func(ours, _ float64) bool { return ours == 0 }}
 
 type result struct {
@@ -51,13 +59,15 @@ type result struct {
 	failed bool
 }
 
-// quantileOf gives NaN, which meets no goal, for a figure that was not measured.
+// quantileOf gives NaN, which meets no goal, for a figure that any round lacks.
 func quantileOf(runs []figures, name string, q float64) float64 {
 	var values []float64
 	for _, run := range runs {
-		if value, ok := run[name]; ok {
-			values = append(values, value)
+		value, ok := run[name]
+		if !ok {
+			return math.NaN()
 		}
+		values = append(values, value)
 	}
 	return quantile(values, q)
 }
@@ -95,7 +105,7 @@ func number(value float64) string {
 	switch {
 	case math.IsNaN(value) || math.IsInf(value, 0):
 		return "-"
-	case value >= 100:
+	case math.Abs(value) >= 100:
 		return fmt.Sprintf("%.0f", value)
 	default:
 		return fmt.Sprintf("%.3g", value)
