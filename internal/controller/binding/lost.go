@@ -13,11 +13,15 @@ import (
 
 // chooseBackends starts a plan for a spec, from the group that it selects. It needs Controller.mu.
 func (c *Controller) chooseBackends(e *entry, g *group, spec *v1alpha1.LBBindingSpec, now time.Time) plan.Plan {
-	s := c.catalog.Snapshot(g)
+	return plan.Make(c.catalog.Snapshot(g), plan.PolicyFor(spec, &e.binding.Spec), c.historyOf(e, g), now)
+}
+
+// historyOf returns a binding's history, which at first is recalled from its status. It needs Controller.mu.
+func (c *Controller) historyOf(e *entry, g *group) plan.History {
 	if e.history == nil {
-		e.history = new(plan.Recall(s, hadReadyPeers(&e.binding.Status), degradedSince(e.binding, v1alpha1.ReasonLivenessLost)))
+		e.history = new(plan.Recall(c.catalog.Snapshot(g), hadReadyPeers(&e.binding.Status), degradedSince(e.binding, v1alpha1.ReasonLivenessLost)))
 	}
-	return plan.Make(s, plan.PolicyFor(spec, &e.binding.Spec), *e.history, now)
+	return *e.history
 }
 
 // hadReadyPeers tells whether the last leader's plan had a Ready backend, whatever the health check said of it.
@@ -53,14 +57,20 @@ func (c *Controller) keeps(e *entry, g *group, m *membership.Member, now time.Ti
 	if g == e.appliedGroup {
 		spec = e.appliedSpec
 	}
-	switch plan.PolicyFor(spec, &e.binding.Spec) {
+	policy := plan.PolicyFor(spec, &e.binding.Spec)
+	switch policy {
 	case v1alpha1.LivenessLossRemoveBackends:
 		return false
 	case v1alpha1.LivenessLossTrustHealthCheck:
 		return !e.outcome.rejects(m.Backend.Name)
 	}
 	// The other peers of the same outage may take a lease duration to expire, and only then does keeping begin.
-	return now.Sub(m.Since) < m.Window+plan.TimeSlack || c.chooseBackends(e, g, spec, now).History.Keeps(m)
+	if now.Sub(m.Since) < m.Window+plan.TimeSlack {
+		return true
+	}
+	// Each deletion outdates the snapshot, so a mass expiry must not build one for each peer that may go.
+	history := c.historyOf(e, g)
+	return history.MayKeepNext(m, g.Heard()) && history.Next(c.catalog.Snapshot(g), policy, now).Keeps(m)
 }
 
 // rejects tells whether the balancer is known to have no use for a backend: it is skipped, or fails the health check.

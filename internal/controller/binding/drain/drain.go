@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -95,14 +96,17 @@ func (d *Drain) Update(waitingFor string, now time.Time) *v1alpha1.PeerEndpoint 
 // Tracker knows which peers one balancer may be sending to or connected to, which
 // can be more than its binding selects.
 type Tracker struct {
-	// stoppedAt has, by peer, when the balancer stopped sending it new connections: zero while it may send some.
+	// serving has the peers to which the balancer may send new connections. It is sorted as a plan's
+	// backends are, so that the two can be compared in one pass.
+	serving []string
+	// stoppedAt has, for other peers, when the balancer stopped sending them new connections.
 	stoppedAt map[string]time.Time
 	// lastSent is the last slice passed to Sending, so that the same one is not walked again.
 	lastSent []provider.Backend
 	// timeout is the drain timeout of the applied plan.
 	timeout time.Duration
 
-	// inherited means that the balancer had backends before this term, so stoppedAt is incomplete.
+	// inherited means that the balancer had backends before this term, so serving and stoppedAt are incomplete.
 	inherited bool
 	// spec is the one that the balancer last had, as far as is known, and selector is its selector.
 	spec     *v1alpha1.LBBindingSpec
@@ -144,12 +148,28 @@ func (t *Tracker) Sending(backends []provider.Backend) {
 		return
 	}
 	t.lastSent = backends
+	before := t.serving
+	t.serving = make([]string, 0, len(backends))
 	for i := range backends {
-		if backends[i].State == provider.BackendReady {
-			t.stoppedAt[backends[i].Name] = time.Time{}
+		if backends[i].State != provider.BackendReady {
+			continue
 		}
+		name := backends[i].Name
+		for len(before) > 0 && sortsBefore(before[0], name) {
+			t.serving, before = append(t.serving, before[0]), before[1:]
+		}
+		if len(before) > 0 && before[0] == name {
+			before = before[1:]
+		} else {
+			delete(t.stoppedAt, name)
+		}
+		t.serving = append(t.serving, name)
 	}
+	t.serving = append(t.serving, before...)
 }
+
+// sortsBefore is a < b. It is quicker for names that share their bytes, as those of successive plans do.
+func sortsBefore(a, b string) bool { return a != b && a < b }
 
 // Applied notes that the provider has accepted a plan, and returns the peers that it stopped sending to.
 func (t *Tracker) Applied(p *plan.Applied, now time.Time) (stopped []string) {
@@ -163,16 +183,20 @@ func (t *Tracker) Applied(p *plan.Applied, now time.Time) (stopped []string) {
 		t.firstApplied = now
 		t.resumed = t.storedDraining > 0 && p.Counts().Draining <= t.storedDraining
 	}
-	for name, since := range t.stoppedAt {
-		switch i, listed := membership.IndexOf(p.Backends, name); {
-		case listed && p.Backends[i].State == provider.BackendReady:
-		case since.IsZero():
-			t.stoppedAt[name], t.lastSent = now, nil
-			stopped = append(stopped, name)
-		case now.Sub(since) > t.timeout:
-			delete(t.stoppedAt, name)
+	maps.DeleteFunc(t.stoppedAt, func(_ string, since time.Time) bool { return now.Sub(since) > t.timeout })
+	rest := p.Backends
+	t.serving = slices.DeleteFunc(t.serving, func(name string) bool {
+		for len(rest) > 0 && sortsBefore(rest[0].Name, name) {
+			rest = rest[1:]
 		}
-	}
+		if len(rest) > 0 && rest[0].Name == name && rest[0].State == provider.BackendReady {
+			rest = rest[1:]
+			return false
+		}
+		t.stoppedAt[name], t.lastSent = now, nil
+		stopped = append(stopped, name)
+		return true
+	})
 	return stopped
 }
 
@@ -185,13 +209,14 @@ func (t *Tracker) NoBalancer() { *t = Tracker{stoppedAt: map[string]time.Time{},
 
 // ProgressOf returns how far the balancer is with a drain.
 func (t *Tracker) ProgressOf(d *Drain) Progress {
-	since, tracked := t.stoppedAt[d.peer.Name]
+	_, serving := slices.BinarySearch(t.serving, d.peer.Name)
+	since, stopped := t.stoppedAt[d.peer.Name]
 	switch {
-	case tracked && since.IsZero():
+	case serving:
 		return Progress{Serving: true}
-	case tracked:
+	case stopped:
 		return Progress{From: since, Until: since.Add(t.timeout)}
-	case !t.inherited || t.spec.NodeSelector != nil && len(t.stoppedAt) == 0:
+	case !t.inherited || t.spec.NodeSelector != nil && len(t.serving)+len(t.stoppedAt) == 0:
 		return Progress{}
 	}
 	// The balancer may have been sending to the peer before this term.

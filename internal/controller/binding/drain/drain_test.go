@@ -2,6 +2,8 @@ package drain
 
 import (
 	"errors"
+	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -112,6 +114,51 @@ func TestTheDrainedConditionIsWrittenOnlyWhenThereIsNews(t *testing.T) {
 		}
 		if got != test.want {
 			t.Errorf("%s: wrote %q, want %q", name, got, test.want)
+		}
+	}
+}
+
+// The tracker compares sorted lists. The model looks up each peer by itself.
+func TestTheTrackerAgreesWithFollowingEachPeer(t *testing.T) {
+	spec := &v1alpha1.LBBindingSpec{PeerSelector: &metav1.LabelSelector{}}
+	states := []provider.BackendState{"", provider.BackendReady, provider.BackendReady, provider.BackendDraining}
+	names := strings.Split("abcdefg", "")
+	for seed := range uint64(100) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		tracker, model := NewTracker(&v1alpha1.LBBinding{}, false, false), map[string]Progress{}
+		var backends []provider.Backend
+		for second := 0; second < 1000; second += random.IntN(20) {
+			// Otherwise the same plan is sent again.
+			if random.IntN(4) > 0 {
+				backends = nil
+				for _, name := range names {
+					if state := states[random.IntN(len(states))]; state != "" {
+						backends = append(backends, provider.Backend{Name: name, State: state})
+					}
+				}
+			}
+			// Otherwise the provider fails.
+			applied, now := random.IntN(3) > 0, at(second)
+			var got, want []string
+			if tracker.Sending(backends); applied {
+				got = tracker.Applied(&plan.Applied{Plan: &plan.Plan{Source: spec, Backends: backends}}, now)
+			}
+			for _, name := range names {
+				switch {
+				case slices.ContainsFunc(backends, func(b provider.Backend) bool { return b.Name == name && b.State == provider.BackendReady }):
+					model[name] = Progress{Serving: true}
+				case applied && model[name].Serving:
+					model[name], want = Progress{From: now, Until: now.Add(provider.DefaultDrainTimeout)}, append(want, name)
+				case applied && now.After(model[name].Until):
+					delete(model, name)
+				}
+				if p := tracker.ProgressOf(&Drain{peer: &v1alpha1.PeerEndpoint{ObjectMeta: metav1.ObjectMeta{Name: name}}}); p != model[name] {
+					t.Fatalf("seed %d, second %d: %s has %+v, want %+v", seed, second, name, p, model[name])
+				}
+			}
+			if !slices.Equal(got, want) {
+				t.Fatalf("seed %d, second %d: stopped %v, want %v", seed, second, got, want)
+			}
 		}
 	}
 }

@@ -3,7 +3,6 @@
 package membership
 
 import (
-	"maps"
 	"slices"
 	"time"
 
@@ -23,21 +22,6 @@ const NodeScope = ""
 type label struct{ scope, key, value string }
 
 type selectorKey struct{ scope, selector string }
-
-// Group is the members of one selector. All bindings with that selector share it.
-type Group[User comparable] struct {
-	// Users counts how often each user has joined and not left. Callers must not change it.
-	Users map[User]int
-	Burst Burst
-
-	key      selectorKey
-	selector labels.Selector
-	// anchor is a label that all members have, under which the group is indexed.
-	anchor  label
-	members map[string]*Member
-	// current is nil after a change, until a binding needs it.
-	current *Snapshot
-}
 
 // Catalog matches members to selectors. It indexes both by label, so that a change
 // costs time for the bindings that it affects, and not for all of them.
@@ -119,10 +103,18 @@ func (c *Catalog[User]) Put(name cache.ObjectName, m *Member, now time.Time) set
 		return nil
 	}
 	changed := sets.New[*Group[User]]()
+	if m != nil {
+		for _, g := range c.GroupsOf(name.Namespace, m) {
+			g.put(m)
+			changed.Insert(g)
+		}
+	}
 	if old != nil {
 		for _, g := range c.GroupsOf(name.Namespace, old) {
-			delete(g.members, name.Name)
-			changed.Insert(g)
+			if !changed.Has(g) {
+				g.remove(old)
+				changed.Insert(g)
+			}
 		}
 		for _, l := range old.labelsIn(name.Namespace) {
 			c.labelled.Remove(l, old)
@@ -131,10 +123,6 @@ func (c *Catalog[User]) Put(name cache.ObjectName, m *Member, now time.Time) set
 		delete(c.members, name)
 	}
 	if m != nil {
-		for _, g := range c.GroupsOf(name.Namespace, m) {
-			g.members[name.Name] = m
-			changed.Insert(g)
-		}
 		for _, l := range m.labelsIn(name.Namespace) {
 			c.labelled.Add(l, m)
 		}
@@ -160,12 +148,14 @@ func (c *Catalog[User]) Join(user User, scope string, selector labels.Selector) 
 	key := selectorKey{scope, selector.String()}
 	g := c.groups[key]
 	if g == nil {
-		g = &Group[User]{key: key, selector: selector, anchor: c.anchorOf(scope, selector), members: map[string]*Member{}, Users: map[User]int{}}
+		g = &Group[User]{key: key, selector: selector, anchor: c.anchorOf(scope, selector), Users: map[User]int{}}
 		for m := range c.labelled[g.anchor] {
 			if !m.excluded && selector.Matches(m.labels) {
-				g.members[m.Backend.Name] = m
+				g.members = append(g.members, m)
+				g.count(m, 1)
 			}
 		}
+		slices.SortFunc(g.members, byName)
 		c.groups[key] = g
 		c.anchored.Add(g.anchor, g)
 	}
@@ -209,7 +199,8 @@ func (c *Catalog[User]) Snapshot(g *Group[User]) *Snapshot {
 	if g.current != nil {
 		return g.current
 	}
-	g.current = NewSnapshot(slices.Collect(maps.Values(g.members)))
+	g.current = snapshotOf(slices.Clone(g.members), g.sharingAddresses)
+	g.sharingAddresses = g.current.SharingAddresses
 	for i, m := range g.current.Members {
 		if !m.NeedsNode() {
 			continue

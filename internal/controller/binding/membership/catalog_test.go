@@ -44,16 +44,22 @@ func TestCatalogAgreesWithMatchingEverything(t *testing.T) {
 			default:
 				set := labels.Set{"a": fmt.Sprint(random.IntN(3)), "b": fmt.Sprint(random.IntN(2))}
 				delete(set, []string{"a", "b", "", ""}[random.IntN(4)])
-				changed = c.Put(name, &Member{labels: set, excluded: random.IntN(9) == 0, Backend: provider.Backend{Name: name.Name, Weight: random.Int32N(2)}}, time.Time{})
+				backend := provider.Backend{Name: name.Name, Weight: random.Int32N(2), Addresses: ParseAddresses([]string{fmt.Sprint("192.0.2.", random.IntN(3))})}
+				changed = c.Put(name, &Member{labels: set, excluded: random.IntN(9) == 0, Backend: backend, Liveness: Liveness{Signal: Signal(random.IntN(3))}}, time.Time{})
 			}
 
 			for _, g := range joined {
-				var want []provider.Backend
+				var members []*Member
 				for _, key := range slices.SortedFunc(maps.Keys(c.members), func(a, b cache.ObjectName) int { return int(a.Name[1]) - int(b.Name[1]) }) {
 					if m := c.members[key]; key.Namespace == g.key.scope && !m.excluded && g.selector.Matches(m.labels) {
-						want = append(want, m.Backend)
+						members = append(members, m)
 					}
 				}
+				fresh := NewSnapshot(members)
+				if got := c.Snapshot(g).SharingAddresses(); !slices.Equal(got, fresh.SharingAddresses()) || g.Heard() != fresh.Heard {
+					t.Fatalf("seed %d: in %v, %v share addresses and heard is %t; want %v and %t", seed, g.key, got, g.Heard(), fresh.SharingAddresses(), fresh.Heard)
+				}
+				want := fresh.Backends
 				if got := c.Snapshot(g).Backends; !SameBackends(got, want) {
 					t.Fatalf("seed %d: %v has %v, want %v", seed, g.key, got, want)
 				}

@@ -33,9 +33,16 @@ type Snapshot struct {
 
 // NewSnapshot sorts members, and keeps the slice.
 func NewSnapshot(members []*Member) *Snapshot {
-	slices.SortFunc(members, func(a, b *Member) int { return cmp.Compare(a.Backend.Name, b.Backend.Name) })
-	s := &Snapshot{Members: members, Backends: make([]provider.Backend, len(members))}
-	s.SharingAddresses = sync.OnceValue(func() []int { return sharingAddresses(members) })
+	slices.SortFunc(members, byName)
+	return snapshotOf(members, nil)
+}
+
+// snapshotOf keeps members, which are sorted. sharing, unless it is nil, comes from a snapshot with the same names and addresses.
+func snapshotOf(members []*Member, sharing func() []int) *Snapshot {
+	if sharing == nil {
+		sharing = sync.OnceValue(func() []int { return sharingAddresses(members) })
+	}
+	s := &Snapshot{Members: members, Backends: make([]provider.Backend, len(members)), SharingAddresses: sharing}
 	var losses []*Member
 	for i, m := range members {
 		s.Backends[i] = m.Backend
@@ -79,9 +86,12 @@ func (s *Snapshot) LostSince(earlier *Snapshot) bool {
 	if s == earlier || s.LastLoss.IsZero() {
 		return false
 	}
-	return earlier == nil || slices.ContainsFunc(earlier.Members, func(m *Member) bool {
+	return earlier == nil || earlier.Heard && slices.ContainsFunc(earlier.Members, func(m *Member) bool {
+		if m.Signal != Heard {
+			return false
+		}
 		i, found := IndexOf(s.Backends, m.Backend.Name)
-		return m.Signal == Heard && found && s.Members[i].Signal == Lost
+		return found && s.Members[i].Signal == Lost
 	})
 }
 

@@ -73,25 +73,39 @@ func Make(s *membership.Snapshot, policy v1alpha1.LivenessLossPolicy, past Histo
 		p.History.trusted = p.Trusted > 0
 		return p
 	}
-	from := past.keepFrom
-	if from.IsZero() && !s.Heard && (past.trusted || s.LostSince(past.seen)) {
+	if p.History = past.Next(s, policy, now); !p.History.keepFrom.IsZero() {
+		p.Kept = p.makeReady(p.History.Keeps)
+	}
+	return p
+}
+
+// Next returns the History of the plan that Make would choose, unless that trusts the health check with lost members.
+func (h History) Next(s *membership.Snapshot, policy v1alpha1.LivenessLossPolicy, now time.Time) History {
+	next, from := History{seen: s}, h.keepFrom
+	if from.IsZero() && !s.Heard && (h.trusted || s.LostSince(h.seen)) {
 		from = s.OutageStart
 	}
 	if policy == v1alpha1.LivenessLossRemoveBackends || from.IsZero() || s.LastLoss.Before(from) {
-		return p
+		return next
 	}
 	if s.Heard {
 		// One member is back. The others get one more window, such as a lease duration, to follow.
-		until := cmp.Or(past.KeepUntil, s.FirstHeard.Add(s.Window))
+		until := cmp.Or(h.KeepUntil, s.FirstHeard.Add(s.Window))
 		if !now.Before(until) {
-			return p
+			return next
 		}
-		p.History.KeepUntil = until
+		next.KeepUntil = until
 	}
+	next.keepFrom = from
+	return next
+}
 
-	p.History.keepFrom = from
-	p.Kept = p.makeReady(p.History.Keeps)
-	return p
+// MayKeepNext is false if the next History cannot keep a member. It needs no snapshot, only whether any member is heard.
+func (h History) MayKeepNext(m *membership.Member, anyHeard bool) bool {
+	if !h.keepFrom.IsZero() {
+		return h.Keeps(m)
+	}
+	return !anyHeard && (h.trusted || h.seen == nil || h.seen.Heard)
 }
 
 // makeReady makes the chosen members' backends Ready, and counts them.
