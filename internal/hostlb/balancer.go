@@ -24,6 +24,10 @@ type Balancer struct {
 	// Parked, if set, says why the balancer is not listening: for example,
 	// another program took its port during a reboot. The driver keeps trying.
 	Parked error `json:"-"`
+
+	// positions has the index in Servers of each server of the last request, in that request's order. It
+	// only saves the next request a search, and may be out of date: a driver may sort Servers, and drains end.
+	positions []int32
 }
 
 // Snapshot is a *Balancer, or a driver's type that embeds one beside what the driver derives from it.
@@ -39,13 +43,14 @@ func (b *Balancer) Sockets() []Socket { return socketsOf(b.Spec.Listeners, b.Add
 func (h Host) Next(old *Balancer, request *provider.Request, now time.Time) Balancer {
 	next := Balancer{Ref: request.Ref, Spec: request.Spec, Addresses: h.addresses(request.Spec), Backends: request.Backends}
 	var before []Server
+	var positions []int32
 	if old != nil {
-		before = old.Servers
+		before, positions = old.Servers, old.positions
 		if request.PreserveBackends {
 			next.Backends = old.Backends
 		}
 	}
-	h.setServers(&next, before, now)
+	h.setServers(&next, before, positions, now)
 	return next
 }
 

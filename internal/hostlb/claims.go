@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -84,12 +85,29 @@ func (s *State[B]) Admit(c *Change[B], pending ...*Change[B]) bool {
 
 func (s *State[B]) claimedByOther(id string, socket Socket, pending []*Change[B]) bool {
 	claims := func(b *Balancer) bool { return b.ID != id && slices.ContainsFunc(b.Sockets(), socket.Overlaps) }
-	for _, b := range s.all {
-		if claims(b.Base()) {
+	for other := range s.onPort[socket.Port()] {
+		if claims(s.all[other].Base()) {
 			return true
 		}
 	}
 	return slices.ContainsFunc(pending, func(c *Change[B]) bool { return !c.Deletes() && claims(c.Next.Base()) })
+}
+
+// moveClaims updates State.onPort for a balancer that is about to have these listeners.
+func (s *State[B]) moveClaims(id string, listeners []provider.Listener) {
+	if old, ok := s.all[id]; ok {
+		for _, l := range old.Base().Spec.Listeners {
+			if delete(s.onPort[l.Port], id); len(s.onPort[l.Port]) == 0 {
+				delete(s.onPort, l.Port)
+			}
+		}
+	}
+	for _, l := range listeners {
+		if s.onPort[l.Port] == nil {
+			s.onPort[l.Port] = sets.New[string]()
+		}
+		s.onPort[l.Port].Insert(id)
+	}
 }
 
 // OpenSockets returns the sockets that a balancer listens on: none if it is absent or parked.

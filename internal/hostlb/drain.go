@@ -59,12 +59,13 @@ func (e *Engine[B]) sweep() error {
 func (e *Engine[B]) endDrains(snapshot B, now time.Time) error {
 	b := *snapshot.Base()
 	var drains []Drain
-	for _, s := range b.Servers {
+	for i := range b.Servers {
+		s := &b.Servers[i]
 		if s.DrainingSince.IsZero() {
 			continue
 		}
 		deadline := s.DrainingSince.Add(b.Spec.DrainTimeout())
-		drains = append(drains, Drain{Server: s, Overdue: !now.Before(deadline)})
+		drains = append(drains, Drain{Server: *s, Overdue: !now.Before(deadline)})
 		if now.Before(deadline) {
 			// State.deadlines has only the balancer's earliest, which may be overdue.
 			e.state.WakeAt(deadline)
@@ -79,9 +80,9 @@ func (e *Engine[B]) endDrains(snapshot B, now time.Time) error {
 	}
 	over := sets.New(drained...)
 	b.Servers = slices.DeleteFunc(slices.Clone(b.Servers), func(s Server) bool { return s.State == Unlisted && over.Has(s) })
-	for i, s := range b.Servers {
-		if over.Has(s) {
-			b.Servers[i].DrainingSince = time.Time{}
+	for i := range b.Servers {
+		if s := &b.Servers[i]; !s.DrainingSince.IsZero() && over.Has(*s) {
+			s.DrainingSince = time.Time{}
 		}
 	}
 	return e.state.Build(b)

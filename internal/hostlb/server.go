@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
@@ -101,23 +100,37 @@ func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Bac
 
 // Printable reports whether text is all printable ASCII.
 func Printable(text string) bool {
-	return !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' })
+	for i := range len(text) {
+		if text[i] < ' ' || text[i] > '~' {
+			return false
+		}
+	}
+	return true
 }
 
 // setServers gives a balancer a server for each usable backend and listener, and keeps the others of before as Unlisted.
 // A drain keeps the time at which it began, so neither a repeated request nor another state prolongs it.
-func (h Host) setServers(b *Balancer, before []Server, now time.Time) {
-	b.Servers = slices.Clone(before)
-	index := make(map[ServerID]int, len(before))
-	for i, s := range before {
-		// The first release made a second server when a check's port changed, so its
-		// state can have an ID twice. The listed one goes on, and the other stays Unlisted.
-		if s.State != Unlisted {
-			index[s.ServerID] = i
-		} else if _, twice := index[s.ServerID]; !twice {
-			index[s.ServerID] = i
+func (h Host) setServers(b *Balancer, before []Server, positions []int32, now time.Time) {
+	b.Servers, b.positions = slices.Clone(before), make([]int32, 0, len(b.Backends)*len(b.Spec.Listeners))
+	for i := range b.Servers {
+		s := &b.Servers[i]
+		if s.State = Unlisted; s.DrainingSince.IsZero() {
+			s.DrainingSince = now
 		}
-		b.Servers[i].State, b.Servers[i].DrainingSince = Unlisted, cmp.Or(s.DrainingSince, now)
+	}
+	// Most requests change only states and weights. Each server is then where it was, and needs no index.
+	var index map[ServerID]int
+	find := func(id *ServerID) (int, bool) {
+		if n := len(b.positions); n < len(positions) {
+			if j := int(positions[n]); j < len(before) && before[j].ServerID == *id && before[j].State != Unlisted {
+				return j, true
+			}
+		}
+		if index == nil {
+			index = indexServers(before)
+		}
+		j, known := index[*id]
+		return j, known
 	}
 	own, wanted := b.Sockets(), make([]Server, len(b.Spec.Listeners))
 	for i := range b.Backends {
@@ -125,20 +138,37 @@ func (h Host) setServers(b *Balancer, before []Server, now time.Time) {
 			b.Skipped = append(b.Skipped, *skipped)
 			continue
 		}
-		for _, s := range wanted {
-			if j, known := index[s.ServerID]; !known {
-				index[s.ServerID] = len(b.Servers)
-				b.Servers = append(b.Servers, s)
+		for k := range wanted {
+			s := &wanted[k]
+			j, known := find(&s.ServerID)
+			if !known {
+				j = len(b.Servers)
+				index[s.ServerID], b.Servers = j, append(b.Servers, *s)
 			} else if j < len(before) {
-				s.inherit(before[j], now)
-				b.Servers[j] = s
+				s.inherit(&before[j], now)
+				b.Servers[j] = *s
 			}
+			b.positions = append(b.positions, int32(j))
 		}
 	}
 }
 
+func indexServers(servers []Server) map[ServerID]int {
+	index := make(map[ServerID]int, len(servers))
+	for i := range servers {
+		// The first release made a second server when a check's port changed, so its
+		// state can have an ID twice. The listed one goes on, and the other stays Unlisted.
+		if s := &servers[i]; s.State != Unlisted {
+			index[s.ServerID] = i
+		} else if _, twice := index[s.ServerID]; !twice {
+			index[s.ServerID] = i
+		}
+	}
+	return index
+}
+
 // inherit takes over from the server's last snapshot what a request does not say.
-func (s *Server) inherit(old Server, now time.Time) {
+func (s *Server) inherit(old *Server, now time.Time) {
 	s.Number = old.Number
 	if first := cmp.Or(old.FirstCheckPort, old.CheckPort); first != s.CheckPort {
 		s.FirstCheckPort = first

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
@@ -27,6 +28,8 @@ type State[B Snapshot] struct {
 	// mu lets other goroutines read all. The owner locks it only to write.
 	mu  sync.RWMutex
 	all map[string]B
+	// onPort has, by port, the IDs of the balancers that claim it on some address.
+	onPort map[uint16]sets.Set[string]
 	// deadlines has the earliest drain deadline of each balancer that has a drain.
 	deadlines map[string]time.Time
 	// wakeAt is when the engine's next tick is due.
@@ -45,7 +48,7 @@ type Trouble struct {
 
 // NewState returns a State with no balancers. build makes the driver's snapshot of a balancer.
 func NewState[B Snapshot](host Host, files *statefile.Tracker, build func(Balancer) (B, error)) *State[B] {
-	s := &State[B]{Files: files, host: host, build: build, all: map[string]B{}, deadlines: map[string]time.Time{}}
+	s := &State[B]{Files: files, host: host, build: build, all: map[string]B{}, onPort: map[uint16]sets.Set[string]{}, deadlines: map[string]time.Time{}}
 	s.Report(Trouble{})
 	return s
 }
@@ -56,6 +59,7 @@ func (s *State[B]) All() map[string]B { return s.all }
 // Put adds or replaces a balancer.
 func (s *State[B]) Put(snapshot B) {
 	b := snapshot.Base()
+	s.moveClaims(b.ID, b.Spec.Listeners)
 	delete(s.deadlines, b.ID)
 	if deadline := b.Deadline(); !deadline.IsZero() {
 		s.deadlines[b.ID] = deadline
@@ -72,6 +76,7 @@ func (s *State[B]) Commit(c *Change[B]) {
 		s.Put(c.Next)
 		return
 	}
+	s.moveClaims(c.ID, nil)
 	delete(s.deadlines, c.ID)
 	s.mu.Lock()
 	defer s.mu.Unlock()

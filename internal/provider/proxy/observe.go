@@ -28,14 +28,22 @@ func (d *driver) Observe(desired *hostlb.Balancer) ([]hostlb.Observation, error)
 	return all, nil
 }
 
-func (d *driver) Connected(desired *hostlb.Balancer) (names []string, _ error) {
-	all, err := d.Observe(desired)
-	for _, s := range all {
-		if s.Open > 0 {
+func (d *driver) Connected(desired *hostlb.Balancer) ([]string, error) {
+	if b := d.running[desired.ID]; b != nil {
+		return b.pool.connected(), nil
+	}
+	return nil, nil
+}
+
+func (p *pool) connected() (names []string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, s := range p.servers {
+		if s.connections > 0 {
 			names = append(names, s.Backend)
 		}
 	}
-	return names, err
+	return names
 }
 
 func (p *pool) observe() []hostlb.Observation {

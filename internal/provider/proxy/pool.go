@@ -3,6 +3,7 @@ package proxy
 import (
 	"context"
 	"net/netip"
+	"reflect"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -34,6 +35,8 @@ type pool struct {
 	// mu guards what follows, and the servers.
 	mu      sync.Mutex
 	servers map[hostlb.ServerID]*server
+	// inOrder has the servers in the order of the last update, which the next one mostly repeats. It is nil once one is removed.
+	inOrder []*server
 	// ready has, by listener port, the servers that are Ready and have a weight.
 	ready map[uint16][]*server
 	// sticky maps a client's address to a backend's name. It is nil without affinity.
@@ -67,31 +70,44 @@ func (p *pool) update(desired *hostlb.Balancer) (changed bool) {
 	defer p.mu.Unlock()
 	p.wakeWaiting()
 
-	p.spec.Store(&desired.Spec)
+	sameSpec := reflect.DeepEqual(p.spec.Swap(&desired.Spec), &desired.Spec)
 	if desired.Spec.SessionAffinity != v1alpha1.SessionAffinityClientIP {
 		p.sticky = nil
 	} else if p.sticky == nil {
 		p.sticky = lru.New(maxStickyClients)
 	}
 
-	p.ready = map[uint16][]*server{}
-	for _, next := range desired.Servers {
+	before := p.inOrder
+	p.inOrder, p.ready = make([]*server, len(desired.Servers)), map[uint16][]*server{}
+	for i := range desired.Servers {
+		next := &desired.Servers[i]
+		if i < len(before) && sameSpec && before[i].Server == *next {
+			p.inOrder[i] = before[i]
+			continue
+		}
 		s := p.servers[next.ServerID]
 		if s == nil {
-			s = &server{Server: next, dialAddress: next.Target}
+			s = &server{Server: *next, dialAddress: next.Target}
 			p.servers[next.ServerID] = s
 		}
 		if s.Weight != next.Weight {
 			s.credit = 0
 		}
-		before := s.health.verdict
-		p.updateHealthCheck(s, next)
-		changed = changed || s.health.verdict != before
-		s.Server, s.weight = next, next.EffectiveWeight()
+		was := s.health.verdict
+		p.updateHealthCheck(s, *next)
+		changed = changed || s.health.verdict != was
+		s.Server, s.weight = *next, next.EffectiveWeight()
 		s.cutIfFailing()
-		if s.weight > 0 {
-			p.ready[s.Listener] = append(p.ready[s.Listener], s)
+		p.inOrder[i] = s
+	}
+	for _, listener := range desired.Spec.Listeners {
+		ready := make([]*server, 0, len(desired.Backends))
+		for _, s := range p.inOrder {
+			if s.Listener == listener.Port && s.weight > 0 {
+				ready = append(ready, s)
+			}
 		}
+		p.ready[listener.Port] = ready
 	}
 	return changed
 }
@@ -105,6 +121,7 @@ func (p *pool) sweep(drains []hostlb.Drain) (drained []hostlb.Server) {
 			drained = append(drained, drain.Server)
 			if drain.State == hostlb.Unlisted {
 				delete(p.servers, drain.ServerID)
+				p.inOrder = nil
 			}
 		} else if drain.Overdue {
 			s.cut()
