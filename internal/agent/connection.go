@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"net/url"
 	"os"
+	"sync/atomic"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -23,6 +24,9 @@ type connection struct {
 	// namespace and identity are read from the kubeconfig once, at startup.
 	namespace string
 	identity  pki.Peer
+	// unroutable counts the failures of sourceAddress. It tries the servers in the given order, and
+	// not the Transport's random one, so that every start of the agent finds the same address.
+	unroutable atomic.Uint32
 }
 
 func newConnection(kubeconfig, context string, servers []string) (*connection, error) {
@@ -82,11 +86,13 @@ func contents(paths []string) string {
 
 // sourceAddress returns the address from which this machine reaches the server, and the server's.
 func (c *connection) sourceAddress(ctx context.Context) (source, destination netip.Addr, err error) {
-	server, failed := c.Server()
+	servers := c.URLs()
+	server := servers[int(c.unroutable.Load())%len(servers)]
 	// Connecting a UDP socket picks the route and sends nothing.
 	conn, err := (&net.Dialer{}).DialContext(ctx, "udp", net.JoinHostPort(server.Hostname(), "443"))
 	if err != nil {
-		failed(ctx)
+		c.unroutable.Add(1)
+		c.Refresh(ctx)
 		return source, destination, fmt.Errorf("finding the route to the server, for lack of --address: %w", err)
 	}
 	defer conn.Close()

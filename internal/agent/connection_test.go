@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
-	"slices"
 	"testing"
 )
 
@@ -32,7 +31,7 @@ func connect(t *testing.T, kubeconfig string, servers ...string) *connection {
 
 // get returns status 0 if there was no response.
 func get(t *testing.T, c *connection) (status int, body string) {
-	server, _ := c.Server()
+	server := c.URLs()[0]
 	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "https://"+server.Host+"/apis", nil)
 	if err != nil {
 		t.Fatal(err)
@@ -44,21 +43,6 @@ func get(t *testing.T, c *connection) (status int, body string) {
 	defer response.Body.Close()
 	data, _ := io.ReadAll(response.Body)
 	return response.StatusCode, string(data)
-}
-
-func TestFailoverStopsAtTheServerThatWorks(t *testing.T) {
-	broken := httptest.NewTLSServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }))
-	defer broken.Close()
-	c := connect(t, writeFile(t, "", kubeconfigText(broken.URL, "a")),
-		broken.URL, startServer(t, http.StatusServiceUnavailable).URL, startServer(t, http.StatusConflict).URL, startServer(t, http.StatusOK).URL)
-	var got []int
-	for range 4 {
-		status, _ := get(t, c)
-		got = append(got, status)
-	}
-	if want := []int{0, 503, 409, 409}; !slices.Equal(got, want) {
-		t.Errorf("got the statuses %v, want %v", got, want)
-	}
 }
 
 func TestKubeconfigIsReadAgainAfterAFailure(t *testing.T) {

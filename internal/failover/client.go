@@ -31,7 +31,7 @@ func NewClient(config *rest.Config, servers []string, namespace string) (*Client
 
 // Client returns a client for the PeerEndpoints of one namespace.
 func (t *Transport) Client(namespace string) (*Client, error) {
-	server, _ := t.Server()
+	server := t.URLs()[0]
 	client, err := rest.RESTClientForConfigAndClient(&rest.Config{
 		Host:          server.Scheme + "://" + server.Host,
 		APIPath:       "/apis",
@@ -48,10 +48,10 @@ func (t *Transport) Client(namespace string) (*Client, error) {
 	)}, nil
 }
 
-// CreateLease sends one heartbeat.
+// CreateLease sends one heartbeat. It leaves retries to the caller, who knows how long the lease lasts.
 func (c *Client) CreateLease(ctx context.Context, name string, lease *v1alpha1.PeerLease, options metav1.CreateOptions) (*v1alpha1.PeerLease, error) {
 	answer := &v1alpha1.PeerLease{}
 	err := c.GetClient().Post().UseProtobufAsDefault().Namespace(c.GetNamespace()).Resource(resource).Name(name).SubResource("lease").
-		VersionedParams(&options, scheme.ParameterCodec).Body(lease).Do(ctx).Into(answer)
+		VersionedParams(&options, scheme.ParameterCodec).Body(lease).MaxRetries(0).Do(ctx).Into(answer)
 	return answer, err
 }

@@ -5,143 +5,159 @@ package failover
 import (
 	"context"
 	"fmt"
-	"net"
+	"math/rand/v2"
 	"net/http"
 	"net/url"
-	"reflect"
 	"strings"
 	"sync"
-	"time"
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
-
-	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
-	"github.com/peer-apiserver/peer-apiserver/internal/version"
 )
 
-// Transport sends each request to the current server, and switches to the next after a failure. It
+// Transport sends each request to the current server, and turns to the next after a failure. It
 // shares no connection with another Transport.
+//
+// It numbers its servers in a random order. So a fleet starts out spread over them, and the clients
+// of one that fails spread over the rest.
 type Transport struct {
 	// Reload, if set before the first request, is called after a failure. It returns the
 	// configuration to use from then on, or nil if that has not changed.
 	Reload func() (*rest.Config, error)
 
 	hosts []string
+	order []int // for each server's number, its index in hosts
 
-	mu       sync.Mutex
-	loaded   *loadedConfig
-	failures int // modulo the number of servers, the index of the current one
-}
-
-// loadedConfig is what was built from one version of the configuration.
-type loadedConfig struct {
-	config    *rest.Config
-	servers   []*url.URL
-	transport http.RoundTripper
+	mu      sync.Mutex
+	loaded  *loadedConfig
+	current int
 }
 
 // New returns a Transport with the credentials of config. With no servers, it uses config.Host.
 func New(config *rest.Config, servers []string) (*Transport, error) {
-	t := &Transport{hosts: servers}
-	return t, t.load(config)
-}
-
-func (t *Transport) load(config *rest.Config) error {
-	config = rest.CopyConfig(config)
-	// HTTP/2 would keep using a dead connection after a request on it has timed out.
-	config.NextProtos = []string{"http/1.1"}
-	config.UserAgent = "peer-agent/" + version.String()
-	if t.loaded != nil && sameCredentials(t.loaded.config, config) {
-		return nil
-	}
-
-	next := &loadedConfig{config: config}
-	hosts := t.hosts
-	if len(hosts) == 0 {
-		hosts = []string{config.Host}
-	}
-	for _, host := range hosts {
-		server, _, err := rest.DefaultServerUrlFor(&rest.Config{Host: host, TLSClientConfig: config.TLSClientConfig})
-		if err != nil {
-			return err
-		}
-		next.servers = append(next.servers, server)
-	}
-	named := rest.CopyConfig(config)
-	httpproxy.NameInErrors(named)
-	if named.Dial == nil {
-		named.Dial = (&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}).DialContext
-	}
-	var err error
-	if next.transport, err = rest.TransportFor(named); err != nil {
-		return err
-	}
-	t.loaded = next
-	return nil
-}
-
-func sameCredentials(a, b *rest.Config) bool {
-	return a.Host == b.Host && a.BearerToken == b.BearerToken && reflect.DeepEqual(a.TLSClientConfig, b.TLSClientConfig)
-}
-
-func (t *Transport) current() (http.RoundTripper, *url.URL, int) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.loaded.transport, t.loaded.servers[t.failures%len(t.loaded.servers)], t.failures
-}
-
-// Server returns the current server, and a function that reports that it could not be reached.
-func (t *Transport) Server() (server *url.URL, failed func(context.Context)) {
-	_, server, failures := t.current()
-	return server, func(ctx context.Context) { t.failOver(ctx, failures) }
-}
-
-// failOver switches to the next server. failures is the count that current returned before the
-// request, so that concurrent requests that all fail cause only one switch.
-func (t *Transport) failOver(ctx context.Context, failures int) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.failures != failures {
-		return
-	}
-	t.failures++
-	if t.Reload == nil {
-		return
-	}
-	config, err := t.Reload()
-	if err == nil && config != nil {
-		err = t.load(config)
-	}
+	loaded, err := load(config, servers)
 	if err != nil {
-		klog.FromContext(ctx).V(1).Info("Keeping the kubeconfig as it was", "err", err)
+		return nil, err
 	}
+	return &Transport{hosts: servers, order: rand.Perm(len(loaded.servers)), loaded: loaded}, nil
 }
 
-// RoundTrip sends a request to the current server.
+func (t *Transport) config() *loadedConfig {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.loaded
+}
+
+// URLs returns the servers in the order in which they were given. The caller must not change them.
+func (t *Transport) URLs() []*url.URL { return t.config().servers }
+
+// Current returns the number of the server that gets the next request.
+func (t *Transport) Current() int {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.current
+}
+
+// SetCurrent chooses the server that gets the next request.
+func (t *Transport) SetCurrent(server int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.current = server
+}
+
+type serverKey struct{}
+
+// WithServer makes a Transport send a request to the server with this number, and to no other. It is
+// for a caller that tries several servers at once.
+func WithServer(ctx context.Context, server int) context.Context {
+	return context.WithValue(ctx, serverKey{}, server)
+}
+
+// RoundTrip sends a request to the current server or, if it cannot connect to that, to another.
 func (t *Transport) RoundTrip(request *http.Request) (*http.Response, error) {
-	transport, server, failures := t.current()
-	requestedHost := request.URL.Host
-	request = request.Clone(request.Context())
-	request.URL.Scheme, request.URL.Host, request.Host = server.Scheme, server.Host, ""
-	request.URL.Path = strings.TrimSuffix(server.Path, "/") + request.URL.Path
+	if server, chosen := request.Context().Value(serverKey{}).(int); chosen || len(t.order) == 1 {
+		response, err := t.send(request.Context(), request, server, func() {})
+		if request.Context().Err() == nil {
+			t.noteResult(request, server, response)
+		} else {
+			// The caller has given up, and chooses the next server itself.
+			t.Refresh(request.Context())
+		}
+		return response, err
+	}
+	server, response, err := t.sendToFirstConnected(request)
+	t.SetCurrent(server)
+	t.noteResult(request, server, response)
+	return response, err
+}
+
+// send sends a request to one server. It calls connected just before it writes the request.
+func (t *Transport) send(ctx context.Context, request *http.Request, server int, connected func()) (*http.Response, error) {
+	loaded := t.config()
+	target, requestedHost := loaded.servers[t.order[server]], request.URL.Host
+	ctx, abandonDial := traceDial(ctx, connected)
+	defer abandonDial()
+	request = request.Clone(ctx)
+	request.URL.Scheme, request.URL.Host, request.Host = target.Scheme, target.Host, ""
+	request.URL.Path = strings.TrimSuffix(target.Path, "/") + request.URL.Path
 	request.Header.Del("User-Agent")
 
-	response, err := transport.RoundTrip(request)
-	// A conflict comes from etcd, so every replica would return it. Any other error may be
-	// particular to this replica.
-	if err != nil || response.StatusCode >= http.StatusBadRequest && response.StatusCode != http.StatusConflict {
-		t.failOver(request.Context(), failures)
+	response, err := loaded.transport.RoundTrip(request)
+	if err != nil && target.Host != requestedHost {
+		return nil, fmt.Errorf("through %s: %w", target.Host, err)
 	}
-	if err != nil && server.Host != requestedHost {
-		return nil, fmt.Errorf("through %s: %w", server.Host, err)
+	if err == nil && response.StatusCode == http.StatusSwitchingProtocols {
+		t.CloseIdleConnections() // a stream needs no other connection
 	}
 	return response, err
 }
 
+// noteResult turns to the next server and reloads the configuration, if a request has failed in a
+// way that those might cure. response is nil if there was none.
+func (t *Transport) noteResult(request *http.Request, server int, response *http.Response) {
+	// A conflict comes from etcd, so every replica would return it. A busy server would only get
+	// busier if its clients made new connections.
+	if response != nil && (response.StatusCode < http.StatusBadRequest ||
+		response.StatusCode == http.StatusConflict || response.StatusCode == http.StatusTooManyRequests) {
+		return
+	}
+	t.mu.Lock()
+	// A server that refuses a stream may well take plain heartbeats.
+	if refusedStream := response != nil && request.Header.Get("Upgrade") != ""; t.current == server && !refusedStream {
+		t.current = (server + 1) % len(t.order)
+	}
+	t.mu.Unlock()
+	t.Refresh(request.Context())
+}
+
+// Refresh calls Reload, and uses its result if that is valid.
+func (t *Transport) Refresh(ctx context.Context) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err := t.reload(); err != nil {
+		klog.FromContext(ctx).V(1).Info("Keeping the kubeconfig as it was", "err", err)
+	}
+}
+
+func (t *Transport) reload() error {
+	if t.Reload == nil {
+		return nil
+	}
+	config, err := t.Reload()
+	if err != nil || config == nil {
+		return err
+	}
+	loaded, err := load(config, t.hosts)
+	if err != nil {
+		return err
+	}
+	utilnet.CloseIdleConnectionsFor(t.loaded.transport)
+	t.loaded = loaded
+	return nil
+}
+
 // CloseIdleConnections closes the connections that carry no request.
 func (t *Transport) CloseIdleConnections() {
-	transport, _, _ := t.current()
-	utilnet.CloseIdleConnectionsFor(transport)
+	utilnet.CloseIdleConnectionsFor(t.config().transport)
 }

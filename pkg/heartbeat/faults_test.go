@@ -188,11 +188,11 @@ func TestDeadWebhookKeepsOutOnlyAPeerThatHasMoved(t *testing.T) {
 	}
 }
 
-func TestRetriesStayWithinAThirdOfTheLease(t *testing.T) {
+func TestRetriesStayWithinHalfOfTheLease(t *testing.T) {
 	property := func(failures uint32, seconds uint16) bool {
 		duration := time.Duration(seconds%3599+2) * time.Second
 		delay := retryDelay(int(failures>>(failures%32)), duration)
-		return delay > 0 && delay <= duration/3
+		return delay > 0 && delay <= duration/2
 	}
 	if err := quick.Check(property, &quick.Config{MaxCount: 2000, Rand: rand.New(rand.NewSource(1))}); err != nil {
 		t.Error(err)

@@ -61,6 +61,9 @@ type Config struct {
 	WaitReady func(context.Context) bool
 	// ReleaseTimeout bounds how long Run tries to release the lease. Zero means 3s.
 	ReleaseTimeout time.Duration
+	// DisableStreams makes every renewal a call of Client.CreateLease. Otherwise the lease is renewed
+	// over a lease stream, if the server offers one and Client is the generated client itself.
+	DisableStreams bool
 }
 
 // Heartbeat holds the lease of one peer, from the start of a process to its end. Its methods may be
@@ -134,10 +137,16 @@ func (h *Heartbeat) Run(ctx context.Context) error {
 	defer close(h.done)
 
 	ctx = klog.NewContext(ctx, klog.FromContext(ctx).WithValues("peer", klog.KObj(h.config.Peer)))
-	if h.err = newRenewer(h).run(ctx); h.err == nil {
-		h.err = h.release(ctx)
-	}
+	h.err = h.run(ctx, newSender(ctx, h))
 	return h.err
+}
+
+func (h *Heartbeat) run(ctx context.Context, s *sender) error {
+	defer s.reset()
+	if err := newRenewer(h, s).run(ctx); err != nil {
+		return err
+	}
+	return h.release(ctx, s)
 }
 
 // SetReady says whether the peer wants new connections. The change is sent at
@@ -206,13 +215,9 @@ func (h *Heartbeat) wake() {
 }
 
 // nextHeartbeat returns the heartbeat that is about to be sent.
-func (h *Heartbeat) nextHeartbeat(takeOver bool) *v1alpha1.PeerLease {
+func (h *Heartbeat) nextHeartbeat(takeOver bool) v1alpha1.PeerLeaseSpec {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.sent.Store(true)
-	lease := &v1alpha1.PeerLease{
-		Spec: v1alpha1.PeerLeaseSpec{Holder: h.holder, State: h.state, Message: h.message, Sequence: h.sequence, TakeOver: takeOver},
-	}
-	lease.Namespace, lease.Name = h.config.Peer.Namespace, h.config.Peer.Name
-	return lease
+	return v1alpha1.PeerLeaseSpec{Holder: h.holder, State: h.state, Message: h.message, Sequence: h.sequence, TakeOver: takeOver}
 }

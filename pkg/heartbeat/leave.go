@@ -1,6 +1,7 @@
 package heartbeat
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -66,27 +67,26 @@ func (h *Heartbeat) checkDrained(ctx context.Context) error {
 }
 
 // release gives the lease up after ctx has ended.
-func (h *Heartbeat) release(ctx context.Context) error {
+func (h *Heartbeat) release(ctx context.Context, s *sender) error {
 	h.setState(v1alpha1.LeaseStateReleased, "")
 	if !h.sent.Load() {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), h.config.ReleaseTimeout)
 	defer cancel()
-	// Never set takeOver here: a process that is stopping must not displace its successor.
-	beat := h.nextHeartbeat(false)
-	for failures := 0; ; failures++ {
-		attempt, cancel := context.WithTimeout(ctx, h.config.ReleaseTimeout/2)
-		_, err := h.config.Client.CreateLease(attempt, beat.Name, beat, metav1.CreateOptions{})
-		cancel()
-		switch {
-		case err == nil:
+	s.prepareRelease(h.config.ReleaseTimeout)
+	for ctx.Err() == nil {
+		switch result := s.await(ctx, true); {
+		case result == nil:
+		case apierrors.IsNotFound(result.err), apierrors.HasStatusCause(result.err, v1alpha1.CauseLeaseHeld):
+			return nil
+		case result.err != nil:
+			s.log.failed(ctx, result.err)
+			sleep(ctx, retryDelay(1, h.config.ReleaseTimeout), nil)
+		case result.beat.State == v1alpha1.LeaseStateReleased:
 			klog.FromContext(ctx).Info("Released the lease")
 			return nil
-		case apierrors.IsNotFound(err), apierrors.HasStatusCause(err, v1alpha1.CauseLeaseHeld):
-			return nil
-		case !sleep(ctx, retryDelay(failures, h.config.ReleaseTimeout), nil):
-			return fmt.Errorf("releasing the lease, which will expire instead: %w", httpproxy.Explain(err))
 		}
 	}
+	return fmt.Errorf("releasing the lease, which will expire instead: %w", cmp.Or(s.log.lastFailure(), ctx.Err()))
 }

@@ -33,7 +33,7 @@ func (h *Heartbeat) register(ctx context.Context) (uid types.UID, writePending b
 	if h.config.Registration == LeaseOnly {
 		return "", false, nil
 	}
-	writing, cancel := context.WithTimeout(ctx, maxTimeout)
+	writing, cancel := withPatientTimeout(ctx, maxTimeout)
 	defer cancel()
 	peer, err := h.write(writing)
 	if apierrors.IsInternalError(err) || writing.Err() != nil && err != nil {

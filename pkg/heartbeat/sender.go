@@ -1,0 +1,258 @@
+package heartbeat
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/failover"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// sender gets a Heartbeat's state to the server and renews it, over whichever link answers.
+//
+// Run's goroutine sends, in await. Each link has a goroutine that receives, and which wakes Run's
+// only if there is something to do. So a renewal on a stream wakes each of the two once.
+type sender struct {
+	config    *Config
+	heartbeat *Heartbeat
+	ctx       context.Context     // has Run's values, and outlasts Run's context for the release
+	transport *failover.Transport // nil with any client but the agent's
+	dial      dialStream          // nil if streams cannot be used
+	timer     *time.Timer
+
+	mu sync.Mutex
+	routes
+	streams streamPolicy
+	log     failureLog
+	// takeOver is set until the first success, so that a restarted process displaces its predecessor.
+	takeOver bool
+	sequence int64 // of the newest heartbeat
+	// round rises whenever a plain heartbeat becomes due, and answeredRound follows it.
+	round, answeredRound int
+	nextRenewal          time.Time // zero until the first answer
+	// outcome is what await will return. With reportRenewals, even an unchanged answer is one.
+	outcome        *outcome
+	reportRenewals bool
+}
+
+// outcome is an answer to a heartbeat, or an error that a retry cannot cure.
+type outcome struct {
+	beat  v1alpha1.PeerLeaseSpec
+	lease *v1alpha1.PeerLease
+	err   error
+}
+
+func newSender(ctx context.Context, h *Heartbeat) *sender {
+	s := &sender{
+		config: &h.config, heartbeat: h, ctx: context.WithoutCancel(ctx), timer: time.NewTimer(0), takeOver: true,
+		routes: routes{servers: make([]backoff, 1), duration: defaultDuration, lastAnswer: time.Now()},
+	}
+	if seconds := h.config.Peer.Spec.Lease.DurationSeconds; seconds > 0 {
+		s.duration = time.Duration(seconds) * time.Second
+	}
+	client := restClientOf(h.config.Client)
+	if client == nil || client.Client == nil {
+		return s
+	}
+	if transport, ok := client.Client.Transport.(*failover.Transport); ok {
+		s.transport, s.servers = transport, make([]backoff, len(transport.URLs()))
+	}
+	if !h.config.DisableStreams {
+		s.dial = webSocketDialer(client, h.config.Peer)
+	}
+	return s
+}
+
+// await sends heartbeats and renewals until there is an outcome. It returns nil if ctx ends or the
+// Heartbeat changes first. Nothing is sent between two calls.
+func (s *sender) await(ctx context.Context, reportRenewals bool) *outcome {
+	for ctx.Err() == nil {
+		s.mu.Lock()
+		result := s.outcome
+		s.outcome, s.reportRenewals = nil, reportRenewals
+		if result == nil {
+			now := time.Now()
+			s.act(now)
+			s.schedule(now)
+		}
+		s.mu.Unlock()
+		if result != nil {
+			return result
+		}
+		select {
+		case <-ctx.Done():
+		case <-s.heartbeat.changed:
+			return nil
+		case <-s.timer.C:
+		}
+	}
+	return nil
+}
+
+// act does whatever is due.
+func (s *sender) act(now time.Time) {
+	beat := s.heartbeat.nextHeartbeat(s.takeOver)
+	if beat.Sequence != s.sequence {
+		s.sequence = beat.Sequence
+		s.round++
+		for i := range s.servers {
+			s.servers[i].retryAt = now // a new state is worth an attempt at once
+		}
+	}
+	renewalDue := !s.nextRenewal.IsZero() && !now.Before(s.nextRenewal)
+	if renewalDue {
+		// Keep the phase, so that an outage does not line up the renewals of a fleet.
+		interval := s.duration / 3
+		s.nextRenewal = now.Add(interval - now.Sub(s.nextRenewal)%interval)
+		s.round++
+	}
+
+	for i := len(s.links) - 1; i >= 0; i-- { // backwards, since a link that fails is removed
+		l := s.links[i]
+		if !l.waitingSince.IsZero() && l.conn != nil && now.Sub(l.lastSent) >= overdueAfter(s.duration, s.roundTrip) {
+			l.unacknowledged = hasUnacknowledged(l.conn)
+		}
+		if l.waited(now) >= l.maxWait() {
+			s.giveUp(l, now)
+		} else if err := l.sendOnStream(beat, renewalDue, now); err != nil {
+			s.linkFailed(l, fmt.Errorf("on the lease stream: %w", err), now)
+		}
+	}
+
+	if !s.needsLink() {
+		return
+	}
+	if server, replace, ok := s.choose(s.currentServer(), now); ok {
+		if replace != nil {
+			s.giveUp(replace, now)
+		}
+		// A stream is not worth opening for the one message that releases the lease.
+		s.open(server, s.streams.wanted(s.links) && beat.State != v1alpha1.LeaseStateReleased, beat, now)
+	}
+}
+
+// needsLink is false only between two plain heartbeats.
+func (s *sender) needsLink() bool {
+	return len(s.links) > 0 || s.streams.offered || s.answeredRound != s.round
+}
+
+// schedule sets the timer for when act may next have something to do.
+func (s *sender) schedule(now time.Time) {
+	delay := s.duration / 3
+	consider := func(at time.Time) {
+		if at.After(now) {
+			delay = min(delay, at.Sub(now))
+		}
+	}
+	if !s.nextRenewal.IsZero() {
+		delay = s.nextRenewal.Sub(now)
+	}
+	for _, l := range s.links {
+		consider(l.retryAt)
+	}
+	if at, owed := s.overdueAt(); owed && s.needsLink() {
+		consider(at)
+		if !at.After(now) {
+			consider(now.Add(overdueAfter(s.duration, 0))) // to look at the links again
+			for _, server := range s.servers {
+				consider(server.retryAt)
+			}
+		}
+	}
+	if s.outcome != nil {
+		delay = 0
+	}
+	s.timer.Reset(delay)
+}
+
+// wake makes await act at once.
+func (s *sender) wake() { s.timer.Reset(0) }
+
+// report runs update under the lock, unless the link has been closed.
+func (s *sender) report(l *link, update func(now time.Time)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if slices.Contains(s.links, l) {
+		update(time.Now())
+	}
+}
+
+func (s *sender) currentServer() int {
+	if s.transport == nil {
+		return 0
+	}
+	return s.transport.Current()
+}
+
+// setDuration takes the lease duration from an answer. The first renewal comes at a random time, so
+// that peers which start together do not renew together.
+func (s *sender) setDuration(seconds int32, now time.Time) {
+	if seconds > 0 {
+		s.duration = time.Duration(seconds) * time.Second
+	}
+	if interval := s.duration / 3; s.nextRenewal.IsZero() || s.nextRenewal.Sub(now) > interval {
+		s.nextRenewal = now.Add(interval - rand.N(interval))
+	}
+}
+
+// giveUp closes a link that has owed an answer for too long.
+func (s *sender) giveUp(l *link, now time.Time) {
+	s.linkFailed(l, fmt.Errorf("no answer in %v", l.waited(now).Round(time.Millisecond)), now)
+}
+
+// closeLinks closes the links for which unwanted returns true.
+func (s *sender) closeLinks(unwanted func(*link) bool) {
+	s.links = slices.DeleteFunc(s.links, func(l *link) bool {
+		if !unwanted(l) {
+			return false
+		}
+		l.cancel()
+		return true
+	})
+}
+
+// reset closes every link, and forgets any outcome. The next one is to a heartbeat sent after this.
+func (s *sender) reset() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closeLinks(func(*link) bool { return true })
+	s.outcome = nil
+	s.round++
+}
+
+// acquireAgain makes the next heartbeats displace whoever holds the lease.
+func (s *sender) acquireAgain() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.takeOver = true
+}
+
+// prepareRelease keeps only the open streams, and paces the attempts to fit in timeout.
+func (s *sender) prepareRelease(timeout time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closeLinks(func(l *link) bool { return l.stream == nil })
+	// A process that is stopping must not displace its successor.
+	s.takeOver = false
+	s.round++
+	s.outcome, s.onlyReplica, s.duration = nil, false, min(s.duration, max(timeout, time.Second))
+}
+
+// expectRoundTrip gives an estimate for as long as no heartbeat has been answered.
+func (s *sender) expectRoundTrip(estimate time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.nextRenewal.IsZero() {
+		s.roundTrip, s.lastAnswer = min(estimate, s.duration), time.Now()
+	}
+}
+
+func (s *sender) leaseDuration() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.duration
+}
