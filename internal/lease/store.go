@@ -8,6 +8,8 @@
 //
 // The etcd lease's ID is a hash of the key and the TTL. So any replica can renew it in one call to
 // etcd, without looking the ID up.
+//
+// A peer on a lease stream is timed by its replica instead, and has a key from StreamKeys.
 package lease
 
 import (
@@ -16,6 +18,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 	"time"
 
@@ -53,7 +56,7 @@ type Store struct {
 func NewStore(client *clientv3.Client, keyPrefix string, register func(...metrics.Registerable)) *Store {
 	s := &Store{
 		client:      client,
-		prefix:      strings.TrimSuffix(keyPrefix, "/") + "/",
+		prefix:      asDirectory(keyPrefix),
 		inFlight:    make(chan struct{}, maxCallsInFlight),
 		idleStreams: make(chan *keepAliveStream, maxCallsInFlight),
 		renewals: metrics.NewCounterVec(&metrics.CounterOpts{
@@ -68,6 +71,8 @@ func NewStore(client *clientv3.Client, keyPrefix string, register func(...metric
 	}
 	return s
 }
+
+func asDirectory(keyPrefix string) string { return strings.TrimSuffix(keyPrefix, "/") + "/" }
 
 // Grant creates the etcd lease and the key of a record. They last for ttl after each renewal.
 func (s *Store) Grant(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) error {
@@ -123,8 +128,16 @@ func (s *Store) Revoke(ctx context.Context, peer types.UID, recordID string) err
 	})
 }
 
-// Remaining returns the time left on a record's etcd lease, in whole seconds.
+// Remaining returns the time left on a record's etcd lease, in whole seconds. For a peer on a stream
+// it returns the longest Duration, since only the stream's replica knows better.
 func (s *Store) Remaining(ctx context.Context, peer types.UID, recordID string) (time.Duration, error) {
+	streams, err := s.get(ctx, callTimeout, s.key(peer, streamKeyPrefix), clientv3.WithPrefix(), clientv3.WithCountOnly())
+	if err != nil {
+		return 0, fmt.Errorf("reading lease keys: %w", err)
+	}
+	if streams.Count > 0 {
+		return math.MaxInt64, nil
+	}
 	id, err := s.lookUp(ctx, peer, recordID)
 	if err != nil || id == clientv3.NoLease {
 		return 0, err

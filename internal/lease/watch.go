@@ -4,13 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 )
 
 // Ping succeeds if etcd has a quorum and this replica can reach it. It makes no revision.
@@ -21,19 +20,33 @@ func (s *Store) Ping(ctx context.Context) error {
 	return err
 }
 
-// Watch calls listed once, with the peers that are alive. It then calls changed whenever a peer
-// gains its first key or loses its last. It returns when ctx ends or the watch breaks.
-func (s *Store) Watch(ctx context.Context, listed func([]types.UID), changed func(peer types.UID, alive bool)) error {
+// Observer is told what the keys say. Watch calls it from one goroutine.
+type Observer interface {
+	// Listed comes first, with the peers that are alive.
+	Listed(alive sets.Set[types.UID])
+	// Returned says that a peer has gained its first key.
+	Returned(peer types.UID)
+	// Lapsed says that a peer has lost its last key. If that was because the replica that held its
+	// stream is gone, withReplica is true.
+	Lapsed(peer types.UID, withReplica bool)
+	// Overloaded says whether any replica is overloaded.
+	Overloaded(bool)
+}
+
+// Watch keeps an observer up to date. It returns when ctx ends or the watch breaks.
+func (s *Store) Watch(ctx context.Context, observer Observer) error {
 	list, err := s.get(ctx, 30*time.Second, s.prefix, clientv3.WithPrefix(), clientv3.WithKeysOnly())
 	if err != nil {
 		return fmt.Errorf("listing lease keys: %w", err)
 	}
-	// A peer has two keys while one record replaces another.
+	// A peer has two keys while one record replaces another, or while its stream moves.
 	keyCounts := map[types.UID]int{}
 	for _, kv := range list.Kvs {
-		keyCounts[s.peerOf(kv.Key)]++
+		peer, _ := s.splitKey(kv.Key)
+		keyCounts[peer]++
 	}
-	listed(slices.Collect(maps.Keys(keyCounts)))
+	observer.Listed(sets.KeySet(keyCounts).Delete(replicaMarker, overloadMarker))
+	observer.Overloaded(keyCounts[overloadMarker] > 0)
 
 	// Without WithRequireLeader, a watch on an etcd member that is cut off from the others would
 	// stay open and deliver nothing.
@@ -43,24 +56,43 @@ func (s *Store) Watch(ctx context.Context, listed func([]types.UID), changed fun
 		if err := response.Err(); err != nil {
 			return fmt.Errorf("watching lease keys: %w", err)
 		}
-		for _, event := range response.Events {
-			switch peer := s.peerOf(event.Kv.Key); {
-			case event.IsCreate():
-				if keyCounts[peer]++; keyCounts[peer] == 1 {
-					changed(peer, true)
-				}
-			case event.Type == clientv3.EventTypeDelete:
-				if keyCounts[peer]--; keyCounts[peer] <= 0 {
-					delete(keyCounts, peer)
-					changed(peer, false)
-				}
-			}
-		}
+		s.report(response.Events, keyCounts, observer)
 	}
 	return errors.Join(errors.New("the watch on lease keys ended"), ctx.Err())
 }
 
-func (s *Store) peerOf(key []byte) types.UID {
-	peer, _, _ := strings.Cut(strings.TrimPrefix(string(key), s.prefix), "/")
-	return types.UID(peer)
+// report applies events to keyCounts, and tells the observer what follows from them.
+func (s *Store) report(events []*clientv3.Event, keyCounts map[types.UID]int, observer Observer) {
+	// etcd deletes all the keys of a lapsed lease in one revision, which a watch never splits.
+	lostReplicas := map[string]int64{}
+	for _, event := range events {
+		if peer, name := s.splitKey(event.Kv.Key); peer == replicaMarker && event.Type == clientv3.EventTypeDelete {
+			lostReplicas[name] = event.Kv.ModRevision
+		}
+	}
+	for _, event := range events {
+		peer, name := s.splitKey(event.Kv.Key)
+		had := keyCounts[peer] > 0
+		if event.IsCreate() {
+			keyCounts[peer]++
+		} else if event.Type == clientv3.EventTypeDelete {
+			if keyCounts[peer]--; keyCounts[peer] <= 0 {
+				delete(keyCounts, peer)
+			}
+		}
+		switch has := keyCounts[peer] > 0; {
+		case has == had || peer == replicaMarker:
+		case peer == overloadMarker:
+			observer.Overloaded(has)
+		case has:
+			observer.Returned(peer)
+		default:
+			observer.Lapsed(peer, lostReplicas[name] == event.Kv.ModRevision)
+		}
+	}
+}
+
+func (s *Store) splitKey(key []byte) (peer types.UID, name string) {
+	uid, name, _ := strings.Cut(strings.TrimPrefix(string(key), s.prefix), "/")
+	return types.UID(uid), name
 }

@@ -1,10 +1,10 @@
 // Package liveness writes lease expiries and probe results into peers' status, and deletes the
 // peers whose lease policy asks for it. It runs on the leader.
 //
-// A lease lapses when etcd drops it for lack of heartbeats. It expires when this controller records
-// that by setting status.lease.endTime. Normally one follows the other at once. But if an outage on
-// the server's side may have kept the heartbeats out, the holder first gets a grace period in which
-// to renew.
+// A lease lapses when its last key leaves etcd. It expires when this controller records
+// that by setting status.lease.endTime. Normally one follows the other at once. But if an outage, an
+// overload or a lost replica may have kept the heartbeats out, the expiry is held for a time in which
+// the holder can renew.
 package liveness
 
 import (
@@ -12,11 +12,10 @@ import (
 	"crypto/tls"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
@@ -41,6 +40,8 @@ type Config struct {
 	Peers   peeringinformers.PeerEndpointInformer
 	Leases  *lease.Store
 	Metrics *Metrics
+	// Overloaded reports whether this replica is. The others say so through Leases.
+	Overloaded func() bool
 
 	// KeepsLostPeer reports whether a binding still needs an expired peer, which must
 	// then not be deleted yet.
@@ -56,14 +57,13 @@ type Controller struct {
 	peers   cache.TypedIndexer[*v1alpha1.PeerEndpoint]
 	synced  cache.InformerSynced
 	outages *outageTracker
+	lapses  *lapseTracker
+	// replicaOverloaded is true while any replica says so in etcd.
+	replicaOverloaded atomic.Bool
 	// running counts the goroutines of the probes and the watches.
 	running sync.WaitGroup
 
-	mu sync.Mutex
-	// alive caches which peers have an etcd lease. It only saves reads: a peer that is missing here
-	// is looked up in etcd before it is expired.
-	alive  sets.Set[types.UID]
-	lapses map[cache.ObjectName]lapse
+	mu     sync.Mutex
 	probes map[cache.ObjectName]*runningProbe
 }
 
@@ -73,10 +73,9 @@ func New(config Config) (*Controller, error) {
 		config:  config,
 		queue:   worker.NewQueue("liveness", 20*time.Millisecond, 2*time.Second),
 		outages: &outageTracker{},
-		alive:   sets.New[types.UID](),
-		lapses:  map[cache.ObjectName]lapse{},
 		probes:  map[cache.ObjectName]*runningProbe{},
 	}
+	c.lapses = newLapseTracker(c.outages, config.Metrics.held.Add)
 	informer := peeringinformers.ToTypedPeerEndpointInformer(config.Peers).TypedInformer()
 	c.peers = informer.GetTypedIndexer()
 	if err := informer.AddTypedIndexers(peeringinformers.PeerEndpointIndexers{
@@ -112,43 +111,10 @@ func (c *Controller) countAndEnqueue(peer *v1alpha1.PeerEndpoint, delta float64)
 func (c *Controller) Run(ctx context.Context) error {
 	defer c.running.Wait()
 	c.running.Go(func() { c.outages.watch(ctx, c.config.Leases.Ping) })
+	c.running.Go(func() { wait.UntilWithContext(ctx, c.checkOverload, overloadCheckPeriod) })
 	c.running.Go(func() { wait.UntilWithContext(ctx, c.watchLeases, 250*time.Millisecond) })
 	worker.Run(ctx, c.queue, workers, c.work, c.synced)
 	return nil
-}
-
-// watchLeases keeps c.alive current, and queues each peer whose lease lapses. It returns when the
-// watch breaks.
-func (c *Controller) watchLeases(ctx context.Context) {
-	err := c.config.Leases.Watch(ctx,
-		func(peers []types.UID) {
-			alive := sets.New(peers...)
-			c.mu.Lock()
-			lapsed := c.alive.Difference(alive)
-			c.alive = alive
-			c.mu.Unlock()
-			for peer := range lapsed {
-				c.enqueueUID(peer)
-			}
-		},
-		func(peer types.UID, alive bool) {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			if alive {
-				c.alive.Insert(peer)
-			} else {
-				c.alive.Delete(peer)
-				c.enqueueUID(peer)
-			}
-		})
-	klog.FromContext(ctx).V(2).Info("Listing the leases again", "reason", err)
-}
-
-func (c *Controller) enqueueUID(uid types.UID) {
-	peers, _ := c.peers.ByTypedIndex(byUID, string(uid))
-	for _, peer := range peers {
-		c.queue.Add(cache.MetaObjectToName(peer))
-	}
 }
 
 func (c *Controller) work(ctx context.Context, key cache.ObjectName) error {
@@ -166,7 +132,7 @@ func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
 	peer, err := c.config.Peers.Lister().PeerEndpoints(key.Namespace).Get(key.Name)
 	if err != nil {
 		c.stopProbe(key)
-		c.forgetLapse(key)
+		c.lapses.forget(key)
 		return err
 	}
 	verdict := c.syncProbe(ctx, key, peer)
@@ -180,10 +146,12 @@ func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
 		peer.Status.Probe = verdict
 		return c.writeStatus(ctx, peer)
 	case record == nil || peer.Spec.Lease == nil:
+		c.lapses.forget(key)
 		return nil
 	case record.EndTime == nil:
 		return c.expireIfLapsed(ctx, key, peer)
 	default:
+		c.lapses.forget(key)
 		return c.deleteIfDue(ctx, key, peer)
 	}
 }

@@ -14,46 +14,13 @@ import (
 // keptPeerRecheck is how often to ask again whether a binding still needs an expired peer.
 const keptPeerRecheck = 2 * time.Second
 
-// lapse is a lease that has run out in etcd, and is not yet recorded as expired.
-type lapse struct {
-	// acquired identifies the lease, so that a later lapse of the same peer is not mistaken for
-	// this one.
-	acquired *metav1.MicroTime
-	// uptime is etcd's, at the moment when the lapse was first seen.
-	uptime time.Duration
-}
-
-// noteLapse remembers a lapse if it is new, and returns etcd's uptime at the moment when it was
-// first seen.
-func (c *Controller) noteLapse(key cache.ObjectName, record *v1alpha1.LeaseRecord) time.Duration {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if known, ok := c.lapses[key]; !ok || !known.acquired.Equal(record.AcquireTime) {
-		c.lapses[key] = lapse{acquired: record.AcquireTime, uptime: c.outages.currentUptime()}
-	}
-	return c.lapses[key].uptime
-}
-
-func (c *Controller) forgetLapse(key cache.ObjectName) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	delete(c.lapses, key)
-}
-
-// expireIfLapsed sets status.lease.endTime if the peer's lease has lapsed and has no grace period
-// left.
+// expireIfLapsed sets status.lease.endTime if the peer's lease has lapsed, unless its expiry is held.
 func (c *Controller) expireIfLapsed(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) error {
-	c.mu.Lock()
-	alive := c.alive.Has(peer.UID)
-	c.mu.Unlock()
-	if alive {
-		c.forgetLapse(key)
-		return nil
+	lapsed, hold := c.lapses.check(peer, time.Now())
+	if hold > 0 {
+		c.queue.AddAfter(key, hold)
 	}
-	duration := time.Duration(peer.Spec.Lease.DurationSeconds) * time.Second
-	lapsedAt := c.noteLapse(key, peer.Status.Lease)
-	if grace := c.outages.grace(duration, lapsedAt, time.Now()); grace > 0 {
-		c.queue.AddAfter(key, grace)
+	if !lapsed || hold > 0 {
 		return nil
 	}
 	alive, err := c.config.Leases.Alive(ctx, peer.UID)
@@ -61,13 +28,15 @@ func (c *Controller) expireIfLapsed(ctx context.Context, key cache.ObjectName, p
 		return err
 	}
 	if alive {
-		c.forgetLapse(key)
-	}
-	// Check the grace period again, because an outage may have begun during the read above.
-	if alive || c.outages.grace(duration, lapsedAt, time.Now()) > 0 {
-		// Poll, because no event may come. c.alive has not seen this lease yet, and if the watch is
-		// broken the lease can lapse before it does.
+		c.lapses.forget(key)
+		// Poll, because no event may come. The watch has not shown this key yet, and if it is broken
+		// the lease can lapse before it does.
 		c.queue.AddAfter(key, time.Second)
+		return nil
+	}
+	// Check again, because an outage may have begun during the read above, or the peer have returned.
+	if lapsed, hold = c.lapses.check(peer, time.Now()); !lapsed || hold > 0 {
+		c.queue.AddAfter(key, hold)
 		return nil
 	}
 

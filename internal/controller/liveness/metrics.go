@@ -11,6 +11,7 @@ import (
 type Metrics struct {
 	peers    *metrics.GaugeVec
 	expiries *metrics.Counter
+	held     *metrics.Gauge
 }
 
 // NewMetrics registers the controller's metrics.
@@ -24,14 +25,19 @@ func NewMetrics(register func(...metrics.Registerable)) *Metrics {
 			Name: "peer_apiserver_lease_expiries_total",
 			Help: "Leases that this replica, as leader, found expired.",
 		}),
+		held: metrics.NewGauge(&metrics.GaugeOpts{
+			Name: "peer_apiserver_lease_expiries_held",
+			Help: "Leases that have lapsed, but that the leader has not expired because the silence may be the server's fault.",
+		}),
 	}
-	register(m.peers, m.expiries)
+	register(m.peers, m.expiries, m.held)
 	m.Reset()
 	return m
 }
 
 // Reset zeroes the gauges. Call it between terms, once the informer has stopped.
 func (m *Metrics) Reset() {
+	m.held.Set(0)
 	for _, state := range []string{
 		v1alpha1.ReasonReady, v1alpha1.ReasonReleased, v1alpha1.ReasonDraining, v1alpha1.ReasonInstanceGone,
 		v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonPending, v1alpha1.ReasonNotReady, v1alpha1.ReasonUnreachable,

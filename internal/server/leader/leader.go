@@ -35,6 +35,8 @@ type Dependencies struct {
 	Backends *backends.Local
 	// EventStore is nil unless standalone.
 	EventStore *coreapi.EventStore
+	// Overloaded reports whether this replica is keeping peers waiting.
+	Overloaded func() bool
 	// ClusterName is --cluster-name or its default.
 	ClusterName     string
 	RegisterMetrics func(...metrics.Registerable)

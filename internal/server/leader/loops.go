@@ -65,7 +65,7 @@ func (l *loops) build(ctx context.Context) error {
 	return errors.Join(
 		l.add(liveness.New(liveness.Config{
 			Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(), Leases: l.Store.Leases,
-			Metrics: l.livenessMetrics, KeepsLostPeer: keepsLostPeer, ProbeCertificate: l.Config.ProbeCertificate,
+			Metrics: l.livenessMetrics, Overloaded: l.Overloaded, KeepsLostPeer: keepsLostPeer, ProbeCertificate: l.Config.ProbeCertificate,
 		})),
 		l.addInstances(), l.addServices(), l.addDiscovery(), l.reportProviderUse(),
 	)

@@ -3,6 +3,7 @@ package peerendpoint
 import (
 	"context"
 	"fmt"
+	"math"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -27,7 +28,7 @@ type Leases interface {
 	Renew(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) (bool, error)
 	// Revoke removes the timer, if it still exists. No replica can renew it afterwards.
 	Revoke(ctx context.Context, peer types.UID, recordID string) error
-	// Remaining returns the time left on the timer.
+	// Remaining returns the time left on the timer, or the longest Duration if it runs but that is unknown.
 	Remaining(ctx context.Context, peer types.UID, recordID string) (time.Duration, error)
 }
 
@@ -66,6 +67,9 @@ func (r *leaseREST) Get(ctx context.Context, name string, options *metav1.GetOpt
 	if isHeld(peer.Status.Lease) {
 		if left, err = r.leases.Remaining(ctx, peer.UID, recordID(peer.Status.Lease)); err != nil {
 			return nil, unavailable(err)
+		}
+		if left == math.MaxInt64 {
+			left = duration(peer)
 		}
 	}
 	return leaseOf(peer, left), nil
