@@ -107,15 +107,17 @@ func (s *Server) buildAPIServer(context.Context) error {
 	if err != nil {
 		return err
 	}
-	leases := resources[options.PeerEndpoints+"/lease"].(registry.NamedCreater)
+	s.streams = s.newStreams(config, resources)
+	leases := s.streams.Offering(resources[options.PeerEndpoints+"/lease"].(registry.NamedCreater))
 
 	// Each line wraps the one before, so a request passes the last line first.
 	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
 		handler = bodylimit.WithBudget(s.replica.Proxy.WrapHandler(s.withLeaderRouting(handler)))
+		handler = s.streams.WithStreams(handler, config)
 		handler = heartbeat.BuildHandlerChain(handler, config, leases, s.config.API.Traces.ConfigFile != "")
 		// Half, because a request can wait in a fairness queue for a quarter of its timeout before its body is read.
 		handler = bodylimit.WithDeadline(handler, config.RequestTimeout/2)
-		return auth.WithCertificateDates(handler)
+		return auth.WithCertificateDates(s.streams.WithCredentials(handler))
 	}
 	if s.generic, err = completed.New("peer-apiserver", genericapiserver.NewEmptyDelegate()); err != nil {
 		return err

@@ -24,6 +24,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server/overload"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/streams"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 )
 
@@ -41,6 +42,7 @@ type Server struct {
 	clusterName   string
 	providers     *providerconfig.Set
 	eventStore    *coreapi.EventStore
+	streams       *streams.Hub
 	generic       *genericapiserver.GenericAPIServer
 
 	// overloaded is raised while this replica keeps peers waiting.
@@ -85,7 +87,7 @@ func New(ctx context.Context, config *options.Config) (*Server, error) {
 func (s *Server) addTasks(ctx context.Context) error {
 	elector, err := leader.NewElector(ctx, leader.Dependencies{
 		Config: s.config, Client: s.loopback, Store: s.store, Providers: s.providers, ClusterName: s.clusterName, RegisterMetrics: registerMetrics,
-		Backends: &s.backends, EventStore: s.eventStore,
+		Backends: &s.backends, EventStore: s.eventStore, Overloaded: s.overloaded.Raised,
 	})
 	s.tasks = append(s.tasks, s.credentials.KeepFresh, s.replica.Proxy.Run, s.onceReady(
 		// A replica that cannot serve must not register, or take the lead from one that can.
@@ -93,6 +95,7 @@ func (s *Server) addTasks(ctx context.Context) error {
 		// This waits because the listener subscribes to its certificates only when it starts.
 		func(ctx context.Context) { s.credentials.FollowListener(ctx, s.genericConfig.SecureServing) },
 	))
+	s.tasks = append(s.tasks, s.streamTasks()...)
 	if s.store.Embedded != nil {
 		s.tasks = append(s.tasks, s.store.Embedded.Maintain)
 	}

@@ -19,6 +19,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/utils/clock"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/leasestream"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/pkg/peerproxy"
 )
@@ -86,6 +87,9 @@ func Configure(server *genericapiserver.Config, config Config) error {
 		return err
 	}
 	server.Authorization.Authorizer = authorizer.AuthorizerFunc(func(ctx context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
+		if a.GetResource() == "peerendpoints" && a.GetSubresource() == leasestream.Subresource {
+			a = asHeartbeat{a}
+		}
 		if _, ok := a.GetUser().(*serverUser); ok {
 			return authorizer.DecisionAllow, "", nil
 		}

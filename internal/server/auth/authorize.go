@@ -41,6 +41,14 @@ func askHostCluster(host authorizer.UnconditionalAuthorizer, privileged []string
 	}
 }
 
+// asHeartbeat makes the opening of a lease stream need the right to send heartbeats. As the GET that
+// it is, it would be open to anyone who may read.
+type asHeartbeat struct{ authorizer.Attributes }
+
+func (asHeartbeat) GetVerb() string        { return "create" }
+func (asHeartbeat) IsReadOnly() bool       { return false }
+func (asHeartbeat) GetSubresource() string { return "lease" }
+
 type anyName struct{ authorizer.Attributes }
 
 func (anyName) GetName() string { return "" }

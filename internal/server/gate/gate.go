@@ -49,7 +49,7 @@ func (g Gate) Validate(ctx context.Context, a admission.Attributes, _ admission.
 	level := apilevel.First
 	for _, f := range chosen {
 		level = max(level, f.level)
-		if behind := below(f.level, replicas); len(behind) > 0 {
+		if behind := Below(f.level, replicas); len(behind) > 0 {
 			errs = append(errs, field.Forbidden(field.NewPath(f.path), fmt.Sprintf(
 				"this value needs every replica at API level %d, but %s; upgrade each, or if it is gone for good, run: kubectl delete peerendpoint -n %s NAME",
 				f.level, strings.Join(behind, " and "), options.SystemNamespace)))
@@ -67,9 +67,9 @@ func (g Gate) Validate(ctx context.Context, a admission.Attributes, _ admission.
 	return nil
 }
 
-// below describes the replicas that are below a level. One whose lease has expired counts, since it
+// Below describes the replicas that are below a level. One whose lease has expired counts, since it
 // may only be frozen or cut off. One that has released its lease was stopped on purpose.
-func below(level apilevel.Level, replicas []v1alpha1.PeerEndpoint) (behind []string) {
+func Below(level apilevel.Level, replicas []v1alpha1.PeerEndpoint) (behind []string) {
 	for _, replica := range replicas {
 		var record v1alpha1.LeaseRecord
 		if replica.Status.Lease != nil {

@@ -82,7 +82,7 @@ func TestWhichReplicasAreBelowALevel(t *testing.T) {
 	} {
 		replica := v1alpha1.PeerEndpoint{ObjectMeta: metav1.ObjectMeta{Name: "r", Annotations: map[string]string{apilevel.Annotation: test.annotation}}}
 		replica.Spec.Version, replica.Status.Lease = "v1", test.lease
-		if got := strings.Join(below(2, []v1alpha1.PeerEndpoint{replica}), ""); got != test.want {
+		if got := strings.Join(Below(2, []v1alpha1.PeerEndpoint{replica}), ""); got != test.want {
 			t.Errorf("%s: got %q, want %q", name, got, test.want)
 		}
 	}

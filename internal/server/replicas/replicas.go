@@ -11,8 +11,11 @@ import (
 	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -27,6 +30,8 @@ const (
 	// a resource which only it served answers 503 and not 404 while it restarts.
 	lingerSeconds = 3600
 )
+
+var selector = labels.SelectorFromSet(labels.Set{v1alpha1.LabelRole: v1alpha1.RolePeerAPIServer})
 
 // Replica is this replica's side of the mixed version proxy.
 type Replica struct {
@@ -54,11 +59,42 @@ func (r *Replica) Register(ctx context.Context) {
 // Others lists the other replicas' PeerEndpoints, with a consistent read. It leaves out this
 // replica's own, which describes the previous process at this address until Register has the lease.
 func (r *Replica) Others(ctx context.Context) ([]v1alpha1.PeerEndpoint, error) {
-	list, err := r.peers.List(ctx, metav1.ListOptions{LabelSelector: v1alpha1.LabelRole + "=" + v1alpha1.RolePeerAPIServer})
+	list, err := r.peers.List(ctx, metav1.ListOptions{LabelSelector: selector.String()})
 	if err != nil {
 		return nil, err
 	}
 	return slices.DeleteFunc(list.Items, func(peer v1alpha1.PeerEndpoint) bool { return peer.Name == r.name }), nil
+}
+
+// WatchOthers calls changed with the other replicas' PeerEndpoints, at first and after each change, until ctx ends.
+func (r *Replica) WatchOthers(ctx context.Context, changed func([]v1alpha1.PeerEndpoint)) {
+	wake := make(chan struct{}, 1)
+	notify := func() {
+		select {
+		case wake <- struct{}{}:
+		default:
+		}
+	}
+	store, informer := cache.NewInformerWithOptions(cache.InformerOptions{
+		ObjectType:    &v1alpha1.PeerEndpoint{},
+		ListerWatcher: listwatch.PeersMatching(selector, r.peers.List, r.peers.Watch),
+		Handler:       cache.ResourceEventHandlerFuncs{AddFunc: func(any) { notify() }, UpdateFunc: func(_, _ any) { notify() }, DeleteFunc: func(any) { notify() }},
+	})
+	go informer.RunWithContext(ctx)
+	for cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
+		var others []v1alpha1.PeerEndpoint
+		for _, item := range store.List() {
+			if peer := item.(*v1alpha1.PeerEndpoint); peer.Name != r.name {
+				others = append(others, *peer)
+			}
+		}
+		changed(others)
+		select {
+		case <-wake:
+		case <-ctx.Done():
+			return
+		}
+	}
 }
 
 // CheckSynced is a readiness check, which fails until Proxy has listed the other replicas.

@@ -32,7 +32,11 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-const clusterNameKey = "cluster-name"
+const (
+	clusterNameKey = "cluster-name"
+	// LeasesKey is the prefix of the keys that say which peers are alive.
+	LeasesKey = "leases"
+)
 
 // Store is the server's direct access to etcd.
 type Store struct {
@@ -40,7 +44,7 @@ type Store struct {
 	Embedded *embedded.Etcd
 	// Leases is for heartbeats. Connect sets it.
 	Leases *lease.Store
-	// Control is for the election, the cluster name and the API level. Connect sets it. It has its
+	// Control is for the election, the cluster name, the API level and lease streams. Connect sets it. It has its
 	// own connection, so that heartbeat load cannot delay the leader's renewals.
 	Control *clientv3.Client
 
@@ -122,7 +126,7 @@ func (s *Store) Connect(egress *egressselector.EgressSelector, registerMetrics f
 	if err != nil {
 		return err
 	}
-	s.Leases = lease.NewStore(heartbeats, s.Key("leases"), registerMetrics)
+	s.Leases = lease.NewStore(heartbeats, s.Key(LeasesKey), registerMetrics)
 	s.Control, err = s.dialEtcd(endpoints, dial)
 	return err
 }

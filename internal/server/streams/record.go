@@ -1,0 +1,183 @@
+package streams
+
+import (
+	"context"
+	"fmt"
+	"runtime/debug"
+	"strconv"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apiserver/pkg/endpoints/request"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/peerendpoint"
+)
+
+// storageTimeout bounds the handling of one heartbeat.
+const storageTimeout = 10 * time.Second
+
+// acceptance is the lease that a stream's last heartbeat got.
+type acceptance struct {
+	uid    types.UID
+	record peering.PeerLeaseSpec
+	// duration is the lease's, and toldSeconds what the client was told. A flapping peer is told less.
+	duration    time.Duration
+	toldSeconds int32
+	// final is false if the same heartbeat could get another answer with no change to the object, as
+	// when a flapping peer's state is not yet recorded.
+	final bool
+	// validAt is an etcd revision at which the peer had this lease.
+	validAt int64
+}
+
+func (a *acceptance) sameLease(b *acceptance) bool {
+	return b != nil && a.uid == b.uid && a.record == b.record && a.toldSeconds == b.toldSeconds
+}
+
+// submit hands s.beat to the storage, and sets s.accepted and the timer by the result.
+func (s *stream) submit() (lease *peering.PeerLease, err error) {
+	s.accepted = nil
+	ctx, cancel := s.storageContext()
+	defer cancel()
+	// What is read from etcd after this is at least as new.
+	seen := s.hub.Changes.Revision()
+	leases := &streamLeases{Leases: s.hub.Leases, stream: s}
+	if err := onOwnStack(func() (err error) {
+		lease, err = s.hub.Heartbeats.CreateOnStream(ctx, s.peer.Name, *s.beat, leases)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	s.beat.TakeOver = false
+	if lease.Spec.State == peering.LeaseStateReleased {
+		s.timer.stopIfBefore(time.Now())
+		return lease, nil
+	}
+	// The timer may have run out during a slow write.
+	if err := s.startTimer(ctx, lease.UID, leases.duration); err != nil {
+		return nil, apierrors.NewServiceUnavailable(err.Error())
+	}
+	s.accepted = &acceptance{
+		uid: lease.UID, record: lease.Spec, duration: leases.duration, toldSeconds: lease.Status.DurationSeconds,
+		validAt: max(seen, revisionOf(lease)),
+		final: lease.Spec.State == s.beat.State && (s.beat.State != peering.LeaseStateNotReady || lease.Spec.Message == s.beat.Message) &&
+			time.Duration(lease.Status.DurationSeconds)*time.Second == leases.duration,
+	}
+	s.hub.retireClosed(s)
+	return lease, nil
+}
+
+// startTimer returns once the peer's key is in etcd.
+func (s *stream) startTimer(ctx context.Context, peer types.UID, duration time.Duration) error {
+	if s.timer.start(peer, duration, time.Now()) || !s.keyWritten {
+		err := s.hub.Keys.Flush(ctx)
+		s.keyWritten = err == nil
+		return err
+	}
+	return nil
+}
+
+// streamLeases times every record of a peer with its stream's one timer. It leaves revoking to the
+// plain heartbeats' store, since the record that is replaced may be theirs.
+type streamLeases struct {
+	peerendpoint.Leases
+	stream   *stream
+	duration time.Duration
+}
+
+func (l *streamLeases) Grant(ctx context.Context, peer types.UID, _ string, ttl time.Duration) error {
+	l.duration = ttl
+	return l.stream.startTimer(ctx, peer, ttl)
+}
+
+func (l *streamLeases) Renew(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) (bool, error) {
+	err := l.Grant(ctx, peer, recordID, ttl)
+	return err == nil, err
+}
+
+// checkRecordSoon follows a change to the peer's object. If the record is no longer this stream's, it
+// ends the stream and its timer. Renewals do not depend on it: they check changedAt themselves.
+func (s *stream) checkRecordSoon() {
+	if s.checkPending.Swap(true) {
+		return
+	}
+	go func() {
+		if err := s.checkRecord(); err != nil {
+			s.fail(err)
+		}
+	}()
+}
+
+func (s *stream) checkRecord() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.checkPending.Store(false)
+	accepted := s.accepted
+	if accepted == nil || s.changedAt.Load() <= accepted.validAt {
+		return nil
+	}
+	ctx, cancel := s.storageContext()
+	defer cancel()
+	seen := s.hub.Changes.Revision()
+	object, err := s.hub.Peers.Get(ctx, s.peer.Name, &metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		s.timer.stopIfBefore(time.Now())
+		return err
+	} else if err != nil {
+		return nil // The next renewal reads it again.
+	}
+
+	peer := object.(*peering.PeerEndpoint)
+	record := peer.Status.Lease
+	switch {
+	case peer.UID != accepted.uid || record == nil || peer.Spec.Lease == nil:
+		s.timer.stopIfBefore(time.Now())
+	case accepted.record != peering.PeerLeaseSpec{Holder: record.Holder, State: record.State, Sequence: record.Sequence, Message: record.Message}:
+		// The new record has a key of its own.
+		s.timer.stopIfBefore(time.Now())
+		return s.finalRefusal(ctx)
+	case record.EndTime == nil && time.Duration(peer.Spec.Lease.DurationSeconds)*time.Second == accepted.duration:
+		accepted.validAt = max(seen, revisionOf(peer))
+	}
+	return nil
+}
+
+// finalRefusal returns the error that the stream's next renewal would get, if it would end the stream.
+func (s *stream) finalRefusal(ctx context.Context) error {
+	dryRun := &metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}
+	if _, err := s.hub.Heartbeats.Create(ctx, s.peer.Name, &peering.PeerLease{Spec: *s.beat}, nil, dryRun); apierrors.IsConflict(err) {
+		return err
+	}
+	return nil
+}
+
+// storageContext is like that of a heartbeat's request.
+func (s *stream) storageContext() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(request.WithNamespace(request.WithUser(s.hub.ctx, s.caller.attributes.GetUser()), s.peer.Namespace), storageTimeout)
+}
+
+// revisionOf is the etcd revision of an object's last write.
+func revisionOf(object metav1.Object) int64 {
+	revision, _ := strconv.ParseInt(object.GetResourceVersion(), 10, 64)
+	return revision
+}
+
+// onOwnStack runs work on a new goroutine, and turns a panic into an error, as a request's handler would.
+// The storage needs a deep stack, which each stream's goroutine would otherwise keep.
+func onOwnStack(work func() error) error {
+	result := make(chan error, 1)
+	go func() {
+		defer func() {
+			if cause := recover(); cause != nil {
+				klog.Background().Error(nil, "A lease stream's heartbeat panicked", "cause", cause, "stack", string(debug.Stack()))
+				result <- apierrors.NewInternalError(fmt.Errorf("panic: %v", cause))
+			}
+		}()
+		result <- work()
+	}()
+	return <-result
+}

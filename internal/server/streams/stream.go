@@ -1,0 +1,198 @@
+package streams
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorilla/websocket"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/leasestream"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+const (
+	firstMessageTimeout = 10 * time.Second
+	// idleTimeout is how long a stream stays open after its lease has run out. A client that was only
+	// frozen or cut off then needs no new handshake.
+	idleTimeout  = time.Minute
+	closeTimeout = time.Second
+	// refusalPause slows a client that sends on after a 429 or 5xx.
+	refusalPause = 50 * time.Millisecond
+)
+
+// errDone ends a stream after its last answer has been sent.
+var errDone = errors.New("the stream is over")
+
+// stream is one connection. Its timer goes on after the connection has closed, since only Released
+// gives a lease up.
+type stream struct {
+	hub    *Hub
+	peer   cache.ObjectName
+	caller *caller
+	conn   *websocket.Conn
+	timer  timer
+
+	// changedAt is the etcd revision of the last change to the peer that the hub has seen.
+	changedAt    atomic.Int64
+	checkPending atomic.Bool
+	// closed says that the connection is closed, and ended that serve has returned too.
+	closed, ended atomic.Bool
+	// keepOpenUntil spares a stream whose heartbeats are only waiting, or being refused for now.
+	keepOpenUntil     atomic.Pointer[time.Time]
+	nextAuthorization atomic.Pointer[time.Timer]
+
+	// mu is held while a message is handled, and for every write.
+	mu sync.Mutex
+	// beat is the last heartbeat, which a renewal repeats.
+	beat *peering.PeerLeaseSpec
+	// accepted is nil unless beat was accepted.
+	accepted *acceptance
+	// keyWritten is false while the timer's key may have yet to reach etcd.
+	keyWritten bool
+	// toldAlone is the last answer's OnlyReplica.
+	toldAlone bool
+}
+
+// serve answers messages until the stream ends.
+func (s *stream) serve() {
+	s.hub.openStreams.Inc()
+	defer s.hub.openStreams.Dec()
+	defer s.ended.Store(true)
+	defer s.close(websocket.CloseNormalClosure, "")
+	defer s.keepAuthorized()()
+	for s.serveMessage() == nil {
+	}
+}
+
+func (s *stream) serveMessage() error {
+	kind, reader, err := s.conn.NextReader()
+	if err != nil {
+		return err
+	}
+	var message []byte
+	var length int64
+	if kind == websocket.TextMessage {
+		message, err = io.ReadAll(reader)
+	} else {
+		length, err = io.Copy(io.Discard, reader) // Unlike ReadAll, this allocates nothing.
+	}
+	if err != nil {
+		return err
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case length > 0:
+		return s.refuse(apierrors.NewBadRequest("a binary message must be empty"))
+	case kind == websocket.BinaryMessage:
+		return s.renew()
+	}
+	decoded, err := leasestream.DecodeHeartbeat(message)
+	s.beat = &peering.PeerLeaseSpec{}
+	if err := errors.Join(err, v1alpha1.Convert_v1alpha1_PeerLeaseSpec_To_peering_PeerLeaseSpec(&decoded, s.beat, nil)); err != nil {
+		return s.refuse(apierrors.NewBadRequest(err.Error()))
+	}
+	return s.heartbeat(true)
+}
+
+// renew answers from memory if it can, and otherwise handles the last heartbeat again.
+func (s *stream) renew() error {
+	if s.beat == nil {
+		return s.refuse(apierrors.NewBadRequest("the first message must be a heartbeat"))
+	}
+	if s.accepted == nil || !s.timer.renew(time.Now()) || !s.accepted.final {
+		return s.heartbeat(false)
+	}
+	select {
+	case <-s.hub.confirmations.request():
+	case <-s.hub.ctx.Done():
+		return errShuttingDown
+	}
+	if s.changedAt.Load() > s.accepted.validAt || s.toldAlone != s.hub.replicas.Load().alone {
+		return s.heartbeat(false)
+	}
+	return s.acknowledge(websocket.BinaryMessage, nil)
+}
+
+// heartbeat has s.beat handled as a POST would be, and sends the answer.
+func (s *stream) heartbeat(isText bool) error {
+	s.keepOpenUntil.Store(new(time.Now().Add(idleTimeout)))
+	before := s.accepted
+	lease, err := s.submit()
+	if err != nil {
+		return s.refuse(err)
+	}
+	alone := s.hub.replicas.Load().alone
+	if !isText && before != nil && before.sameLease(s.accepted) && alone == s.toldAlone {
+		return s.acknowledge(websocket.BinaryMessage, nil)
+	}
+	answer := leasestream.Answer{Lease: &v1alpha1.PeerLease{}, OnlyReplica: alone}
+	if err := v1alpha1.Convert_peering_PeerLease_To_v1alpha1_PeerLease(lease, answer.Lease, nil); err != nil {
+		return s.refuse(err)
+	}
+	answer.Lease.Status.StreamOffered = true
+	s.toldAlone = alone
+	message, err := json.Marshal(answer)
+	if err != nil {
+		return s.refuse(err)
+	}
+	if err := s.acknowledge(websocket.TextMessage, message); err != nil || s.accepted != nil {
+		return err
+	}
+	return errDone // The lease was released.
+}
+
+func (s *stream) acknowledge(kind int, message []byte) error {
+	s.hub.renewals.Inc()
+	return s.conn.WriteMessage(kind, message)
+}
+
+// refuse answers with an error. It returns nil if the client may try again on this stream.
+func (s *stream) refuse(cause error) error {
+	status := responsewriters.ErrorToAPIStatus(cause)
+	message, err := json.Marshal(leasestream.Answer{Error: status})
+	if err == nil {
+		err = s.conn.WriteMessage(websocket.TextMessage, message)
+	}
+	if err != nil || status.Code != http.StatusTooManyRequests && status.Code < http.StatusInternalServerError {
+		return errors.Join(errDone, err)
+	}
+	time.Sleep(refusalPause)
+	return nil
+}
+
+// fail ends the stream with an error. The caller must not hold s.mu.
+func (s *stream) fail(cause error) {
+	// A client that reads nothing must not keep its stream by blocking the write.
+	defer time.AfterFunc(closeTimeout, func() { s.close(websocket.CloseNormalClosure, "") }).Stop()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_ = s.refuse(cause)
+	s.close(websocket.CloseNormalClosure, "")
+}
+
+// close may be called from any goroutine.
+func (s *stream) close(code int, reason string) {
+	if !s.closed.Swap(true) {
+		// The client may have gone.
+		_ = s.conn.WriteControl(websocket.CloseMessage, websocket.FormatCloseMessage(code, reason), time.Now().Add(closeTimeout))
+		_ = s.conn.Close()
+	}
+}
+
+// closeIfIdle is for a stream whose lease has long run out, or never ran.
+func (s *stream) closeIfIdle(now time.Time) {
+	if !s.closed.Load() && now.After(*s.keepOpenUntil.Load()) {
+		go s.close(websocket.ClosePolicyViolation, "no heartbeat came in time")
+	}
+}

@@ -1,0 +1,157 @@
+package streams
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+)
+
+const (
+	// The timers are checked at the next deadline, but within these bounds.
+	minCheckPeriod = 5 * time.Millisecond
+	maxCheckPeriod = 200 * time.Millisecond
+	// minStall is the shortest gap between two checks that shows that the replica was not working.
+	minStall = 500 * time.Millisecond
+	// maxExcusedDurations limits the time that stalls can add to one silence, in lease durations.
+	maxExcusedDurations = 2
+)
+
+// keys is the part of lease.StreamKeys that a timer uses.
+type keys interface {
+	Add(types.UID)
+	Remove(types.UID)
+}
+
+// timer times one stream's lease. The peer has a key in etcd while it runs.
+type timer struct {
+	keys keys
+
+	mu sync.Mutex
+	// peer is empty unless the timer runs.
+	peer              types.UID
+	duration          time.Duration
+	renewed, deadline time.Time
+	// excused is how much time stalls have added since the last renewal.
+	excused time.Duration
+}
+
+// start starts or restarts the timer, and tells whether it had to ask for a key.
+func (t *timer) start(peer types.UID, duration time.Duration, now time.Time) (newKey bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if newKey = t.peer != peer; newKey {
+		t.stopLocked()
+		t.keys.Add(peer)
+	}
+	t.peer, t.duration = peer, duration
+	t.renewLocked(now)
+	return newKey
+}
+
+// renew returns false if the timer has stopped.
+func (t *timer) renew(now time.Time) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.renewLocked(now)
+	return t.peer != ""
+}
+
+func (t *timer) renewLocked(now time.Time) {
+	t.renewed, t.deadline, t.excused = now, now.Add(t.duration), 0
+}
+
+func (t *timer) running() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.peer != ""
+}
+
+func (t *timer) lastRenewal() time.Time {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.renewed
+}
+
+// stopIfBefore stops the timer if its last renewal was not after a given time.
+func (t *timer) stopIfBefore(limit time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.renewed.After(limit) {
+		t.stopLocked()
+	}
+}
+
+func (t *timer) stopLocked() {
+	if t.peer != "" {
+		t.keys.Remove(t.peer)
+		t.peer = ""
+	}
+}
+
+// check stops the timer if its deadline was before due, and returns the deadline. If the
+// replica has just stalled, renewals may be waiting to be read, or the client may be moving. So the
+// timer first gets twice the stall's length from now, but at most one lease duration.
+func (t *timer) check(due, now time.Time, stall time.Duration) (deadline time.Time, running bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.peer == "" {
+		return t.deadline, false
+	}
+	grace := min(2*stall, t.duration, maxExcusedDurations*t.duration-t.excused)
+	if added := now.Add(grace).Sub(t.deadline); grace > 0 && added > 0 {
+		t.deadline = now.Add(grace)
+		t.excused += min(added, grace)
+	}
+	if !t.deadline.After(due) {
+		t.stopLocked()
+	}
+	return t.deadline, t.peer != ""
+}
+
+// runTimers stops the timers that run out, and closes the streams that stay silent after that.
+func (h *Hub) runTimers(ctx context.Context) {
+	for last, pause := time.Now(), maxCheckPeriod; ; {
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return
+		}
+		// Waiting for a confirmation, as renewals do, turns any delay of theirs into a gap between checks.
+		due := time.Now()
+		if h.anyTimerRuns() {
+			select {
+			case <-h.confirmations.request():
+			case <-ctx.Done():
+				return
+			}
+		}
+		now := time.Now()
+		stall := now.Sub(last)
+		if stall < minStall {
+			stall = 0
+		}
+		last, pause = now, maxCheckPeriod
+		h.each(func(s *stream) {
+			if deadline, running := s.timer.check(due, now, stall); running {
+				pause = min(pause, max(deadline.Sub(now), minCheckPeriod))
+			} else if now.Sub(deadline) > idleTimeout {
+				s.closeIfIdle(now)
+			}
+		})
+	}
+}
+
+func (h *Hub) anyTimerRuns() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, streams := range h.byPeer {
+		for _, s := range streams {
+			if s.timer.running() {
+				return true
+			}
+		}
+	}
+	return false
+}
