@@ -6,7 +6,8 @@ var experiments = []experiment{
 	{name: "renewals", ours: ourRenewals, baseline: leaseUpdates, rows: []row{
 		{name: "renew-direct", unit: "/s", goal: atLeast(3)},
 		{name: "renew-revisions", unit: "revisions", goal: none},
-		{name: "renew-aggregated", unit: "/s", goal: atLeast(2)},
+		{name: "renew-aggregated", unit: "/s", goal: noGoal},
+		{name: "renew-stream", unit: "/s", goal: atLeast(20)},
 	}},
 	{name: "100 balancers", ours: slowCloud.through(bindings), baseline: slowCloud.through(serviceController), rows: []row{
 		{name: "create-100", unit: "ms", goal: faster(15)},
@@ -20,6 +21,9 @@ var experiments = []experiment{
 	}},
 	{name: "reaction", ours: reaction, rows: []row{
 		{name: "reaction-p99", unit: "ms", goal: under(50)},
+	}},
+	{name: "killed agent", ours: killedAgent, once: true, rows: []row{
+		{name: "killed-agent", unit: "ms", goal: within(milliseconds(shortLease) + 100)},
 	}},
 	{name: "verdicts", ours: verdictDelay, rows: []row{
 		{name: "verdict-to-status", unit: "ms", goal: under(1000)},

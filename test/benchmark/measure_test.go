@@ -3,6 +3,7 @@
 package benchmark_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -74,6 +75,12 @@ type programs map[string]*framework.Process
 // NAME/PROGRAM it records each program's CPU time per operation in microseconds, which shows the bottleneck.
 func (f figures) rate(t *testing.T, name string, workers []func() error, involved programs) {
 	t.Helper()
+	framework.Must(t, f.tryRate(t, name, workers, involved))
+}
+
+// tryRate is rate, but records nothing and returns an error if an operation fails.
+func (f figures) tryRate(t *testing.T, name string, workers []func() error, involved programs) error {
+	t.Helper()
 	spent := func() map[string]time.Duration {
 		all := map[string]time.Duration{"load-generator": ownCPUTime(t)}
 		for program, process := range involved {
@@ -99,11 +106,14 @@ func (f figures) rate(t *testing.T, name string, workers []func() error, involve
 	time.Sleep(time.Until(from))
 	before := spent()
 	group.Wait()
-	framework.Must(t, errors.Join(errs...))
+	if err := cmp.Or(errs...); err != nil {
+		return err
+	}
 	f[name] = float64(done.Load()) / window.Seconds()
 	for program, after := range spent() {
 		f[name+"/"+program] = float64((after - before[program]).Microseconds()) / float64(done.Load())
 	}
+	return nil
 }
 
 // processes are the programs whose CPU time counts towards a workload. The load generator is not among them.

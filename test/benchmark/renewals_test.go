@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"testing"
+	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -51,11 +52,45 @@ func ourRenewals(t *testing.T) figures {
 	measured.rate(t, "renew-direct", direct, involved)
 	wait()
 	watch(t, kube.Config, "/apis/"+v1alpha1.SchemeGroupVersion.String()+"/namespaces/"+namespace+"/peerendpoints")
-	defer profile(t, server.Direct.Config, "renew-aggregated", 4)()
-	defer profile(t, kube.Config, "renew-aggregated-kube-apiserver", 4)()
+	wait, waitForKube := profile(t, server.Direct.Config, "renew-aggregated", 4), profile(t, kube.Config, "renew-aggregated-kube-apiserver", 4)
 	measured.rate(t, "renew-aggregated", renewers(kube.Config), involved)
 	measured["renew-revisions"] = revisions()
+	wait()
+	waitForKube()
+
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	streams, err := streamRenewers(ctx, server)
+	if err == nil {
+		// Opening a stream is a write, and renewing on it must not be.
+		revisions = countRevisions(t, etcd)
+		defer profile(t, server.Direct.Config, "renew-stream", 4)()
+		err = measured.tryRate(t, "renew-stream", streams, involved)
+		measured["renew-revisions"] += revisions()
+	}
+	if err != nil {
+		measured.discard(err, "renew-stream")
+	}
 	return measured
+}
+
+// streamRenewers moves the peers to streams, which last until ctx ends. Each renewal waits for its answer.
+func streamRenewers(ctx context.Context, server *framework.Server) (all []func() error, _ error) {
+	for i := range clients {
+		stream, err := server.Direct.OpenStream(ctx, namespace, fmt.Sprint("peer-", i))
+		if err != nil {
+			return nil, err
+		}
+		context.AfterFunc(ctx, stream.Close)
+		if _, err := stream.Heartbeat(ctx, v1alpha1.PeerLeaseSpec{Holder: "holder"}); err != nil {
+			return nil, err
+		}
+		all = append(all, func() error {
+			_, err := stream.Renew(ctx)
+			return err
+		})
+	}
+	return all, nil
 }
 
 func leaseUpdates(t *testing.T) figures {
@@ -79,6 +114,7 @@ func leaseUpdates(t *testing.T) figures {
 	measured, revisions := figures{}, countRevisions(t, kube.Etcd)
 	involved := programs{"kube-apiserver": kube.Process, "etcd": kube.Etcd.Members[0].Process}
 	measured.rate(t, "renew-direct", renewers, involved)
+	measured["renew-stream"] = measured["renew-direct"]
 	watch(t, kube.Config, "/apis/coordination.k8s.io/v1/namespaces/"+namespace+"/leases")
 	measured.rate(t, "renew-aggregated", renewers, involved)
 	measured["renew-revisions"] = revisions()

@@ -122,6 +122,9 @@ func (s *site) runSteadily(t *testing.T, measured figures, agents *fleetProcess,
 	if err != nil {
 		return err
 	}
+	if dialed := s.status(t).dialed; dialed != len(peers) {
+		t.Fatalf("%d peers joined and only %d were seen to dial, so redials cannot be counted", len(peers), dialed)
+	}
 
 	end = s.phase(t, measured, "steady", min(10, int(steadyTime.Seconds())))
 	s.resetStatus(t)

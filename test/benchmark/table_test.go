@@ -50,6 +50,9 @@ func within(limit float64) goal {
 	return goal{text: fmt.Sprintf("at most %g", limit), worst: true, met: func(ours, _ float64) bool { return ours <= limit }}
 }
 
+// noGoal is for a figure that is only reported.
+var noGoal = goal{text: "-"}
+
 var none = goal{text: "none", worst: true, met: func(ours, _ float64) bool { return ours == 0 }}
 
 type result struct {
@@ -93,7 +96,10 @@ func printTable(out io.Writer, results []result) {
 		if r.goal.inverse {
 			ratio = baseline / ours
 		}
-		if !r.failed && r.goal.met(ours, baseline) {
+		switch {
+		case r.goal.met == nil:
+			verdict = "-"
+		case !r.failed && r.goal.met(ours, baseline):
 			verdict = "met"
 		}
 		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\n", r.name, r.unit, number(ours), number(baseline), number(ratio), r.goal.text, verdict)

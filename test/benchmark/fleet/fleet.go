@@ -102,6 +102,7 @@ func (f *Fleet) Join(peer Peer, _ *None) error {
 func (f *Fleet) Kill(name string, _ *None) error {
 	m, err := f.remove(name)
 	if err == nil {
+		m.killed.Store(true)
 		m.stop()
 	}
 	return err

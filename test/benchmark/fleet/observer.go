@@ -3,14 +3,9 @@
 package fleet
 
 import (
-	"context"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
-	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
-	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
 )
 
 // Status is what the peers themselves have seen.
@@ -36,6 +31,7 @@ type Observer struct {
 	lease  time.Duration
 	joined chan struct{} // closed at the first acknowledgement
 	once   sync.Once
+	killed atomic.Bool
 
 	mu           sync.Mutex
 	dials        int
@@ -53,6 +49,9 @@ func (o *Observer) Acknowledged(onStream bool) {
 		o.streams.record(now, o.lease)
 	}
 }
+
+// Killed says that the peer must send nothing more, not even a release.
+func (o *Observer) Killed() bool { return o.killed.Load() }
 
 func (o *Observer) dialed() {
 	o.mu.Lock()
@@ -99,19 +98,4 @@ func (a *acknowledgements) addTo(sum *Renewals, lease time.Duration) {
 	if a.since.After(sum.Since) {
 		sum.Since = a.since
 	}
-}
-
-// PlainClient reports the acknowledgements of plain heartbeats.
-type PlainClient struct {
-	heartbeat.Client
-	Observer *Observer
-}
-
-// CreateLease sends a heartbeat.
-func (c PlainClient) CreateLease(ctx context.Context, name string, lease *v1alpha1.PeerLease, options metav1.CreateOptions) (*v1alpha1.PeerLease, error) {
-	answer, err := c.Client.CreateLease(ctx, name, lease, options)
-	if err == nil {
-		c.Observer.Acknowledged(false)
-	}
-	return answer, err
 }
