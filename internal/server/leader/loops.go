@@ -11,6 +11,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/events"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/flap"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/instance"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/liveness"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/service"
@@ -67,7 +68,7 @@ func (l *loops) build(ctx context.Context) error {
 			Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(), Leases: l.Store.Leases,
 			Metrics: l.livenessMetrics, Overloaded: l.Overloaded, KeepsLostPeer: keepsLostPeer, ProbeCertificate: l.Config.ProbeCertificate,
 		})),
-		l.addInstances(), l.addServices(), l.addDiscovery(), l.reportProviderUse(),
+		l.addFlapDamping(), l.addInstances(), l.addServices(), l.addDiscovery(), l.reportProviderUse(),
 	)
 }
 
@@ -100,6 +101,14 @@ func (l *loops) bindingConfig() binding.Config {
 		},
 	}
 	return config
+}
+
+func (l *loops) addFlapDamping() error {
+	config := flap.Config{Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints()}
+	if l.Config.ServesBindings() {
+		config.Bindings = l.informers.Peering().V1alpha1().LBBindings()
+	}
+	return l.add(flap.New(config))
 }
 
 func (l *loops) addInstances() error {

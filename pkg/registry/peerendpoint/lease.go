@@ -45,6 +45,7 @@ type leaseREST struct {
 	peers  rest.Patcher
 	leases Leases
 	guard  roleGuard
+	damper *damper
 }
 
 var (
@@ -93,7 +94,7 @@ func (r *leaseREST) Create(ctx context.Context, name string, obj runtime.Object,
 	if err != nil {
 		return nil, err
 	}
-	return answerOf(peer), nil
+	return hastenIfWaiting(answerOf(peer), lease.Spec), nil
 }
 
 // CreateOnStream handles a heartbeat that came on a lease stream, whose own timer is in leases. That
@@ -108,7 +109,7 @@ func (r *leaseREST) CreateOnStream(ctx context.Context, name string, beat peerin
 	if err != nil {
 		return nil, err
 	}
-	return answerOf(peer), nil
+	return hastenIfWaiting(answerOf(peer), beat), nil
 }
 
 func validate(name string, lease *peering.PeerLease) error {
@@ -122,7 +123,7 @@ func (r *leaseREST) heartbeat(ctx context.Context, name string, beat peering.Pee
 	// Try a renewal from the watch cache first. If the cached peer would refuse the heartbeat, the
 	// cache may be stale, so read from etcd before refusing.
 	if peer, err := r.getPeer(ctx, name, "0"); err == nil && !dryRun && r.check(ctx, peer, beat) == nil {
-		if renewed, err := r.renew(ctx, peer, beat); renewed || err != nil {
+		if renewed, err := r.renew(ctx, peer, r.damper.damp(peer, beat)); renewed || err != nil {
 			return peer, err
 		}
 	}
@@ -146,6 +147,7 @@ func (r *leaseREST) heartbeatFromStorage(ctx context.Context, name string, beat 
 			peer.Status.Lease = nextRecord(peer.Status.Lease, beat, time.Now())
 			return peer, nil
 		}
+		beat := r.damper.damp(peer, beat)
 		if renewed, err := r.renew(ctx, peer, beat); renewed || err != nil {
 			return peer, err
 		}

@@ -1,7 +1,9 @@
 package peerendpoint
 
 import (
+	"fmt"
 	"slices"
+	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -24,7 +26,7 @@ func deriveStatus(peer *peering.PeerEndpoint, stored []metav1.Condition, now met
 		status.Probe = nil
 	}
 
-	own := []metav1.Condition{readyCondition(peer)}
+	own := []metav1.Condition{readyCondition(peer, now.Time)}
 	if peer.Spec.Drain || isHeld(status.Lease) && status.Lease.State == peering.LeaseStateDraining {
 		own = append(own, drainedCondition(status.Conditions, stored))
 	}
@@ -52,8 +54,11 @@ func isHeld(record *peering.LeaseRecord) bool {
 	return record != nil && record.EndTime == nil && record.State != peering.LeaseStateReleased
 }
 
-func readyCondition(peer *peering.PeerEndpoint) metav1.Condition {
+func readyCondition(peer *peering.PeerEndpoint, now time.Time) metav1.Condition {
 	reason, message := readiness(peer)
+	if delay := returnDelay(peer, now); delay > 0 {
+		reason, message = explainDelay(reason, message, delay)
+	}
 	condition := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason, Message: message}
 	if reason == v1alpha1.ReasonReady {
 		condition.Status = metav1.ConditionTrue
@@ -91,6 +96,19 @@ func readiness(peer *peering.PeerEndpoint) (reason, message string) {
 	default:
 		return v1alpha1.ReasonReady, ""
 	}
+}
+
+// explainDelay says why a flapping peer is slow to return. A lost peer keeps its reason, which
+// onLivenessLoss acts on.
+func explainDelay(reason, message string, delay time.Duration) (string, string) {
+	explained := fmt.Sprintf("The peer is flapping, so it must be ready for %.0f s without a break to get traffic. %s", delay.Seconds(), message)
+	switch reason {
+	case v1alpha1.ReasonNotReady:
+		return v1alpha1.ReasonFlapping, explained
+	case v1alpha1.ReasonLeaseExpired, v1alpha1.ReasonUnreachable:
+		return reason, explained
+	}
+	return reason, message
 }
 
 func withDetail(summary, detail string) string {

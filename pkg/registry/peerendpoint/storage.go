@@ -14,6 +14,7 @@ import (
 	"k8s.io/apiserver/pkg/registry/generic"
 	"k8s.io/apiserver/pkg/registry/generic/registry"
 	"k8s.io/apiserver/pkg/registry/rest"
+	"k8s.io/utils/clock"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
@@ -59,7 +60,7 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	return map[string]rest.Storage{
 		"peerendpoints":        restbase.Resource{Store: store, ShortName: "pep"},
 		"peerendpoints/status": status,
-		"peerendpoints/lease":  &leaseREST{peers: status, leases: options.Leases, guard: guard},
+		"peerendpoints/lease":  &leaseREST{peers: status, leases: options.Leases, guard: guard, damper: newDamper(clock.RealClock{})},
 	}, nil
 }
 
