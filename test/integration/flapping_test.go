@@ -9,6 +9,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
@@ -72,10 +73,10 @@ func (s *testNamespace) awaitFlapController() {
 	s.Helper()
 	peer := newPeer("sentinel")
 	peer.Labels, peer.Spec.Drain = nil, true
-	peer, err := s.peers().Create(s.Context(), peer, metav1.CreateOptions{})
+	_, err := s.peers().Create(s.Context(), peer, metav1.CreateOptions{})
 	must(s.T, err)
-	peer.Status.Flapping = &v1alpha1.FlappingStatus{DelaySeconds: 30, EndTime: metav1.NewTime(time.Now().Add(time.Hour))}
-	_, err = s.peers().UpdateStatus(s.Context(), peer, metav1.UpdateOptions{})
+	mark := `{"status":{"flapping":{"delaySeconds":30,"endTime":"9999-01-01T00:00:00Z"}}}`
+	_, err = s.peers().Patch(s.Context(), peer.Name, types.MergePatchType, []byte(mark), metav1.PatchOptions{}, "status")
 	must(s.T, err)
 	eventually(s.T, s.isUnmarked(peer.Name))
 	must(s.T, s.peers().Delete(s.Context(), peer.Name, metav1.DeleteOptions{}))
@@ -149,6 +150,36 @@ func TestAFlappingPeerReturnsAfterItsDelayHoweverLongItsLease(t *testing.T) {
 	client.SetReady(false)
 	eventually(t, s.peerIs("a", "Ready", "False/Flapping", "20 s"))
 	eventually(t, s.sendsTo("web", "steady"))
+}
+
+func TestAPeerOnAStreamIsHeldOutAndLetInByItsRenewals(t *testing.T) {
+	t.Parallel()
+	s := shared.newNamespace(t)
+	s.addPeer("a", leased(3600))
+	stream := s.holdOnStream("a", v1alpha1.PeerLeaseSpec{Holder: "one"})
+	var sequence int64
+	say := func(changes int) {
+		for range changes {
+			sequence++
+			state := []v1alpha1.LeaseState{v1alpha1.LeaseStateReady, v1alpha1.LeaseStateNotReady}[sequence%2]
+			must(t, stream.heartbeat(v1alpha1.PeerLeaseSpec{Holder: "one", State: state, Sequence: sequence}))
+		}
+	}
+	say(7)
+	eventually(t, s.peerIs("a", "Ready", "False/Flapping"))
+	version := s.resourceVersion("a")
+	say(9)
+	if now := s.resourceVersion("a"); now != version {
+		t.Errorf("its changes took the peer from version %s to %s", version, now)
+	}
+	if answer := stream.last; answer.Spec.State != v1alpha1.LeaseStateNotReady || answer.Status.DurationSeconds != 2 {
+		t.Errorf("while the peer waits, the answer is %+v", answer)
+	}
+	eventually(t, func() error { return errors.Join(stream.renew(), s.peerIs("a", "Ready", "True/Ready")()) })
+	must(t, stream.renew())
+	if answer := stream.last; answer.Status.DurationSeconds != 3600 {
+		t.Errorf("after the wait, the answer is %+v", answer)
+	}
 }
 
 func TestASoleBackendIsNeverHeldOut(t *testing.T) {
