@@ -62,13 +62,6 @@ func (s *Server) listen(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	overload.RegisterMetrics(registerMetrics)
-	admitting, err := overload.AdmitHandshakes(config.SecureServing.Listener, &s.overloaded)
-	if err != nil {
-		return err
-	}
-	config.SecureServing.Listener = admitting
-	s.onClose(func() { _ = admitting.Close() })
 	if s.config.HostCluster != nil {
 		s.onClose(s.config.HostCluster.LoadClientCAs(ctx, config.SecureServing, s.apiOptions.Authentication))
 	}
@@ -92,6 +85,21 @@ func (s *Server) listen(ctx context.Context) error {
 	return s.store.Connect(config.EgressSelector, registerMetrics)
 }
 
+// limitLoad sets up what decides who is served under overload.
+func (s *Server) limitLoad(context.Context) error {
+	overload.RegisterMetrics(registerMetrics)
+	s.shares = overload.NewShares(auth.IsPeer)
+	s.heartbeats = overload.NewHeartbeats(s.store.Leases, s.shares, auth.IsServer, &s.overloaded)
+	serving := s.genericConfig.SecureServing
+	admitting, err := overload.AdmitHandshakes(serving.Listener, &s.overloaded, s.heartbeats.Behind)
+	if err != nil {
+		return err
+	}
+	serving.Listener = admitting
+	s.onClose(func() { _ = admitting.Close() })
+	return nil
+}
+
 // buildAPIServer puts together auth, the handler chain and the resources.
 func (s *Server) buildAPIServer(context.Context) error {
 	config, completed := &s.genericConfig.Config, s.genericConfig.Complete()
@@ -102,6 +110,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 	if err := auth.Configure(config, authConfig); err != nil {
 		return err
 	}
+	config.Authorization.Authorizer = s.shares.NoteCallers(config.Authorization.Authorizer)
 	config.AdmissionControl = admission.NewChainHandler(config.AdmissionControl, gate.Gate{OtherReplicas: s.replica.Others, RaiseStoredLevel: s.store.RaiseLevel})
 	resources, err := s.newResources()
 	if err != nil {
@@ -113,10 +122,10 @@ func (s *Server) buildAPIServer(context.Context) error {
 	// Each line wraps the one before, so a request passes the last line first.
 	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
 		handler = bodylimit.WithBudget(s.replica.Proxy.WrapHandler(s.withLeaderRouting(handler)))
-		handler = s.streams.WithStreams(handler, config)
+		handler = s.shares.LimitRequests(s.streams.WithStreams(handler, config))
 		handler = heartbeat.BuildHandlerChain(handler, config, leases, s.config.API.Traces.ConfigFile != "")
 		// Half, because a request can wait in a fairness queue for a quarter of its timeout before its body is read.
-		handler = bodylimit.WithDeadline(handler, config.RequestTimeout/2)
+		handler = bodylimit.WithDeadline(s.shares.DelayErrors(handler), config.RequestTimeout/2)
 		return auth.WithCertificateDates(s.streams.WithCredentials(handler))
 	}
 	if s.generic, err = completed.New("peer-apiserver", genericapiserver.NewEmptyDelegate()); err != nil {
@@ -142,7 +151,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 // newResources returns the storage of each enabled resource and subresource.
 func (s *Server) newResources() (map[string]registry.Storage, error) {
 	getter := s.genericConfig.RESTOptionsGetter
-	resources, err := peerendpoint.NewStorage(scheme.Scheme, getter, peerendpoint.Options{AllowedCIDRs: s.config.AllowedPeers, Leases: s.store.Leases, IsServer: auth.IsServer})
+	resources, err := peerendpoint.NewStorage(scheme.Scheme, getter, peerendpoint.Options{AllowedCIDRs: s.config.AllowedPeers, Leases: s.heartbeats, IsServer: auth.IsServer})
 	if err != nil || !s.config.ServesBindings() {
 		return resources, err
 	}

@@ -39,6 +39,8 @@ type Server struct {
 	genericConfig *genericapiserver.RecommendedConfig
 	loopback      clientset.Interface
 	replica       *replicas.Replica
+	shares        *overload.Shares
+	heartbeats    *overload.Heartbeats
 	clusterName   string
 	providers     *providerconfig.Set
 	eventStore    *coreapi.EventStore
@@ -68,6 +70,7 @@ func New(ctx context.Context, config *options.Config) (*Server, error) {
 		s.openCredentials,
 		s.openStore,
 		s.listen,
+		s.limitLoad,
 		s.checkStoredLevel,
 		s.claimClusterName,
 		s.openProviders,

@@ -38,6 +38,12 @@ func IsServer(ctx context.Context) bool {
 	return ok
 }
 
+// IsPeer tells whether a user has a peer's certificate.
+func IsPeer(info user.Info) bool {
+	_, ok := info.(*peerUser)
+	return ok
+}
+
 // loopback recognises the server's own requests by their bearer token.
 func loopback(token string) authenticator.Request {
 	want := []byte("Bearer " + token)

@@ -17,6 +17,7 @@ const (
 	maxHandshakeWait = time.Minute
 	// busyHandshakeInterval is the time between handshakes on each core when no CPU is spare. It gives them about 4%.
 	busyHandshakeInterval = 50 * time.Millisecond
+	behindPollInterval    = 2 * time.Millisecond
 	// keepAlivePeriod is what k8s.io/apiserver sets on a connection that is not wrapped.
 	keepAlivePeriod = 3 * time.Minute
 )
@@ -44,7 +45,8 @@ type listener struct {
 }
 
 // AdmitHandshakes wraps the listener of a TLS server, and raises signal while connections are kept waiting.
-func AdmitHandshakes(inner net.Listener, signal *Signal) (net.Listener, error) {
+// No CPU counts as spare while behind is true.
+func AdmitHandshakes(inner net.Listener, signal *Signal, behind func() bool) (net.Listener, error) {
 	var descriptors syscall.Rlimit
 	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &descriptors); err != nil {
 		return nil, err
@@ -58,6 +60,9 @@ func AdmitHandshakes(inner net.Listener, signal *Signal) (net.Listener, error) {
 	go func() {
 		defer probe.close()
 		for probe.wait() == nil {
+			for behind() && l.ctx.Err() == nil {
+				time.Sleep(behindPollInterval)
+			}
 			select {
 			case spare <- struct{}{}:
 			case <-l.ctx.Done():

@@ -199,7 +199,7 @@ func TestAWaitRaisesTheSignalAndEndsWithTheListener(t *testing.T) {
 	}
 	// Some are admitted even with no CPU to spare.
 	s.nextAccepted()
-	await(t, "the signal", func() bool { return s.signal.lastRaised.Load() != nil })
+	await(t, "the signal", func() bool { return s.signal.flag.lastSet.Load() != nil })
 	must(t, s.Close())
 	expectClosed(t, clients[len(clients)/2])
 }
@@ -227,7 +227,7 @@ func TestAnAdmittedConnectionLosesNoBytes(t *testing.T) {
 
 func TestManyClientsAtOnceAreAllServed(t *testing.T) {
 	server := httptest.NewUnstartedServer(http.NotFoundHandler())
-	admitting, err := AdmitHandshakes(server.Listener, &Signal{})
+	admitting, err := AdmitHandshakes(server.Listener, &Signal{}, func() bool { return false })
 	must(t, err)
 	// Only the real probe may admit them.
 	admitting.(*listener).busyInterval = time.Hour

@@ -46,6 +46,9 @@ type leaseREST struct {
 	leases Leases
 	guard  roleGuard
 	damper *damper
+	pacer  pacer
+	// onStream means that leases is the timer of a stream.
+	onStream bool
 }
 
 var (
@@ -104,7 +107,7 @@ func (r *leaseREST) CreateOnStream(ctx context.Context, name string, beat peerin
 		return nil, err
 	}
 	onStream := *r
-	onStream.leases = leases
+	onStream.leases, onStream.onStream = leases, true
 	peer, err := onStream.heartbeatFromStorage(ctx, name, beat, false)
 	if err != nil {
 		return nil, err
@@ -132,6 +135,11 @@ func (r *leaseREST) heartbeat(ctx context.Context, name string, beat peering.Pee
 
 // heartbeatFromStorage reads the peer from etcd, and renews or replaces its record.
 func (r *leaseREST) heartbeatFromStorage(ctx context.Context, name string, beat peering.PeerLeaseSpec, dryRun bool) (*peering.PeerEndpoint, error) {
+	done, err := r.awaitTurn(ctx, name, beat)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
 	for range maxAttempts {
 		peer, err := r.getPeer(ctx, name, "")
 		if err != nil {
@@ -151,7 +159,7 @@ func (r *leaseREST) heartbeatFromStorage(ctx context.Context, name string, beat 
 		if renewed, err := r.renew(ctx, peer, beat); renewed || err != nil {
 			return peer, err
 		}
-		if peer, err = r.replaceRecord(ctx, peer, beat); !apierrors.IsConflict(err) {
+		if peer, err = r.replaceWithinShare(ctx, peer, beat); !apierrors.IsConflict(err) {
 			return peer, err
 		}
 	}
@@ -219,6 +227,9 @@ func (r *leaseREST) getPeer(ctx context.Context, name, resourceVersion string) (
 }
 
 func unavailable(err error) error {
+	if apierrors.IsTooManyRequests(err) {
+		return err
+	}
 	return apierrors.NewServiceUnavailable("the lease store did not answer: " + err.Error())
 }
 

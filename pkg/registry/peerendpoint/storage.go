@@ -60,7 +60,7 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	return map[string]rest.Storage{
 		"peerendpoints":        restbase.Resource{Store: store, ShortName: "pep"},
 		"peerendpoints/status": status,
-		"peerendpoints/lease":  &leaseREST{peers: status, leases: options.Leases, guard: guard, damper: newDamper(clock.RealClock{})},
+		"peerendpoints/lease":  &leaseREST{peers: status, leases: options.Leases, pacer: pacerOf(options.Leases), guard: guard, damper: newDamper(clock.RealClock{})},
 	}, nil
 }
 
