@@ -45,7 +45,7 @@ type Replica struct {
 func New(config *options.Config, client clientset.Interface) (*Replica, error) {
 	peers, files := client.PeeringV1alpha1().PeerEndpoints(options.SystemNamespace), config.PeerProxy
 	proxy, proxyErr := peerproxy.New(peerproxy.Config{Client: peers, Self: self(config), CAFile: files.CAFile, CertFile: files.CertFile, KeyFile: files.KeyFile})
-	registration, err := heartbeat.New(heartbeat.Config{Client: peers, Peer: self(config), Registration: heartbeat.Replace, DisableStreams: true})
+	registration, err := heartbeat.New(heartbeat.Config{Client: peers, Peer: self(config), Registration: heartbeat.Replace})
 	return &Replica{Proxy: proxy, registration: registration, peers: peers, name: self(config).Name}, errors.Join(proxyErr, err)
 }
 
