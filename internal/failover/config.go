@@ -11,6 +11,7 @@ import (
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/transport"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
@@ -45,22 +46,22 @@ func load(config *rest.Config, hosts []string) (*loadedConfig, error) {
 	config.UserAgent = "peer-agent/" + version.String()
 	// With a Dial of its own, client-go gives this configuration an http.Transport of its own.
 	config.Dial = abandonable(config.Dial)
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
-		setHandshakeTimeout(next)
-		return onePool{next}
-	})
+	config.WrapTransport = transport.Wrappers(func(base http.RoundTripper) http.RoundTripper {
+		setHandshakeTimeout(base)
+		return onePool{base}
+	}, config.WrapTransport)
 	httpproxy.NameInErrors(config)
 	var err error
 	loaded.transport, err = rest.TransportFor(config)
 	return loaded, err
 }
 
-func setHandshakeTimeout(transport http.RoundTripper) {
-	switch transport := transport.(type) {
+func setHandshakeTimeout(next http.RoundTripper) {
+	switch next := next.(type) {
 	case *http.Transport:
-		transport.TLSHandshakeTimeout = HandshakeTimeout
+		next.TLSHandshakeTimeout = HandshakeTimeout
 	case utilnet.RoundTripperWrapper:
-		setHandshakeTimeout(transport.WrappedRoundTripper())
+		setHandshakeTimeout(next.WrappedRoundTripper())
 	}
 }
 

@@ -87,7 +87,9 @@ func (t *Transport) RoundTrip(request *http.Request) (*http.Response, error) {
 		return response, err
 	}
 	server, response, err := t.sendToFirstConnected(request)
-	t.SetCurrent(server)
+	if err == nil {
+		t.SetCurrent(server)
+	}
 	t.noteResult(request, server, response)
 	return response, err
 }

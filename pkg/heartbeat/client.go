@@ -20,6 +20,8 @@ type ListWatcher interface {
 // Client reads and writes the PeerEndpoints of one namespace. The generated clientset's
 // PeeringV1alpha1().PeerEndpoints(namespace) implements it. This package does not import that
 // clientset, because it links every Kubernetes API and doubles the size of a small program.
+//
+// Its methods may be called from several goroutines at once.
 type Client interface {
 	ListWatcher
 	Get(ctx context.Context, name string, options metav1.GetOptions) (*v1alpha1.PeerEndpoint, error)

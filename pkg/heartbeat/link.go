@@ -93,7 +93,10 @@ func (l *link) sendOnStream(beat v1alpha1.PeerLeaseSpec, renewalDue bool, now ti
 
 // open starts a link to a server, with a goroutine that reports to s.
 func (s *sender) open(server int, isStream bool, beat v1alpha1.PeerLeaseSpec, now time.Time) {
-	ctx, cancel := context.WithCancel(failover.WithServer(s.ctx, server))
+	ctx, cancel := context.WithCancel(s.ctx)
+	if s.transport != nil {
+		ctx = failover.WithServer(ctx, server)
+	}
 	l := &link{server: server, isStream: isStream, round: s.round, cancel: cancel, waitingSince: now}
 	s.links = append(s.links, l)
 	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{

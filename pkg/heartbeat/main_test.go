@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
@@ -21,7 +22,10 @@ import (
 )
 
 // api reaches the real server that the tests and examples share.
-var api clientset.Interface
+var (
+	api         clientset.Interface
+	adminConfig *rest.Config
+)
 
 // connect stands for clientset.NewForConfigOrDie(config).PeeringV1alpha1().PeerEndpoints(namespace).
 func connect(namespace string) heartbeat.Client {
@@ -67,7 +71,7 @@ func withServer(run func() int) error {
 		return err
 	}
 	config.QPS = -1
-	api = clientset.NewForConfigOrDie(config)
+	api, adminConfig = clientset.NewForConfigOrDie(config), config
 	run() // which records the exit status
 	stop()
 	return <-stopped
