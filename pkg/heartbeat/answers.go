@@ -43,6 +43,9 @@ func (s *sender) answered(l *link, answer leasestream.Answer, now time.Time) {
 	} else {
 		s.streams.plainAnswered(s.dial != nil && l.lease.Status.StreamOffered, s.links, now)
 	}
+	if first := s.links[0]; first != l {
+		klog.FromContext(s.ctx).Info("Moved to another connection, since an answer was overdue", "waited", first.waited(now))
+	}
 	keep := l.isStream && oldest.beat.State != v1alpha1.LeaseStateReleased
 	s.closeLinks(func(other *link) bool { return other != l || !keep })
 	s.log.succeeded(s.ctx)
@@ -91,6 +94,9 @@ func (s *sender) linkFailed(l *link, err error, now time.Time) {
 	if l.isStream && s.streams.failed(l, err, now) {
 		klog.FromContext(s.ctx).V(1).Info("Using plain heartbeats", "reason", err)
 		return
+	}
+	if s.transport != nil && l.stream != nil && (apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err)) {
+		s.transport.Refresh(s.ctx) // it does not see the errors inside a stream
 	}
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		// A balancer would have accepted the connection. This is a server that is restarting, and

@@ -3,7 +3,7 @@
 package agent
 
 import (
-	"fmt"
+	"errors"
 	"net"
 	"net/http"
 	"os"
@@ -106,23 +106,25 @@ func TestAgentStartsFirstAndRegistersAgainAfterAWipe(t *testing.T) {
 func TestAgentFailsOverFromAFrozenReplica(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, framework.ServerOptions{Etcd: framework.StartEtcd(t)})
-	// The first replica is the leader, so leases can still expire while the second is frozen.
-	second := framework.StartServer(t, framework.ServerOptions{Join: f.server})
-	a := f.startWrapped("a", "--server="+second.URL()+","+f.server.URL(), "--lease-duration=4s")
+	// The agent does not use the first replica. That is the leader, so leases can still expire while another is frozen.
+	others := []*framework.Server{
+		framework.StartServer(t, framework.ServerOptions{Join: f.server}), framework.StartServer(t, framework.ServerOptions{Join: f.server}),
+	}
+	a := f.startWrapped("a", "--server="+others[0].URL()+","+others[1].URL(), "--lease-duration=4s")
 	f.expect("a", v1alpha1.ReasonReady)
-	// Wait for a renewal before freezing. After its first heartbeat the agent reads its peer, and a failover
-	// during that read is not logged.
-	first := second.Heartbeats(t)
-	framework.Eventually(t, "a renewal", func() error {
-		// Wait for three: one may be the replica's own heartbeat, and one the agent's first, counted late.
-		if count := second.Heartbeats(t) - first; count < 3 {
-			return fmt.Errorf("%v heartbeats have come", count)
+	var used *framework.Server
+	framework.Eventually(t, "renewals on a stream", func() error {
+		for _, used = range others {
+			if used.Metric(t, "peer_apiserver_lease_streams") > 0 && used.Metric(t, "peer_apiserver_lease_stream_renewals_total") >= 3 {
+				return nil
+			}
 		}
-		return nil
+		return errors.New("no replica has had three")
 	})
-	second.Freeze(t)
-	framework.Consistently(t, 6*time.Second, "a to stay Ready", f.hasReason("a", v1alpha1.ConditionReady, v1alpha1.ReasonReady))
-	framework.Must(t, logged(a.Process, "Heartbeats are getting through")())
+	used.Freeze(t)
+	// The frozen replica's keys outlast it by 4s, and the leader then waits one more duration.
+	framework.Consistently(t, 10*time.Second, "a to stay Ready", f.hasReason("a", v1alpha1.ConditionReady, v1alpha1.ReasonReady))
+	framework.Must(t, logged(a.Process, "Moved to another connection")())
 }
 
 func TestAgentThatIsSupersededSaysSoAndStopsRenewing(t *testing.T) {
