@@ -62,6 +62,12 @@ spec:
       labels: {severity: critical}
       annotations:
         summary: etcd is failing to renew leases.
+    - alert: PeerAPIServerOverloaded
+      expr: rate(peer_apiserver_overloaded_seconds_total[2m]) > 0.25
+      for: 5m
+      labels: {severity: warning}
+      annotations:
+        summary: "{{ $labels.instance }} keeps peers waiting for lack of capacity, so dead peers are taken out late."
     - alert: PeerAPIServerSlowPropagation
       expr: histogram_quantile(0.99, sum by (provider, le) (rate(peer_apiserver_propagation_duration_seconds_bucket[10m]))) > 30
       for: 10m

@@ -130,3 +130,14 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, provider: edge, host: "https://lb1:7443"}
       exp_annotations: {summary: "The certificate of https://lb1:7443 has less than 14 days left; issue another."}
+- name: one replica stays overloaded, and another gets over a storm
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_overloaded_seconds_total{instance="a"}', values: 0+30x10}
+  - {series: 'peer_apiserver_overloaded_seconds_total{instance="b"}', values: 0x5 60 120x4}
+  alert_rule_test:
+  - alertname: PeerAPIServerOverloaded
+    eval_time: 7m
+    exp_alerts:
+    - exp_labels: {severity: warning, instance: a}
+      exp_annotations: {summary: "a keeps peers waiting for lack of capacity, so dead peers are taken out late."}
