@@ -39,7 +39,7 @@ func (d *driver) Apply(ctx context.Context, batch []*change) {
 		// Traffic first, then the disk. A crash in between undoes only a change that was never acknowledged.
 		// After one timeout, skip the commands for the other changes, or each would wait for a silent HAProxy too.
 		if !errors.Is(d.failure, os.ErrDeadlineExceeded) {
-			d.sync(c)
+			d.sync(old, c)
 		}
 		d.state.Commit(c)
 		changed[c.ID], applied[c] = c.Next, d.failure == nil
@@ -65,8 +65,15 @@ func (d *driver) Apply(ctx context.Context, batch []*change) {
 }
 
 // sync makes a change through the runtime API. It keeps an earlier failure, which usually says more, unless this one is a timeout.
-func (d *driver) sync(c *change) {
-	err := d.process.sync(c.Next)
+func (d *driver) sync(old *balancer, c *change) {
+	var err error
+	if !d.stale && old.Parked == nil {
+		err = d.process.runtime.run(withdrawalSteps(old, c.Next))
+	}
+	// The comparison with HAProxy's servers makes up for any other failure.
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		err = d.process.sync(c.Next)
+	}
 	if err == nil && c.Request.Resync {
 		err = d.process.liftLimits(c.Next)
 	}

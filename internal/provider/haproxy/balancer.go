@@ -5,7 +5,10 @@ import (
 	"encoding/json"
 	"fmt"
 	"hash/fnv"
+	"reflect"
 	"slices"
+	"sort"
+	"strings"
 	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
@@ -23,45 +26,88 @@ type balancer struct {
 	slots []slot
 	// replaced is the result of keepReplacedServers.
 	replaced map[serverKey]serverKey
-	// encoded is its entry in the state file.
-	encoded json.RawMessage
+	// stored is the rest of its entry in the state file, besides that of the slots.
+	stored storedParts
 	// sections is its part of the configuration. static is the
 	// same without what the runtime API can change, so a change to it needs a reload.
 	sections, static string
+	// heading is the comment above its sections.
+	heading string
 }
 
-// slot is a server with its names in HAProxy: its own, and that of the stand-in that checkSteps may give it.
+// slot is a server with the text that is derived from it.
 type slot struct {
 	*hostlb.Server
+	*serverText
+}
+
+// serverText is immutable, and passes from one snapshot to the next while the server and the spec stay the same.
+type serverText struct {
+	// key is the server's name in HAProxy, and standIn that of the stand-in that checkSteps may give it.
 	key, standIn serverKey
+	// line is its part of the configuration, and encoded that of the state file.
+	line    string
+	encoded []byte
 }
 
 // balancers maps IDs to balancers.
 type balancers map[string]*balancer
 
-func newBalancer(snapshot hostlb.Balancer) (*balancer, error) {
-	b := &balancer{Balancer: snapshot}
+// newBalancer renders a snapshot. It reuses what has not changed since previous, which may be nil.
+func newBalancer(snapshot hostlb.Balancer, previous *balancer) (*balancer, error) {
+	if previous == nil || !reflect.DeepEqual(&previous.Spec, &snapshot.Spec) {
+		previous = &balancer{}
+	}
+	b := &balancer{Balancer: snapshot, heading: fmt.Sprintf("\n# Binding %s/%s\n", escapeName(snapshot.Namespace), escapeName(snapshot.Name))}
 	b.Servers = numbered(b.Servers)
 	b.replaced = b.keepReplacedServers()
-	for i := range b.Servers {
-		key := b.key(&b.Servers[i])
-		b.slots = append(b.slots, slot{&b.Servers[i], key, serverKey{key.proxy, key.name + ":check"}})
-	}
 	var err error
 	if b.check, err = newHealthCheck(b.Spec.HealthCheck); err != nil {
 		return nil, err
 	}
-	if b.encoded, err = json.Marshal(b.Balancer); err != nil {
+	if b.slots, err = b.makeSlots(previous.slots); err != nil {
+		return nil, err
+	}
+	if b.stored, err = b.encodeParts(previous); err != nil {
 		return nil, err
 	}
 	b.sections, b.static, err = b.render()
 	return b, err
 }
 
+func (b *balancer) makeSlots(before []slot) ([]slot, error) {
+	slots := make([]slot, len(b.Servers))
+	for i := range b.Servers {
+		s := &b.Servers[i]
+		for len(before) > 0 && configOrder(before[0].Server, s) < 0 {
+			before = before[1:]
+		}
+		if len(before) > 0 && *before[0].Server == *s {
+			slots[i], before = slot{s, before[0].serverText}, before[1:]
+			continue
+		}
+		encoded, err := json.Marshal(s)
+		if err != nil {
+			return nil, err
+		}
+		key := b.key(s)
+		slots[i] = slot{s, &serverText{
+			key: key, standIn: serverKey{key.proxy, key.name + ":check"},
+			line: fmt.Sprintf("    server %s %s\n", key.name, b.serverWords(s)), encoded: encoded,
+		}}
+	}
+	return slots, nil
+}
+
 // keepReplacedServers calls off the drains that the first release began by mistake. When a check's port changed,
 // it unlisted the server and added another with the same ServerID. The old one keeps its sessions for
 // as long as the new one is Ready. The result maps each such old server to the new one.
 func (b *balancer) keepReplacedServers() map[serverKey]serverKey {
+	if !slices.ContainsFunc(b.Servers, func(s hostlb.Server) bool { return s.State == hostlb.Unlisted }) {
+		return nil
+	}
+	// An earlier snapshot may share them.
+	b.Servers = slices.Clone(b.Servers)
 	replaced := map[serverKey]serverKey{}
 	unlisted := map[hostlb.ServerID][]*hostlb.Server{}
 	for i := range b.Servers {
@@ -91,6 +137,13 @@ func serverName(s *hostlb.Server) string {
 // HAProxy would number servers by position, and so move clients at each reload and disagree with other
 // balancer hosts. The number comes from the name, as in the first release, so that both versions agree.
 func numbered(servers []hostlb.Server) []hostlb.Server {
+	done := true
+	for i := 0; done && i < len(servers); i++ {
+		done = servers[i].Number != 0 && (i == 0 || configOrder(&servers[i-1], &servers[i]) <= 0)
+	}
+	if done {
+		return servers
+	}
 	type place struct {
 		listener uint16
 		number   int
@@ -109,10 +162,12 @@ func numbered(servers []hostlb.Server) []hostlb.Server {
 			taken[place{s.Listener, s.Number}] = true
 		}
 	}
-	slices.SortFunc(servers, func(a, b hostlb.Server) int {
-		return cmp.Or(cmp.Compare(a.Listener, b.Listener), cmp.Compare(a.Backend, b.Backend), cmp.Compare(a.Number, b.Number))
-	})
+	sort.Slice(servers, func(i, j int) bool { return configOrder(&servers[i], &servers[j]) < 0 })
 	return servers
+}
+
+func configOrder(a, b *hostlb.Server) int {
+	return cmp.Or(cmp.Compare(a.Listener, b.Listener), strings.Compare(a.Backend, b.Backend), cmp.Compare(a.Number, b.Number))
 }
 
 func hash(text string) uint32 {

@@ -79,12 +79,11 @@ func (d *directory) socket(name string) socket {
 // write replaces a file atomically, unless it has that content already. It does not
 // wait for the disk, and if that is full the file overflows into memory.
 func (d *directory) write(name string, content []byte) error {
-	old, err := os.ReadFile(d.path(name))
-	same := err == nil && bytes.Equal(old, content)
+	same := d.has(name, content)
 	if same && d.overflowed[name] == "" {
 		return nil
 	}
-	err = d.replace(name, func(temporary string) error { return os.WriteFile(temporary, content, 0o600) })
+	err := d.replace(name, func(temporary string) error { return os.WriteFile(temporary, content, 0o600) })
 	switch {
 	case !isDiskFull(err):
 		return err
@@ -95,6 +94,23 @@ func (d *directory) write(name string, content []byte) error {
 		return fmt.Errorf("%w; nor can the file be kept in memory: %w", err, overflowErr)
 	}
 	return nil
+}
+
+// writeDurably is like write, but waits for the disk, and fails if that is full.
+func (d *directory) writeDurably(name string, content []byte) error {
+	if d.has(name, content) {
+		return nil
+	}
+	return atomicfile.Write(d.path(name), content, 0o600)
+}
+
+// has reports whether a file has this content. It does not read one of another size, which may be megabytes.
+func (d *directory) has(name string, content []byte) bool {
+	if info, err := os.Stat(d.path(name)); err != nil || info.Size() != int64(len(content)) {
+		return false
+	}
+	old, err := os.ReadFile(d.path(name))
+	return err == nil && bytes.Equal(old, content)
 }
 
 // replace calls create to make a temporary file or link, and renames that to name.

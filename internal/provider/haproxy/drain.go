@@ -3,6 +3,7 @@ package haproxy
 import (
 	"errors"
 	"fmt"
+	"sync"
 
 	"k8s.io/apimachinery/pkg/util/sets"
 
@@ -15,40 +16,37 @@ var noSuchServer = []string{"No such server", "No such backend"}
 
 // Connected counts the connections in old workers too.
 func (d *driver) Connected(b *balancer) ([]string, error) {
-	idle := sets.New[serverKey]()
-	for _, s := range b.slots {
-		idle.Insert(s.key)
-	}
-	if err := d.removeBusy(b, idle); err != nil {
+	busy, err := d.busyServers(b, sync.OnceValue(func() sets.Set[serverKey] {
+		all := make(sets.Set[serverKey], len(b.slots))
+		for _, s := range b.slots {
+			all.Insert(s.key)
+		}
+		return all
+	}))
+	if err != nil {
 		return nil, fmt.Errorf("count HAProxy's connections: %w", err)
 	}
 	var names []string
 	for _, s := range b.slots {
-		if !idle.Has(s.key) {
+		if busy.Has(s.key) {
 			names = append(names, s.Backend)
 		}
 	}
 	return names, nil
 }
 
-// removeBusy removes from a set of the balancer's servers those that have connections in any worker.
-func (d *driver) removeBusy(b *balancer, servers sets.Set[serverKey]) error {
-	if b.Parked == nil {
-		rows, err := d.process.stats(b, statServers)
-		if err != nil {
-			return err
-		}
-		for _, row := range rows {
-			if row.open > 0 {
-				servers.Delete(row.key)
-			}
-		}
+// busyServers returns those of the balancer's servers that have connections in the current worker,
+// and those of wanted that have some in an old one. It calls wanted only if an old worker has sessions.
+func (d *driver) busyServers(b *balancer, wanted func() sets.Set[serverKey]) (sets.Set[serverKey], error) {
+	busy, err := d.process.busyServers(b)
+	if err != nil {
+		return nil, err
 	}
 	// Old workers are slow to ask, so they are asked only about the servers that are left.
-	return d.oldWorkers.visit(
-		func(_ int, key serverKey) bool { return servers.Has(key) },
+	return busy, d.oldWorkers.visit(
+		func(_ int, key serverKey) bool { return !busy.Has(key) && wanted().Has(key) },
 		func(_ int, key serverKey, _ []string) error {
-			servers.Delete(key)
+			busy.Insert(key)
 			return nil
 		})
 }
@@ -87,22 +85,23 @@ func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb
 	if len(drains) == 0 {
 		return nil, nil
 	}
-	idle, overdue := sets.New[serverKey](), sets.New[serverKey]()
+	draining, overdue := sets.New[serverKey](), sets.New[serverKey]()
 	for _, drain := range drains {
-		idle.Insert(b.key(&drain.Server))
+		draining.Insert(b.key(&drain.Server))
 	}
-	if err := d.removeBusy(b, idle); err != nil {
+	busy, err := d.busyServers(b, func() sets.Set[serverKey] { return draining })
+	if err != nil {
 		return nil, err
 	}
 	for _, drain := range drains {
 		switch key := b.key(&drain.Server); {
-		case !idle.Has(key) && drain.Overdue:
+		case busy.Has(key) && drain.Overdue:
 			// The drain ends at a later sweep, once the connections are seen to be gone.
 			overdue.Insert(key)
 			if err := d.process.cut(key); err != nil {
 				return nil, err
 			}
-		case !idle.Has(key):
+		case busy.Has(key):
 		case drain.State != hostlb.Unlisted:
 			drained = append(drained, drain.Server)
 		default:

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -42,10 +43,9 @@ func (d *driver) saveHealth() error {
 		return nil
 	}
 	out := []byte(noHealth)
-	for _, b := range hostlb.Sorted(d.state.All()) {
-		if !b.runsChecks() {
-			continue
-		}
+	checked := balancers(d.state.All()).withChecks()
+	slices.SortFunc(checked, func(a, b *balancer) int { return strings.Compare(a.ID, b.ID) })
+	for _, b := range checked {
 		for _, s := range b.slots {
 			if s.State != hostlb.Unlisted && !d.verdicts[b.ID].servers[s.key].admits() {
 				out = appendHealth(out, s, false, statusUnchecked)

@@ -61,7 +61,7 @@ func TestNoEditOfACheckOrWeightMakesANewServer(t *testing.T) {
 				t.Errorf("from %s to %s (-before +after):\n%s", from, to, diff)
 			}
 			undone := mustBuild(t, edited, healthy(before), epoch)
-			if diff := cmp.Diff(string(old.encoded), string(undone.encoded)); diff != "" {
+			if diff := cmp.Diff(string(old.appendEntry(nil)), string(undone.appendEntry(nil))); diff != "" {
 				t.Errorf("from %s to %s and back, the stored state differs:\n%s", from, to, diff)
 			}
 		}
@@ -76,8 +76,8 @@ func TestANewServerGetsTheReleasedNameAndNumber(t *testing.T) {
 		"id:15432/a:021b1d07 901988 Ready": checkOn(intstr.FromInt32(9000)),
 	} {
 		b := mustBuild(t, nil, healthy(change), epoch)
-		if got := identities(b)[0]; got != want || strings.Contains(string(b.encoded), "firstCheckPort") {
-			t.Errorf("got %s, want %s; stored as %s", got, want, b.encoded)
+		if got := identities(b)[0]; got != want || strings.Contains(string(b.appendEntry(nil)), "firstCheckPort") {
+			t.Errorf("got %s, want %s; stored as %s", got, want, b.appendEntry(nil))
 		}
 	}
 }
@@ -100,7 +100,7 @@ func TestAServerReplacedByTheReleaseDrainsOnlyWithItsBackend(t *testing.T) {
 	replaced := mustBuild(t, nil, healthy(nil), epoch).Servers[0]
 	replaced.State, replaced.DrainingSince = hostlb.Unlisted, epoch
 	stored.Servers = append(stored.Servers, replaced)
-	b, err := newBalancer(stored)
+	b, err := newBalancer(stored, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -135,16 +135,16 @@ func TestAMovedCheckNeedsAReloadOnlyToSwitchTheProxyHeader(t *testing.T) {
 			return r
 		}
 		old := mustBuild(t, nil, request(test.from), epoch)
-		live := []liveServer{{key: old.slots[0].key, exists: true, address: "192.0.2.1", port: "5432", checkPort: "0", weight: 1, checking: true}}
+		l := liveServer{key: old.slots[0].key, exists: true, address: "192.0.2.1", port: "5432", checkPort: "0", weight: 1, checking: true}
 		if test.from != traffic {
-			live[0].checkPort = fmt.Sprint(test.from)
+			l.checkPort = fmt.Sprint(test.from)
 		}
-		next := mustBuild(t, old, request(test.to), epoch)
-		if err := checkHeadersMatch(next, byKey(live)); errors.Is(err, errRefused) != test.reload || next.static != old.static || checkHeadersMatch(old, byKey(live)) != nil {
+		live, next := liveServers{l.key: l}, mustBuild(t, old, request(test.to), epoch)
+		if err := checkHeadersMatch(next, live); errors.Is(err, errRefused) != test.reload || next.static != old.static || checkHeadersMatch(old, live) != nil {
 			t.Errorf("%+v: got error %v", test, err)
 		}
-		want := []step{{fmt.Sprintf("set server %s check-port %d", live[0].key, test.to)}}
-		if diff := cmp.Diff(want, serverSteps(next, byKey(live))); diff != "" && !test.reload {
+		want := []step{{fmt.Sprintf("set server %s check-port %d", l.key, test.to)}}
+		if diff := cmp.Diff(want, serverSteps(next, live)); diff != "" && !test.reload {
 			t.Errorf("%+v (-want +got):\n%s", test, diff)
 		}
 	}

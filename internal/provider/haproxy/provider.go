@@ -47,6 +47,8 @@ type driver struct {
 	inspectAt time.Time
 	// unsaved is true if the last save failed.
 	unsaved bool
+	// encoded and rendered are the buffers for the state file and the configuration, which each change writes whole.
+	encoded, rendered []byte
 
 	// verdicts has those of each balancer that runs checks, by ID. Each load and adoption brings its IDs up to date.
 	verdicts map[string]verdicts
@@ -83,7 +85,10 @@ func New(config Config) (*Provider, error) {
 		return nil, err
 	}
 	ctx := klog.NewContext(context.Background(), klog.Background().WithName("haproxy"))
-	state := hostlb.NewState(host, cmp.Or(config.Files, &statefile.Tracker{}), newBalancer)
+	var state *hostlb.State[*balancer]
+	state = hostlb.NewState(host, cmp.Or(config.Files, &statefile.Tracker{}), func(b hostlb.Balancer) (*balancer, error) {
+		return newBalancer(b, state.All()[b.ID])
+	})
 	proc := &process{binary: binary, dir: dir, master: dir.socket(masterSocket), runtime: dir.socket(runtimeSocket)}
 	d := &driver{state: state, dir: dir, process: proc, oldWorkers: oldWorkers{process: proc}, verdicts: map[string]verdicts{}, stale: true}
 	if err := d.restore(ctx); err != nil {

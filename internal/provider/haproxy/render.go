@@ -63,8 +63,11 @@ const (
 )
 
 // render returns the whole configuration.
-func (all balancers) render() []byte {
-	out := fmt.Appendf(nil, preamble+keepOldWorkers, fingerprint(all))
+func (all balancers) render() []byte { return all.appendConfig(nil, hostlb.Sorted(all)) }
+
+// appendConfig is render for a caller that has a buffer, and has sorted the balancers.
+func (all balancers) appendConfig(out []byte, sorted []*balancer) []byte {
+	out = fmt.Appendf(out, preamble+keepOldWorkers, fingerprintOf(sorted))
 	if checked := all.withChecks(); len(checked) > 0 {
 		servers := 0
 		for _, b := range checked {
@@ -73,8 +76,8 @@ func (all balancers) render() []byte {
 		out = fmt.Appendf(out, spreadChecks, min(max(servers, minSpreadMillis), maxSpreadMillis))
 		out = append(out, checkLogRing...)
 	}
-	for _, b := range hostlb.Sorted(all) {
-		out = fmt.Appendf(out, "\n# Binding %s/%s\n", escapeName(b.Namespace), escapeName(b.Name))
+	for _, b := range sorted {
+		out = append(out, b.heading...)
 		if b.Parked != nil {
 			out = append(out, "# is left out until its addresses and ports are free.\n"...)
 			continue
@@ -86,10 +89,12 @@ func (all balancers) render() []byte {
 
 // fingerprint changes with everything that only a reload can change. HAProxy gives
 // it back as its description, which tells what a running worker has loaded.
-func fingerprint(all balancers) string {
+func fingerprint(all balancers) string { return fingerprintOf(hostlb.Sorted(all)) }
+
+func fingerprintOf(sorted []*balancer) string {
 	sum := sha256.New()
 	sum.Write([]byte(preamble))
-	for _, b := range hostlb.Sorted(all) {
+	for _, b := range sorted {
 		if b.Parked == nil {
 			sum.Write([]byte(b.static))
 		}
@@ -104,6 +109,10 @@ func (b *balancer) render() (string, string, error) {
 		return "", "", err
 	}
 	var sections, static strings.Builder
+	size := 0
+	for _, s := range b.slots {
+		size += len(s.line)
+	}
 	both := io.MultiWriter(&sections, &static)
 	for _, listener := range b.Spec.Listeners {
 		_, _ = fmt.Fprintf(both, "listen %s\n", b.proxyName(listener.Port))
@@ -117,9 +126,10 @@ func (b *balancer) render() (string, string, error) {
 			sections.WriteString(logChecks)
 		}
 		static.WriteString(b.serverOptions())
-		for i := range b.Servers {
-			if s := &b.Servers[i]; s.Listener == listener.Port && s.State != hostlb.Unlisted {
-				fmt.Fprintf(&sections, "    server %s %s\n", serverName(s), b.serverWords(s))
+		sections.Grow(size / len(b.Spec.Listeners))
+		for _, s := range b.slots {
+			if s.Listener == listener.Port && s.State != hostlb.Unlisted {
+				sections.WriteString(s.line)
 			}
 		}
 	}

@@ -63,7 +63,7 @@ func mustBuild(t testing.TB, old *balancer, request *provider.Request, now time.
 	if old != nil {
 		before = old.Base()
 	}
-	b, err := newBalancer(testHost.Next(before, request, now))
+	b, err := newBalancer(testHost.Next(before, request, now), old)
 	if err != nil {
 		t.Fatal(err)
 	}

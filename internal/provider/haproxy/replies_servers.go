@@ -3,7 +3,12 @@ package haproxy
 // This file reads what HAProxy says of its servers.
 
 import (
+	"bufio"
+	"bytes"
+	"cmp"
 	"fmt"
+	"io"
+	"math"
 	"strconv"
 	"strings"
 
@@ -34,14 +39,6 @@ type liveServer struct {
 }
 
 type liveServers map[serverKey]liveServer
-
-func byKey(rows []liveServer) liveServers {
-	live := make(liveServers, len(rows))
-	for _, l := range rows {
-		live[l.key] = l
-	}
-	return live
-}
 
 type checkResult int
 
@@ -88,12 +85,12 @@ func resultOf(status int) checkResult {
 	return failed
 }
 
-func parseServers(reply string) ([]liveServer, error) {
+func parseServers(reply string) (liveServers, error) {
 	version, rest, _ := strings.Cut(reply, "\n")
 	if version != "1" {
 		return nil, fmt.Errorf("%w to list its servers: %.200q", errRefused, reply)
 	}
-	servers := make([]liveServer, 0, strings.Count(rest, "\n"))
+	servers := make(liveServers, strings.Count(rest, "\n"))
 	for line := range strings.Lines(rest) {
 		if line[0] == '#' || line[0] == '\n' {
 			continue
@@ -111,8 +108,9 @@ func parseServers(reply string) ([]liveServer, error) {
 			return n
 		}
 		state, checkState, status := number(columnState), number(columnCheckState), number(columnCheckStatus)
-		servers = append(servers, liveServer{
-			key:          serverKey{proxy: fields[columnProxy], name: fields[columnName]},
+		key := serverKey{proxy: fields[columnProxy], name: fields[columnName]}
+		servers[key] = liveServer{
+			key:          key,
 			exists:       true,
 			address:      fields[columnAddress],
 			port:         fields[columnPort],
@@ -129,7 +127,7 @@ func parseServers(reply string) ([]liveServer, error) {
 			result:       resultOf(status),
 			status:       status,
 			health:       number(columnHealth),
-		})
+		}
 		if !valid {
 			return nil, fmt.Errorf("HAProxy's line for a server is too short or lacks a number: %.200q", line)
 		}
@@ -150,16 +148,45 @@ type statRow struct {
 	checkCode                 uint64
 }
 
-func parseStats(reply string) ([]statRow, error) {
-	const (
-		header = "# pxname,svname,qcur,qmax,scur,"
+// The columns of "show stat".
+const (
+	columnOpen, columnLimit, columnTotal, columnBytesIn, columnBytesOut = 4, 6, 7, 8, 9
+	columnErrors, columnRetries, columnRedispatches, columnStatus       = 13, 15, 16, 17
+	columnCheck, columnCheckCode, columnCheckDetails                    = 36, 37, 56
+)
 
-		columnOpen, columnLimit, columnTotal, columnBytesIn, columnBytesOut = 4, 6, 7, 8, 9
-		columnErrors, columnRetries, columnRedispatches, columnStatus       = 13, 15, 16, 17
-		columnCheck, columnCheckCode, columnCheckDetails                    = 36, 37, 56
-	)
-	if !strings.HasPrefix(reply, header) {
-		return nil, fmt.Errorf("%w to give its statistics: %.200q", errRefused, reply)
+func checkStatsHeader(reply string) error {
+	if !strings.HasPrefix(reply, "# pxname,svname,qcur,qmax,scur,") {
+		return fmt.Errorf("%w to give its statistics: %.200q", errRefused, reply)
+	}
+	return nil
+}
+
+// parseBusy returns the rows of "show stat" that have connections. Each drain
+// asks for them, and the reply can have megabytes, so it keeps only one line at a time.
+func parseBusy(reply io.Reader) (busy []serverKey, _ error) {
+	lines := bufio.NewScanner(reply)
+	lines.Buffer(make([]byte, 32<<10), math.MaxInt32)
+	lines.Scan()
+	if err := cmp.Or(lines.Err(), checkStatsHeader(lines.Text())); err != nil {
+		return nil, err
+	}
+	for lines.Scan() {
+		var fields [columnOpen + 1][]byte
+		unread := lines.Bytes()
+		for i := range fields {
+			fields[i], unread, _ = bytes.Cut(unread, []byte(","))
+		}
+		if open := string(fields[columnOpen]); open != "" && open != "0" {
+			busy = append(busy, serverKey{proxy: string(fields[0]), name: string(fields[1])})
+		}
+	}
+	return busy, lines.Err()
+}
+
+func parseStats(reply string) ([]statRow, error) {
+	if err := checkStatsHeader(reply); err != nil {
+		return nil, err
 	}
 	var rows []statRow
 	for line := range strings.Lines(reply) {

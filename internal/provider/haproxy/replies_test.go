@@ -40,11 +40,11 @@ func TestRepliesAreRead(t *testing.T) {
 	if err != nil || len(servers) != 1 {
 		t.Fatalf("servers: %+v, %v", servers, err)
 	}
-	if servers[0] != (liveServer{
+	if servers[a] != (liveServer{
 		key: a, exists: true, address: "192.0.2.1", port: "8080", checkAddress: "-", checkPort: "0", weight: 3,
 		down: true, ageSeconds: 5, hasCheck: true, checking: true, result: failed, status: 8,
 	}) {
-		t.Errorf("server: %+v", servers[0])
+		t.Errorf("server: %+v", servers[a])
 	}
 	if got, err := parseStats(statReply); err != nil || !slices.Equal(got, []statRow{
 		{
@@ -54,6 +54,9 @@ func TestRepliesAreRead(t *testing.T) {
 		{key: serverKey{"id:80", "b:02"}, status: "no check", totals: hostlb.Totals{Connections: 9}},
 	}) {
 		t.Errorf("statistics: %+v, %v", got, err)
+	}
+	if got, err := parseBusy(strings.NewReader(statReply)); err != nil || !slices.Equal(got, []serverKey{a}) {
+		t.Errorf("busy servers: %v, %v", got, err)
 	}
 	if got := parseSessions(sessionsReply); !reflect.DeepEqual(got, map[serverKey][]string{a: {"0x7f01"}}) {
 		t.Errorf("sessions: %v", got)
@@ -65,8 +68,9 @@ func TestARefusalIsNotAnEmptyList(t *testing.T) {
 		_, processesErr := parseProcesses(reply)
 		_, serversErr := parseServers(reply)
 		_, statsErr := parseStats(reply)
-		if processesErr == nil || serversErr == nil || statsErr == nil {
-			t.Errorf("%q gave errors %v, %v and %v", reply, processesErr, serversErr, statsErr)
+		_, busyErr := parseBusy(strings.NewReader(reply))
+		if processesErr == nil || serversErr == nil || statsErr == nil || busyErr == nil {
+			t.Errorf("%q gave errors %v, %v, %v and %v", reply, processesErr, serversErr, statsErr, busyErr)
 		}
 	}
 }
@@ -98,6 +102,7 @@ func FuzzReplies(f *testing.F) {
 		_, _ = parseProcesses(reply)
 		_, _ = parseServers(reply)
 		_, _ = parseStats(reply)
+		_, _ = parseBusy(strings.NewReader(reply))
 		_ = parsePatterns(reply)
 		// A handle goes back to HAProxy in a command.
 		for _, handles := range parseSessions(reply) {

@@ -2,9 +2,12 @@ package haproxy
 
 import (
 	"fmt"
+	"io"
+	"maps"
 	"slices"
-	"strconv"
 	"strings"
+
+	"k8s.io/apimachinery/pkg/util/sets"
 )
 
 // sync makes the current worker's frontends, servers and source ranges those of the balancer.
@@ -40,48 +43,69 @@ const (
 )
 
 // stats returns the balancer's rows in the current worker's statistics.
-func (p *process) stats(b *balancer, kinds int) ([]statRow, error) {
-	return askEachSection(p.runtime, b, "show stat %s "+strconv.Itoa(kinds)+" -1", parseStats)
-}
-
-// servers returns the balancers' servers in the current worker.
-func (p *process) servers(some ...*balancer) (liveServers, error) {
-	var all []liveServer
-	for _, b := range some {
-		rows, err := askEachSection(p.runtime, b, "show servers state %s", parseServers)
-		if err != nil {
-			return nil, err
-		}
-		all = append(all, rows...)
-	}
-	return byKey(all), nil
-}
-
-// allServers returns every server in the current worker.
-func (p *process) allServers() (liveServers, error) {
-	reply, err := p.runtime.ask("show servers state")
-	if err != nil {
-		return nil, err
-	}
-	rows, err := parseServers(reply)
-	return byKey(rows), err
-}
-
-// askEachSection sends a command for each listener, with its section's name for %s, and joins the rows of the replies.
-func askEachSection[Row any](runtime socket, b *balancer, command string, parse func(string) ([]Row, error)) ([]Row, error) {
-	var all []Row
+func (p *process) stats(b *balancer, kinds int) (all []statRow, _ error) {
 	for _, listener := range b.Spec.Listeners {
-		reply, err := runtime.ask(fmt.Sprintf(command, b.proxyName(listener.Port)))
+		reply, err := p.runtime.ask(showStat(b.proxyName(listener.Port), kinds))
 		if err != nil {
 			return nil, err
 		}
-		rows, err := parse(reply)
+		rows, err := parseStats(reply)
 		if err != nil {
 			return nil, err
 		}
 		all = append(all, rows...)
 	}
 	return all, nil
+}
+
+func showStat(proxy string, kinds int) string { return fmt.Sprintf("show stat %s %d -1", proxy, kinds) }
+
+// busyServers returns the balancer's servers that have connections in the current worker.
+func (p *process) busyServers(b *balancer) (sets.Set[serverKey], error) {
+	all := sets.New[serverKey]()
+	if b.Parked != nil {
+		return all, nil
+	}
+	for _, listener := range b.Spec.Listeners {
+		err := p.runtime.exchange(commandTimeout, []string{showStat(b.proxyName(listener.Port), statServers)}, func(reply io.Reader) error {
+			busy, err := parseBusy(reply)
+			all.Insert(busy...)
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	return all, nil
+}
+
+// servers returns the balancers' servers in the current worker.
+func (p *process) servers(some ...*balancer) (all liveServers, _ error) {
+	for _, b := range some {
+		for _, listener := range b.Spec.Listeners {
+			live, err := p.askServers("show servers state " + b.proxyName(listener.Port))
+			if err != nil {
+				return nil, err
+			}
+			if all == nil {
+				all = live
+			} else {
+				maps.Copy(all, live)
+			}
+		}
+	}
+	return all, nil
+}
+
+// allServers returns every server in the current worker.
+func (p *process) allServers() (liveServers, error) { return p.askServers("show servers state") }
+
+func (p *process) askServers(command string) (liveServers, error) {
+	reply, err := p.runtime.ask(command)
+	if err != nil {
+		return nil, err
+	}
+	return parseServers(reply)
 }
 
 // checkHeadersMatch returns errRefused, which leads to a reload, if a check is to move onto or off a traffic port

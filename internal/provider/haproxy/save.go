@@ -12,7 +12,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
+	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
 // restore reads the balancers from the state file or its copy, whichever is newer.
@@ -80,14 +80,15 @@ func (d *driver) saveAll(ctx context.Context) { d.save(ctx, d.state.All()) }
 
 func (d *driver) writeFiles(changed balancers) error {
 	all := balancers(d.state.All())
-	state := encodeState(all)
+	sorted := hostlb.Sorted(all)
+	d.encoded, d.rendered = appendState(d.encoded[:0], sorted), all.appendConfig(d.rendered[:0], sorted)
 	err := errors.Join(
 		d.dir.writeIncludes(changed),
 		// Before the configuration, so that a new server is never in that alone.
 		d.saveHealth(),
-		d.dir.write(configFile, all.render()),
-		d.dir.write(copyFile, state),
-		atomicfile.Update(d.dir.path(stateFile), state, 0o600))
+		d.dir.write(configFile, d.rendered),
+		d.dir.write(copyFile, d.encoded),
+		d.dir.writeDurably(stateFile, d.encoded))
 	// Skip the tidying after a change to only some balancers, which leaves no unused file and should be quick.
 	if len(changed) == len(all) || len(d.dir.overflowed) > 0 {
 		err = errors.Join(err, d.process.restorePIDFile(), d.dir.prune(all))

@@ -5,6 +5,7 @@ package haproxy
 import (
 	"fmt"
 	"net/netip"
+	"reflect"
 	"strconv"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
@@ -24,9 +25,8 @@ func set(key serverKey, what string) string { return fmt.Sprintf("set server %s 
 // balancer's. Those that give traffic come before those that take it away.
 func serverSteps(b *balancer, live liveServers) []step {
 	var give, take []step
-	known := make(map[serverKey]bool, len(b.slots))
+	found := 0
 	for _, s := range b.slots {
-		known[s.key] = true
 		l, weight := live[s.key], s.EffectiveWeight()
 		if !l.exists {
 			if s.State != hostlb.Unlisted {
@@ -34,6 +34,7 @@ func serverSteps(b *balancer, live liveServers) []step {
 			}
 			continue
 		}
+		found++
 		if address, _ := netip.ParseAddr(l.address); address != s.Target.Addr() || l.port != strconv.Itoa(int(s.Target.Port())) {
 			give = append(give, step{set(s.key, fmt.Sprintf("addr %s port %d", s.Target.Addr(), s.Target.Port()))})
 		}
@@ -56,13 +57,42 @@ func serverSteps(b *balancer, live liveServers) []step {
 			give = append(give, step{set(s.key, "state ready")})
 		}
 	}
-	// A server that is not in the state was added by hand, or just before a crash. The next reload drops it.
-	for key, l := range live {
-		if !known[key] && l.weight > 0 {
-			take = append(take, step{set(key, "weight 0")})
-		}
+	if found < len(live) {
+		take = append(take, straySteps(b, live)...)
 	}
 	return append(give, take...)
+}
+
+// straySteps takes traffic from the servers that are not in the state. They were
+// added by hand, or just before a crash. The next reload drops them.
+func straySteps(b *balancer, live liveServers) (steps []step) {
+	known := make(map[serverKey]bool, len(b.slots))
+	for _, s := range b.slots {
+		known[s.key] = true
+	}
+	for key, l := range live {
+		if !known[key] && l.weight > 0 {
+			steps = append(steps, step{set(key, "weight 0")})
+		}
+	}
+	return steps
+}
+
+// withdrawalSteps returns the steps of a change that only takes servers out of service, and none for any other.
+// They can be sent before HAProxy has listed its servers, which takes long for a large balancer.
+func withdrawalSteps(old, next *balancer) (steps []step) {
+	if len(old.slots) != len(next.slots) || !reflect.DeepEqual(&old.Spec, &next.Spec) {
+		return nil
+	}
+	for i, s := range next.slots {
+		switch was, is := old.slots[i].EffectiveWeight(), s.EffectiveWeight(); {
+		case old.slots[i].key != s.key, is != was && is > 0:
+			return nil
+		case is != was:
+			steps = append(steps, step{set(s.key, "weight 0")})
+		}
+	}
+	return steps
 }
 
 // add creates a server. With a health check it is down until it passes.

@@ -125,3 +125,24 @@ func TestVerdicts(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAPureWithdrawalIsSentAhead(t *testing.T) {
+	old := mustBuild(t, nil, healthy(nil), epoch)
+	withdrawn := []step{{set(old.slots[0].key, "weight 0")}}
+	for name, test := range map[string]struct {
+		also func(*provider.Request)
+		want []step
+	}{
+		"nothing else":           {func(*provider.Request) {}, withdrawn},
+		"it is no longer listed": {func(r *provider.Request) { r.Backends = r.Backends[1:] }, withdrawn},
+		"another joins":          {func(r *provider.Request) { r.Backends = append(r.Backends, backend("c", "192.0.2.3")) }, nil},
+		"another gains weight":   {func(r *provider.Request) { r.Backends[1].Weight++ }, nil},
+		"the spec changes":       {func(r *provider.Request) { r.Spec.DrainTimeoutSeconds = new(int32(1)) }, nil},
+	} {
+		request := healthy(func(r *provider.Request) { r.Backends[0].State = provider.BackendDraining })
+		test.also(request)
+		if diff := cmp.Diff(test.want, withdrawalSteps(old, mustBuild(t, old, request, epoch))); diff != "" {
+			t.Errorf("a backend drains and %s (-want +got):\n%s", name, diff)
+		}
+	}
+}

@@ -155,7 +155,7 @@ func (t *Tracker) Sending(backends []provider.Backend) {
 			continue
 		}
 		name := backends[i].Name
-		for len(before) > 0 && sortsBefore(before[0], name) {
+		for len(before) > 0 && before[0] < name {
 			t.serving, before = append(t.serving, before[0]), before[1:]
 		}
 		if len(before) > 0 && before[0] == name {
@@ -167,9 +167,6 @@ func (t *Tracker) Sending(backends []provider.Backend) {
 	}
 	t.serving = append(t.serving, before...)
 }
-
-// sortsBefore is a < b. It is quicker for names that share their bytes, as those of successive plans do.
-func sortsBefore(a, b string) bool { return a != b && a < b }
 
 // Applied notes that the provider has accepted a plan, and returns the peers that it stopped sending to.
 func (t *Tracker) Applied(p *plan.Applied, now time.Time) (stopped []string) {
@@ -186,7 +183,7 @@ func (t *Tracker) Applied(p *plan.Applied, now time.Time) (stopped []string) {
 	maps.DeleteFunc(t.stoppedAt, func(_ string, since time.Time) bool { return now.Sub(since) > t.timeout })
 	rest := p.Backends
 	t.serving = slices.DeleteFunc(t.serving, func(name string) bool {
-		for len(rest) > 0 && sortsBefore(rest[0].Name, name) {
+		for len(rest) > 0 && rest[0].Name < name {
 			rest = rest[1:]
 		}
 		if len(rest) > 0 && rest[0].Name == name && rest[0].State == provider.BackendReady {

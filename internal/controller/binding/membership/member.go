@@ -15,6 +15,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/backends"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -64,7 +65,7 @@ type Liveness struct {
 func (m *Member) equal(other *Member) bool {
 	return m.excluded == other.excluded && m.Signal == other.Signal && m.Since.Equal(other.Since) &&
 		m.Window == other.Window && m.Keepable == other.Keepable && m.Created.Equal(other.Created) &&
-		maps.Equal(m.labels, other.labels) && sameBackend(m.Backend, other.Backend)
+		maps.Equal(m.labels, other.labels) && backends.Equal(&m.Backend, &other.Backend)
 }
 
 // NeedsNode tells whether the member is a peer that takes its provider ID from its Node.
@@ -72,15 +73,17 @@ func (m *Member) NeedsNode() bool {
 	return !m.Backend.Node && m.Backend.ProviderID == "" && m.Backend.NodeName != ""
 }
 
-func sameBackend(a, b provider.Backend) bool {
-	return a.Name == b.Name && a.State == b.State && a.Weight == b.Weight && a.Node == b.Node &&
-		a.Hostname == b.Hostname && a.Zone == b.Zone && a.NodeName == b.NodeName && a.ProviderID == b.ProviderID &&
-		slices.Equal(a.Addresses, b.Addresses) && slices.Equal(a.Ports, b.Ports)
-}
-
 // SameBackends compares two lists, in constant time if they are the same slice.
 func SameBackends(a, b []provider.Backend) bool {
-	return len(a) == len(b) && (len(a) == 0 || &a[0] == &b[0] || slices.EqualFunc(a, b, sameBackend))
+	if len(a) != len(b) || len(a) == 0 || &a[0] == &b[0] {
+		return len(a) == len(b)
+	}
+	for i := range a {
+		if !backends.Equal(&a[i], &b[i]) {
+			return false
+		}
+	}
+	return true
 }
 
 // ParseAddresses parses a list of addresses that has passed validation.
