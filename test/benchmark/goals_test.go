@@ -25,6 +25,18 @@ var experiments = []experiment{
 	{name: "killed agent", ours: killedAgent, once: true, rows: []row{
 		{name: "killed-agent", unit: "ms", goal: within(milliseconds(shortLease) + 100)},
 	}},
+	{name: "drain among 5000", ours: drains("5000", 5000, 0), baseline: drains("5000", 100, 0), once: true, rows: []row{
+		{name: "drain-time-5000", unit: "ms", goal: atMost(3)},
+		{name: "drain-cpu-5000", unit: "ms", goal: atMost(3)},
+		{name: "drain-time-5000-haproxy", unit: "ms", goal: atMost(3)},
+		{name: "drain-cpu-5000-haproxy", unit: "ms", goal: atMost(3)},
+	}},
+	{name: "drain beside 1000", ours: drains("unrelated", 100, 1000), baseline: drains("unrelated", 100, 0), once: true, rows: []row{
+		{name: "drain-time-unrelated", unit: "ms", goal: atMost(1.5)},
+		{name: "drain-cpu-unrelated", unit: "ms", goal: atMost(1.5)},
+		{name: "drain-time-unrelated-haproxy", unit: "ms", goal: atMost(1.5)},
+		{name: "drain-cpu-unrelated-haproxy", unit: "ms", goal: atMost(1.5)},
+	}},
 	{name: "verdicts", ours: verdictDelay, rows: []row{
 		{name: "verdict-to-status", unit: "ms", goal: under(1000)},
 	}},
