@@ -42,15 +42,12 @@ func (b *Balancer) Sockets() []Socket { return socketsOf(b.Spec.Listeners, b.Add
 // Next returns what a balancer becomes after a request. For a new balancer, old is nil.
 func (h Host) Next(old *Balancer, request *provider.Request, now time.Time) Balancer {
 	next := Balancer{Ref: request.Ref, Spec: request.Spec, Addresses: h.addresses(request.Spec), Backends: request.Backends}
-	var before []Server
-	var positions []int32
-	if old != nil {
-		before, positions = old.Servers, old.positions
-		if request.PreserveBackends {
-			next.Backends = old.Backends
-		}
+	if old == nil {
+		old = &Balancer{}
+	} else if request.PreserveBackends {
+		next.Backends = old.Backends
 	}
-	h.setServers(&next, before, positions, now)
+	h.setServers(&next, old, now)
 	return next
 }
 

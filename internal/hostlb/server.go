@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 	"time"
 
@@ -108,9 +109,10 @@ func Printable(text string) bool {
 	return true
 }
 
-// setServers gives a balancer a server for each usable backend and listener, and keeps the others of before as Unlisted.
+// setServers gives a balancer a server for each usable backend and listener, and keeps the others of old as Unlisted.
 // A drain keeps the time at which it began, so neither a repeated request nor another state prolongs it.
-func (h Host) setServers(b *Balancer, before []Server, positions []int32, now time.Time) {
+func (h Host) setServers(b, old *Balancer, now time.Time) {
+	before := old.Servers
 	b.Servers, b.positions = slices.Clone(before), make([]int32, 0, len(b.Backends)*len(b.Spec.Listeners))
 	for i := range b.Servers {
 		s := &b.Servers[i]
@@ -121,10 +123,8 @@ func (h Host) setServers(b *Balancer, before []Server, positions []int32, now ti
 	// Most requests change only states and weights. Each server is then where it was, and needs no index.
 	var index map[ServerID]int
 	find := func(id *ServerID) (int, bool) {
-		if n := len(b.positions); n < len(positions) {
-			if j := int(positions[n]); j < len(before) && before[j].ServerID == *id && before[j].State != Unlisted {
-				return j, true
-			}
+		if j, ok := old.position(len(b.positions)); ok && before[j].ServerID == *id {
+			return j, true
 		}
 		if index == nil {
 			index = indexServers(before)
@@ -132,9 +132,13 @@ func (h Host) setServers(b *Balancer, before []Server, positions []int32, now ti
 		j, known := index[*id]
 		return j, known
 	}
-	own, wanted := b.Sockets(), make([]Server, len(b.Spec.Listeners))
+	own, wanted, sameSpec := b.Sockets(), make([]Server, len(b.Spec.Listeners)), reflect.DeepEqual(&b.Spec, &old.Spec)
 	for i := range b.Backends {
-		if skipped := h.serversOf(&b.Spec, own, &b.Backends[i], wanted); skipped != nil {
+		backend := &b.Backends[i]
+		if sameSpec && i < len(old.Backends) && untouched(&old.Backends[i], backend) && h.keepServers(b, old, own, backend.Name) {
+			continue
+		}
+		if skipped := h.serversOf(&b.Spec, own, backend, wanted); skipped != nil {
 			b.Skipped = append(b.Skipped, *skipped)
 			continue
 		}
@@ -151,6 +155,42 @@ func (h Host) setServers(b *Balancer, before []Server, positions []int32, now ti
 			b.positions = append(b.positions, int32(j))
 		}
 	}
+}
+
+// position returns where in Servers the last request's nth server probably is.
+func (b *Balancer) position(n int) (j int, ok bool) {
+	if n >= len(b.positions) {
+		return 0, false
+	}
+	j = int(b.positions[n])
+	return j, j < len(b.Servers) && b.Servers[j].State != Unlisted
+}
+
+// untouched tells whether two backends are sure to have the same servers. It goes by whether they
+// share their addresses and ports, because to read those for thousands of backends is most of the cost.
+func untouched(a, b *provider.Backend) bool {
+	return a.Name == b.Name && a.State == b.State && a.Weight == b.Weight && sameSlice(a.Addresses, b.Addresses) && sameSlice(a.Ports, b.Ports)
+}
+
+func sameSlice[T any](a, b []T) bool { return len(a) == len(b) && (len(a) == 0 || &a[0] == &b[0]) }
+
+// keepServers lists an untouched backend's servers again as they were. If they are not where expected, it does nothing and returns false.
+func (h Host) keepServers(b, old *Balancer, own []Socket, backend string) bool {
+	first := len(b.positions)
+	for k, listener := range b.Spec.Listeners {
+		j, ok := old.position(first + k)
+		if !ok {
+			return false
+		}
+		// The machine may have gained the backend's address since.
+		if s := &old.Servers[j]; s.Backend != backend || s.Listener != listener.Port || h.loopsBack(own, Socket{s.Target, listener.Protocol}) {
+			return false
+		}
+	}
+	for _, j := range old.positions[first:][:len(b.Spec.Listeners)] {
+		b.Servers[j], b.positions = old.Servers[j], append(b.positions, j)
+	}
+	return true
 }
 
 func indexServers(servers []Server) map[ServerID]int {
