@@ -6,8 +6,6 @@ package fault
 import (
 	"context"
 	"errors"
-	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -95,16 +93,13 @@ func startCluster(t *testing.T) *cluster {
 		c.machines[balancerHost] = append(c.machines[balancerHost], m)
 	}
 
-	for i := range 3 {
-		backend := framework.StartBackend(t, fmt.Sprint("web-", i), framework.NewAddress(t))
-		c.backends = append(c.backends, backend)
-		c.agents = append(c.agents, backend.StartAgent(t, "web", slices.Concat(c.replicas[i:], c.replicas[:i]), fmt.Sprint("--lease-duration=", leaseDuration)))
-	}
+	c.startAgents(t)
 	var err error
 	c.web, err = c.replicas[0].Direct.Peering.LBBindings(namespace).Create(t.Context(), framework.NewBinding("web", "web"), metav1.CreateOptions{})
 	framework.Must(t, err)
 	c.startMortal(t)
 	c.awaitConvergence(t)
+	c.awaitStreams(t)
 	return c
 }
 

@@ -25,11 +25,26 @@ type leaseCall struct {
 	takeOver bool
 }
 
+func (c leaseCall) heartbeat() v1alpha1.PeerLeaseSpec {
+	beat := v1alpha1.PeerLeaseSpec{Holder: c.holder, TakeOver: c.takeOver, Sequence: c.sequence}
+	if c.released {
+		beat.State = v1alpha1.LeaseStateReleased
+	}
+	return beat
+}
+
 type leaseResult struct {
 	refusal metav1.CauseType
+	// orOf is set if the refusal came on a stream that was in use. It may have come unasked, and then it is a
+	// refusal of this call, which is the stream's renewal.
+	orOf    leaseCall
 	unknown bool
-	seen    leaseState
+	// throttled is a 429. It tells nothing about the lease, so unknown is set too.
+	throttled bool
+	seen      leaseState
 }
+
+func (r leaseResult) accepted() bool { return !r.unknown && r.refusal == "" }
 
 // refusal returns the cause with which the server must refuse a call, or "" if it must accept it.
 func (s leaseState) refusal(call leaseCall) metav1.CauseType {
@@ -66,6 +81,8 @@ var leaseModel = (&porcupine.NondeterministicModel{
 	Step: func(current, input, output any) []any {
 		state, call, result := current.(leaseState), input.(leaseCall), output.(leaseResult)
 		switch refusal := state.refusal(call); {
+		case result.refusal != "" && result.refusal == state.refusal(result.orOf):
+			return []any{state}
 		case refusal != "" && (result.unknown || result.refusal == refusal):
 			return []any{state}
 		case refusal != "" || result.refusal != "":
@@ -83,6 +100,9 @@ var leaseModel = (&porcupine.NondeterministicModel{
 func TestFaultCheckerSeesWrongAnswers(t *testing.T) {
 	a, b := leaseState{holder: "a", sequence: 5}, leaseState{holder: "b", sequence: 5}
 	late := leaseCall{leaseState{holder: "b", sequence: 4}, true}
+	heldOn := func(stream leaseState) leaseResult {
+		return leaseResult{refusal: v1alpha1.CauseLeaseHeld, orOf: leaseCall{leaseState: stream}}
+	}
 	for name, last := range map[string]struct {
 		call         leaseCall
 		right, wrong leaseResult
@@ -90,6 +110,7 @@ func TestFaultCheckerSeesWrongAnswers(t *testing.T) {
 		"two holders":      {leaseCall{leaseState: a}, leaseResult{refusal: v1alpha1.CauseLeaseHeld}, leaseResult{seen: a}},
 		"a lost take-over": {leaseCall{}, leaseResult{seen: b}, leaseResult{seen: a}},
 		"a late heartbeat": {late, leaseResult{refusal: v1alpha1.CauseStaleSequence}, leaseResult{seen: b}},
+		"an unasked error": {leaseCall{a, true}, heldOn(a), heldOn(b)},
 		"a stale answer":   {leaseCall{leaseState: b}, leaseResult{seen: b}, leaseResult{seen: a}},
 	} {
 		for result, want := range map[leaseResult]bool{last.right: true, last.wrong: false} {

@@ -10,6 +10,7 @@ import (
 	"math"
 	mathrand "math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -26,8 +27,9 @@ import (
 // The contenders move on to the next of several peers every few seconds, since each
 // call with an unknown outcome can double the cost of checking one peer's history.
 const (
-	contestedPeers = 40
-	contestPeriod  = 3 * time.Second
+	contestedPeers  = 40
+	contestPeriod   = 3 * time.Second
+	contestedPrefix = "contested-"
 )
 
 // leaseHistory records what contenders for leases asked and were told.
@@ -38,6 +40,9 @@ type leaseHistory struct {
 	mu         sync.Mutex
 	operations map[string][]porcupine.Operation
 	takeOvers  []takeOver
+	onStreams  streamCounts
+	// keptStreams counts the streams that keepStreams has opened. Only the test's goroutine uses it.
+	keptStreams int
 }
 
 // takeOver is a take-over that the server acknowledged.
@@ -46,23 +51,36 @@ type takeOver struct {
 	at           time.Time
 }
 
-func contested(i int) string { return fmt.Sprint("contested-", i%contestedPeers) }
+func contested(i int) string { return fmt.Sprint(contestedPrefix, i%contestedPeers) }
 
-func newLeaseHistory(t *testing.T, c *cluster) *leaseHistory {
-	h := &leaseHistory{cluster: c, start: time.Now(), operations: map[string][]porcupine.Operation{}}
+func newLeaseHistory(c *cluster) *leaseHistory {
+	return &leaseHistory{cluster: c, start: time.Now(), operations: map[string][]porcupine.Operation{}}
+}
+
+func (h *leaseHistory) createContested(t *testing.T) {
 	for i := range contestedPeers {
-		peer := c.backends[0].Peer("contested")
 		// Short enough to lapse during a fault.
-		peer.Name, peer.Spec.Lease = contested(i), &v1alpha1.LeasePolicy{DurationSeconds: 2}
-		_, err := c.replicas[0].Direct.Peering.PeerEndpoints(namespace).Create(t.Context(), peer, metav1.CreateOptions{})
-		framework.Must(t, err)
+		h.createPeer(t, contested(i), 2)
 	}
-	return h
+}
+
+func (h *leaseHistory) createPeer(t *testing.T, name string, leaseSeconds int32) {
+	peer := (&framework.Backend{Name: name, Address: framework.Loopback, Port: 1}).Peer("contested")
+	peer.Spec.Lease = &v1alpha1.LeasePolicy{DurationSeconds: leaseSeconds}
+	framework.Eventually(t, "the creation of "+name, func() error {
+		_, err := h.replicas[0].Direct.Peering.PeerEndpoints(namespace).Create(t.Context(), peer, metav1.CreateOptions{})
+		if apierrors.IsAlreadyExists(err) {
+			return nil
+		}
+		return err
+	})
 }
 
 func (h *leaseHistory) contend(ctx context.Context, random *mathrand.Rand) {
 	var holder, name string
 	var sequence int64
+	var stream leaseStream
+	defer stream.close()
 	h.repeat(ctx, random, 50*time.Millisecond, func(ctx context.Context, client *framework.Client, _ int) {
 		sequence++
 		call, dice := leaseCall{leaseState: leaseState{holder: holder, sequence: sequence}}, random.IntN(10)
@@ -78,7 +96,24 @@ func (h *leaseHistory) contend(ctx context.Context, random *mathrand.Rand) {
 			// Simulate the holder's first heartbeat arriving after its second.
 			call.sequence, call.takeOver = 1, true
 		}
-		if !h.send(ctx, client, name, call) {
+
+		// A stream stays at the replica where it was opened, while plain calls go to any. A new holder is
+		// often given the last one's stream. Each new stream costs a handshake, so few are opened for a
+		// renewal, which will probably be refused.
+		var answered bool
+		switch route, open := random.IntN(8), stream.isOpenFor(name); {
+		case call.holder == "" || route == 0:
+			answered = h.send(ctx, client, name, call)
+		case open && dice > 3 && route > 2:
+			answered = h.renew(ctx, &stream)
+		case open && route > 1:
+			answered = h.sendOn(ctx, &stream, call)
+		case route == 1 || call.takeOver && route < 6:
+			answered = stream.open(ctx, client, name) == nil && h.sendOn(ctx, &stream, call)
+		default:
+			answered = h.send(ctx, client, name, call)
+		}
+		if !answered {
 			time.Sleep(200 * time.Millisecond)
 		}
 	})
@@ -123,59 +158,68 @@ func (h *leaseHistory) sendUntilAnswered(t *testing.T, replica *framework.Server
 	}
 }
 
-// send makes one call, with no retry, and tells whether it was answered.
+// send makes one call as a plain request, with no retry, and tells whether it was answered.
 func (h *leaseHistory) send(ctx context.Context, client *framework.Client, name string, call leaseCall) bool {
 	request := client.Peering.RESTClient().Get()
 	if call.holder != "" {
-		beat := &v1alpha1.PeerLease{Spec: v1alpha1.PeerLeaseSpec{Holder: call.holder, TakeOver: call.takeOver, Sequence: call.sequence}}
-		if call.released {
-			beat.Spec.State = v1alpha1.LeaseStateReleased
-		}
-		request = client.Peering.RESTClient().Post().Body(beat)
+		request = client.Peering.RESTClient().Post().Body(&v1alpha1.PeerLease{Spec: call.heartbeat()})
 	}
 	var lease v1alpha1.PeerLease
-	operation := porcupine.Operation{Input: call, Call: int64(time.Since(h.start))}
+	sent := h.now()
 	err := request.Namespace(namespace).Resource("peerendpoints").Name(name).SubResource("lease").MaxRetries(0).Do(ctx).Into(&lease)
-	operation.Return = int64(time.Since(h.start))
-
-	result := leaseResult{seen: leaseState{lease.Spec.Holder, lease.Spec.State == v1alpha1.LeaseStateReleased, lease.Spec.Sequence}}
-	switch {
-	case err == nil:
-	case apierrors.HasStatusCause(err, v1alpha1.CauseLeaseHeld):
-		result.refusal = v1alpha1.CauseLeaseHeld
-	case apierrors.HasStatusCause(err, v1alpha1.CauseStaleSequence):
-		result.refusal = v1alpha1.CauseStaleSequence
-	case call.sequence == 0 || errors.Is(err, syscall.ECONNREFUSED):
-		// Only reads and revisits have no sequence, and neither can change the state.
+	if errors.Is(err, syscall.ECONNREFUSED) {
 		return false
-	default:
-		// The outcome is unknown: the call may take effect at any later time. With no return time, the checker
-		// may also order it after all other calls, which is the same as never.
-		result.unknown, operation.Return = true, math.MaxInt64
 	}
-	operation.Output = result
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.operations[name] = append(h.operations[name], operation)
-	if err == nil && call.takeOver {
-		h.takeOvers = append(h.takeOvers, takeOver{name, call.holder, time.Now()})
-	}
+	result := resultOf(&lease, err)
+	h.record(name, sent, call, result)
 	return !result.unknown
 }
 
+func (h *leaseHistory) now() int64 { return int64(time.Since(h.start)) }
+
+func resultOf(lease *v1alpha1.PeerLease, err error) leaseResult {
+	switch {
+	case err == nil:
+		return leaseResult{seen: leaseState{lease.Spec.Holder, lease.Spec.State == v1alpha1.LeaseStateReleased, lease.Spec.Sequence}}
+	case apierrors.HasStatusCause(err, v1alpha1.CauseLeaseHeld):
+		return leaseResult{refusal: v1alpha1.CauseLeaseHeld}
+	case apierrors.HasStatusCause(err, v1alpha1.CauseStaleSequence):
+		return leaseResult{refusal: v1alpha1.CauseStaleSequence}
+	default:
+		return leaseResult{unknown: true, throttled: apierrors.IsTooManyRequests(err)}
+	}
+}
+
+// record adds a call that has just ended to a peer's history.
+func (h *leaseHistory) record(name string, sent int64, call leaseCall, result leaseResult) {
+	operation := porcupine.Operation{Input: call, Output: result, Call: sent, Return: h.now()}
+	if result.unknown {
+		// These cannot have changed the state. Only reads and revisits have no sequence. If a call that got 429
+		// did take effect, the check fails on a later answer.
+		if call.sequence == 0 || result.throttled {
+			return
+		}
+		// The call may take effect at any later time. With no return time, the checker may also order it after
+		// all other calls, which is the same as never.
+		operation.Return = math.MaxInt64
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.operations[name] = append(h.operations[name], operation)
+	if call.takeOver && result.accepted() && strings.HasPrefix(name, contestedPrefix) {
+		h.takeOvers = append(h.takeOvers, takeOver{name, call.holder, time.Now()})
+	}
+}
+
+// check reads each contested lease once more, and checks that the contest covered what it should.
 func (h *leaseHistory) check(t *testing.T) {
 	for i := range contestedPeers {
 		h.sendUntilAnswered(t, h.replicas[i%len(h.replicas)], contested(i), leaseCall{})
 	}
+	h.expectLinearizable(t)
 	var total, unknown int
 	refusals := map[metav1.CauseType]int{}
-	for name, operations := range h.operations {
-		if result := porcupine.CheckOperationsTimeout(leaseModel, operations, framework.Timeout); result != porcupine.Ok {
-			t.Errorf("the history of the lease %s is %s:", name, result)
-			for _, o := range operations {
-				t.Logf("%v to %v: %+v: %+v", time.Duration(o.Call), time.Duration(o.Return), o.Input, o.Output)
-			}
-		}
+	for _, operations := range h.operations {
 		for _, o := range operations {
 			total++
 			if result := o.Output.(leaseResult); result.unknown {
@@ -188,5 +232,19 @@ func (h *leaseHistory) check(t *testing.T) {
 	if refusals[v1alpha1.CauseLeaseHeld] == 0 || len(h.takeOvers) == 0 {
 		t.Error("the leases were not contested")
 	}
-	t.Logf("%d lease calls, of which %d had an unknown outcome; refusals: %v", total, unknown, refusals)
+	if h.onStreams.TakeOvers == 0 || h.onStreams.Renewals == 0 || h.onStreams.Refusals == 0 || h.onStreams.Displaced == 0 {
+		t.Error("the leases were not contested on streams")
+	}
+	t.Logf("%d lease calls, of which %d had an unknown outcome; refusals: %v; on streams: %+v", total, unknown, refusals, h.onStreams)
+}
+
+func (h *leaseHistory) expectLinearizable(t *testing.T) {
+	for name, operations := range h.operations {
+		if result := porcupine.CheckOperationsTimeout(leaseModel, operations, framework.Timeout); result != porcupine.Ok {
+			t.Errorf("the history of the lease %s is %s:", name, result)
+			for _, o := range operations {
+				t.Logf("%v to %v: %+v: %+v", time.Duration(o.Call), time.Duration(o.Return), o.Input, o.Output)
+			}
+		}
+	}
 }

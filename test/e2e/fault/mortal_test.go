@@ -28,6 +28,8 @@ const (
 type mortal struct {
 	backend *framework.Backend
 	agent   *framework.Process
+	// otherAgent is the program of the version that is not running.
+	otherAgent string
 }
 
 func (c *cluster) startMortal(t *testing.T) {
@@ -35,6 +37,7 @@ func (c *cluster) startMortal(t *testing.T) {
 	framework.StartBackend(t, survivorName, framework.NewAddress(t)).StartAgent(t, mortalName, c.replicas, lease)
 	c.mortal.backend = framework.StartBackend(t, mortalName, framework.NewAddress(t))
 	c.mortal.agent = c.mortal.backend.StartAgent(t, mortalName, c.replicas, lease)
+	c.mortal.otherAgent = framework.Released(t, "peer-agent")
 	_, err := c.replicas[0].Direct.Peering.LBBindings(namespace).Create(t.Context(), framework.NewBinding(mortalName, mortalName), metav1.CreateOptions{})
 	framework.Must(t, err)
 	awaitReady(t, c.replicas[0], survivorName)
@@ -47,7 +50,9 @@ func (m *mortal) kill(t *testing.T) {
 	m.backend.Close()
 }
 
+// revive gives the peer the released agent and today's in turn, so each takes the lease from the other.
 func (m *mortal) revive(t *testing.T, replica *framework.Server) {
+	m.agent.Path, m.otherAgent = m.otherAgent, m.agent.Path
 	m.backend = framework.StartBackend(t, mortalName, m.backend.Address)
 	m.agent.SetFlags(fmt.Sprint("--port=http=", m.backend.Port))
 	m.agent.Start(t)

@@ -78,8 +78,8 @@ func (r round) waitsForExpiry() bool {
 }
 
 // hidesTheLeader reports whether both followers fail, and at least one does so silently instead of refusing
-// connections. An agent that tries them in turn then needs longer than its lease to reach the leader. The
-// leader has seen no outage, so it gives no grace period. docs/high-availability.md states this limit.
+// connections. The released agent tries them in turn, and then needs longer than its lease to reach the
+// leader. docs/high-availability.md states this limit.
 func (r round) hidesTheLeader() bool {
 	var followers, silent int
 	for _, f := range r.faults {
@@ -101,13 +101,8 @@ func (c *cluster) play(t *testing.T, r round, agent *framework.Process, leases *
 	leader := framework.Leader(t, c.replicas...)
 	first := map[part]int{serverReplica: slices.Index(c.replicas, leader), etcdMember: c.etcdLeader(t)}
 
-	living := []string{survivorName}
-	for i, backend := range c.backends {
-		if c.agents[i] != agent {
-			living = append(living, backend.Name)
-		}
-	}
-	checkStayedReady := watchStaysReady(t, c.replicas[0], living...)
+	checkStayedReady := c.watchLiving(t, r, agent)
+	kept := leases.keepStreams(t, 1)
 
 	began := time.Now()
 	t.Logf("%s %v for %v, counting from %v", began.Format(time.StampMilli), r.faults, r.duration, first)
@@ -118,6 +113,7 @@ func (c *cluster) play(t *testing.T, r round, agent *framework.Process, leases *
 		m := machines[(first[f.part]+f.index)%len(machines)]
 		healings, harmed = append(healings, c.inject(t, f.harm, m)), append(harmed, m)
 	}
+	displaced := leases.displace(t, kept)
 	c.mortal.kill(t)
 	// The restarted agent has to take its lease over while the faults are in effect.
 	agent.Kill(t)
@@ -138,6 +134,7 @@ func (c *cluster) play(t *testing.T, r round, agent *framework.Process, leases *
 	wait := leases.revisit(t, began)
 	c.awaitMachines(t)
 	wait()
+	displaced()
 	ready := time.Now()
 	c.expectDeadToLeave(t, nil)
 	c.mortal.revive(t, c.replicas[0])
@@ -148,9 +145,8 @@ func (c *cluster) play(t *testing.T, r round, agent *framework.Process, leases *
 	c.awaitConvergence(t)
 	t.Logf("the faults lasted %v, ready after %v, converged after %v", healed.Sub(began).Round(time.Millisecond), ready.Sub(healed).Round(time.Millisecond), time.Since(healed).Round(time.Millisecond))
 
-	if !r.hidesTheLeader() {
-		checkStayedReady()
-	}
+	checkStayedReady()
+	c.awaitStreams(t)
 	for i, session := range sessions {
 		if !slices.Contains(r.faults, fault{crash, balancerHost, i}) {
 			session.Expect(t, session.Backend)

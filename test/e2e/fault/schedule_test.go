@@ -18,13 +18,13 @@ import (
 
 var (
 	seed   = flag.Uint64("seed", 8, "The seed of the fault schedule.")
-	rounds = flag.Int("rounds", 6, "How many rounds of faults come before the total outage.")
+	rounds = flag.Int("rounds", 6, "How many rounds of faults are drawn at random.")
 )
 
 const faultsPerRound = 3
 
-// newSchedule shuffles the faults into rounds. The last round takes down every replica, every etcd member and
-// the host cluster for three lease durations.
+// newSchedule shuffles the faults into rounds, and adds two. One silences both replicas that do not lead. The
+// last takes down every replica, every etcd member and the host cluster for three lease durations.
 func newSchedule(random *rand.Rand, rounds int) []round {
 	var schedule []round
 	for len(schedule) < rounds {
@@ -34,11 +34,12 @@ func newSchedule(random *rand.Rand, rounds int) []round {
 		}
 	}
 
+	onlyLeader := round{faults: []fault{{freeze, serverReplica, 1}, {partition, serverReplica, 2}}, duration: 2 * leaseDuration}
 	outage := round{faults: []fault{{harm: []harm{kill, freeze}[random.IntN(2)], part: hostCluster}}, duration: 3 * leaseDuration}
 	for i := range 3 {
 		outage.faults = append(outage.faults, fault{basicHarms[random.IntN(3)], etcdMember, i}, fault{basicHarms[random.IntN(3)], serverReplica, i})
 	}
-	return append(schedule[:rounds], outage)
+	return append(schedule[:rounds], onlyLeader, outage)
 }
 
 // newDeck has every fault once, which makes six rounds.
@@ -96,7 +97,8 @@ func TestFaultSchedule(t *testing.T) {
 
 	framework.Exclusive(t)
 	c := startCluster(t)
-	leases := newLeaseHistory(t, c)
+	leases := newLeaseHistory(c)
+	leases.createContested(t)
 	churn := newChurn(t, c)
 	before := c.measure(t)
 
