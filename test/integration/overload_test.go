@@ -1,16 +1,26 @@
 package integration
 
 import (
+	"context"
+	"crypto/tls"
+	"errors"
 	"fmt"
+	"net"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 
+	"github.com/google/go-cmp/cmp"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 )
 
 const floodSize = 256
@@ -138,5 +148,69 @@ func TestAFleetWithOneIdentityJoinsAllAtOnce(t *testing.T) {
 	}
 	for i := range floodSize {
 		must(t, s.peerIs(fmt.Sprint("peer-", i), "Ready", "True/Ready")())
+	}
+}
+
+func TestAWriteIsFinishedAfterItsClientHasGone(t *testing.T) {
+	t.Parallel()
+	s := shared.newNamespace(t)
+	peer := s.addPeer("a", leased(600))
+	ctx, leave := context.WithCancel(t.Context())
+	defer leave()
+	// The key of the new record is the first of a heartbeat's writes.
+	events := shared.etcd(t).Watch(ctx, "/", clientv3.WithPrefix(), clientv3.WithCreatedNotify())
+	<-events
+	go func() {
+		for response := range events {
+			if slices.ContainsFunc(response.Events, func(e *clientv3.Event) bool { return strings.Contains(string(e.Kv.Key), "/leases/"+string(peer.UID)) }) {
+				leave()
+			}
+		}
+	}()
+	_, err := s.peers().CreateLease(ctx, "a", &v1alpha1.PeerLease{Spec: v1alpha1.PeerLeaseSpec{Holder: "one"}}, metav1.CreateOptions{})
+	if !errors.Is(err, context.Canceled) {
+		must(t, err)
+	}
+	eventually(t, s.peerIs("a", "Ready", "True/Ready"))
+}
+
+// This test is not parallel, because it uses all the CPU.
+func TestAStormOfHandshakesKeepsNobodyOut(t *testing.T) {
+	s := newServer(t, nil).newNamespace(t)
+	s.addPeer("live", leased(5))
+	s.keepRenewing("live")
+	record := func() *v1alpha1.LeaseRecord {
+		// A dialer of its own gives the client a new connection, as kubectl has.
+		config := rest.CopyConfig(s.server.config)
+		config.Dial = (&net.Dialer{}).DialContext
+		peer, err := clientset.NewForConfigOrDie(config).PeeringV1alpha1().PeerEndpoints(s.name).Get(t.Context(), "live", metav1.GetOptions{})
+		must(t, err)
+		return peer.Status.Lease
+	}
+	before := record()
+
+	address := strings.TrimPrefix(s.server.config.Host, "https://")
+	agent, err := rest.TLSConfigFor(s.server.config)
+	must(t, err)
+	agent.NextProtos = []string{"http/1.1"}
+	var agents sync.WaitGroup
+	defer agents.Wait()
+	for range floodSize {
+		silent, err := net.Dial("tcp", address)
+		must(t, err)
+		defer silent.Close()
+		agents.Go(func() {
+			conn, err := (&tls.Dialer{Config: agent}).DialContext(t.Context(), "tcp", address)
+			if err != nil {
+				t.Error(err)
+				return
+			}
+			_ = conn.Close()
+		})
+	}
+	record()
+	agents.Wait()
+	if diff := cmp.Diff(before, record()); diff != "" {
+		t.Errorf("the live peer's lease changed (-before +after):\n%s", diff)
 	}
 }
