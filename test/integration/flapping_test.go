@@ -4,7 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
+	"net/http"
+	"net/http/httptest"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -179,6 +183,34 @@ func TestAPeerOnAStreamIsHeldOutAndLetInByItsRenewals(t *testing.T) {
 	must(t, stream.renew())
 	if answer := stream.last; answer.Status.DurationSeconds != 3600 {
 		t.Errorf("after the wait, the answer is %+v", answer)
+	}
+}
+
+func TestAPeerWhoseProbeFlapsReturnsAfterItsDelay(t *testing.T) {
+	t.Parallel()
+	s := shared.newNamespace(t)
+	var failing atomic.Bool
+	backend := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		if failing.Load() {
+			w.WriteHeader(http.StatusServiceUnavailable)
+		}
+	}))
+	defer backend.Close()
+	s.addPeer("a", func(spec *v1alpha1.PeerEndpointSpec) {
+		spec.Ports[0].Port = int32(backend.Listener.Addr().(*net.TCPAddr).Port)
+		spec.Probe = &v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{}, PeriodSeconds: 1, TimeoutSeconds: 10, FailureThreshold: 1}
+	})
+	for _, reason := range []string{"NotReady", "NotReady", "NotReady", "Flapping"} {
+		failing.Store(false)
+		eventually(t, s.peerIs("a", "Ready", "True/Ready"))
+		failing.Store(true)
+		eventually(t, s.peerIs("a", "Ready", "False/"+reason))
+	}
+	start := time.Now()
+	failing.Store(false)
+	eventually(t, s.peerIs("a", "Ready", "True/Ready"))
+	if waited := time.Since(start); waited < 10*time.Second {
+		t.Errorf("the peer was back after %v, before its delay had passed", waited)
 	}
 }
 

@@ -2,6 +2,7 @@
 //
 // The mark only asks for a delay. Whoever would record that the peer is ready again waits that long
 // first: for heartbeats, that is the damper in pkg/registry/peerendpoint, on every replica.
+// For probes it is the liveness controller.
 package flap
 
 import (

@@ -40,13 +40,14 @@ func isExempt(object *v1alpha1.PeerEndpoint) bool {
 }
 
 func isLost(object *v1alpha1.PeerEndpoint) bool {
-	return reasonOf(object) == v1alpha1.ReasonLeaseExpired
+	reason := reasonOf(object)
+	return reason == v1alpha1.ReasonLeaseExpired || reason == v1alpha1.ReasonUnreachable
 }
 
-// saysNotReady tells whether the holder's report keeps the peer out.
+// saysNotReady tells whether the peer has said no, by a heartbeat or to its probe.
 func saysNotReady(object *v1alpha1.PeerEndpoint) bool {
-	reason, record := reasonOf(object), object.Status.Lease
-	return (reason == v1alpha1.ReasonNotReady || reason == v1alpha1.ReasonFlapping) && record != nil && record.State == v1alpha1.LeaseStateNotReady
+	reason := reasonOf(object)
+	return reason == v1alpha1.ReasonNotReady || reason == v1alpha1.ReasonFlapping
 }
 
 // isPlanned tells whether a change is part of a drain, a release or a hand-over. A new holder of an

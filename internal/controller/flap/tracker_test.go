@@ -155,6 +155,7 @@ func TestWhatCountsAsFlapping(t *testing.T) {
 		"falls far apart":          {func(w *world) { w.repeat(20, 41*time.Second, "NotReady", "Ready") }, 0},
 		"new messages":             {func(w *world) { w.repeat(20, 0, "NotReady") }, 0},
 		"expiries":                 {func(w *world) { w.repeat(4, time.Second, "LeaseExpired", "Ready") }, 10},
+		"probes that time out":     {func(w *world) { w.repeat(4, time.Second, "Unreachable", "Ready") }, 10},
 		"a crash loop":             {func(w *world) { w.repeat(4, time.Second, "LeaseExpired", "NewHolder") }, 10},
 		"drains":                   {func(w *world) { w.repeat(20, 0, "Draining", "Ready") }, 0},
 		"restarts":                 {func(w *world) { w.repeat(20, 0, "NotReady", "Released", "NewHolder") }, 0},

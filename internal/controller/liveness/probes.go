@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"reflect"
 	"sync/atomic"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/cache"
@@ -18,7 +19,22 @@ type runningProbe struct {
 	inputs probeInputs
 	stop   context.CancelFunc
 	// verdict is nil until there is a result.
-	verdict atomic.Pointer[v1alpha1.ProbeStatus]
+	verdict atomic.Pointer[timedVerdict]
+}
+
+type timedVerdict struct {
+	v1alpha1.ProbeStatus
+	// since is zero unless this probe has reached another verdict before. So a new leader does not
+	// make a flapping peer wait for a second time.
+	since time.Time
+}
+
+// delayLeft returns how much longer a flapping peer must pass its probe before that is recorded.
+func (v *timedVerdict) delayLeft(mark *v1alpha1.FlappingStatus, now time.Time) time.Duration {
+	if mark == nil || v.Result != v1alpha1.ProbeSuccess {
+		return 0
+	}
+	return v.since.Add(time.Duration(mark.DelaySeconds) * time.Second).Sub(now)
 }
 
 // probeInputs is all that a probe depends on. When any of it changes, the probe is restarted.
@@ -30,7 +46,7 @@ type probeInputs struct {
 }
 
 // syncProbe starts, restarts or stops a peer's probe to match its spec, and returns the latest
-// verdict, if any.
+// verdict, if there is one and it is due.
 func (c *Controller) syncProbe(ctx context.Context, key cache.ObjectName, peer *v1alpha1.PeerEndpoint) *v1alpha1.ProbeStatus {
 	if peer.Spec.Probe == nil || len(peer.Spec.Addresses) == 0 {
 		c.stopProbe(key)
@@ -45,7 +61,15 @@ func (c *Controller) syncProbe(ctx context.Context, key cache.ObjectName, peer *
 		c.stopProbe(key)
 		running = c.startProbe(ctx, key, inputs, peer.Status.Probe)
 	}
-	return running.verdict.Load()
+	verdict := running.verdict.Load()
+	if verdict == nil {
+		return nil
+	}
+	if left := verdict.delayLeft(peer.Status.Flapping, time.Now()); left > 0 {
+		c.queue.AddAfter(key, left)
+		return nil
+	}
+	return &verdict.ProbeStatus
 }
 
 // startProbe starts from the stored verdict, so that a change of leader changes no peer's status.
@@ -58,17 +82,23 @@ func (c *Controller) startProbe(ctx context.Context, key cache.ObjectName, input
 
 	prober, err := probe.New(inputs.spec, probe.Target{Address: inputs.address, Ports: inputs.ports, ClientCertificate: c.config.ProbeCertificate})
 	if err != nil {
-		running.verdict.Store(&v1alpha1.ProbeStatus{Result: v1alpha1.ProbeFailure, Message: err.Error()})
+		running.verdict.Store(&timedVerdict{ProbeStatus: v1alpha1.ProbeStatus{Result: v1alpha1.ProbeFailure, Message: err.Error()}})
 		return running
 	}
 	var initial v1alpha1.ProbeResult
 	if stored != nil {
 		initial = stored.Result
-		running.verdict.Store(stored)
+		running.verdict.Store(&timedVerdict{ProbeStatus: *stored})
 	}
 	c.running.Go(func() {
-		prober.Run(ctx, initial, func(verdict v1alpha1.ProbeStatus) {
-			running.verdict.Store(&verdict)
+		first := true
+		prober.Run(ctx, initial, func(status v1alpha1.ProbeStatus) {
+			verdict := &timedVerdict{ProbeStatus: status}
+			if !first {
+				verdict.since = time.Now()
+			}
+			first = false
+			running.verdict.Store(verdict)
 			c.queue.Add(key)
 		})
 	})
