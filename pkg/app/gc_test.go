@@ -8,7 +8,7 @@ import (
 )
 
 func TestASmallHeapMayGrowMoreThanALargeOne(t *testing.T) {
-	for mebibytes, want := range map[uint64]int{0: 450, 12: 450, 48: 150, 96: 100, 480: 60, 1 << 20: 50} {
+	for mebibytes, want := range map[uint64]int{0: 430, 12: 430, 48: 130, 96: 80, 480: 40, 1 << 20: 30} {
 		if got := gcPercent(mebibytes << 20); got != want {
 			t.Errorf("with %d MiB live: %d%%, want %d%%", mebibytes, got, want)
 		}
