@@ -42,12 +42,10 @@ func startEtcd(t *testing.T, options ...grpc.DialOption) (context.Context, *clie
 // recorder is an Observer that describes each call.
 type recorder chan string
 
-func (r recorder) Listed(alive sets.Set[types.UID]) { r <- fmt.Sprint("listed ", sets.List(alive)) }
-func (r recorder) Returned(peer types.UID)          { r <- fmt.Sprint("returned ", peer) }
-func (r recorder) Overloaded(is bool)               { r <- fmt.Sprint("overloaded ", is) }
-func (r recorder) Lapsed(peer types.UID, withReplica bool) {
-	r <- fmt.Sprintf("lapsed %s, with its replica %v", peer, withReplica)
-}
+func (r recorder) Listed(alive sets.Set[types.UID])   { r <- fmt.Sprint("listed ", sets.List(alive)) }
+func (r recorder) Returned(peer types.UID)            { r <- fmt.Sprint("returned ", peer) }
+func (r recorder) Overloaded(is bool)                 { r <- fmt.Sprint("overloaded ", is) }
+func (r recorder) Lapsed(peer types.UID, cause Cause) { r <- fmt.Sprintf("lapsed %s: %s", peer, cause) }
 
 func (r recorder) want(ctx context.Context, t *testing.T, want ...string) {
 	t.Helper()
@@ -77,18 +75,22 @@ func TestTheWatchTellsASilentPeerFromALostReplica(t *testing.T) {
 	}
 	must(t, lost.Flush(ctx))
 	calls := make(recorder, 16)
-	go func() { _ = NewStore(client, "/leases", metrics.NewKubeRegistry().MustRegister).Watch(ctx, calls) }()
+	store := NewStore(client, "/leases", metrics.NewKubeRegistry().MustRegister)
+	go func() { _ = store.Watch(ctx, calls) }()
 	calls.want(ctx, t, "listed [moved silent stranded]", "overloaded false")
 
+	must(t, store.Grant(ctx, "plain", "record", time.Minute))
+	must(t, store.Revoke(ctx, "plain", "record"))
+	calls.want(ctx, t, "returned plain", "lapsed plain: not renewed")
 	lost.Remove("stranded") // It has another stream.
 	lost.Remove("silent")
-	calls.want(ctx, t, "lapsed silent, with its replica false")
+	calls.want(ctx, t, "lapsed silent: stream silent")
 	other.Add("moved")
 	must(t, other.Flush(ctx))
 	go lost.PublishOverload(lostCtx, func() bool { return true })
 	calls.want(ctx, t, "overloaded true")
 	lose()
-	calls.want(ctx, t, "overloaded false", "lapsed stranded, with its replica true")
+	calls.want(ctx, t, "overloaded false", "lapsed stranded: replica lost")
 	other.Add("stranded")
 	calls.want(ctx, t, "returned stranded")
 }

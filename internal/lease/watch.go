@@ -20,15 +20,27 @@ func (s *Store) Ping(ctx context.Context) error {
 	return err
 }
 
+// Cause is why a key went.
+type Cause string
+
+// The causes of a lapse.
+const (
+	// NotRenewed is the end of a plain heartbeat's etcd lease.
+	NotRenewed Cause = "not renewed"
+	// StreamSilent is a deletion by the stream's replica, which has allowed for its own stalls.
+	StreamSilent Cause = "stream silent"
+	// ReplicaLost is the end of the etcd lease of the stream's replica.
+	ReplicaLost Cause = "replica lost"
+)
+
 // Observer is told what the keys say. Watch calls it from one goroutine.
 type Observer interface {
 	// Listed comes first, with the peers that are alive.
 	Listed(alive sets.Set[types.UID])
 	// Returned says that a peer has gained its first key.
 	Returned(peer types.UID)
-	// Lapsed says that a peer has lost its last key. If that was because the replica that held its
-	// stream is gone, withReplica is true.
-	Lapsed(peer types.UID, withReplica bool)
+	// Lapsed says that a peer has lost its last key.
+	Lapsed(peer types.UID, cause Cause)
 	// Overloaded says whether any replica is overloaded.
 	Overloaded(bool)
 }
@@ -86,8 +98,12 @@ func (s *Store) report(events []*clientv3.Event, keyCounts map[types.UID]int, ob
 			observer.Overloaded(has)
 		case has:
 			observer.Returned(peer)
+		case lostReplicas[name] == event.Kv.ModRevision:
+			observer.Lapsed(peer, ReplicaLost)
+		case strings.HasPrefix(name, streamKeyPrefix):
+			observer.Lapsed(peer, StreamSilent)
 		default:
-			observer.Lapsed(peer, lostReplicas[name] == event.Kv.ModRevision)
+			observer.Lapsed(peer, NotRenewed)
 		}
 	}
 }

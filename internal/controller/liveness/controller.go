@@ -111,6 +111,7 @@ func (c *Controller) countAndEnqueue(peer *v1alpha1.PeerEndpoint, delta float64)
 func (c *Controller) Run(ctx context.Context) error {
 	defer c.running.Wait()
 	c.running.Go(func() { c.outages.watch(ctx, c.config.Leases.Ping) })
+	c.running.Go(func() { wait.Until(func() { c.lapses.dropOldCauses(time.Now()) }, time.Minute, ctx.Done()) })
 	c.running.Go(func() { wait.UntilWithContext(ctx, c.checkOverload, overloadCheckPeriod) })
 	c.running.Go(func() { wait.UntilWithContext(ctx, c.watchLeases, 250*time.Millisecond) })
 	worker.Run(ctx, c.queue, workers, c.work, c.synced)

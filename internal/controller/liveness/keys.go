@@ -8,6 +8,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/lease"
 )
 
 const overloadCheckPeriod = 100 * time.Millisecond
@@ -37,8 +39,8 @@ func (o keyObserver) Listed(alive sets.Set[types.UID]) {
 
 func (o keyObserver) Returned(peer types.UID) { o.lapses.recordReturn(peer, time.Now()) }
 
-func (o keyObserver) Lapsed(peer types.UID, withReplica bool) {
-	o.lapses.recordLapse(peer, withReplica, time.Now())
+func (o keyObserver) Lapsed(peer types.UID, cause lease.Cause) {
+	o.lapses.recordLapse(peer, cause, time.Now())
 	o.enqueue(peer)
 }
 

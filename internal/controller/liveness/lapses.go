@@ -1,6 +1,7 @@
 package liveness
 
 import (
+	"maps"
 	"sync"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/lease"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -22,7 +24,8 @@ const (
 // lapseTracker knows whose lease has lapsed, and for how long the expiry is held because the silence
 // may be the server's fault:
 //
-//   - After an outage of the leader or of etcd, as outageTracker decides.
+//   - After an outage of the leader or of etcd, as outageTracker decides. A stream that its replica
+//     has timed out is exempt.
 //   - For one lease duration after the loss of the replica that had the peer's stream.
 //   - While a replica is overloaded, if that has lasted long enough to cost a renewal.
 //   - If it is held for one of those reasons, for as long as other held peers keep returning.
@@ -35,15 +38,20 @@ type lapseTracker struct {
 	// alive caches which peers have a key. It only saves reads: a peer that is missing here is
 	// looked up in etcd before it is expired.
 	alive sets.Set[types.UID]
-	// replicaLost is when a peer's last key went with its replica. check moves it into the lapse.
-	replicaLost map[types.UID]time.Time
-	lapses      map[types.UID]*lapse
+	// causes says why peers' last keys went. check moves each into its lapse.
+	causes map[types.UID]timedCause
+	lapses map[types.UID]*lapse
 	// uids finds a lapse by name, which is all that is left of a deleted peer.
 	uids map[cache.ObjectName]types.UID
 
 	overloadBegan, overloadSeen time.Time
 	// lastReturn is when a peer whose expiry was held last came back.
 	lastReturn time.Time
+}
+
+type timedCause struct {
+	cause lease.Cause
+	at    time.Time
 }
 
 // lapse is a lease that has run out, and is not yet recorded as expired.
@@ -55,7 +63,9 @@ type lapse struct {
 	// seen is when the lapse was first seen, and uptime is etcd's at that moment.
 	seen   time.Time
 	uptime time.Duration
-	held   bool
+	// cause is empty if the key was gone before this term.
+	cause lease.Cause
+	held  bool
 	// notBefore is the end of the hold so far, apart from that for outages.
 	notBefore time.Time
 }
@@ -63,7 +73,7 @@ type lapse struct {
 func newLapseTracker(outages *outageTracker, countHeld func(delta float64)) *lapseTracker {
 	return &lapseTracker{
 		outages: outages, countHeld: countHeld, alive: sets.New[types.UID](),
-		replicaLost: map[types.UID]time.Time{}, lapses: map[types.UID]*lapse{}, uids: map[cache.ObjectName]types.UID{},
+		causes: map[types.UID]timedCause{}, lapses: map[types.UID]*lapse{}, uids: map[cache.ObjectName]types.UID{},
 	}
 }
 
@@ -82,9 +92,11 @@ func (t *lapseTracker) check(peer *v1alpha1.PeerEndpoint, now time.Time) (lapsed
 			l.notBefore = end
 		}
 	}
-	if lost, ok := t.replicaLost[peer.UID]; ok {
-		holdUntil(lost.Add(duration))
-		delete(t.replicaLost, peer.UID)
+	if known, ok := t.causes[peer.UID]; ok {
+		delete(t.causes, peer.UID)
+		if l.cause = known.cause; l.cause == lease.ReplicaLost {
+			holdUntil(known.at.Add(duration))
+		}
 	}
 	// A live holder tries again within two thirds of its duration. That is also short enough for a
 	// dead peer to be out within one duration of the storm's end.
@@ -97,7 +109,10 @@ func (t *lapseTracker) check(peer *v1alpha1.PeerEndpoint, now time.Time) (lapsed
 	if l.held {
 		holdUntil(afterStorm(t.lastReturn))
 	}
-	hold = max(t.outages.grace(duration, l.uptime, now), l.notBefore.Sub(now))
+	hold = max(l.notBefore.Sub(now), 0)
+	if l.cause != lease.StreamSilent {
+		hold = max(hold, t.outages.grace(duration, l.uptime, now))
+	}
 	if hold > 0 && !l.held {
 		l.held = true
 		t.countHeld(1)
@@ -139,22 +154,27 @@ func (t *lapseTracker) replaceAlive(alive sets.Set[types.UID], now time.Time) (l
 	defer t.mu.Unlock()
 	lapsed, t.alive = t.alive.Difference(alive), alive
 	for peer := range lapsed {
-		t.replicaLost[peer] = now
+		t.causes[peer] = timedCause{lease.ReplicaLost, now}
 	}
 	for peer := range alive {
 		t.remove(peer)
-		delete(t.replicaLost, peer)
+		delete(t.causes, peer)
 	}
 	return lapsed
 }
 
-func (t *lapseTracker) recordLapse(peer types.UID, withReplica bool, now time.Time) {
+func (t *lapseTracker) recordLapse(peer types.UID, cause lease.Cause, now time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.alive.Delete(peer)
-	if withReplica {
-		t.replicaLost[peer] = now
-	}
+	t.causes[peer] = timedCause{cause, now}
+}
+
+// dropOldCauses removes those that nobody has asked for, because the peer was released or deleted.
+func (t *lapseTracker) dropOldCauses(now time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	maps.DeleteFunc(t.causes, func(_ types.UID, known timedCause) bool { return now.Sub(known.at) > time.Minute })
 }
 
 func (t *lapseTracker) recordReturn(peer types.UID, now time.Time) {
@@ -165,7 +185,7 @@ func (t *lapseTracker) recordReturn(peer types.UID, now time.Time) {
 	}
 	t.alive.Insert(peer)
 	t.remove(peer)
-	delete(t.replicaLost, peer)
+	delete(t.causes, peer)
 }
 
 // recordOverload notes that a replica is overloaded at this moment.

@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/lease"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -24,18 +25,21 @@ func TestAnExpiryIsHeldOnlyWhileTheSilenceMayBeOurFault(t *testing.T) {
 	const lapsesAt = 100
 	// Times are in seconds since the term began.
 	for name, test := range map[string]struct {
-		duration    int32
-		withReplica bool
-		overload    [2]float64
+		duration int32
+		cause    lease.Cause
+		outage   [2]float64
+		overload [2]float64
 		// Others lapse with a replica at the same time, and one returns at each step until then.
 		othersReturnUntil float64
 		expiresAt         float64
 	}{
 		"nothing is wrong":                  {duration: 3, expiresAt: 100},
-		"its replica was lost":              {duration: 3, withReplica: true, expiresAt: 103},
-		"the others of its replica return":  {duration: 3, withReplica: true, othersReturnUntil: 130, expiresAt: 132},
+		"the leader has stalled":            {duration: 3, cause: lease.NotRenewed, outage: [2]float64{90, 99}, expiresAt: 102},
+		"a stream's replica knows better":   {duration: 3, cause: lease.StreamSilent, outage: [2]float64{90, 99}, expiresAt: 100},
+		"its replica was lost":              {duration: 3, cause: lease.ReplicaLost, expiresAt: 103},
+		"the others of its replica return":  {duration: 3, cause: lease.ReplicaLost, othersReturnUntil: 130, expiresAt: 132},
 		"those of another replica return":   {duration: 3, othersReturnUntil: 130, expiresAt: 100},
-		"others return for ever":            {duration: 3, withReplica: true, othersReturnUntil: 300, expiresAt: 180},
+		"others return for ever":            {duration: 3, cause: lease.ReplicaLost, othersReturnUntil: 300, expiresAt: 180},
 		"an overload":                       {duration: 3, overload: [2]float64{98, 120}, expiresAt: 122},
 		"an overload that has just ended":   {duration: 3, overload: [2]float64{90, 99}, expiresAt: 101},
 		"an overload that is long over":     {duration: 3, overload: [2]float64{50, 90}, expiresAt: 100},
@@ -50,7 +54,9 @@ func TestAnExpiryIsHeldOnlyWhileTheSilenceMayBeOurFault(t *testing.T) {
 			var others []*v1alpha1.PeerEndpoint
 			for seconds := 0.0; ; seconds += 0.25 {
 				now := time.Unix(1e9, 0).Add(time.Duration(seconds * float64(time.Second)))
-				outages.recordPing(now)
+				if seconds <= test.outage[0] || test.outage[1] <= seconds {
+					outages.recordPing(now)
+				}
 				if test.overload[0] < seconds && seconds <= test.overload[1] {
 					tracker.recordOverload(now)
 				}
@@ -58,10 +64,10 @@ func TestAnExpiryIsHeldOnlyWhileTheSilenceMayBeOurFault(t *testing.T) {
 					continue
 				}
 				if seconds == lapsesAt {
-					tracker.recordLapse(peer.UID, test.withReplica, now)
+					tracker.recordLapse(peer.UID, test.cause, now)
 					for at := seconds; at <= test.othersReturnUntil; at += 0.25 {
 						other := leasedPeer(fmt.Sprint("other-", at), test.duration)
-						tracker.recordLapse(other.UID, true, now)
+						tracker.recordLapse(other.UID, lease.ReplicaLost, now)
 						tracker.check(other, now)
 						others = append(others, other)
 					}
