@@ -78,7 +78,10 @@ func join(t *testing.T, urls int, initial faults) *fakeNetwork {
 	s.dial, s.servers = n.dial, make([]backoff, urls)
 	done := make(chan error, 1)
 	go func() { done <- n.beat.run(ctx, s) }()
-	n.stop = sync.OnceValue(func() error { cancel(); return <-done })
+	n.stop = sync.OnceValue(func() error {
+		n.after(0, cancel)
+		return <-done
+	})
 	t.Cleanup(func() { _ = n.stop() })
 	n.after(5*shortLease, func() {})
 	return n

@@ -189,7 +189,7 @@ func (s *Server) Leads(t testing.TB) bool {
 // Heartbeats returns how many heartbeats the replica has answered, including those for its own PeerEndpoint.
 func (s *Server) Heartbeats(t testing.TB) float64 {
 	t.Helper()
-	return s.Metric(t, "apiserver_request_total", `subresource="lease"`, `verb="POST"`)
+	return s.Metric(t, "apiserver_request_total", `subresource="lease"`, `verb="POST"`) + s.Metric(t, "peer_apiserver_lease_stream_renewals_total")
 }
 
 // Leader waits until exactly one of the replicas leads, and returns it.
