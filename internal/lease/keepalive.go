@@ -2,11 +2,19 @@ package lease
 
 import (
 	"context"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+)
+
+const (
+	// stallTime is when a keep-alive is taken to be for a lease that has lapsed, and that etcd has yet to revoke.
+	stallTime = 50 * time.Millisecond
+	// maxStalled is how many of those may wait without holding up the keep-alives of live leases.
+	maxStalled = 3 * maxCallsInFlight
 )
 
 // keepAliveStream is a gRPC stream that is reused between keep-alives, because opening one costs
@@ -17,6 +25,35 @@ type keepAliveStream struct {
 	close context.CancelFunc
 	// rpc is nil until the first use.
 	rpc etcdserverpb.Lease_LeaseKeepAliveClient
+}
+
+// keepAliveInTurn is keepAlive once a slot is free. The timeout does not include that wait.
+func (s *Store) keepAliveInTurn(ctx context.Context, id clientv3.LeaseID, timeout time.Duration) error {
+	select {
+	case s.renewing <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	returned := make(chan struct{})
+	stall := time.AfterFunc(stallTime, func() {
+		select {
+		case s.stalled <- struct{}{}:
+			<-s.renewing
+			<-returned
+			<-s.stalled
+		case <-returned:
+			<-s.renewing
+		}
+	})
+	defer func() {
+		close(returned)
+		if stall.Stop() {
+			<-s.renewing
+		}
+	}()
+	return s.keepAlive(ctx, id)
 }
 
 // keepAlive renews one etcd lease, like clientv3's KeepAliveOnce but on a pooled stream.

@@ -46,8 +46,10 @@ type Store struct {
 	prefix string
 	// inFlight is a semaphore that limits the concurrent calls to etcd.
 	inFlight chan struct{}
-	// idleStreams is a pool. It has room for one stream per call in flight, so returning a stream
-	// to it never blocks.
+	// renewing and stalled do that for keep-alives, which must not wait for writes.
+	renewing, stalled chan struct{}
+	// idleStreams is a pool. It has room for one stream per keep-alive in flight, so returning a
+	// stream to it never blocks.
 	idleStreams chan *keepAliveStream
 	renewals    *metrics.CounterVec
 }
@@ -58,7 +60,9 @@ func NewStore(client *clientv3.Client, keyPrefix string, register func(...metric
 		client:      client,
 		prefix:      asDirectory(keyPrefix),
 		inFlight:    make(chan struct{}, maxCallsInFlight),
-		idleStreams: make(chan *keepAliveStream, maxCallsInFlight),
+		renewing:    make(chan struct{}, maxCallsInFlight),
+		stalled:     make(chan struct{}, maxStalled),
+		idleStreams: make(chan *keepAliveStream, maxCallsInFlight+maxStalled),
 		renewals: metrics.NewCounterVec(&metrics.CounterOpts{
 			Name:           "peer_apiserver_lease_renewals_total",
 			Help:           "Keep-alives that this replica sent to etcd, by result: renewed, ended or error.",
@@ -92,7 +96,7 @@ func (s *Store) Grant(ctx context.Context, peer types.UID, recordID string, ttl 
 // that lease has lapsed, was revoked, or was granted with another ttl.
 func (s *Store) Renew(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) (bool, error) {
 	id := s.leaseID(peer, recordID, ttl)
-	err := s.call(ctx, renewTimeout, func(ctx context.Context) error { return s.keepAlive(ctx, id) })
+	err := s.keepAliveInTurn(ctx, id, renewTimeout)
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		// The timeout means either that the lease has lapsed or that etcd is slow, so ask which.
 		// The caller answers false with a new grant, and those writes would slow a slow etcd
