@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -53,15 +54,21 @@ func newReplica(t *testing.T) *replica {
 	return r
 }
 
-// attempt is a call of AwaitTurn. Both fields are nil while it waits.
+// attempt is a call of AwaitTurn. done and err are nil while it waits.
 type attempt struct {
+	mu   sync.Mutex
 	done func()
 	err  error
 }
 
 func (r *replica) send(caller string, live, onStream bool, ttl time.Duration) *attempt {
 	a := &attempt{}
-	go func() { a.done, a.err = r.AwaitTurn(as(r.t, caller), live, onStream, ttl) }()
+	go func() {
+		done, err := r.AwaitTurn(as(r.t, caller), live, onStream, ttl)
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.done, a.err = done, err
+	}()
 	synctest.Wait()
 	return a
 }
@@ -80,6 +87,8 @@ func (r *replica) occupy() (writers []*attempt) {
 func (r *replica) expect(what string, a *attempt, want string) {
 	r.t.Helper()
 	synctest.Wait()
+	a.mu.Lock()
+	defer a.mu.Unlock()
 	got := "waiting"
 	switch {
 	case a.done != nil:
