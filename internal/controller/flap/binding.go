@@ -15,6 +15,8 @@ type binding struct {
 	object *v1alpha1.LBBinding
 	// selectors are those of the spec and the applied spec, which differ while an edit is pending or refused.
 	selectors []labels.Selector
+	// indexedBy has the label under which each selector is in the labelIndex.
+	indexedBy []label
 	// flapping and steady name selected peers. steady is nil while flapping is empty, so that a
 	// binding costs nothing until one of its peers flaps.
 	flapping, steady sets.Set[string]

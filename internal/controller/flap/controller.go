@@ -1,4 +1,5 @@
 // Package flap finds the peers that flap, and marks them with status.flapping. It runs on the leader.
+// A peer "falls" when it goes from Ready to not ready unplanned, and is "steady" while it is Ready and does not flap.
 //
 // The mark only asks for a delay. Whoever would record that the peer is ready again waits that long
 // first: for heartbeats, that is the damper in pkg/registry/peerendpoint, on every replica.

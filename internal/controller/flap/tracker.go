@@ -17,22 +17,20 @@ type tracker struct {
 
 	peers    map[string]*peer
 	bindings map[string]*binding
-	// flapping names the peers that flap, and affected has the bindings that select any of them.
-	flapping sets.Set[string]
-	affected sets.Set[*binding]
+	index    labelIndex
 
-	// ready counts the Ready peers, and lost has the time of each loss within the window from which
-	// the peer has yet to return.
+	// ready counts the Ready peers.
 	ready int
-	lost  map[string]time.Time
-	// lastOutage is the latest loss that left more peers lost than Ready.
+	// lost has, for each peer that was lost within the window and has not returned, when it was lost.
+	lost map[string]time.Time
+	// lastOutage is the time of the latest loss that left several peers lost, and more than are Ready.
 	lastOutage time.Time
 }
 
 func newTracker(recheck func(peer string)) *tracker {
 	return &tracker{
 		recheck: recheck, peers: map[string]*peer{}, bindings: map[string]*binding{},
-		flapping: sets.New[string](), affected: sets.New[*binding](), lost: map[string]time.Time{},
+		index: newLabelIndex(), lost: map[string]time.Time{},
 	}
 }
 
@@ -46,6 +44,7 @@ func (t *tracker) putPeer(object *v1alpha1.PeerEndpoint, now time.Time) {
 		t.removePeer(name)
 		p = &peer{object: &v1alpha1.PeerEndpoint{}, history: historyOf(object.Status.Flapping, now)}
 		t.peers[name] = p
+		t.index.addPeer(name, nil)
 	}
 	before, wasReady := p.object, p.isReady()
 	p.object = object
@@ -57,7 +56,12 @@ func (t *tracker) putPeer(object *v1alpha1.PeerEndpoint, now time.Time) {
 		t.ready--
 	}
 	t.countFall(p, before, now)
-	t.reindex(name, !maps.Equal(before.Labels, object.Labels))
+	if !maps.Equal(before.Labels, object.Labels) {
+		t.index.removePeer(name, before.Labels)
+		t.index.addPeer(name, object.Labels)
+		t.updateBindings(name, before.Labels)
+	}
+	t.updateBindings(name, object.Labels)
 	if _, lost := t.lost[name]; lost || p.flaps() || object.Status.Flapping != nil {
 		t.recheck(name)
 	}
@@ -89,7 +93,7 @@ func (t *tracker) countFall(p *peer, before *v1alpha1.PeerEndpoint, now time.Tim
 // isTrusted tells whether a binding keeps the peer through its losses. Holding it out on its return
 // would then cause the very break that damping is to prevent.
 func (t *tracker) isTrusted(p *peer) bool {
-	for _, b := range t.bindings {
+	for b := range t.index.bindingsFor(p.object.Labels) {
 		if b.trustsHealthCheck() && b.maySelect(p) {
 			return true
 		}
@@ -107,41 +111,38 @@ func (t *tracker) removePeer(name string) {
 	}
 	delete(t.peers, name)
 	delete(t.lost, name)
-	t.reindex(name, false)
+	t.index.removePeer(name, p.object.Labels)
+	t.updateBindings(name, p.object.Labels)
 }
 
-// reindex brings the bindings up to date with one peer, which may be gone.
-func (t *tracker) reindex(name string, relabelled bool) {
+// updateBindings brings the bindings that select the labels up to date with one peer, which may be
+// gone or have other labels by now.
+func (t *tracker) updateBindings(name string, labels map[string]string) {
 	p := t.peers[name]
-	flaps := p != nil && p.flaps()
-	if flaps != t.flapping.Has(name) || flaps && relabelled {
-		setMember(t.flapping, name, flaps)
-		for _, b := range t.bindings {
-			setMember(b.flapping, name, flaps && b.maySelect(p))
-			t.updateAffected(b)
+	for b := range t.index.bindingsFor(labels) {
+		setMember(b.flapping, name, p != nil && p.flaps() && b.maySelect(p))
+		if t.trackSteadyPeers(b); b.steady == nil {
+			continue
 		}
-	}
-	for b := range t.affected {
 		if steady := p != nil && b.reliesOn(p); steady != b.steady.Has(name) {
 			t.change(b, func() { setMember(b.steady, name, steady) })
 		}
 	}
 }
 
-// updateAffected begins or ends the counting of a binding's steady peers.
-func (t *tracker) updateAffected(b *binding) {
-	setMember(t.affected, b, len(b.flapping) > 0)
+// trackSteadyPeers fills b.steady when the binding gets its first flapping peer, and drops it after the last.
+func (t *tracker) trackSteadyPeers(b *binding) {
 	if len(b.flapping) == 0 {
 		b.steady = nil
 	} else if b.steady == nil {
 		b.steady = sets.New[string]()
-		for name, p := range t.peers {
-			setMember(b.steady, name, b.reliesOn(p))
+		for name := range t.index.peersFor(b) {
+			setMember(b.steady, name, b.reliesOn(t.peers[name]))
 		}
 	}
 }
 
-// change edits a binding, and rechecks its flapping peers if that matters to them.
+// change edits a binding, and rechecks its flapping peers if it gains its first steady backend or loses its last.
 func (t *tracker) change(b *binding, edit func()) {
 	had := b.hasSteadyBackend()
 	if edit(); b.hasSteadyBackend() != had {
@@ -165,17 +166,19 @@ func (t *tracker) putBinding(object *v1alpha1.LBBinding) {
 	t.removeBinding(object.Name)
 	b := &binding{object: object, selectors: selectors, flapping: sets.New[string]()}
 	t.bindings[object.Name] = b
-	for name := range t.flapping {
-		setMember(b.flapping, name, b.maySelect(t.peers[name]))
+	t.index.addBinding(b)
+	for name := range t.index.peersFor(b) {
+		p := t.peers[name]
+		setMember(b.flapping, name, p.flaps() && b.maySelect(p))
 	}
-	t.updateAffected(b)
+	t.trackSteadyPeers(b)
 	t.recheckAll(b)
 }
 
 func (t *tracker) removeBinding(name string) {
 	if b := t.bindings[name]; b != nil {
 		delete(t.bindings, name)
-		t.affected.Delete(b)
+		t.index.removeBinding(b)
 		t.recheckAll(b)
 	}
 }
@@ -198,7 +201,7 @@ func (d *decision) recheckBy(at time.Time) {
 	}
 }
 
-// decide first forgets what has become too old.
+// decide returns what should become of a peer's mark. It first forgets a loss or a history that has become too old.
 func (t *tracker) decide(name string, now time.Time) decision {
 	p := t.peers[name]
 	if p == nil {
@@ -215,13 +218,13 @@ func (t *tracker) decide(name string, now time.Time) decision {
 			d.recheckBy(p.readySince.Add(window))
 		} else {
 			p.history = history{}
-			t.reindex(name, false)
+			t.updateBindings(name, p.object.Labels)
 		}
 	}
 	if d.mark = p.mark(p.object.Status.Flapping, now); d.mark == nil {
 		return d
 	}
-	for b := range t.affected {
+	for b := range t.index.bindingsFor(p.object.Labels) {
 		if b.flapping.Has(name) && !b.hasSteadyBackend() {
 			d.mark, d.neededBy = nil, b.object.Name
 			return d

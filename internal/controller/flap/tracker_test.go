@@ -9,6 +9,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -53,21 +54,21 @@ func (w *world) addBinding(name, app string) {
 		ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: selecting(app),
 		Status: v1alpha1.LBBindingStatus{Backends: &v1alpha1.BackendCounts{Ready: 1}},
 	})
-	w.wait(0)
+	w.settle()
 }
 
 func (w *world) editPeer(name string, edit func(*v1alpha1.PeerEndpoint)) {
 	object := w.peers[name].object.DeepCopy()
 	edit(object)
 	w.putPeer(object, w.now)
-	w.wait(0)
+	w.settle()
 }
 
 func (w *world) editBinding(name string, edit func(*v1alpha1.LBBinding)) {
 	object := w.bindings[name].object.DeepCopy()
 	edit(object)
 	w.putBinding(object)
-	w.wait(0)
+	w.settle()
 }
 
 // become gives the peer each reason in turn. NewHolder is Ready under another holder.
@@ -107,6 +108,11 @@ func (w *world) wait(d time.Duration) {
 			w.pending.Insert(name)
 		}
 	}
+	w.settle()
+}
+
+// settle makes the pending decisions, and writes their marks.
+func (w *world) settle() {
 	for len(w.pending) > 0 {
 		name := sets.List(w.pending)[0]
 		w.pending.Delete(name)
@@ -133,7 +139,7 @@ func (w *world) changeLeader() {
 	for _, b := range old.bindings {
 		w.putBinding(b.object)
 	}
-	w.wait(0)
+	w.settle()
 }
 
 func (w *world) delayOf(name string) int32 {
@@ -218,7 +224,7 @@ func TestAMarkIsLiftedForABindingWithNoSteadyBackend(t *testing.T) {
 		"the other falls":           func(w *world) { w.become("b", "NotReady") },
 		"the other expires":         func(w *world) { w.become("b", "LeaseExpired") },
 		"the other flaps":           func(w *world) { w.become("b", slices.Repeat([]string{"NotReady", "Ready"}, 4)...) },
-		"the other is deleted":      func(w *world) { w.removePeer("b"); w.wait(0) },
+		"the other is deleted":      func(w *world) { w.removePeer("b"); w.settle() },
 		"the other has weight 0":    editB(func(p *v1alpha1.PeerEndpoint) { p.Spec.Weight = new(int32(0)) }),
 		"the other is relabelled":   editB(func(p *v1alpha1.PeerEndpoint) { p.Labels = nil }),
 		"the other fails the check": editWeb(func(b *v1alpha1.LBBinding) { b.Status.Backends.Failing = 1 }),
@@ -229,6 +235,13 @@ func TestAMarkIsLiftedForABindingWithNoSteadyBackend(t *testing.T) {
 			w.editPeer("a", func(p *v1alpha1.PeerEndpoint) { p.Labels["only"] = "a" })
 			w.addBinding("second", "other")
 			w.editBinding("second", func(b *v1alpha1.LBBinding) { b.Spec.PeerSelector.MatchLabels = map[string]string{"only": "a"} })
+		},
+		"a binding that requires no one label needs it": func(w *world) {
+			w.editPeer("a", func(p *v1alpha1.PeerEndpoint) { p.Labels["only"] = "a" })
+			w.addBinding("second", "other")
+			w.editBinding("second", func(b *v1alpha1.LBBinding) {
+				b.Spec.PeerSelector = &metav1.LabelSelector{MatchExpressions: []metav1.LabelSelectorRequirement{{Key: "only", Operator: metav1.LabelSelectorOpExists}}}
+			})
 		},
 		"the applied spec needs it": func(w *world) {
 			w.become("b", "NotReady")
@@ -243,7 +256,7 @@ func TestAMarkIsLiftedForABindingWithNoSteadyBackend(t *testing.T) {
 			}
 			w.removeBinding("web")
 			w.removeBinding("second")
-			if w.wait(0); w.delayOf("a") != 10 {
+			if w.settle(); w.delayOf("a") != 10 {
 				t.Error("the peer is not marked again once no binding needs it")
 			}
 		})
@@ -254,6 +267,48 @@ func TestAMarkIsWrittenOnlyWhenItsDelayGrows(t *testing.T) {
 	w := newWorld()
 	if w.flap(100); w.writes != 2 {
 		t.Errorf("100 falls made %d writes, want 2", w.writes)
+	}
+}
+
+// countingSelector counts the peers that it is tried on.
+type countingSelector struct {
+	labels.Selector
+	tries *int
+}
+
+func (s countingSelector) Matches(l labels.Labels) bool {
+	*s.tries++
+	return s.Selector.Matches(l)
+}
+
+func TestTheWorkForAPeerDoesNotGrowWithTheFleet(t *testing.T) {
+	triesPerPeer := func(bindings, peersInEach int) int {
+		w, tries := newWorld(), 0
+		for i := range bindings {
+			app := fmt.Sprint("app-", i)
+			w.addBinding(app, app)
+			selectors := w.bindings[app].selectors
+			selectors[0] = countingSelector{selectors[0], &tries}
+		}
+		peers := bindings * peersInEach
+		for i := range peers {
+			w.addPeer(fmt.Sprint(i), fmt.Sprint("app-", i%bindings))
+		}
+		// Half of each binding's peers flap, and the other half expire once.
+		for i := range peers / 2 {
+			w.become(fmt.Sprint(i), slices.Repeat([]string{"NotReady", "Ready"}, fallsToFlap)...)
+			w.become(fmt.Sprint(peers-1-i), "LeaseExpired", "Ready")
+		}
+		if w.delayOf("0") == 0 {
+			t.Fatal("a flapping peer is not marked")
+		}
+		return tries / peers
+	}
+	few := triesPerPeer(1, 10)
+	for _, fleet := range [][2]int{{1000, 10}, {1, 5000}} {
+		if many := triesPerPeer(fleet[0], fleet[1]); many > 2*few {
+			t.Errorf("in %d bindings of %d, selectors are tried %d times for each peer, and in one of 10, %d times", fleet[0], fleet[1], many, few)
+		}
 	}
 }
 
@@ -297,8 +352,10 @@ func TestOnlyThePeersThatEveryBindingCanSpareAreMarked(t *testing.T) {
 		for _, name := range slices.Collect(maps.Keys(w.peers)) {
 			w.removePeer(name)
 		}
-		if w.ready != 0 || len(w.lost)+len(w.flapping)+len(w.affected) != 0 {
-			t.Fatalf("seed %d: with no peers, the tracker still has %+v", seed, w.tracker)
+		w.removeBinding("web")
+		w.removeBinding("second")
+		if w.ready != 0 || len(w.lost)+len(w.index.peers)+len(w.index.bindings) != 0 {
+			t.Fatalf("seed %d: with no objects, the tracker still has %+v", seed, w.tracker)
 		}
 	}
 	if marked == 0 {
