@@ -22,10 +22,11 @@ type runningProbe struct {
 	verdict atomic.Pointer[timedVerdict]
 }
 
+// timedVerdict is a verdict with its age, which a flapping peer's delay is measured against.
 type timedVerdict struct {
 	v1alpha1.ProbeStatus
-	// since is zero unless this probe has reached another verdict before. So a new leader does not
-	// make a flapping peer wait for a second time.
+	// since is when the verdict was reached. It is zero for a probe's first verdict, which is
+	// therefore never delayed: the peer may have served its delay under the previous leader.
 	since time.Time
 }
 

@@ -15,6 +15,8 @@ const (
 	maxReports = 8192
 	// reportLifetime is how long a holder may stay away before it is taken to have used another replica.
 	reportLifetime = 30 * time.Second
+	// longestWait ends the wait of a holder that has said the same all along, whatever its sequences suggest.
+	longestWait = 25 * time.Second
 	// waitingDurationSeconds is the lease duration that a peer is told while it waits to be let in.
 	// Clients renew at a third of it, and only a heartbeat can end the wait.
 	waitingDurationSeconds = 2
@@ -36,10 +38,18 @@ type damper struct {
 // report is the latest heartbeat of one peer that this replica has seen.
 type report struct {
 	beat peering.PeerLeaseSpec
-	// since is when the holder began to say this, and seen when it last did.
-	since, seen time.Time
+	// firstSeen and lastSeen bound the run of heartbeats in which this replica has heard the same.
+	firstSeen, lastSeen time.Time
+	// since is when the holder is thought to have begun saying this. It differs from firstSeen if
+	// other replicas seem to have got some of the heartbeats.
+	since time.Time
 	// repeated means that more than one heartbeat had this sequence.
 	repeated bool
+}
+
+// hasLasted tells whether the holder has said the same for the whole delay.
+func (r report) hasLasted(delay time.Duration) bool {
+	return r.lastSeen.Sub(r.since) >= delay || r.lastSeen.Sub(r.firstSeen) >= max(delay, longestWait)
 }
 
 func newDamper(clock clock.PassiveClock) *damper {
@@ -61,9 +71,10 @@ func (d *damper) damp(peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) pe
 		}
 		return beat
 	}
-	if delay := returnDelay(peer, d.clock.Now()); delay == 0 || d.note(peer, beat) >= delay {
+	if delay := returnDelay(peer, d.clock.Now()); delay == 0 || d.note(peer, beat).hasLasted(delay) {
 		return beat
 	}
+	// A NotReady that takes an expired lease is written anyway, so it may keep its own message.
 	if isHeld(record) || beat.State == peering.LeaseStateReady {
 		beat.State, beat.Message = peering.LeaseStateNotReady, record.Message
 	}
@@ -82,8 +93,8 @@ func isLeaving(state peering.LeaseState) bool {
 	return state == peering.LeaseStateDraining || state == peering.LeaseStateReleased
 }
 
-// note remembers a heartbeat, and returns for how long its holder has said the same.
-func (d *damper) note(peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) time.Duration {
+// note remembers a heartbeat, and returns its report. That of a heartbeat which arrived late is empty.
+func (d *damper) note(peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) report {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	var last report
@@ -92,26 +103,34 @@ func (d *damper) note(peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) ti
 	}
 	now, record := d.clock.Now(), peer.Status.Lease
 	sameHolder, skipped := last.beat.Holder == beat.Holder, beat.Sequence > last.beat.Sequence+1
-	next := report{beat: beat, since: now, seen: now, repeated: sameHolder && beat.Sequence == last.beat.Sequence}
+	// If the record is newer than the last report, checkHeartbeat has compared with a later sequence.
+	recordIsNewer := record.AcquireTime != nil && record.AcquireTime.After(last.lastSeen)
+	if sameHolder && !recordIsNewer && beat.Sequence != 0 && beat.Sequence < last.beat.Sequence {
+		return report{} // The record cannot tell that it is late, since the later heartbeat was not written.
+	}
+	next := report{beat: beat, firstSeen: now, lastSeen: now, since: now, repeated: sameHolder && beat.Sequence == last.beat.Sequence}
+	waiting := isHeld(record) && record.State != peering.LeaseStateReady
+	unchanged := sameHolder && beat.State == last.beat.State && messageOf(beat) == messageOf(last.beat)
+	if waiting && unchanged && !recordIsNewer {
+		next.firstSeen = last.firstSeen
+	}
 	switch {
-	case sameHolder && beat.Sequence != 0 && beat.Sequence < last.beat.Sequence:
-		return 0 // It arrived late. The record cannot tell, since the later one was not written.
-	case !isHeld(record) || record.State == peering.LeaseStateReady:
+	case !waiting:
 		// The peer has expired, or is falling just now.
-	case !sameHolder || skipped && now.Sub(last.seen) > reportLifetime:
+	case !sameHolder || skipped && now.Sub(last.lastSeen) > reportLifetime:
 		// The holder comes from another replica, or this one has restarted. Starting over could
 		// double its wait, so assume that it has been steady for as long as it can have been.
 		if record.AcquireTime != nil && record.AcquireTime.Time.Before(now) {
 			next.since = record.AcquireTime.Time
 		}
 	case skipped && last.repeated:
-		// Another replica got the heartbeats of a break. A client that never repeats a sequence
-		// raises it with every heartbeat, and from that one a gap means nothing.
-	case beat.State == last.beat.State && messageOf(beat) == messageOf(last.beat):
+		// The holder said something else to another replica meanwhile, so the wait starts over. A gap
+		// shows that only if the holder repeats its sequence, and does not raise it with every heartbeat.
+	case unchanged:
 		next.since = last.since
 	}
 	d.reports.Add(peer.UID, next)
-	return now.Sub(next.since)
+	return next
 }
 
 // hastenIfWaiting shortens the duration in the answer to a heartbeat whose Ready was not recorded.

@@ -91,6 +91,13 @@ func TestWhatAMarkedPeersHeartbeatsWrite(t *testing.T) {
 			p.say(0, ready)
 			p.renew(0, 9)
 		}, "one NotReady", 0},
+		"so does a fall at another replica": {func(p *dampedPeer) {
+			p.say(0, ready)
+			p.renew(0, 25)
+			p.say(1, notReady)
+			p.say(0, ready)
+			p.renew(0, 9)
+		}, "one NotReady", 2},
 		"so does an expiry": {func(p *dampedPeer) { p.say(0, ready); p.renew(0, 9); p.expire(); p.renew(0, 9) }, "one NotReady", 1},
 		"a move does not":   {func(p *dampedPeer) { p.say(0, ready); p.renew(0, 9); p.renew(1, 1) }, "one Ready", 1},
 		"nor does a move back": {func(p *dampedPeer) {
@@ -108,6 +115,25 @@ func TestWhatAMarkedPeersHeartbeatsWrite(t *testing.T) {
 				p.say(0, ready)
 			}
 		}, "one Ready", 1},
+		"a sequence that jumps, with renewals between": {func(p *dampedPeer) {
+			for range 6 {
+				p.beat.Sequence += 1000
+				p.say(0, ready)
+				p.renew(0, 5)
+			}
+		}, "one Ready", 1},
+		"a holder that returns after another, and counts from 1 again": {func(p *dampedPeer) {
+			p.beat.Sequence = 100
+			p.say(0, notReady)
+			p.wait(time.Second)
+			p.beat.Holder = "two"
+			p.say(0, ready)
+			p.beat.Holder, p.beat.Sequence = "one", 0
+			p.say(0, ready)
+			p.say(0, notReady)
+			p.say(0, ready)
+			p.renew(0, 10)
+		}, "one Ready", 4},
 		"a late Ready": {func(p *dampedPeer) {
 			p.say(0, ready)
 			late := p.beat
