@@ -100,8 +100,9 @@ func (s *Store) Renew(ctx context.Context, peer types.UID, recordID string, ttl 
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		// The timeout means either that the lease has lapsed or that etcd is slow, so ask which.
 		// The caller answers false with a new grant, and those writes would slow a slow etcd
-		// further.
-		if left, ttlErr := s.timeToLive(ctx, id); ttlErr == nil && left <= 0 {
+		// further. Do not wait long: the question may have gone to an etcd leader that is lost, and
+		// the holder sends no other heartbeat here until this one is answered.
+		if left, ttlErr := s.timeToLive(ctx, renewTimeout, id); ttlErr == nil && left <= 0 {
 			err = rpctypes.ErrLeaseNotFound
 		}
 	}
@@ -146,7 +147,7 @@ func (s *Store) Remaining(ctx context.Context, peer types.UID, recordID string) 
 	if err != nil || id == clientv3.NoLease {
 		return 0, err
 	}
-	return s.timeToLive(ctx, id)
+	return s.timeToLive(ctx, callTimeout, id)
 }
 
 // Alive reports whether the peer has a key for any record. The read is linearizable.
@@ -190,9 +191,9 @@ func (s *Store) get(ctx context.Context, timeout time.Duration, key string, opti
 	return resp, err
 }
 
-func (s *Store) timeToLive(ctx context.Context, id clientv3.LeaseID) (time.Duration, error) {
+func (s *Store) timeToLive(ctx context.Context, timeout time.Duration, id clientv3.LeaseID) (time.Duration, error) {
 	var left time.Duration
-	err := s.call(ctx, callTimeout, func(ctx context.Context) error {
+	err := s.call(ctx, timeout, func(ctx context.Context) error {
 		resp, err := s.client.TimeToLive(ctx, id)
 		if err != nil {
 			return fmt.Errorf("reading an etcd lease: %w", err)
