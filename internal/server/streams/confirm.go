@@ -28,6 +28,8 @@ type confirmer struct {
 	mu sync.Mutex
 	// next is closed when the next confirmation to begin has succeeded. It is nil until someone asks.
 	next chan struct{}
+	// lastFailure is when a confirmation last failed.
+	lastFailure time.Time
 }
 
 func newConfirmer(confirm func(context.Context) error, countPeers func() int) *confirmer {
@@ -75,6 +77,15 @@ func (c *confirmer) try(ctx context.Context) (bool, error) {
 	err := c.confirm(ctx)
 	if err != nil {
 		klog.FromContext(ctx).V(3).Info("Cannot acknowledge renewals on streams yet", "err", err)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.lastFailure = time.Now()
 	}
 	return err == nil, nil
+}
+
+func (c *confirmer) failedAfter(moment time.Time) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.lastFailure.After(moment)
 }

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/gorilla/websocket"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -19,6 +20,8 @@ import (
 
 // storageTimeout bounds the handling of one heartbeat.
 const storageTimeout = 10 * time.Second
+
+const reasonStalled = "the lease ran out while the replica was stalled"
 
 // acceptance is the lease that a stream's last heartbeat got.
 type acceptance struct {
@@ -46,10 +49,17 @@ func (s *stream) submit() (lease *peering.PeerLease, err error) {
 	// What is read from etcd after this is at least as new.
 	seen := s.hub.Changes.Revision()
 	leases := &streamLeases{Leases: s.hub.Leases, stream: s}
-	if err := onOwnStack(func() (err error) {
+	if s.waitingSince.IsZero() {
+		s.waitingSince = time.Now()
+	}
+	err = onOwnStack(func() (err error) {
 		lease, err = s.hub.Heartbeats.CreateOnStream(ctx, s.peer.Name, *s.beat, leases)
 		return err
-	}); err != nil {
+	})
+	if err == nil || apierrors.IsTooManyRequests(err) {
+		s.waitingSince = time.Time{}
+	}
+	if err != nil {
 		return nil, err
 	}
 	s.beat.TakeOver = false
@@ -89,13 +99,20 @@ type streamLeases struct {
 	duration time.Duration
 }
 
-func (l *streamLeases) Grant(ctx context.Context, peer types.UID, _ string, ttl time.Duration) error {
-	l.duration = ttl
-	return l.stream.startTimer(ctx, peer, ttl)
+// Grant refuses a heartbeat that has waited for etcd for longer than its lease. The peer may have died
+// and expired since, and unlike a request, a message is not cancelled when its sender goes.
+func (l *streamLeases) Grant(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) error {
+	if s := l.stream; time.Since(s.waitingSince) > ttl && s.hub.confirmations.failedAfter(s.waitingSince) {
+		s.close(websocket.CloseGoingAway, reasonStalled)
+		return errDone
+	}
+	_, err := l.Renew(ctx, peer, recordID, ttl)
+	return err
 }
 
-func (l *streamLeases) Renew(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) (bool, error) {
-	err := l.Grant(ctx, peer, recordID, ttl)
+func (l *streamLeases) Renew(ctx context.Context, peer types.UID, _ string, ttl time.Duration) (bool, error) {
+	l.duration = ttl
+	err := l.stream.startTimer(ctx, peer, ttl)
 	return err == nil, err
 }
 
@@ -106,16 +123,18 @@ func (s *stream) checkRecordSoon() {
 		return
 	}
 	go func() {
-		if err := s.checkRecord(); err != nil {
+		s.mu.Lock()
+		s.checkPending.Store(false)
+		err := s.checkRecord()
+		s.mu.Unlock()
+		if err != nil {
 			s.fail(err)
 		}
 	}()
 }
 
+// checkRecord reads the peer if it has changed. The caller must hold s.mu.
 func (s *stream) checkRecord() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.checkPending.Store(false)
 	accepted := s.accepted
 	if accepted == nil || s.changedAt.Load() <= accepted.validAt {
 		return nil
@@ -140,6 +159,11 @@ func (s *stream) checkRecord() error {
 		// The new record has a key of its own.
 		s.timer.stopIfBefore(time.Now())
 		return s.finalRefusal(ctx)
+	case record.EndTime != nil && s.timer.running():
+		// The lease expired while this replica was stalled. The renewals that have waited since then may be
+		// from a peer that has died, and must not bring it back. A live one reconnects.
+		s.timer.stopIfBefore(time.Now())
+		s.close(websocket.CloseGoingAway, reasonStalled)
 	case record.EndTime == nil && time.Duration(peer.Spec.Lease.DurationSeconds)*time.Second == accepted.duration:
 		accepted.validAt = max(seen, revisionOf(peer))
 	}

@@ -56,6 +56,9 @@ type stream struct {
 	beat *peering.PeerLeaseSpec
 	// accepted is nil unless beat was accepted.
 	accepted *acceptance
+	// waitingSince is when the storage began to owe a decision on a heartbeat, or zero. Messages that
+	// were sent behind that heartbeat may be as old.
+	waitingSince time.Time
 	// keyWritten is false while the timer's key may have yet to reach etcd.
 	keyWritten bool
 	// toldAlone is the last answer's OnlyReplica.
@@ -92,6 +95,8 @@ func (s *stream) serveMessage() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
+	case s.closed.Load():
+		return errDone // The message was read ahead.
 	case length > 0:
 		return s.refuse(apierrors.NewBadRequest("a binary message must be empty"))
 	case kind == websocket.BinaryMessage:
@@ -117,6 +122,10 @@ func (s *stream) renew() error {
 	case <-s.hub.confirmations.request():
 	case <-s.hub.ctx.Done():
 		return errShuttingDown
+	}
+	_ = s.checkRecord() // If it finds a refusal, so will the heartbeat below.
+	if s.closed.Load() {
+		return errDone
 	}
 	if s.changedAt.Load() > s.accepted.validAt || s.toldAlone != s.hub.replicas.Load().alone {
 		return s.heartbeat(false)

@@ -41,14 +41,15 @@ func watchUnchanged(t *testing.T, via *framework.Server) (check func(via *framew
 
 // expectExpiry waits for a dead peer. The leader has then judged the lapses of that failure, so it would have
 // expired a living peer too.
-func expectExpiry(t *testing.T, via *framework.Server, name string) {
+func expectExpiry(t *testing.T, via *framework.Server, name string) (peer *v1alpha1.PeerEndpoint) {
 	t.Helper()
 	start := time.Now()
-	framework.Within(t, expiryLimit, name+" to expire", func() error {
-		_, err := hasReason(t.Context(), via, name, v1alpha1.ReasonLeaseExpired)
+	framework.Within(t, expiryLimit, name+" to expire", func() (err error) {
+		peer, err = hasReason(t.Context(), via, name, v1alpha1.ReasonLeaseExpired)
 		return err
 	})
 	t.Logf("%s expired after %v", name, time.Since(start).Round(time.Millisecond))
+	return peer
 }
 
 // awaitOnlyStreams waits until nothing but a stream keeps each peer alive.
@@ -112,10 +113,11 @@ func TestStreamsMoveWhenTheirReplicaFails(t *testing.T) {
 			t.Fatalf("no living peer has its stream at the replica that is to be %s", failure.name)
 		}
 
-		mortal.Freeze(t)
 		heal := failure.inject(failing)
+		// The agent leaves a renewal or two behind, which a replica that comes back will find.
+		time.Sleep(1500 * time.Millisecond)
 		mortal.Kill(t)
-		expectExpiry(t, other, name)
+		expired := expectExpiry(t, other, name)
 		awaitOnlyStreams(t, other, store, living...)
 		awaitStreams(t, len(living), other)
 		checkUnchanged(other)
@@ -123,6 +125,9 @@ func TestStreamsMoveWhenTheirReplicaFails(t *testing.T) {
 		heal()
 		failing.WaitReady(t)
 		awaitStreams(t, 0, failing)
+		if diff := cmp.Diff(expired, awaitReason(t, other, name, v1alpha1.ReasonLeaseExpired)); diff != "" {
+			t.Errorf("%s came back to life with its replica:\n%s", name, diff)
+		}
 		failing, other = other, failing
 	}
 	checkUnchanged(other)
