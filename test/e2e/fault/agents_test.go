@@ -36,9 +36,6 @@ func (c *cluster) startAgents(t *testing.T) {
 	c.startPlainPeer(t)
 }
 
-// plainClient hides a client's streams.
-type plainClient struct{ heartbeat.Client }
-
 // startPlainPeer runs today's pkg/heartbeat on the agent's transport, but with plain heartbeats only.
 func (c *cluster) startPlainPeer(t *testing.T) {
 	var servers []string
@@ -49,7 +46,7 @@ func (c *cluster) startPlainPeer(t *testing.T) {
 	framework.Must(t, err)
 	peer := framework.StartBackend(t, plainName, framework.NewAddress(t)).Peer(plainName)
 	peer.Namespace, peer.Spec.Lease = namespace, &v1alpha1.LeasePolicy{DurationSeconds: int32(leaseDuration / time.Second)}
-	beat, err := heartbeat.New(heartbeat.Config{Client: plainClient{client}, Peer: peer})
+	beat, err := heartbeat.New(heartbeat.Config{Client: client, Peer: peer, DisableStreams: true})
 	framework.Must(t, err)
 
 	ctx, stop := context.WithCancel(logr.NewContext(context.Background(), logr.Discard()))

@@ -79,7 +79,7 @@ func (r round) waitsForExpiry() bool {
 
 // hidesTheLeader reports whether both followers fail, and at least one does so silently instead of refusing
 // connections. The released agent tries them in turn, and then needs longer than its lease to reach the
-// leader. docs/high-availability.md states this limit.
+// leader. Today's client tries them side by side.
 func (r round) hidesTheLeader() bool {
 	var followers, silent int
 	for _, f := range r.faults {
