@@ -49,6 +49,8 @@ type driver struct {
 	unsaved bool
 	// encoded and rendered are the buffers for the state file and the configuration, which each change writes whole.
 	encoded, rendered []byte
+	// layout is that of the last save.
+	layout layout
 
 	// verdicts has those of each balancer that runs checks, by ID. Each load and adoption brings its IDs up to date.
 	verdicts map[string]verdicts

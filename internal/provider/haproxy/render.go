@@ -2,7 +2,6 @@ package haproxy
 
 import (
 	"cmp"
-	"crypto/sha256"
 	"fmt"
 	"io"
 	"net/netip"
@@ -63,11 +62,11 @@ const (
 )
 
 // render returns the whole configuration.
-func (all balancers) render() []byte { return all.appendConfig(nil, hostlb.Sorted(all)) }
+func (all balancers) render() []byte { return all.appendConfig(nil, layoutOf(all)) }
 
-// appendConfig is render for a caller that has a buffer, and has sorted the balancers.
-func (all balancers) appendConfig(out []byte, sorted []*balancer) []byte {
-	out = fmt.Appendf(out, preamble+keepOldWorkers, fingerprintOf(sorted))
+// appendConfig is render for a caller that has a buffer, and the balancers' layout.
+func (all balancers) appendConfig(out []byte, l layout) []byte {
+	out = fmt.Appendf(out, preamble+keepOldWorkers, l.fingerprint)
 	if checked := all.withChecks(); len(checked) > 0 {
 		servers := 0
 		for _, b := range checked {
@@ -76,7 +75,7 @@ func (all balancers) appendConfig(out []byte, sorted []*balancer) []byte {
 		out = fmt.Appendf(out, spreadChecks, min(max(servers, minSpreadMillis), maxSpreadMillis))
 		out = append(out, checkLogRing...)
 	}
-	for _, b := range sorted {
+	for _, b := range l.sorted {
 		out = append(out, b.heading...)
 		if b.Parked != nil {
 			out = append(out, "# is left out until its addresses and ports are free.\n"...)
@@ -85,21 +84,6 @@ func (all balancers) appendConfig(out []byte, sorted []*balancer) []byte {
 		out = append(out, b.sections...)
 	}
 	return out
-}
-
-// fingerprint changes with everything that only a reload can change. HAProxy gives
-// it back as its description, which tells what a running worker has loaded.
-func fingerprint(all balancers) string { return fingerprintOf(hostlb.Sorted(all)) }
-
-func fingerprintOf(sorted []*balancer) string {
-	sum := sha256.New()
-	sum.Write([]byte(preamble))
-	for _, b := range sorted {
-		if b.Parked == nil {
-			sum.Write([]byte(b.static))
-		}
-	}
-	return fmt.Sprintf("%x", sum.Sum(nil)[:12])
 }
 
 // render returns a section for each listener, with and without its servers.

@@ -11,8 +11,6 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
-
-	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
 // restore reads the balancers from the state file or its copy, whichever is newer.
@@ -80,8 +78,8 @@ func (d *driver) saveAll(ctx context.Context) { d.save(ctx, d.state.All()) }
 
 func (d *driver) writeFiles(changed balancers) error {
 	all := balancers(d.state.All())
-	sorted := hostlb.Sorted(all)
-	d.encoded, d.rendered = appendState(d.encoded[:0], sorted), all.appendConfig(d.rendered[:0], sorted)
+	d.layout.update(all)
+	d.encoded, d.rendered = appendState(d.encoded[:0], d.layout.sorted), all.appendConfig(d.rendered[:0], d.layout)
 	err := errors.Join(
 		d.dir.writeIncludes(changed),
 		// Before the configuration, so that a new server is never in that alone.
