@@ -66,9 +66,17 @@ func (d *driver) Apply(ctx context.Context, batch []*change) {
 
 // sync makes a change through the runtime API. It keeps an earlier failure, which usually says more, unless this one is a timeout.
 func (d *driver) sync(old *balancer, c *change) {
-	var err error
+	var withdrawals []step
 	if !d.stale && old.Parked == nil {
-		err = d.process.runtime.run(withdrawalSteps(old, c.Next))
+		withdrawals = withdrawalSteps(old, c.Next)
+	}
+	err := d.process.runtime.run(withdrawals)
+	// With no health check a withdrawal is only weights. To list every server costs far more, so drift is left for later.
+	if err == nil && len(withdrawals) > 0 && c.Next.Spec.HealthCheck == nil && !c.Request.Resync {
+		// A worker that dies in a command is as silent as one that carries it out, so this also shows that it is there.
+		if err = d.process.reopenFrontends(c.Next); err == nil {
+			return
+		}
 	}
 	// The comparison with HAProxy's servers makes up for any other failure.
 	if !errors.Is(err, os.ErrDeadlineExceeded) {

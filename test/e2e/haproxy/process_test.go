@@ -147,6 +147,40 @@ func TestHAProxyDriftIsRepaired(t *testing.T) {
 	framework.Must(t, reaches(address, "a", "b"))
 }
 
+func TestHAProxyDrainLeavesDriftForLater(t *testing.T) {
+	t.Parallel()
+	l, a, b, c, d := startLocal(t), startBackend(t, "a"), startBackend(t, "b"), startBackend(t, "c"), startBackend(t, "d")
+	request, address := newRequest()
+	l.ensure(t, request, a, b, c, d)
+	key := func(i int) string { return strings.Fields(l.Servers(t)[i])[0] }
+	keyOfA, keyOfC := key(0), key(2)
+	expectWeightOfA := func(when, want string) {
+		t.Helper()
+		if got := l.Servers(t)[0]; !strings.HasSuffix(got, " "+want) {
+			t.Errorf("after %s the first server is %q, want weight %s", when, got, want)
+		}
+	}
+
+	l.Ask(t, "set server "+keyOfA+" weight 2")
+	b.State = provider.BackendDraining
+	l.ensure(t, request, a, b, c, d)
+	expectWeightOfA("a drain", "2")
+	if got := l.Servers(t); len(got) != 3 {
+		t.Errorf("the servers in service are %q, want all but b", got)
+	}
+
+	l.Ask(t, "set server "+keyOfC+" state maint; del server "+keyOfC)
+	c.State = provider.BackendDraining
+	l.ensure(t, request, a, b, c, d)
+	expectWeightOfA("a drain that HAProxy refused", "1")
+
+	l.Ask(t, "set server "+keyOfA+" weight 2")
+	d.State, request.Resync = provider.BackendDraining, true
+	l.ensure(t, request, a, b, c, d)
+	expectWeightOfA("a drain with a resync", "1")
+	framework.Must(t, reaches(address, "a"))
+}
+
 func TestHAProxyDrainReachesOldWorkers(t *testing.T) {
 	t.Parallel()
 	l, a, b := startLocal(t), startBackend(t, "a"), startBackend(t, "b")
