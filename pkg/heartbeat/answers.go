@@ -83,11 +83,13 @@ func (s *sender) linkFailed(l *link, err error, now time.Time) {
 	s.closeLinks(func(other *link) bool { return other == l })
 	s.round++
 	s.wake()
-	if isVerdict(err) {
+	if isFinal(err) {
 		if s.transport != nil && apierrors.IsConflict(err) {
 			s.transport.SetCurrent(l.server) // for the request that asks who holds the lease
 		}
 		s.closeLinks(func(*link) bool { return true })
+		// The same error may come again and again, and on a stream each costs a connection.
+		s.streams.forgetOffer()
 		s.outcome = &outcome{err: err}
 		return
 	}
@@ -123,8 +125,8 @@ func (s *sender) backOff(server int, busy bool, now time.Time) time.Time {
 	return b.retryAt
 }
 
-// isVerdict says whether err is about the object or its holder, so that no retry can succeed.
-func isVerdict(err error) bool {
+// isFinal says whether err is about the object or its holder, so that no retry can succeed.
+func isFinal(err error) bool {
 	return apierrors.HasStatusCause(err, v1alpha1.CauseLeaseHeld) || needsRegistration(err)
 }
 

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// maxLinksPerURL is how many connections are tried at once where the only URL may be a balancer's.
+// maxLinksPerURL is how many connections to one URL are tried at once.
 const maxLinksPerURL = 3
 
 // routes is what decides when a further link is opened, and to which server.
@@ -57,22 +57,38 @@ func (r *routes) choose(current int, now time.Time) (server int, replace *link, 
 		}
 	}
 	for i, l := range r.links {
-		if !now.Before(r.servers[l.server].retryAt) && r.isHopeless(i, now) {
+		switch {
+		case now.Before(r.servers[l.server].retryAt):
+		case r.isHopeless(i, now):
 			return l.server, l, true
+		case r.pathSeemsDead(l.server) && r.linksTo(l.server) < maxLinksPerURL:
+			return l.server, nil, true
 		}
 	}
 	return 0, nil, false
 }
 
+// hasRoom says whether a further link to server may reach a replica that no link has reached.
 func (r *routes) hasRoom(server int) bool {
-	switch {
-	case len(r.servers) > 1:
-		return !slices.ContainsFunc(r.links, func(l *link) bool { return l.server == server })
-	case r.onlyReplica && slices.ContainsFunc(r.links, func(l *link) bool { return !l.unacknowledged }):
-		return false
-	default:
-		return len(r.links) < maxLinksPerURL
+	if len(r.servers) > 1 || r.onlyReplica {
+		return r.linksTo(server) == 0
 	}
+	return len(r.links) < maxLinksPerURL
+}
+
+func (r *routes) linksTo(server int) (count int) {
+	for _, l := range r.links {
+		if l.server == server {
+			count++
+		}
+	}
+	return count
+}
+
+// pathSeemsDead says whether no link to server gets its bytes acknowledged, as when a NAT has
+// forgotten them. A new connection may get through.
+func (r *routes) pathSeemsDead(server int) bool {
+	return !slices.ContainsFunc(r.links, func(l *link) bool { return l.server == server && !l.unacknowledged })
 }
 
 // isHopeless says whether a new connection has a better chance than links[i].

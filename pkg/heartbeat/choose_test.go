@@ -37,12 +37,16 @@ func TestChoiceOfAFurtherLink(t *testing.T) {
 			r.links = []*link{waiting(0, time.Minute), waiting(1, time.Minute), waiting(2, time.Minute)}
 			r.links[1].dialed = false
 		}, "server 1 for link 1"},
-		"one URL":                    {func(r *routes) { r.servers = r.servers[:1] }, "server 0"},
-		"a lone server":              {lone, "none"},
-		"a dead path to it":          {func(r *routes) { lone(r); r.links[0].unacknowledged = true }, "server 0"},
-		"a dial to it is under way":  {func(r *routes) { lone(r); r.links[0].dialed = false }, "none"},
-		"a balancer, lately tried":   {func(r *routes) { balanced(r, 4*time.Second) }, "none"},
-		"a balancer, tried long ago": {func(r *routes) { balanced(r, 6*time.Second) }, "server 0 for link 2"},
+		"a dead path, and the others are down": {func(r *routes) {
+			r.links[0].unacknowledged, r.servers[1].retryAt, r.servers[2].retryAt = true, now.Add(1), now.Add(1)
+		}, "server 0"},
+		"a dead path, and another is untried": {func(r *routes) { r.links[0].unacknowledged = true }, "server 1"},
+		"one URL":                             {func(r *routes) { r.servers = r.servers[:1] }, "server 0"},
+		"a lone server":                       {lone, "none"},
+		"a dead path to it":                   {func(r *routes) { lone(r); r.links[0].unacknowledged = true }, "server 0"},
+		"a dial to it is under way":           {func(r *routes) { lone(r); r.links[0].dialed = false }, "none"},
+		"a balancer, lately tried":            {func(r *routes) { balanced(r, 4*time.Second) }, "none"},
+		"a balancer, tried long ago":          {func(r *routes) { balanced(r, 6*time.Second) }, "server 0 for link 2"},
 	} {
 		r := &routes{links: []*link{waiting(0, 500*time.Millisecond)}, servers: make([]backoff, 3), duration: shortLease}
 		test.change(r)

@@ -21,7 +21,8 @@ type ListWatcher interface {
 // PeeringV1alpha1().PeerEndpoints(namespace) implements it. This package does not import that
 // clientset, because it links every Kubernetes API and doubles the size of a small program.
 //
-// Its methods may be called from several goroutines at once.
+// Its methods may be called from several goroutines at once. That includes CreateLease itself, while
+// an answer is overdue.
 type Client interface {
 	ListWatcher
 	Get(ctx context.Context, name string, options metav1.GetOptions) (*v1alpha1.PeerEndpoint, error)

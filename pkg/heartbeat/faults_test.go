@@ -161,6 +161,22 @@ func TestStoppingIsBoundedWhileTheServerIsFrozen(t *testing.T) {
 	})
 }
 
+func TestNoCallOfTheClientOutlastsRun(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var calls atomic.Int32
+		_, stop := start(t, Config{Client: &faultyServer{stored: testPeer(), lease: func(ctx context.Context) error {
+			calls.Add(1)
+			defer calls.Add(-1)
+			defer time.Sleep(time.Millisecond)
+			return hang(ctx)
+		}}})
+		if _ = stop(); calls.Load() != 0 {
+			t.Errorf("%d calls are under way", calls.Load())
+		}
+		time.Sleep(time.Second)
+	})
+}
+
 func TestPeerThatNeverBecameReadySendsNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		server := &faultyServer{patch: func(context.Context) error { t.Error("it registered"); return nil }}

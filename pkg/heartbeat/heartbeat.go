@@ -142,7 +142,7 @@ func (h *Heartbeat) Run(ctx context.Context) error {
 }
 
 func (h *Heartbeat) run(ctx context.Context, s *sender) error {
-	defer s.reset()
+	defer s.close()
 	if err := newRenewer(h, s).run(ctx); err != nil {
 		return err
 	}

@@ -34,7 +34,8 @@ type link struct {
 	dialed bool
 	conn   net.Conn
 	stream stream // nil until the upgrade
-	// unacknowledged means that the server's machine has not confirmed what was sent.
+	// unacknowledged means that the server's machine has not confirmed what was sent, or that this
+	// cannot be told.
 	unacknowledged bool
 
 	unanswered []message
@@ -122,7 +123,7 @@ func (s *sender) open(server int, isStream bool, beat v1alpha1.PeerLeaseSpec, no
 		return
 	}
 	l.unanswered, l.lastSent = []message{{beat, now}}, now
-	go s.post(ctx, l, beat)
+	s.posts.Go(func() { s.post(ctx, l, beat) })
 }
 
 // post sends a plain heartbeat.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"slices"
 	"sync"
 	"time"
@@ -23,6 +24,9 @@ type sender struct {
 	transport *failover.Transport // nil with any client but the agent's
 	dial      dialStream          // nil if streams cannot be used
 	timer     *time.Timer
+	posts     sync.WaitGroup // the calls of Client.CreateLease
+	// hasUnacknowledged is a field so that tests need no socket.
+	hasUnacknowledged func(net.Conn) bool
 
 	mu sync.Mutex
 	routes
@@ -31,7 +35,8 @@ type sender struct {
 	// takeOver is set until the first success, so that a restarted process displaces its predecessor.
 	takeOver bool
 	sequence int64 // of the newest heartbeat
-	// round rises whenever a plain heartbeat becomes due, and answeredRound follows it.
+	// round rises whenever a plain heartbeat becomes due, and answeredRound is the round in which the
+	// link that last answered was opened. While they differ, a heartbeat is still to be delivered.
 	round, answeredRound int
 	nextRenewal          time.Time // zero until the first answer
 	// outcome is what await will return. With reportRenewals, even an unchanged answer is one.
@@ -49,7 +54,8 @@ type outcome struct {
 func newSender(ctx context.Context, h *Heartbeat) *sender {
 	s := &sender{
 		config: &h.config, heartbeat: h, ctx: context.WithoutCancel(ctx), timer: time.NewTimer(0), takeOver: true,
-		routes: routes{servers: make([]backoff, 1), duration: defaultDuration, lastAnswer: time.Now()},
+		routes:            routes{servers: make([]backoff, 1), duration: defaultDuration, lastAnswer: time.Now()},
+		hasUnacknowledged: hasUnacknowledged,
 	}
 	if seconds := h.config.Peer.Spec.Lease.DurationSeconds; seconds > 0 {
 		s.duration = time.Duration(seconds) * time.Second
@@ -99,8 +105,12 @@ func (s *sender) act(now time.Time) {
 	if beat.Sequence != s.sequence {
 		s.sequence = beat.Sequence
 		s.round++
+		// A new state is worth an attempt at once.
 		for i := range s.servers {
-			s.servers[i].retryAt = now // a new state is worth an attempt at once
+			s.servers[i].retryAt = now
+		}
+		for _, l := range s.links {
+			l.retryAt = now
 		}
 	}
 	renewalDue := !s.nextRenewal.IsZero() && !now.Before(s.nextRenewal)
@@ -114,7 +124,7 @@ func (s *sender) act(now time.Time) {
 	for i := len(s.links) - 1; i >= 0; i-- { // backwards, since a link that fails is removed
 		l := s.links[i]
 		if !l.waitingSince.IsZero() && l.conn != nil && now.Sub(l.lastSent) >= overdueAfter(s.duration, s.roundTrip) {
-			l.unacknowledged = hasUnacknowledged(l.conn)
+			l.unacknowledged = s.hasUnacknowledged(l.conn)
 		}
 		if l.waited(now) >= l.maxWait() {
 			s.giveUp(l, now)
@@ -222,6 +232,12 @@ func (s *sender) reset() {
 	s.closeLinks(func(*link) bool { return true })
 	s.outcome = nil
 	s.round++
+}
+
+// close closes every link, and returns once the Client is no longer in use.
+func (s *sender) close() {
+	s.reset()
+	s.posts.Wait()
 }
 
 // acquireAgain makes the next heartbeats displace whoever holds the lease.

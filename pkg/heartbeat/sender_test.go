@@ -14,6 +14,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
@@ -49,6 +50,8 @@ type faults struct {
 	queued      bool
 	// status, if set, is the error that answers each message on a stream.
 	status int32
+	// plainError, if set, answers each plain heartbeat.
+	plainError error
 }
 
 type fakeStream struct {
@@ -76,6 +79,7 @@ func join(t *testing.T, urls int, initial faults) *fakeNetwork {
 	ctx, cancel := context.WithCancel(klog.NewContext(t.Context(), klog.Logger{}))
 	s := newSender(ctx, n.beat)
 	s.dial, s.servers = n.dial, make([]backoff, urls)
+	s.hasUnacknowledged = func(net.Conn) bool { return false }
 	done := make(chan error, 1)
 	go func() { done <- n.beat.run(ctx, s) }()
 	n.stop = sync.OnceValue(func() error {
@@ -126,6 +130,9 @@ func (n *fakeNetwork) CreateLease(_ context.Context, _ string, beat *v1alpha1.Pe
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.plain++
+	if n.plainError != nil {
+		return nil, n.plainError
+	}
 	n.arrived, n.state = append(n.arrived, time.Now()), beat.Spec.State
 	return n.lease(), nil
 }
@@ -303,6 +310,9 @@ func TestPlainHeartbeatsHoldTheLeaseWhereStreamsDoNotWork(t *testing.T) {
 		"too many":  {dialError: refusedError{http.StatusTooManyRequests}},
 		"swallowed": {silentDials: 1000},
 		"ended":     {status: http.StatusForbidden},
+		// The plain heartbeats have a connection already.
+		"barred by a transport": {dialError: errors.New("this request is not allowed")},
+		"no second connection":  {queued: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -332,6 +342,33 @@ func TestAChangeIsSentAgainOnTheStreamThatRefusedIt(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestANewStateDoesNotWaitOutTheRefusalOfTheLast(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := join(t, 1, faults{})
+		n.after(time.Second, func() { n.seconds = 600; n.beat.SetReady(false) })
+		n.after(0, func() { n.status = http.StatusTooManyRequests; n.beat.SetReady(true) })
+		n.after(0, func() { n.status = 0; n.beat.setState(v1alpha1.LeaseStateDraining, "") })
+		if n.state != v1alpha1.LeaseStateDraining {
+			t.Errorf("the state is %s", n.state)
+		}
+	})
+}
+
+func TestWaitingForADeletedPeerOpensNoStreams(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := join(t, 1, faults{})
+		n.after(time.Minute, func() {
+			n.dials, n.status, n.plainError = nil, http.StatusNotFound, apierrors.NewNotFound(v1alpha1.Resource("peerendpoints"), "a")
+		})
+		if len(n.dials) != 0 {
+			t.Errorf("%d dials, each with a handshake", len(n.dials))
+		}
+		if n.after(2*shortLease, func() { n.faults = faults{seconds: n.seconds} }); n.open() != 1 {
+			t.Errorf("with the peer back, %d streams are open", n.open())
+		}
+	})
 }
 
 func TestTheReleaseGetsPastASilentStream(t *testing.T) {

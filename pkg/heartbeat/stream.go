@@ -1,12 +1,14 @@
 package heartbeat
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 
 	"github.com/coder/websocket"
 	"k8s.io/client-go/rest"
@@ -54,6 +56,9 @@ func webSocketDialer(client *rest.RESTClient, peer *v1alpha1.PeerEndpoint) dialS
 		if err != nil && response != nil {
 			return nil, refusedError{response.StatusCode}
 		}
+		if request := (*url.Error)(nil); errors.As(err, &request) {
+			return nil, request // the library's own words add nothing
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -87,7 +92,7 @@ func (w *webSocket) send(beat *v1alpha1.PeerLeaseSpec) error {
 func (w *webSocket) receive() (leasestream.Answer, error) {
 	kind, reader, err := w.conn.Reader(context.Background())
 	if err != nil {
-		return leasestream.Answer{}, err
+		return leasestream.Answer{}, explainEnd(err)
 	}
 	if kind == websocket.MessageBinary {
 		if n, err := reader.Read(w.scratch[:]); n > 0 || !errors.Is(err, io.EOF) {
@@ -100,4 +105,17 @@ func (w *webSocket) receive() (leasestream.Answer, error) {
 		return leasestream.Answer{}, err
 	}
 	return leasestream.DecodeAnswer(message)
+}
+
+// explainEnd words the usual ends of a stream for the log, without the library's talk of frames.
+func explainEnd(err error) error {
+	var closed websocket.CloseError
+	switch {
+	case errors.As(err, &closed):
+		return fmt.Errorf("the server closed it: %s", cmp.Or(closed.Reason, closed.Code.String()))
+	case errors.Is(err, io.EOF):
+		return errors.New("the connection was closed")
+	default:
+		return err
+	}
 }

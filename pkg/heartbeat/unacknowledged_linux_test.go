@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/connrotation"
 )
 
 func TestTheKernelTellsWhetherBytesWereAcknowledged(t *testing.T) {
@@ -17,7 +18,8 @@ func TestTheKernelTellsWhetherBytesWereAcknowledged(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer listener.Close()
-	conn, err := net.Dial("tcp", listener.Addr().String())
+	// client-go dials like this if the certificate is in a file, or comes from a plug-in.
+	conn, err := connrotation.NewDialer((&net.Dialer{}).DialContext).Dial("tcp", listener.Addr().String())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -36,6 +38,13 @@ func TestTheKernelTellsWhetherBytesWereAcknowledged(t *testing.T) {
 	await(false)
 	go func() { _, _ = io.Copy(conn, io.LimitReader(zeros{}, 1<<28)) }()
 	await(true)
+}
+
+func TestAConnectionWithNoSocketIsNotTrusted(t *testing.T) {
+	conn, _ := net.Pipe()
+	if !hasUnacknowledged(conn) {
+		t.Error("a dead path would be taken for a frozen server")
+	}
 }
 
 type zeros struct{}
