@@ -53,8 +53,10 @@ type StreamKeys struct {
 	users map[types.UID]int
 	// changed is the peers whose key must be written or deleted.
 	changed sets.Set[types.UID]
-	// waiting are closed once the changes so far are in etcd.
+	// waiting has the channels of Flush. The writer closes the first few, as many as writing says,
+	// when the changes that it has taken up are in etcd. Later calls share one more.
 	waiting []chan struct{}
+	writing int
 }
 
 type replicaLease struct {
@@ -100,9 +102,11 @@ func (k *StreamKeys) wakeWriter() {
 
 // Flush waits until the changes so far are in etcd.
 func (k *StreamKeys) Flush(ctx context.Context) error {
-	written := make(chan struct{})
 	k.mu.Lock()
-	k.waiting = append(k.waiting, written)
+	if len(k.waiting) == k.writing {
+		k.waiting = append(k.waiting, make(chan struct{}))
+	}
+	written := k.waiting[k.writing]
 	k.wakeWriter()
 	k.mu.Unlock()
 	select {
@@ -205,8 +209,8 @@ func (k *StreamKeys) keepAlive(ctx context.Context, lease *replicaLease) {
 // writeChanges brings etcd up to date. It retries until it has, and returns false if ctx ends first.
 func (k *StreamKeys) writeChanges(ctx context.Context, lease *replicaLease) bool {
 	k.mu.Lock()
-	changed, served := slices.Collect(maps.Keys(k.changed)), len(k.waiting)
-	k.changed = sets.New[types.UID]()
+	changed := slices.Collect(maps.Keys(k.changed))
+	k.changed, k.writing = sets.New[types.UID](), len(k.waiting)
 	k.mu.Unlock()
 
 	for peers := range slices.Chunk(changed, keysPerWrite) {
@@ -220,10 +224,10 @@ func (k *StreamKeys) writeChanges(ctx context.Context, lease *replicaLease) bool
 	k.current.Store(lease)
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	for _, written := range k.waiting[:served] {
+	for _, written := range k.waiting[:k.writing] {
 		close(written)
 	}
-	k.waiting = k.waiting[served:]
+	k.waiting, k.writing = k.waiting[k.writing:], 0
 	return true
 }
 

@@ -95,6 +95,48 @@ func TestTheWatchTellsASilentPeerFromALostReplica(t *testing.T) {
 	calls.want(ctx, t, "returned stranded")
 }
 
+func TestALostReplicaIsTheCauseEvenIfAnOlderKeyGoesLast(t *testing.T) {
+	t.Parallel()
+	ctx, client := startEtcd(t)
+	lostCtx, lose := context.WithCancel(ctx)
+	defer lose()
+	lost, other := NewStreamKeys(client, "/leases"), NewStreamKeys(client, "/leases")
+	go lost.Run(lostCtx)
+	go other.Run(ctx)
+	add := func(keys *StreamKeys, peer types.UID) {
+		keys.Add(peer)
+		must(t, keys.Flush(ctx))
+	}
+	calls := make(recorder, 16)
+	store := NewStore(client, "/leases", metrics.NewKubeRegistry().MustRegister)
+	must(t, store.Grant(ctx, "listed", "record", time.Minute))
+	add(lost, "listed")
+	go func() { _ = store.Watch(ctx, calls) }()
+	calls.want(ctx, t, "listed [listed]", "overloaded false")
+	add(other, "arrived")
+	add(lost, "arrived")
+	add(lost, "left")
+	add(other, "left")
+	add(other, "resumed")
+	add(lost, "resumed")
+	calls.want(ctx, t, "returned arrived", "returned left", "returned resumed")
+
+	id := lost.current.Load().id
+	lose()
+	_, err := client.Revoke(ctx, id)
+	must(t, err)
+	must(t, store.Revoke(ctx, "listed", "record"))
+	calls.want(ctx, t, "lapsed listed: replica lost")
+	other.Remove("arrived")
+	calls.want(ctx, t, "lapsed arrived: replica lost")
+	other.Remove("left")
+	calls.want(ctx, t, "lapsed left: stream silent")
+	must(t, store.Grant(ctx, "resumed", "record", time.Minute))
+	must(t, store.Revoke(ctx, "resumed", "record"))
+	other.Remove("resumed")
+	calls.want(ctx, t, "lapsed resumed: stream silent")
+}
+
 func TestALateWriteCannotBringADeletedKeyBack(t *testing.T) {
 	t.Parallel()
 	// The first transaction times out, and reaches etcd only when the test delivers it.
@@ -121,6 +163,21 @@ func TestALateWriteCannotBringADeletedKeyBack(t *testing.T) {
 	alive, err := NewStore(client, "/leases", metrics.NewKubeRegistry().MustRegister).Alive(ctx, "dead")
 	if must(t, err); alive {
 		t.Error("the dead peer has a key again")
+	}
+}
+
+func TestFlushesThatGiveUpDoNotPileUp(t *testing.T) {
+	t.Parallel()
+	keys := NewStreamKeys(nil, "/leases")
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	for range 100 {
+		if keys.Flush(ctx) == nil {
+			t.Fatal("a flush succeeded with no writer")
+		}
+	}
+	if len(keys.waiting) > 1 {
+		t.Errorf("%d channels are kept", len(keys.waiting))
 	}
 }
 

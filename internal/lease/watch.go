@@ -1,12 +1,15 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -29,7 +32,7 @@ const (
 	NotRenewed Cause = "not renewed"
 	// StreamSilent is a deletion by the stream's replica, which has allowed for its own stalls.
 	StreamSilent Cause = "stream silent"
-	// ReplicaLost is the end of the etcd lease of the stream's replica.
+	// ReplicaLost is the end of the etcd lease of the replica that had the peer's newest key.
 	ReplicaLost Cause = "replica lost"
 )
 
@@ -51,14 +54,13 @@ func (s *Store) Watch(ctx context.Context, observer Observer) error {
 	if err != nil {
 		return fmt.Errorf("listing lease keys: %w", err)
 	}
-	// A peer has two keys while one record replaces another, or while its stream moves.
-	keyCounts := map[types.UID]int{}
+	keys := newKeyTracker()
+	slices.SortFunc(list.Kvs, func(a, b *mvccpb.KeyValue) int { return cmp.Compare(a.CreateRevision, b.CreateRevision) })
 	for _, kv := range list.Kvs {
-		peer, _ := s.splitKey(kv.Key)
-		keyCounts[peer]++
+		keys.created(s.splitKey(kv.Key))
 	}
-	observer.Listed(sets.KeySet(keyCounts).Delete(replicaMarker, overloadMarker))
-	observer.Overloaded(keyCounts[overloadMarker] > 0)
+	observer.Listed(sets.KeySet(keys.counts).Delete(replicaMarker, overloadMarker))
+	observer.Overloaded(keys.counts[overloadMarker] > 0)
 
 	// Without WithRequireLeader, a watch on an etcd member that is cut off from the others would
 	// stay open and deliver nothing.
@@ -68,13 +70,13 @@ func (s *Store) Watch(ctx context.Context, observer Observer) error {
 		if err := response.Err(); err != nil {
 			return fmt.Errorf("watching lease keys: %w", err)
 		}
-		s.report(response.Events, keyCounts, observer)
+		s.report(response.Events, keys, observer)
 	}
 	return errors.Join(errors.New("the watch on lease keys ended"), ctx.Err())
 }
 
-// report applies events to keyCounts, and tells the observer what follows from them.
-func (s *Store) report(events []*clientv3.Event, keyCounts map[types.UID]int, observer Observer) {
+// report applies events to keys, and tells the observer what follows from them.
+func (s *Store) report(events []*clientv3.Event, keys *keyTracker, observer Observer) {
 	// etcd deletes all the keys of a lapsed lease in one revision, which a watch never splits.
 	lostReplicas := map[string]int64{}
 	for _, event := range events {
@@ -84,27 +86,68 @@ func (s *Store) report(events []*clientv3.Event, keyCounts map[types.UID]int, ob
 	}
 	for _, event := range events {
 		peer, name := s.splitKey(event.Kv.Key)
-		had := keyCounts[peer] > 0
+		had := keys.counts[peer] > 0
+		var cause Cause
 		if event.IsCreate() {
-			keyCounts[peer]++
+			keys.created(peer, name)
 		} else if event.Type == clientv3.EventTypeDelete {
-			if keyCounts[peer]--; keyCounts[peer] <= 0 {
-				delete(keyCounts, peer)
-			}
+			cause = keys.deleted(peer, name, lostReplicas[name] == event.Kv.ModRevision)
 		}
-		switch has := keyCounts[peer] > 0; {
+		switch has := keys.counts[peer] > 0; {
 		case has == had || peer == replicaMarker:
 		case peer == overloadMarker:
 			observer.Overloaded(has)
 		case has:
 			observer.Returned(peer)
-		case lostReplicas[name] == event.Kv.ModRevision:
-			observer.Lapsed(peer, ReplicaLost)
-		case strings.HasPrefix(name, streamKeyPrefix):
-			observer.Lapsed(peer, StreamSilent)
 		default:
-			observer.Lapsed(peer, NotRenewed)
+			observer.Lapsed(peer, cause)
 		}
+	}
+}
+
+// keyTracker follows each peer's keys. A peer has several while one record replaces another, and for up
+// to a lease duration after its stream has opened or moved.
+type keyTracker struct {
+	counts map[types.UID]int
+	// newest has the name of a peer's newest key, if it has older ones too.
+	newest map[types.UID]string
+	// stranded is the peers whose newest key was lost with its replica. An older one that is left says
+	// nothing of when they were last heard.
+	stranded sets.Set[types.UID]
+}
+
+func newKeyTracker() *keyTracker {
+	return &keyTracker{counts: map[types.UID]int{}, newest: map[types.UID]string{}, stranded: sets.New[types.UID]()}
+}
+
+func (k *keyTracker) created(peer types.UID, name string) {
+	if k.counts[peer]++; k.counts[peer] > 1 {
+		k.newest[peer] = name
+	}
+	k.stranded.Delete(peer)
+}
+
+// deleted returns the cause of the lapse if that was the peer's last key.
+func (k *keyTracker) deleted(peer types.UID, name string, withReplica bool) Cause {
+	k.counts[peer]--
+	if withReplica && (k.counts[peer] <= 0 || k.newest[peer] == name) {
+		k.stranded.Insert(peer)
+	}
+	if k.counts[peer] <= 1 {
+		delete(k.newest, peer)
+	}
+	if k.counts[peer] > 0 {
+		return ""
+	}
+	delete(k.counts, peer)
+	switch {
+	case k.stranded.Has(peer):
+		k.stranded.Delete(peer)
+		return ReplicaLost
+	case strings.HasPrefix(name, streamKeyPrefix):
+		return StreamSilent
+	default:
+		return NotRenewed
 	}
 }
 
