@@ -186,6 +186,44 @@ func TestAStreamFollowsChangesToItsPeer(t *testing.T) {
 	eventually(t, s.peerIs("taken", "Ready", "False/LeaseExpired"))
 }
 
+func TestAShortenedLeaseIsNotKeptAliveByItsEarlierTimers(t *testing.T) {
+	t.Parallel()
+	const shorten = `{"spec":{"lease":{"durationSeconds":2}}}`
+	beat := v1alpha1.PeerLeaseSpec{Holder: "one", Sequence: 1}
+	for name, history := range map[string]func(*testNamespace){
+		"the plain heartbeat before a stream": func(s *testNamespace) {
+			must(s.T, s.heartbeat("a", beat))
+			stream := s.holdOnStream("a", beat)
+			s.patchPeer("a", shorten)
+			must(s.T, stream.renew())
+		},
+		"a stream that the holder has left": func(s *testNamespace) {
+			s.holdOnStream("a", beat)
+			stream := s.holdOnStream("a", beat)
+			s.patchPeer("a", shorten)
+			must(s.T, stream.renew())
+		},
+		"the stream before a plain heartbeat": func(s *testNamespace) {
+			s.holdOnStream("a", beat)
+			s.patchPeer("a", shorten)
+			must(s.T, s.heartbeat("a", beat))
+		},
+		"a stream whose last heartbeat was refused": func(s *testNamespace) {
+			wantError(s.T, s.holdOnStream("a", beat).heartbeat(v1alpha1.PeerLeaseSpec{Holder: "another"}), apierrors.IsConflict)
+			s.patchPeer("a", shorten)
+			must(s.T, s.heartbeat("a", v1alpha1.PeerLeaseSpec{Holder: "two", TakeOver: true}))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := shared.newNamespace(t)
+			s.addPeer("a", leased(3600))
+			history(s)
+			eventually(t, s.peerIs("a", "Ready", "False/LeaseExpired"))
+		})
+	}
+}
+
 func TestStreamsOutliveTheirReplicasEtcdLease(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, nil).newNamespace(t)

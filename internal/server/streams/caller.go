@@ -10,6 +10,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/apiserver/pkg/authorization/authorizer"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
@@ -39,10 +40,10 @@ func (s *stream) reauthorize() {
 	}
 	ctx, cancel := context.WithTimeout(s.hub.ctx, storageTimeout)
 	defer cancel()
-	if err := s.hub.authorize(ctx, s.caller); err != nil {
-		s.fail(err)
-	} else {
+	if err := s.hub.authorize(ctx, s.caller); err == nil {
 		s.nextAuthorization.Load().Reset(wait.Jitter(reauthorizePeriod, 0.5))
+	} else if s.hub.ctx.Err() == nil { // A shutdown fails the check, and closes the stream itself.
+		s.fail(err)
 	}
 }
 
@@ -55,9 +56,17 @@ func (h *Hub) authorize(ctx context.Context, c *caller) error {
 	if err != nil || !ok || response.User.GetName() != c.attributes.GetUser().GetName() {
 		return apierrors.NewUnauthorized("the credential that opened this stream is no longer accepted")
 	}
-	if decision, _, err := h.Authorizer.Authorize(ctx, c.attributes); decision != authorizer.DecisionAllow {
+	if decision, _, err := h.Authorizer.Authorize(ctx, asUser{c.attributes, response.User}); decision != authorizer.DecisionAllow {
 		return apierrors.NewForbidden(peering.Resource("peerendpoints"), c.attributes.GetName(),
 			errors.Join(errors.New("the user that opened this stream may no longer create peerendpoints/lease"), err))
 	}
 	return nil
 }
+
+// asUser has the caller as they are now, since a token's groups can change.
+type asUser struct {
+	authorizer.Attributes
+	user user.Info
+}
+
+func (a asUser) GetUser() user.Info { return a.user }

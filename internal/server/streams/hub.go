@@ -34,7 +34,7 @@ const maxStreamsPerPeer = 4
 // Heartbeats is the storage of peerendpoints/lease.
 type Heartbeats interface {
 	rest.NamedCreater
-	CreateOnStream(ctx context.Context, name string, beat peering.PeerLeaseSpec, leases peerendpoint.Leases) (*peering.PeerLease, error)
+	CreateOnStream(ctx context.Context, name string, beat peering.PeerLeaseSpec, leases peerendpoint.Leases) (*peering.PeerLease, *peering.LeaseRecord, error)
 }
 
 // Config is what a Hub needs.
@@ -106,11 +106,11 @@ func (h *Hub) Run(ctx context.Context) {
 	if h.Changes != nil {
 		running.Go(func() { h.Changes.Run(ctx, h.peerChanged, h.anyPeerChanged) })
 		running.Go(func() { h.confirmations.run(ctx) })
-		running.Go(func() { h.runTimers(ctx) })
+		running.Go(func() { h.runTimers(ctx, h.Keys.Confirm) })
 	}
 	<-ctx.Done()
 	h.stop()
-	h.closeAll("the replica is shutting down")
+	h.closeAll(errShuttingDown.Error())
 	running.Wait()
 }
 
@@ -163,7 +163,7 @@ func (h *Hub) add(s *stream) bool {
 		return false
 	}
 	open := slices.DeleteFunc(slices.Clone(h.byPeer[s.peer]), func(other *stream) bool { return other.closed.Load() })
-	if len(open) >= maxStreamsPerPeer {
+	for ; len(open) >= maxStreamsPerPeer; open = open[1:] {
 		go open[0].close(websocket.ClosePolicyViolation, "the peer has too many streams")
 	}
 	h.byPeer[s.peer] = append(h.byPeer[s.peer], s)

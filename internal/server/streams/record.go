@@ -23,10 +23,12 @@ const storageTimeout = 10 * time.Second
 
 const reasonStalled = "the lease ran out while the replica was stalled"
 
-// acceptance is the lease that a stream's last heartbeat got.
+// acceptance is the lease that a heartbeat got.
 type acceptance struct {
 	uid    types.UID
 	record peering.PeerLeaseSpec
+	// acquired tells the record from a later one with the same contents.
+	acquired *metav1.MicroTime
 	// duration is the lease's, and toldSeconds what the client was told. A flapping peer is told less.
 	duration    time.Duration
 	toldSeconds int32
@@ -41,9 +43,14 @@ func (a *acceptance) sameLease(b *acceptance) bool {
 	return b != nil && a.uid == b.uid && a.record == b.record && a.toldSeconds == b.toldSeconds
 }
 
-// submit hands s.beat to the storage, and sets s.accepted and the timer by the result.
+func (a *acceptance) isFor(record *peering.LeaseRecord) bool {
+	return a.acquired.Equal(record.AcquireTime) &&
+		a.record == peering.PeerLeaseSpec{Holder: record.Holder, State: record.State, Sequence: record.Sequence, Message: record.Message}
+}
+
+// submit hands s.beat to the storage, and sets s.accepted, s.refused and the timer by the result.
 func (s *stream) submit() (lease *peering.PeerLease, err error) {
-	s.accepted = nil
+	defer func() { s.refused = err != nil }()
 	ctx, cancel := s.storageContext()
 	defer cancel()
 	// What is read from etcd after this is at least as new.
@@ -52,8 +59,9 @@ func (s *stream) submit() (lease *peering.PeerLease, err error) {
 	if s.waitingSince.IsZero() {
 		s.waitingSince = time.Now()
 	}
+	var record *peering.LeaseRecord
 	err = onOwnStack(func() (err error) {
-		lease, err = s.hub.Heartbeats.CreateOnStream(ctx, s.peer.Name, *s.beat, leases)
+		lease, record, err = s.hub.Heartbeats.CreateOnStream(ctx, s.peer.Name, *s.beat, leases)
 		return err
 	})
 	if err == nil || apierrors.IsTooManyRequests(err) {
@@ -64,7 +72,8 @@ func (s *stream) submit() (lease *peering.PeerLease, err error) {
 	}
 	s.beat.TakeOver = false
 	if lease.Spec.State == peering.LeaseStateReleased {
-		s.timer.stopIfBefore(time.Now())
+		s.accepted = nil
+		s.timer.stop()
 		return lease, nil
 	}
 	// The timer may have run out during a slow write.
@@ -72,10 +81,9 @@ func (s *stream) submit() (lease *peering.PeerLease, err error) {
 		return nil, apierrors.NewServiceUnavailable(err.Error())
 	}
 	s.accepted = &acceptance{
-		uid: lease.UID, record: lease.Spec, duration: leases.duration, toldSeconds: lease.Status.DurationSeconds,
+		uid: lease.UID, record: lease.Spec, acquired: record.AcquireTime, duration: leases.duration, toldSeconds: lease.Status.DurationSeconds,
 		validAt: max(seen, revisionOf(lease)),
-		final: lease.Spec.State == s.beat.State && (s.beat.State != peering.LeaseStateNotReady || lease.Spec.Message == s.beat.Message) &&
-			time.Duration(lease.Status.DurationSeconds)*time.Second == leases.duration,
+		final:   lease.Spec.State == s.beat.State && (s.beat.State != peering.LeaseStateNotReady || lease.Spec.Message == s.beat.Message),
 	}
 	s.hub.retireClosed(s)
 	return lease, nil
@@ -101,23 +109,32 @@ type streamLeases struct {
 
 // Grant refuses a heartbeat that has waited for etcd for longer than its lease. The peer may have died
 // and expired since, and unlike a request, a message is not cancelled when its sender goes.
-func (l *streamLeases) Grant(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) error {
+func (l *streamLeases) Grant(ctx context.Context, peer types.UID, _ string, ttl time.Duration) error {
 	if s := l.stream; time.Since(s.waitingSince) > ttl && s.hub.confirmations.failedAfter(s.waitingSince) {
 		s.close(websocket.CloseGoingAway, reasonStalled)
 		return errDone
 	}
-	_, err := l.Renew(ctx, peer, recordID, ttl)
-	return err
+	return l.start(ctx, peer, ttl)
 }
 
+// Renew asks for a new record if the duration has been shortened. That ends the old record's other
+// timers, of a plain heartbeat or an earlier stream, which would keep a dead peer alive for the old duration.
 func (l *streamLeases) Renew(ctx context.Context, peer types.UID, _ string, ttl time.Duration) (bool, error) {
-	l.duration = ttl
-	err := l.stream.startTimer(ctx, peer, ttl)
+	if before := l.stream.accepted; before != nil && ttl < before.duration {
+		return false, nil
+	}
+	err := l.start(ctx, peer, ttl)
 	return err == nil, err
 }
 
+func (l *streamLeases) start(ctx context.Context, peer types.UID, ttl time.Duration) error {
+	l.duration = ttl
+	return l.stream.startTimer(ctx, peer, ttl)
+}
+
 // checkRecordSoon follows a change to the peer's object. If the record is no longer this stream's, it
-// ends the stream and its timer. Renewals do not depend on it: they check changedAt themselves.
+// stops the timer, and ends the stream if the holder has lost the lease.
+// Renewals do not depend on it: they check changedAt themselves.
 func (s *stream) checkRecordSoon() {
 	if s.checkPending.Swap(true) {
 		return
@@ -144,7 +161,7 @@ func (s *stream) checkRecord() error {
 	seen := s.hub.Changes.Revision()
 	object, err := s.hub.Peers.Get(ctx, s.peer.Name, &metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		s.timer.stopIfBefore(time.Now())
+		s.timer.stop()
 		return err
 	} else if err != nil {
 		return nil // The next renewal reads it again.
@@ -154,18 +171,24 @@ func (s *stream) checkRecord() error {
 	record := peer.Status.Lease
 	switch {
 	case peer.UID != accepted.uid || record == nil || peer.Spec.Lease == nil:
-		s.timer.stopIfBefore(time.Now())
-	case accepted.record != peering.PeerLeaseSpec{Holder: record.Holder, State: record.State, Sequence: record.Sequence, Message: record.Message}:
-		// The new record has a key of its own.
-		s.timer.stopIfBefore(time.Now())
-		return s.finalRefusal(ctx)
-	case record.EndTime != nil && s.timer.running():
+		s.timer.stop()
+	case accepted.isFor(record) && record.EndTime != nil && s.timer.running() && !s.refused:
 		// The lease expired while this replica was stalled. The renewals that have waited since then may be
 		// from a peer that has died, and must not bring it back. A live one reconnects.
-		s.timer.stopIfBefore(time.Now())
+		s.timer.stop()
 		s.close(websocket.CloseGoingAway, reasonStalled)
-	case record.EndTime == nil && time.Duration(peer.Spec.Lease.DurationSeconds)*time.Second == accepted.duration:
-		accepted.validAt = max(seen, revisionOf(peer))
+	case accepted.isFor(record):
+		if record.EndTime == nil && time.Duration(peer.Spec.Lease.DurationSeconds)*time.Second == accepted.duration {
+			accepted.validAt = max(seen, revisionOf(peer))
+		}
+	case s.refused && record.Holder == s.beat.Holder:
+		// A write that timed out may have made this record, and then the timer is its only one.
+	default:
+		// The new record has a key of its own.
+		s.timer.stop()
+		if !s.closed.Load() {
+			return s.finalRefusal(ctx)
+		}
 	}
 	return nil
 }

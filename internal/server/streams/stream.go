@@ -54,8 +54,10 @@ type stream struct {
 	mu sync.Mutex
 	// beat is the last heartbeat, which a renewal repeats.
 	beat *peering.PeerLeaseSpec
-	// accepted is nil unless beat was accepted.
+	// accepted is the lease that the timer is for. It is nil before the first, and after a release.
 	accepted *acceptance
+	// refused means that beat got an error, so accepted is from an earlier heartbeat.
+	refused bool
 	// waitingSince is when the storage began to owe a decision on a heartbeat, or zero. Messages that
 	// were sent behind that heartbeat may be as old.
 	waitingSince time.Time
@@ -70,9 +72,15 @@ func (s *stream) serve() {
 	s.hub.openStreams.Inc()
 	defer s.hub.openStreams.Dec()
 	defer s.ended.Store(true)
-	defer s.close(websocket.CloseNormalClosure, "")
 	defer s.keepAuthorized()()
-	for s.serveMessage() == nil {
+	var err error
+	for err == nil {
+		err = s.serveMessage()
+	}
+	if errors.Is(err, errShuttingDown) {
+		s.close(websocket.CloseGoingAway, err.Error())
+	} else {
+		s.close(websocket.CloseNormalClosure, "")
 	}
 }
 
@@ -115,7 +123,7 @@ func (s *stream) renew() error {
 	if s.beat == nil {
 		return s.refuse(apierrors.NewBadRequest("the first message must be a heartbeat"))
 	}
-	if s.accepted == nil || !s.timer.renew(time.Now()) || !s.accepted.final {
+	if s.refused || s.accepted == nil || !s.timer.renew(time.Now()) || !s.accepted.final {
 		return s.heartbeat(false)
 	}
 	select {
@@ -136,13 +144,13 @@ func (s *stream) renew() error {
 // heartbeat has s.beat handled as a POST would be, and sends the answer.
 func (s *stream) heartbeat(isText bool) error {
 	s.keepOpenUntil.Store(new(time.Now().Add(idleTimeout)))
-	before := s.accepted
+	before, mayRepeat := s.accepted, !isText && !s.refused
 	lease, err := s.submit()
 	if err != nil {
 		return s.refuse(err)
 	}
 	alone := s.hub.replicas.Load().alone
-	if !isText && before != nil && before.sameLease(s.accepted) && alone == s.toldAlone {
+	if mayRepeat && before != nil && before.sameLease(s.accepted) && alone == s.toldAlone {
 		return s.acknowledge(websocket.BinaryMessage, nil)
 	}
 	answer := leasestream.Answer{Lease: &v1alpha1.PeerLease{}, OnlyReplica: alone}
@@ -199,9 +207,9 @@ func (s *stream) close(code int, reason string) {
 	}
 }
 
-// closeIfIdle is for a stream whose lease has long run out, or never ran.
+// closeIfIdle closes the stream if its lease has long run out, or never ran.
 func (s *stream) closeIfIdle(now time.Time) {
-	if !s.closed.Load() && now.After(*s.keepOpenUntil.Load()) {
+	if !s.closed.Load() && s.timer.stoppedBefore(now.Add(-idleTimeout)) && now.After(*s.keepOpenUntil.Load()) {
 		go s.close(websocket.ClosePolicyViolation, "no heartbeat came in time")
 	}
 }

@@ -16,6 +16,8 @@ const (
 	minStall = 500 * time.Millisecond
 	// maxExcusedDurations limits the time that stalls can add to one silence, in lease durations.
 	maxExcusedDurations = 2
+	// maxWatchStall is how long the timers wait for a confirmation although etcd answers.
+	maxWatchStall = 15 * time.Second
 )
 
 // keys is the part of lease.StreamKeys that a timer uses.
@@ -74,6 +76,19 @@ func (t *timer) lastRenewal() time.Time {
 	return t.renewed
 }
 
+// stoppedBefore tells whether the timer does not run, and any deadline that it had was before limit.
+func (t *timer) stoppedBefore(limit time.Time) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.peer == "" && t.deadline.Before(limit)
+}
+
+func (t *timer) stop() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.stopLocked()
+}
+
 // stopIfBefore stops the timer if its last renewal was not after a given time.
 func (t *timer) stopIfBefore(limit time.Time) {
 	t.mu.Lock()
@@ -111,7 +126,8 @@ func (t *timer) check(due, now time.Time, stall time.Duration) (deadline time.Ti
 }
 
 // runTimers stops the timers that run out, and closes the streams that stay silent after that.
-func (h *Hub) runTimers(ctx context.Context) {
+// confirmKeys is the first half of a confirmation, which needs no watch.
+func (h *Hub) runTimers(ctx context.Context, confirmKeys func(context.Context) (int64, error)) {
 	for last, pause := time.Now(), maxCheckPeriod; ; {
 		select {
 		case <-time.After(pause):
@@ -120,12 +136,8 @@ func (h *Hub) runTimers(ctx context.Context) {
 		}
 		// Waiting for a confirmation, as renewals do, turns any delay of theirs into a gap between checks.
 		due := time.Now()
-		if h.anyTimerRuns() {
-			select {
-			case <-h.confirmations.request():
-			case <-ctx.Done():
-				return
-			}
+		if h.anyTimerRuns() && h.awaitConfirmation(ctx, confirmKeys) != nil {
+			return
 		}
 		now := time.Now()
 		stall := now.Sub(last)
@@ -136,11 +148,36 @@ func (h *Hub) runTimers(ctx context.Context) {
 		h.each(func(s *stream) {
 			if deadline, running := s.timer.check(due, now, stall); running {
 				pause = min(pause, max(deadline.Sub(now), minCheckPeriod))
-			} else if now.Sub(deadline) > idleTimeout {
+			} else {
 				s.closeIfIdle(now)
 			}
 		})
 	}
+}
+
+// awaitConfirmation waits for as long as etcd is away. It gives up if only the watch is stuck, because
+// the keys then stay in etcd, and would keep their peers alive for ever. It fails only if ctx ends.
+func (h *Hub) awaitConfirmation(ctx context.Context, confirmKeys func(context.Context) (int64, error)) error {
+	confirmed := h.confirmations.request()
+	for keysConfirmedSince := time.Now(); time.Since(keysConfirmedSince) < maxWatchStall; {
+		select {
+		case <-confirmed:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(confirmTimeout):
+		}
+		// Clients go on opening and abandoning streams meanwhile, and those must not pile up.
+		now := time.Now()
+		h.each(func(s *stream) { s.closeIfIdle(now) })
+
+		attempt, cancel := context.WithTimeout(ctx, confirmTimeout)
+		if _, err := confirmKeys(attempt); err != nil {
+			keysConfirmedSince = time.Now()
+		}
+		cancel()
+	}
+	return nil
 }
 
 func (h *Hub) anyTimerRuns() bool {

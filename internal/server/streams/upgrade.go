@@ -114,11 +114,12 @@ func (h *Hub) open(w http.ResponseWriter, req *http.Request, peer cache.ObjectNa
 	if err != nil {
 		return err
 	}
-	conn, err := upgrader.Upgrade(w, req, nil)
+	conn, err := upgrader.Upgrade(pacedUpgrade{w}, req, nil)
 	if err != nil {
 		return nil // Upgrade has answered.
 	}
 	conn.SetReadLimit(leasestream.MaxMessageBytes)
+	pacePings(conn)
 	authorization, _ := ctx.Value(authorizationKey).(string)
 	s := &stream{
 		hub: h, peer: peer, conn: conn, timer: timer{keys: h.Keys},

@@ -101,18 +101,19 @@ func (r *leaseREST) Create(ctx context.Context, name string, obj runtime.Object,
 }
 
 // CreateOnStream handles a heartbeat that came on a lease stream, whose own timer is in leases. That
-// timer belongs to no one record, so the peer is always read from etcd.
-func (r *leaseREST) CreateOnStream(ctx context.Context, name string, beat peering.PeerLeaseSpec, leases Leases) (*peering.PeerLease, error) {
+// timer belongs to no one record, so the peer is always read from etcd. It returns the answer, and the
+// record that the heartbeat renewed or wrote.
+func (r *leaseREST) CreateOnStream(ctx context.Context, name string, beat peering.PeerLeaseSpec, leases Leases) (*peering.PeerLease, *peering.LeaseRecord, error) {
 	if err := validate(name, &peering.PeerLease{Spec: beat}); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	onStream := *r
 	onStream.leases, onStream.onStream = leases, true
 	peer, err := onStream.heartbeatFromStorage(ctx, name, beat, false)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return hastenIfWaiting(answerOf(peer), beat), nil
+	return hastenIfWaiting(answerOf(peer), beat), peer.Status.Lease, nil
 }
 
 func validate(name string, lease *peering.PeerLease) error {
