@@ -12,9 +12,6 @@ import (
 	"testing"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
@@ -84,13 +81,7 @@ func (h *leaseHistory) displace(t *testing.T, streams []*keptStream) (wait func(
 		holders.Wait()
 		for i, name := range names {
 			h.sendUntilAnswered(t, streams[i].replica, name, leaseCall{})
-			framework.Eventually(t, "the deletion of "+name, func() error {
-				err := h.replicas[0].Direct.Peering.PeerEndpoints(namespace).Delete(t.Context(), name, metav1.DeleteOptions{})
-				if apierrors.IsNotFound(err) {
-					return nil
-				}
-				return err
-			})
+			deletePeer(t, h.replicas[0], name)
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -39,6 +40,18 @@ func awaitReady(t *testing.T, replica *framework.Server, name string) time.Time 
 		return err
 	})
 	return ready.LastTransitionTime.Time
+}
+
+// deletePeer retries, since the replica may still be recovering from a fault.
+func deletePeer(t *testing.T, replica *framework.Server, name string) {
+	t.Helper()
+	framework.Eventually(t, "the deletion of "+name, func() error {
+		err := replica.Direct.Peering.PeerEndpoints(namespace).Delete(t.Context(), name, metav1.DeleteOptions{})
+		if apierrors.IsNotFound(err) {
+			return nil
+		}
+		return err
+	})
 }
 
 // watchStaysReady returns a check that the peers have been Ready ever since this call. It compares their

@@ -30,6 +30,7 @@ type mortal struct {
 	agent   *framework.Process
 	// otherAgent is the program of the version that is not running.
 	otherAgent string
+	revivals   int
 }
 
 func (c *cluster) startMortal(t *testing.T) {
@@ -52,6 +53,11 @@ func (m *mortal) kill(t *testing.T) {
 
 // revive gives the peer the released agent and today's in turn, so each takes the lease from the other.
 func (m *mortal) revive(t *testing.T, replica *framework.Server) {
+	// At its fourth death the peer would be flapping, and each round would wait 20 s for it. A new object has
+	// no such past.
+	if m.revivals++; m.revivals%3 == 0 {
+		deletePeer(t, replica, mortalName)
+	}
 	m.agent.Path, m.otherAgent = m.otherAgent, m.agent.Path
 	m.backend = framework.StartBackend(t, mortalName, m.backend.Address)
 	m.agent.SetFlags(fmt.Sprint("--port=http=", m.backend.Port))
