@@ -215,7 +215,7 @@ func (s *site) awaitJoined(t *testing.T, backends int) error {
 
 // phase starts to measure a part of an experiment. When it ends, it records its length and the CPU seconds
 // of the server and of the load generators under NAME/. With -profiles, it profiles the server for the
-// phase's first seconds, and saves its heap at the end.
+// phase's first seconds, and saves its heap at the end. It profiles the first fleet throughout.
 func (s *site) phase(t *testing.T, measured figures, name string, profileSeconds int) (end func()) {
 	generators := func() time.Duration {
 		spent := ownCPUTime(t)
@@ -227,12 +227,16 @@ func (s *site) phase(t *testing.T, measured figures, name string, profileSeconds
 	began, server, load := time.Now(), s.CPUTime(t), generators()
 	file := filepath.Base(t.Name()) + "-" + name
 	wait := profile(t, s.Direct.Config, file, profileSeconds)
+	if *profiles != "" {
+		framework.Must(t, s.fleets[0].client.Call("Fleet.StartProfile", filepath.Join(*profiles, file+"-fleet.prof"), &fleet.None{}))
+	}
 	return func() {
 		measured[name+"/seconds"] = time.Since(began).Seconds()
 		measured[name+"/server-cpu"] = (s.CPUTime(t) - server).Seconds()
 		measured[name+"/load-generator-cpu"] = (generators() - load).Seconds()
 		measured[name+"/peak"] = float64(s.PeakMiB(t))
 		if wait(); *profiles != "" {
+			framework.Must(t, s.fleets[0].client.Call("Fleet.StopProfile", fleet.None{}, &fleet.None{}))
 			saveProfile(t, s.Direct.Config, file+"-heap.prof", "heap")
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	"net/http/httptrace"
 	"net/rpc"
 	"os"
+	"runtime/pprof"
 	"sync"
 	"time"
 
@@ -142,6 +143,21 @@ func (f *Fleet) remove(name string) (*member, error) {
 	}
 	delete(f.members, name)
 	return m, nil
+}
+
+// StartProfile begins a CPU profile of the fleet, which StopProfile saves to that file.
+func (*Fleet) StartProfile(path string, _ *None) error {
+	file, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	return pprof.StartCPUProfile(file)
+}
+
+// StopProfile ends the profile.
+func (*Fleet) StopProfile(None, *None) error {
+	pprof.StopCPUProfile()
+	return nil
 }
 
 // Reset forgets the dials and acknowledgements so far.
