@@ -79,7 +79,8 @@ func (e *Elector) Reset(ctx context.Context) error {
 
 // Run campaigns, leads, and campaigns again, until ctx ends.
 func (e *Elector) Run(ctx context.Context) {
-	wait.UntilWithContext(ctx, func(ctx context.Context) {
+	// The pause counts from a campaign's start, so the end of a long term is followed by none.
+	wait.NonSlidingUntilWithContext(ctx, func(ctx context.Context) {
 		if err := e.campaign(ctx); ctx.Err() == nil {
 			klog.FromContext(ctx).Info("Campaigning for leadership again", "reason", err)
 		}
