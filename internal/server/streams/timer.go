@@ -107,14 +107,15 @@ func (t *timer) stopLocked() {
 
 // check stops the timer if its deadline was before due, and returns the deadline. If the
 // replica has just stalled, renewals may be waiting to be read, or the client may be moving. So the
-// timer first gets twice the stall's length from now, but at most one lease duration.
+// timer first gets twice the stall's length from now, but at most two thirds of a lease duration,
+// within which a live client tries again.
 func (t *timer) check(due, now time.Time, stall time.Duration) (deadline time.Time, running bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.peer == "" {
 		return t.deadline, false
 	}
-	grace := min(2*stall, t.duration, maxExcusedDurations*t.duration-t.excused)
+	grace := min(2*stall, t.duration*2/3, maxExcusedDurations*t.duration-t.excused)
 	if added := now.Add(grace).Sub(t.deadline); grace > 0 && added > 0 {
 		t.deadline = now.Add(grace)
 		t.excused += min(added, grace)

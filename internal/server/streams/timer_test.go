@@ -21,10 +21,10 @@ func TestAStallGivesATimerBoundedTime(t *testing.T) {
 		stalls            [][2]time.Duration
 	}{
 		"no stall":                       {duration: 20, stopsAt: 20},
-		"a long stall":                   {duration: 20, stalls: [][2]time.Duration{{5, 75}}, stopsAt: 95},
+		"a long stall":                   {duration: 30, stalls: [][2]time.Duration{{5, 75}}, stopsAt: 95},
 		"a short stall at the deadline":  {duration: 150, stalls: [][2]time.Duration{{145, 151}}, stopsAt: 163},
 		"a short stall with time to run": {duration: 150, stalls: [][2]time.Duration{{10, 20}}, stopsAt: 150},
-		"one stall after another":        {duration: 20, stalls: [][2]time.Duration{{5, 50}, {51, 100}, {101, 150}, {151, 200}}, stopsAt: 150},
+		"one stall after another":        {duration: 30, stalls: [][2]time.Duration{{5, 50}, {51, 100}, {101, 150}, {151, 200}, {201, 250}}, stopsAt: 200},
 	} {
 		keys, start := keyCounts{}, time.Unix(1e9, 0)
 		timer := timer{keys: keys}
