@@ -13,10 +13,13 @@ import (
 	"k8s.io/apiserver/pkg/registry/rest"
 	genericapiserver "k8s.io/apiserver/pkg/server"
 	serverfilters "k8s.io/apiserver/pkg/server/filters"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/server/streams"
 )
 
 // BuildHandlerChain puts k8s.io/apiserver's filters before api. Heartbeats take a shorter
-// chain to leases, which is the storage of peerendpoints/lease. They take the full one if they
+// chain to leases, which is the storage of peerendpoints/lease, and so do the requests for lease streams,
+// which api must serve. They take the full one if they
 // need a filter that only it has: tracing, impersonation or --shutdown-send-retry-after.
 //
 // It also marks heartbeats as long-running in config. See withLimits for why.
@@ -33,8 +36,8 @@ func BuildHandlerChain(api http.Handler, config *genericapiserver.Config, leases
 	}
 	heartbeats = withWorkers(heartbeats)
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		if req.Method == http.MethodPost && !impersonates(req) {
-			if info, err := config.RequestInfoResolver.NewRequestInfo(req); err == nil && isHeartbeat(info) {
+		if (req.Method == http.MethodPost || req.Header.Get("Upgrade") != "") && !impersonates(req) {
+			if info, err := config.RequestInfoResolver.NewRequestInfo(req); err == nil && (isHeartbeat(info) || streams.IsStream(info)) {
 				heartbeats.ServeHTTP(w, req.WithContext(request.WithRequestInfo(req.Context(), info)))
 				return
 			}

@@ -54,7 +54,8 @@ const (
 	authorizationKey
 )
 
-func isStream(info *request.RequestInfo) bool {
+// IsStream tells whether a request is for peerendpoints/NAME/stream.
+func IsStream(info *request.RequestInfo) bool {
 	return info.IsResourceRequest && info.APIGroup == v1alpha1.GroupName && info.APIVersion == v1alpha1.SchemeGroupVersion.Version &&
 		info.Resource == "peerendpoints" && info.Subresource == leasestream.Subresource && info.Namespace != "" && len(info.Parts) == 3
 }
@@ -82,10 +83,10 @@ func (h *Hub) isIndirect(req *http.Request) bool {
 func (h *Hub) WithStreams(api http.Handler, config *genericapiserver.Config) http.Handler {
 	otherLongRunning := config.LongRunningFunc
 	config.LongRunningFunc = func(req *http.Request, info *request.RequestInfo) bool {
-		return isStream(info) || otherLongRunning(req, info)
+		return IsStream(info) || otherLongRunning(req, info)
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		if info, ok := request.RequestInfoFrom(req.Context()); !ok || !isStream(info) {
+		if info, ok := request.RequestInfoFrom(req.Context()); !ok || !IsStream(info) {
 			api.ServeHTTP(w, req)
 		} else if err := h.open(w, req, cache.NewObjectName(info.Namespace, info.Name)); err != nil {
 			scheme.WriteError(w, req, err)
