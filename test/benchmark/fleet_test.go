@@ -104,7 +104,9 @@ type fleetProcess struct {
 
 func (s *site) startFleet(t *testing.T, program string, onStreams bool) *fleetProcess {
 	socket := filepath.Join(framework.TempDir(t), "fleet")
-	f := &fleetProcess{Process: framework.Start(t, framework.Command{Path: program, Args: []string{socket}}), onStreams: onStreams}
+	// Real agents collect their garbage on their own machines, so let this one take little of the server's CPU for that.
+	command := framework.Command{Path: program, Args: []string{socket}, Env: []string{"GOGC=400"}}
+	f := &fleetProcess{Process: framework.Start(t, command), onStreams: onStreams}
 	f.Await(t, "the fleet to listen", func() (err error) {
 		f.client, err = rpc.Dial("unix", socket)
 		return err
