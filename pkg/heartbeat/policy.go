@@ -60,5 +60,5 @@ func (p *streamPolicy) failed(l *link, err error, now time.Time) bool {
 }
 
 func (p *streamPolicy) refused(now time.Time) {
-	*p = streamPolicy{refusals: p.refusals + 1, retryAt: now.Add(streamRetryDelay(p.refusals))}
+	*p = streamPolicy{refusals: p.refusals + 1, retryAt: now.Add(slowRetryDelay(p.refusals))}
 }

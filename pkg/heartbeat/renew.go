@@ -24,6 +24,9 @@ type renewer struct {
 	uid                 types.UID           // of the object as registered
 	reported            v1alpha1.LeaseState // empty until the lease has been acquired
 	acquired            *metav1.MicroTime   // when the lease was acquired, by the server's clock
+	// failedReads and nextRead space the attempts to read acquired.
+	failedReads int
+	nextRead    time.Time
 	// moving is set once the links have been closed for a change of address.
 	moving bool
 	// stopWriting stops retryWrite, if it is running.
@@ -91,7 +94,7 @@ func (r *renewer) step(ctx context.Context) error {
 		r.registered = false
 		return errors.New("the object was deleted and made anew by someone else")
 	}
-	if r.acquired == nil {
+	if r.acquired == nil && !time.Now().Before(r.nextRead) {
 		r.readAcquireTime(ctx)
 	}
 	// Register new addresses only straight after a successful heartbeat, which shows that this
@@ -124,15 +127,18 @@ func (r *renewer) registerAgain(ctx context.Context) error {
 	return nil
 }
 
-// readAcquireTime sets r.acquired. Only handleLeaseHeld needs it, so if this read fails it can wait
-// for the next renewal.
+// readAcquireTime sets r.acquired. Only handleLeaseHeld needs it, so if this read fails it can wait.
+// It backs off, because beside a stream each attempt may cost a busy server a handshake.
 func (r *renewer) readAcquireTime(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, min(r.sender.leaseDuration()/3, maxTimeout))
 	defer cancel()
 	peer, err := r.config.Client.Get(ctx, r.config.Peer.Name, metav1.GetOptions{})
 	if err == nil && peer.Status.Lease != nil && peer.Status.Lease.Holder == r.holder {
-		r.acquired = peer.Status.Lease.AcquireTime
+		r.acquired, r.failedReads = peer.Status.Lease.AcquireTime, 0
+		return
 	}
+	r.nextRead = time.Now().Add(slowRetryDelay(r.failedReads))
+	r.failedReads++
 }
 
 // handleLeaseHeld finds out who holds the lease, after the server has refused a heartbeat. It

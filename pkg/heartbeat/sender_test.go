@@ -35,6 +35,7 @@ type fakeNetwork struct {
 	faults
 	streams []*fakeStream
 	dials   []time.Time
+	gets    int
 	plain   int         // heartbeats
 	arrived []time.Time // of all that renewed the lease
 	state   v1alpha1.LeaseState
@@ -52,6 +53,8 @@ type faults struct {
 	status int32
 	// plainError, if set, answers each plain heartbeat.
 	plainError error
+	// slowGets makes each Get time out.
+	slowGets bool
 }
 
 type fakeStream struct {
@@ -120,7 +123,13 @@ func (n *fakeNetwork) lease() *v1alpha1.PeerLease {
 	return &v1alpha1.PeerLease{Status: v1alpha1.PeerLeaseStatus{DurationSeconds: n.seconds, StreamOffered: true}}
 }
 
-func (n *fakeNetwork) Get(context.Context, string, metav1.GetOptions) (*v1alpha1.PeerEndpoint, error) {
+func (n *fakeNetwork) Get(ctx context.Context, _ string, _ metav1.GetOptions) (*v1alpha1.PeerEndpoint, error) {
+	n.mu.Lock()
+	n.gets++
+	n.mu.Unlock()
+	if err := n.waitWhile(ctx, func() bool { return n.slowGets }); err != nil {
+		return nil, err
+	}
 	peer := testPeer()
 	peer.Status.Lease = &v1alpha1.LeaseRecord{Holder: n.beat.holder, AcquireTime: new(metav1.NowMicro())}
 	return peer, nil
@@ -367,6 +376,19 @@ func TestWaitingForADeletedPeerOpensNoStreams(t *testing.T) {
 		}
 		if n.after(2*shortLease, func() { n.faults = faults{seconds: n.seconds} }); n.open() != 1 {
 			t.Errorf("with the peer back, %d streams are open", n.open())
+		}
+	})
+}
+
+// Beside a stream, each Get that times out costs the server a connection.
+func TestReadingTheAcquireTimeBacksOff(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := join(t, 1, faults{slowGets: true})
+		if n.after(time.Minute, func() {}); n.gets > 7 || n.longestGap() > shortLease*2/3 {
+			t.Errorf("%d reads, and a gap of %v", n.gets, n.longestGap())
+		}
+		if n.after(time.Hour, func() { n.slowGets = false; n.gets = 0 }); n.gets > 1 {
+			t.Errorf("%d reads after they began to work", n.gets)
 		}
 	})
 }

@@ -30,9 +30,9 @@ func retryDelay(failures int, duration time.Duration) time.Duration {
 	return wait.Jitter(limit/2, 1)
 }
 
-// streamRetryDelay is how long to keep to plain heartbeats after a stream was refused.
-func streamRetryDelay(refusals int) time.Duration {
-	return wait.Jitter(min(time.Second<<min(refusals, 10), 5*time.Minute), 1)
+// slowRetryDelay is for what the lease can do without, such as a stream that was refused.
+func slowRetryDelay(failures int) time.Duration {
+	return wait.Jitter(min(time.Second<<min(failures, 10), 5*time.Minute), 1)
 }
 
 // overdueAfter is how long an answer may take before another server is tried. A renewal is sent with
