@@ -74,7 +74,7 @@ func (p onePool) RoundTrip(request *http.Request) (*http.Response, error) {
 	if upgrade, found := request.Header["Upgrade"]; found {
 		request = request.Clone(request.Context())
 		request.Header.Del("Upgrade")
-		request.Header["upgrade"] = upgrade //nolint:staticcheck // not canonical on purpose
+		request.Header["upgrade"] = upgrade // not canonical on purpose
 	}
 	return p.next.RoundTrip(request)
 }

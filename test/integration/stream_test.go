@@ -325,7 +325,7 @@ func FuzzStreamFrames(f *testing.F) {
 		_ = stream.SetReadDeadline(time.Now().Add(waitTimeout))
 		for {
 			kind, message, err := stream.ReadMessage()
-			if timeout, ok := err.(interface{ Timeout() bool }); ok && timeout.Timeout() { //nolint:errorlint // gorilla does not wrap.
+			if timeout, ok := err.(interface{ Timeout() bool }); ok && timeout.Timeout() {
 				t.Fatal("the server neither answered nor closed")
 			} else if err != nil {
 				break
