@@ -275,6 +275,25 @@ func TestAHeldPeerReturnsWhenTheLastOtherBackendGoes(t *testing.T) {
 	eventually(t, func() error { return errors.Join(s.heartbeat("a", f.beat), s.bindingIs("db", "Ready", "True/Ready")()) })
 }
 
+func TestAHeldPeerOnAStreamReplacesTheLastBackendWithNoFurtherMessage(t *testing.T) {
+	t.Parallel()
+	s := shared.newNamespace(t)
+	s.addPeer("steady")
+	s.addPeer("a", leased(3600))
+	s.addBinding("web")
+	f := s.startFlapper("a", "one")
+	eventually(t, s.sendsTo("web", "a,steady"))
+	f.getHeldOut()
+	stream := s.holdOnStream("a", f.beat)
+	eventually(t, s.sendsTo("web", "steady"))
+
+	s.patchPeer("steady", `{"spec":{"drain":true}}`)
+	eventually(t, s.peerIs("a", "Ready", "True/Ready"))
+	if must(t, stream.renew()); stream.last.Spec.State != v1alpha1.LeaseStateReady || stream.last.Status.DurationSeconds != 3600 {
+		t.Errorf("the client was last told %+v", stream.last)
+	}
+}
+
 func TestARollingRestartIsNotFlapping(t *testing.T) {
 	t.Parallel()
 	s := shared.newNamespace(t)

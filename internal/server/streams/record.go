@@ -40,7 +40,7 @@ type acceptance struct {
 }
 
 func (a *acceptance) sameLease(b *acceptance) bool {
-	return b != nil && a.uid == b.uid && a.record == b.record && a.toldSeconds == b.toldSeconds
+	return a != nil && b != nil && a.uid == b.uid && a.record == b.record && a.toldSeconds == b.toldSeconds
 }
 
 func (a *acceptance) isFor(record *peering.LeaseRecord) bool {
@@ -177,6 +177,9 @@ func (s *stream) checkRecord() error {
 		// from a peer that has died, and must not bring it back. A live one reconnects.
 		s.timer.stop()
 		s.close(websocket.CloseGoingAway, reasonStalled)
+	case accepted.isFor(record) && !accepted.final && peer.Status.Flapping == nil && s.timer.running() && !s.refused && !s.closed.Load():
+		// A flapping peer's delay was lifted. A binding may have no other backend, so do not wait for a renewal.
+		_, _ = s.submit() // If it fails, the next renewal tries again.
 	case accepted.isFor(record):
 		if record.EndTime == nil && time.Duration(peer.Spec.Lease.DurationSeconds)*time.Second == accepted.duration {
 			accepted.validAt = max(seen, revisionOf(peer))

@@ -63,7 +63,8 @@ type stream struct {
 	waitingSince time.Time
 	// keyWritten is false while the timer's key may have yet to reach etcd.
 	keyWritten bool
-	// toldAlone is the last answer's OnlyReplica.
+	// told is the last lease that was sent to the client, and toldAlone that answer's OnlyReplica.
+	told      *acceptance
 	toldAlone bool
 }
 
@@ -135,7 +136,7 @@ func (s *stream) renew() error {
 	if s.closed.Load() {
 		return errDone
 	}
-	if s.changedAt.Load() > s.accepted.validAt || s.toldAlone != s.hub.replicas.Load().alone {
+	if s.changedAt.Load() > s.accepted.validAt || !s.told.sameLease(s.accepted) || s.toldAlone != s.hub.replicas.Load().alone {
 		return s.heartbeat(false)
 	}
 	return s.acknowledge(websocket.BinaryMessage, nil)
@@ -144,13 +145,13 @@ func (s *stream) renew() error {
 // heartbeat has s.beat handled as a POST would be, and sends the answer.
 func (s *stream) heartbeat(isText bool) error {
 	s.keepOpenUntil.Store(new(time.Now().Add(idleTimeout)))
-	before, mayRepeat := s.accepted, !isText && !s.refused
+	mayRepeat := !isText && !s.refused
 	lease, err := s.submit()
 	if err != nil {
 		return s.refuse(err)
 	}
 	alone := s.hub.replicas.Load().alone
-	if mayRepeat && before != nil && before.sameLease(s.accepted) && alone == s.toldAlone {
+	if mayRepeat && s.told.sameLease(s.accepted) && alone == s.toldAlone {
 		return s.acknowledge(websocket.BinaryMessage, nil)
 	}
 	answer := leasestream.Answer{Lease: &v1alpha1.PeerLease{}, OnlyReplica: alone}
@@ -158,7 +159,7 @@ func (s *stream) heartbeat(isText bool) error {
 		return s.refuse(err)
 	}
 	answer.Lease.Status.StreamOffered = true
-	s.toldAlone = alone
+	s.told, s.toldAlone = s.accepted, alone
 	message, err := json.Marshal(answer)
 	if err != nil {
 		return s.refuse(err)
