@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"net/http"
@@ -81,7 +82,8 @@ func (s *Server) listen(ctx context.Context) error {
 		return err
 	}
 	s.replica.Proxy.RegisterMetrics(registerMetrics)
-	config.AddReadyzChecks(healthz.NamedCheck("replicas-synced", s.replica.CheckSynced), healthz.NamedCheck("etcd-members-checked", s.store.MembersChecked))
+	replicasSynced := func(req *http.Request) error { return cmp.Or(s.replica.CheckSynced(req), s.streams.CheckStarted()) }
+	config.AddReadyzChecks(healthz.NamedCheck("replicas-synced", replicasSynced), healthz.NamedCheck("etcd-members-checked", s.store.MembersChecked))
 	return s.store.Connect(config.EgressSelector, registerMetrics)
 }
 
@@ -117,7 +119,8 @@ func (s *Server) buildAPIServer(context.Context) error {
 		return err
 	}
 	s.streams = s.newStreams(config, resources)
-	leases := s.streams.Offering(resources[options.PeerEndpoints+"/lease"].(registry.NamedCreater))
+	leases := s.streams.Offering()
+	resources[options.PeerEndpoints+"/lease"] = leases
 
 	// Each line wraps the one before, so a request passes the last line first.
 	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {

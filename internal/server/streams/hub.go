@@ -33,6 +33,8 @@ const maxStreamsPerPeer = 4
 
 // Heartbeats is the storage of peerendpoints/lease.
 type Heartbeats interface {
+	rest.Storage
+	rest.Getter
 	rest.NamedCreater
 	CreateOnStream(ctx context.Context, name string, beat peering.PeerLeaseSpec, leases peerendpoint.Leases) (*peering.PeerLease, *peering.LeaseRecord, error)
 }
@@ -131,6 +133,14 @@ func (h *Hub) SetReplicas(tooOld []string, alone bool) {
 		klog.FromContext(h.ctx).Info("Taking only plain heartbeats", "reason", view.refusal)
 		h.closeAll("a replica of an older release has appeared")
 	}
+}
+
+// CheckStarted is a readiness check, which fails until SetReplicas has been called.
+func (h *Hub) CheckStarted() error {
+	if h.replicas.Load() == nil {
+		return errStarting
+	}
+	return nil
 }
 
 // refusal says why the replica takes no streams at this moment, or is nil.

@@ -135,18 +135,16 @@ func (h *Hub) open(w http.ResponseWriter, req *http.Request, peer cache.ObjectNa
 	return nil
 }
 
-// Offering wraps the storage of plain heartbeats, so that their answers offer a stream where one would be taken.
-func (h *Hub) Offering(heartbeats rest.NamedCreater) rest.NamedCreater {
-	return offering{heartbeats, h}
-}
+// Offering returns the storage of peerendpoints/lease, with answers that offer a stream where one would be taken.
+func (h *Hub) Offering() Heartbeats { return offering{h.Heartbeats, h} }
 
 type offering struct {
-	rest.NamedCreater
+	Heartbeats
 	hub *Hub
 }
 
 func (o offering) Create(ctx context.Context, name string, object runtime.Object, admit rest.ValidateObjectFunc, options *metav1.CreateOptions) (runtime.Object, error) {
-	answer, err := o.NamedCreater.Create(ctx, name, object, admit, options)
+	answer, err := o.Heartbeats.Create(ctx, name, object, admit, options)
 	if lease, ok := answer.(*peering.PeerLease); ok && err == nil {
 		// A replica's own lease must lapse when it is lost, and not be held for it to move.
 		lease.Status.StreamOffered = o.hub.refusal() == nil && ctx.Value(indirectKey) == nil && !auth.IsServer(ctx)
