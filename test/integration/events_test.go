@@ -73,9 +73,10 @@ func TestEventsTellAPeersLifeOnceAndOutlastARestart(t *testing.T) {
 
 func TestEventsCanBeReadAndNotWritten(t *testing.T) {
 	t.Parallel()
-	s := shared.newNamespace(t)
-	shared.awaitLeader(t)
-	factory := informers.NewSharedInformerFactory(kubernetes.NewForConfigOrDie(shared.config), 0)
+	// Other tests use up the shared server's allowance of Events.
+	s := newServer(t, nil).newNamespace(t)
+	s.server.awaitLeader(t)
+	factory := informers.NewSharedInformerFactory(kubernetes.NewForConfigOrDie(s.server.config), 0)
 	watched := factory.Core().V1().Events().Lister().Events(s.name)
 	factory.StartWithContext(t.Context())
 	a := s.addPeer("a", leased(600))
