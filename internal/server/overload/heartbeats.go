@@ -12,13 +12,14 @@ import (
 )
 
 const (
-	// maxLookupsOfAPeer leaves room for a retry beside a write that is being finished, and for a successor.
+	// maxLookupsOfAPeer bounds a peer's heartbeats in progress that are more than renewals. It leaves
+	// room for a retry beside a write that is being finished, and for a successor.
 	maxLookupsOfAPeer = 4
 	// slowRenewal is far more than a renewal takes with CPU to spare, and far less than any timeout.
 	slowRenewal = 100 * time.Millisecond
 
-	// An agent closes its connection if it has no answer after a third of its lease, or after 1.5 s
-	// for a release. So a plain heartbeat waits for at most half of that.
+	// An agent of the first release closes its connection if it has no answer after a third of its lease,
+	// or after 1.5 s when it releases the lease. So a plain heartbeat waits for at most half of that.
 	patienceDivisor = 6
 	minPatience     = time.Second / 3
 	maxPatience     = 750 * time.Millisecond
@@ -105,8 +106,8 @@ func (h *Heartbeats) AwaitTurn(ctx context.Context, live, onStream bool, ttl tim
 	}, nil
 }
 
-// ChargeRecord holds a peer to its share of new lease records. One that is optional may use only the
-// first half of the share, which keeps the rest for the peer's return.
+// ChargeRecord holds a peer to its share of new lease records. An optional one, which changes only the
+// message, may use only the first half of the share. That keeps the rest for the peer's return.
 func (h *Heartbeats) ChargeRecord(ctx context.Context, optional bool) error {
 	own := h.shares.of(callerOf(ctx))
 	if own != nil && optional && own.left[useRecord].Tokens() < float64(allowances[useRecord].burst)/2 {

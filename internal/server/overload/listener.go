@@ -107,7 +107,8 @@ func (l *listener) Close() error {
 	return l.Listener.Close()
 }
 
-// acceptAll empties the kernel's backlog, which is short, and serves the oldest first.
+// acceptAll moves connections to the waiting room at once, because the kernel's backlog is short and
+// would serve the oldest first.
 func (l *listener) acceptAll() {
 	for {
 		conn, err := l.Listener.Accept()
@@ -229,7 +230,7 @@ func (l *listener) admitInTurn() {
 	}
 }
 
-// hasBacklog also raises the signal, if a connection has waited long.
+// hasBacklog reports whether a connection waits for its handshake, and raises the signal if one has waited long.
 func (l *listener) hasBacklog() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -30,7 +30,7 @@ func (s *Signal) Raised() bool { return s.flag.isSet() }
 // lingeringFlag clears itself after signalLinger.
 type lingeringFlag struct{ lastSet atomic.Pointer[time.Time] }
 
-// set returns how much longer the flag now lasts.
+// set returns the time that this call has added to the flag's life.
 func (f *lingeringFlag) set() time.Duration {
 	now := time.Now()
 	if last := f.lastSet.Swap(&now); last != nil {
