@@ -135,6 +135,28 @@ func TestAPeerWithNoShareLeftCanStillLeave(t *testing.T) {
 	}
 }
 
+func TestAPeerKeepsItsLeaseWhileItsReturnIsRefused(t *testing.T) {
+	t.Parallel()
+	s := shared.newNamespace(t)
+	s.addPeer("a", leased(3))
+	client := s.asPeer("a")
+	beat := v1alpha1.PeerLeaseSpec{State: v1alpha1.LeaseStateNotReady}
+	for i := range floodSize {
+		next := v1alpha1.PeerLeaseSpec{Holder: fmt.Sprint(i), State: beat.State, TakeOver: true}
+		if s.sendOnce(client, "a", next) != nil {
+			break
+		}
+		beat.Holder = next.Holder
+	}
+	beat.State = v1alpha1.LeaseStateReady
+	eventually(t, func() error {
+		if s.peerIs("a", "Ready", "False/LeaseExpired")() == nil {
+			t.Fatal("the lease expired while its holder was sending heartbeats")
+		}
+		return s.sendOnce(client, "a", beat)
+	})
+}
+
 func TestAFleetWithOneIdentityJoinsAllAtOnce(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, nil).newNamespace(t)

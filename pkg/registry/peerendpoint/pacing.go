@@ -51,16 +51,20 @@ func (r *leaseREST) awaitTurn(ctx context.Context, name string, beat peering.Pee
 // replaceWithinShare is replaceRecord for a caller who may write another record.
 func (r *leaseREST) replaceWithinShare(ctx context.Context, peer *peering.PeerEndpoint, beat peering.PeerLeaseSpec) (*peering.PeerEndpoint, error) {
 	if old := peer.Status.Lease; !stepsOut(old, beat) {
-		onlyMessage := isHeld(old) && old.Holder == beat.Holder && old.State == beat.State && old.Message != messageOf(beat)
+		holds := isHeld(old) && old.Holder == beat.Holder
+		onlyMessage := holds && old.State == beat.State && old.Message != messageOf(beat)
 		err := r.pacer.ChargeRecord(ctx, onlyMessage)
-		if err != nil && onlyMessage {
-			// Keep the lease alive with the old message. A later heartbeat brings the new one again.
+		if err != nil && holds && !matchesRecord(old, beat) {
+			// The holder is alive, so keep its lease as it is recorded. A later heartbeat brings the change again.
 			unchanged := beat
-			unchanged.Message = old.Message
-			if renewed, err := r.renew(ctx, peer, unchanged); renewed || err != nil {
-				return peer, err
+			unchanged.State, unchanged.Message = old.State, old.Message
+			renewed, renewErr := r.renew(ctx, peer, unchanged)
+			if onlyMessage && (renewed || renewErr != nil) {
+				return peer, renewErr
 			}
-			err = r.pacer.ChargeRecord(ctx, false)
+			if onlyMessage {
+				err = r.pacer.ChargeRecord(ctx, false)
+			}
 		}
 		if err != nil {
 			return nil, err
