@@ -121,6 +121,8 @@ func StartLoad(t testing.TB, perSecond int, request func(context.Context) (answe
 	requireIsolation(t)
 	ctx, stop := context.WithTimeout(context.Background(), maxLoadDuration)
 	l := &Load{stop: stop, result: LoadResult{Answers: map[string]int{}}}
+	// The first goes at once, since the change under test may be over before the first tick.
+	l.running.Go(func() { l.send(request) })
 	l.running.Go(func() {
 		ticker := time.NewTicker(time.Second / time.Duration(perSecond))
 		defer ticker.Stop()
