@@ -38,8 +38,8 @@ shared=("$meta/apis/meta/v1" "$meta/runtime" "$meta/version" "$meta/api/resource
 go tool openapi-gen --output-file zz_generated.openapi.go --output-model-name-file zz_generated.model_name.go \
   --output-dir pkg/generated/openapi --output-pkg "$generated/openapi" --report-filename "$scratch/violations" \
   "${shared[@]/#/--readonly-pkg=}" "${shared[@]}" "$versioned"
-# Ignore one false positive: the rule names_match reads the initialism in "APIs" as three words.
-if grep "$module" "$scratch/violations" | grep -v 'names_match,.*,APIs$'; then
+# Ignore a false positive: the rule names_match reads plural initialisms, such as "APIs", as several words.
+if grep "$module" "$scratch/violations" | grep -v 'names_match,.*,\(APIs\|CIDRs\)$'; then
   echo "The types break the API conventions above." >&2
   exit 1
 fi

@@ -26,6 +26,8 @@ func AddToScheme(scheme *runtime.Scheme) error {
 	scheme.AddKnownTypes(SchemeGroupVersion,
 		&PeerEndpoint{}, &PeerEndpointList{}, &PeerLease{},
 		&LBBinding{}, &LBBindingList{}, &LBBindingBackends{},
+		&LBProvider{}, &LBProviderList{},
+		&Invitation{}, &InvitationList{}, &Credential{}, &CredentialList{}, &Revocation{}, &RevocationList{},
 	)
 	return nil
 }

@@ -20,6 +20,12 @@ func ForKind(kind schema.GroupVersionKind) interface{} {
 		return &peeringv1alpha1.BackendCountsApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("BindingPort"):
 		return &peeringv1alpha1.BindingPortApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("Credential"):
+		return &peeringv1alpha1.CredentialApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("CredentialSpec"):
+		return &peeringv1alpha1.CredentialSpecApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("CredentialStatus"):
+		return &peeringv1alpha1.CredentialStatusApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("FlappingStatus"):
 		return &peeringv1alpha1.FlappingStatusApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("GRPCAction"):
@@ -34,12 +40,24 @@ func ForKind(kind schema.GroupVersionKind) interface{} {
 		return &peeringv1alpha1.IngressPortApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("InstanceStatus"):
 		return &peeringv1alpha1.InstanceStatusApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("Invitation"):
+		return &peeringv1alpha1.InvitationApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("InvitationSpec"):
+		return &peeringv1alpha1.InvitationSpecApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("InvitationStatus"):
+		return &peeringv1alpha1.InvitationStatusApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("LBBinding"):
 		return &peeringv1alpha1.LBBindingApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("LBBindingSpec"):
 		return &peeringv1alpha1.LBBindingSpecApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("LBBindingStatus"):
 		return &peeringv1alpha1.LBBindingStatusApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("LBProvider"):
+		return &peeringv1alpha1.LBProviderApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("LBProviderSpec"):
+		return &peeringv1alpha1.LBProviderSpecApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("LBProviderStatus"):
+		return &peeringv1alpha1.LBProviderStatusApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("LeasePolicy"):
 		return &peeringv1alpha1.LeasePolicyApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("LeaseRecord"):
@@ -52,12 +70,26 @@ func ForKind(kind schema.GroupVersionKind) interface{} {
 		return &peeringv1alpha1.PeerEndpointSpecApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("PeerEndpointStatus"):
 		return &peeringv1alpha1.PeerEndpointStatusApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("PeerLimits"):
+		return &peeringv1alpha1.PeerLimitsApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("PeerPort"):
 		return &peeringv1alpha1.PeerPortApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("PendingJoin"):
+		return &peeringv1alpha1.PendingJoinApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("Probe"):
 		return &peeringv1alpha1.ProbeApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("ProbeStatus"):
 		return &peeringv1alpha1.ProbeStatusApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("ProviderAllow"):
+		return &peeringv1alpha1.ProviderAllowApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("ProviderHost"):
+		return &peeringv1alpha1.ProviderHostApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("Revocation"):
+		return &peeringv1alpha1.RevocationApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("RevocationSpec"):
+		return &peeringv1alpha1.RevocationSpecApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("RevocationStatus"):
+		return &peeringv1alpha1.RevocationStatusApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("ServiceOrigin"):
 		return &peeringv1alpha1.ServiceOriginApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("SkippedBackend"):

@@ -37,10 +37,18 @@ func (f *genericInformer) Lister() cache.GenericLister {
 func (f *sharedInformerFactory) ForResource(resource schema.GroupVersionResource) (GenericInformer, error) {
 	switch resource {
 	// Group=peering.peer-apiserver.io, Version=v1alpha1
+	case v1alpha1.SchemeGroupVersion.WithResource("credentials"):
+		return &genericInformer{resource: resource.GroupResource(), informer: f.Peering().V1alpha1().Credentials().Informer()}, nil
+	case v1alpha1.SchemeGroupVersion.WithResource("invitations"):
+		return &genericInformer{resource: resource.GroupResource(), informer: f.Peering().V1alpha1().Invitations().Informer()}, nil
 	case v1alpha1.SchemeGroupVersion.WithResource("lbbindings"):
 		return &genericInformer{resource: resource.GroupResource(), informer: f.Peering().V1alpha1().LBBindings().Informer()}, nil
+	case v1alpha1.SchemeGroupVersion.WithResource("lbproviders"):
+		return &genericInformer{resource: resource.GroupResource(), informer: f.Peering().V1alpha1().LBProviders().Informer()}, nil
 	case v1alpha1.SchemeGroupVersion.WithResource("peerendpoints"):
 		return &genericInformer{resource: resource.GroupResource(), informer: f.Peering().V1alpha1().PeerEndpoints().Informer()}, nil
+	case v1alpha1.SchemeGroupVersion.WithResource("revocations"):
+		return &genericInformer{resource: resource.GroupResource(), informer: f.Peering().V1alpha1().Revocations().Informer()}, nil
 
 	}
 

@@ -22,6 +22,10 @@ func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenA
 		v1alpha1.BackendOnHost{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_BackendOnHost(ref),
 		v1alpha1.BackendStatus{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_BackendStatus(ref),
 		v1alpha1.BindingPort{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_BindingPort(ref),
+		v1alpha1.Credential{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_Credential(ref),
+		v1alpha1.CredentialList{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_CredentialList(ref),
+		v1alpha1.CredentialSpec{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_CredentialSpec(ref),
+		v1alpha1.CredentialStatus{}.OpenAPIModelName():    schema_pkg_apis_peering_v1alpha1_CredentialStatus(ref),
 		v1alpha1.FlappingStatus{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_FlappingStatus(ref),
 		v1alpha1.GRPCAction{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_GRPCAction(ref),
 		v1alpha1.HTTPGetAction{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_HTTPGetAction(ref),
@@ -29,11 +33,19 @@ func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenA
 		v1alpha1.Ingress{}.OpenAPIModelName():             schema_pkg_apis_peering_v1alpha1_Ingress(ref),
 		v1alpha1.IngressPort{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_IngressPort(ref),
 		v1alpha1.InstanceStatus{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_InstanceStatus(ref),
+		v1alpha1.Invitation{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_Invitation(ref),
+		v1alpha1.InvitationList{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_InvitationList(ref),
+		v1alpha1.InvitationSpec{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_InvitationSpec(ref),
+		v1alpha1.InvitationStatus{}.OpenAPIModelName():    schema_pkg_apis_peering_v1alpha1_InvitationStatus(ref),
 		v1alpha1.LBBinding{}.OpenAPIModelName():           schema_pkg_apis_peering_v1alpha1_LBBinding(ref),
 		v1alpha1.LBBindingBackends{}.OpenAPIModelName():   schema_pkg_apis_peering_v1alpha1_LBBindingBackends(ref),
 		v1alpha1.LBBindingList{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_LBBindingList(ref),
 		v1alpha1.LBBindingSpec{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_LBBindingSpec(ref),
 		v1alpha1.LBBindingStatus{}.OpenAPIModelName():     schema_pkg_apis_peering_v1alpha1_LBBindingStatus(ref),
+		v1alpha1.LBProvider{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_LBProvider(ref),
+		v1alpha1.LBProviderList{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_LBProviderList(ref),
+		v1alpha1.LBProviderSpec{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_LBProviderSpec(ref),
+		v1alpha1.LBProviderStatus{}.OpenAPIModelName():    schema_pkg_apis_peering_v1alpha1_LBProviderStatus(ref),
 		v1alpha1.LeasePolicy{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_LeasePolicy(ref),
 		v1alpha1.LeaseRecord{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_LeaseRecord(ref),
 		v1alpha1.PeerAPI{}.OpenAPIModelName():             schema_pkg_apis_peering_v1alpha1_PeerAPI(ref),
@@ -44,9 +56,17 @@ func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenA
 		v1alpha1.PeerLease{}.OpenAPIModelName():           schema_pkg_apis_peering_v1alpha1_PeerLease(ref),
 		v1alpha1.PeerLeaseSpec{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_PeerLeaseSpec(ref),
 		v1alpha1.PeerLeaseStatus{}.OpenAPIModelName():     schema_pkg_apis_peering_v1alpha1_PeerLeaseStatus(ref),
+		v1alpha1.PeerLimits{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_PeerLimits(ref),
 		v1alpha1.PeerPort{}.OpenAPIModelName():            schema_pkg_apis_peering_v1alpha1_PeerPort(ref),
+		v1alpha1.PendingJoin{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_PendingJoin(ref),
 		v1alpha1.Probe{}.OpenAPIModelName():               schema_pkg_apis_peering_v1alpha1_Probe(ref),
 		v1alpha1.ProbeStatus{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_ProbeStatus(ref),
+		v1alpha1.ProviderAllow{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_ProviderAllow(ref),
+		v1alpha1.ProviderHost{}.OpenAPIModelName():        schema_pkg_apis_peering_v1alpha1_ProviderHost(ref),
+		v1alpha1.Revocation{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_Revocation(ref),
+		v1alpha1.RevocationList{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_RevocationList(ref),
+		v1alpha1.RevocationSpec{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_RevocationSpec(ref),
+		v1alpha1.RevocationStatus{}.OpenAPIModelName():    schema_pkg_apis_peering_v1alpha1_RevocationStatus(ref),
 		v1alpha1.ServiceOrigin{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_ServiceOrigin(ref),
 		v1alpha1.SkippedBackend{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_SkippedBackend(ref),
 		v1alpha1.TCPSocketAction{}.OpenAPIModelName():     schema_pkg_apis_peering_v1alpha1_TCPSocketAction(ref),
@@ -352,6 +372,194 @@ func schema_pkg_apis_peering_v1alpha1_BindingPort(ref common.ReferenceCallback) 
 	}
 }
 
+func schema_pkg_apis_peering_v1alpha1_Credential(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "Credential records that a machine has joined, under the namespace and name of its PeerEndpoint. It holds no secret. Only the server writes it. While it exists, no other key can join under that name. Deleting it frees the name, and does not shut the machine out: a Revocation does that.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard object metadata.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ObjectMeta{}.OpenAPIModelName()),
+						},
+					},
+					"spec": {
+						SchemaProps: spec.SchemaProps{
+							Description: "spec is the holder's role, key and limits.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.CredentialSpec{}.OpenAPIModelName()),
+						},
+					},
+					"status": {
+						SchemaProps: spec.SchemaProps{
+							Description: "status describes the holder's newest certificate.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.CredentialStatus{}.OpenAPIModelName()),
+						},
+					},
+				},
+				Required: []string{"spec"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.CredentialSpec{}.OpenAPIModelName(), v1alpha1.CredentialStatus{}.OpenAPIModelName(), v1.ObjectMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_CredentialList(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "CredentialList is a list of Credentials.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard list metadata.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ListMeta{}.OpenAPIModelName()),
+						},
+					},
+					"items": {
+						SchemaProps: spec.SchemaProps{
+							Description: "items are the credentials.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.Credential{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+				Required: []string{"items"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.Credential{}.OpenAPIModelName(), v1.ListMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_CredentialSpec(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "CredentialSpec is a joined machine's role, key and limits.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"role": {
+						SchemaProps: spec.SchemaProps{
+							Description: "role is peer or balancer.\n\nPossible enum values:\n - `\"admin\"` may do anything on a standalone server.\n - `\"balancer\"` is a balancer host.\n - `\"peer\"` registers and renews one PeerEndpoint.\n - `\"viewer\"` may read on a standalone server.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+							Enum:        []interface{}{"admin", "balancer", "peer", "viewer"},
+						},
+					},
+					"provider": {
+						SchemaProps: spec.SchemaProps{
+							Description: "provider is the LBProvider that a balancer host serves.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"keyHash": {
+						SchemaProps: spec.SchemaProps{
+							Description: "keyHash is the SHA-256 of the machine's public key, in lower-case hexadecimal.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"limits": {
+						SchemaProps: spec.SchemaProps{
+							Description: "limits are those of the invitation.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.PeerLimits{}.OpenAPIModelName()),
+						},
+					},
+					"invitation": {
+						SchemaProps: spec.SchemaProps{
+							Description: "invitation names the Invitation that the machine used, which may be gone.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"inviteTime": {
+						SchemaProps: spec.SchemaProps{
+							Description: "inviteTime is when that invitation was created.",
+							Ref:         ref(v1.MicroTime{}.OpenAPIModelName()),
+						},
+					},
+					"joinTime": {
+						SchemaProps: spec.SchemaProps{
+							Description: "joinTime is when the machine joined.",
+							Ref:         ref(v1.MicroTime{}.OpenAPIModelName()),
+						},
+					},
+				},
+				Required: []string{"role", "keyHash", "inviteTime", "joinTime"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.PeerLimits{}.OpenAPIModelName(), v1.MicroTime{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_CredentialStatus(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "CredentialStatus describes a joined machine's newest certificate.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"expirationTime": {
+						SchemaProps: spec.SchemaProps{
+							Description: "expirationTime is when the certificate ends. The machine can still renew it for 30 days after that.",
+							Ref:         ref(v1.Time{}.OpenAPIModelName()),
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1.Time{}.OpenAPIModelName()},
+	}
+}
+
 func schema_pkg_apis_peering_v1alpha1_FlappingStatus(ref common.ReferenceCallback) common.OpenAPIDefinition {
 	return common.OpenAPIDefinition{
 		Schema: spec.Schema{
@@ -638,6 +846,255 @@ func schema_pkg_apis_peering_v1alpha1_InstanceStatus(ref common.ReferenceCallbac
 				},
 			},
 		},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_Invitation(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "Invitation lets machines join with a token, as peers of its namespace or as the balancer hosts of an LBProvider. \"kubectl peering invite\" makes one and prints its token. Deleting it stops further joins, and does nothing to the machines that have joined.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard object metadata.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ObjectMeta{}.OpenAPIModelName()),
+						},
+					},
+					"spec": {
+						SchemaProps: spec.SchemaProps{
+							Description: "spec says who may join, and with what limits. It cannot be changed.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.InvitationSpec{}.OpenAPIModelName()),
+						},
+					},
+					"status": {
+						SchemaProps: spec.SchemaProps{
+							Description: "status has the rest of the token, and counts its uses. Only the server writes it.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.InvitationStatus{}.OpenAPIModelName()),
+						},
+					},
+				},
+				Required: []string{"spec"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.InvitationSpec{}.OpenAPIModelName(), v1alpha1.InvitationStatus{}.OpenAPIModelName(), v1.ObjectMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_InvitationList(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "InvitationList is a list of Invitations.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard list metadata.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ListMeta{}.OpenAPIModelName()),
+						},
+					},
+					"items": {
+						SchemaProps: spec.SchemaProps{
+							Description: "items are the invitations.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.Invitation{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+				Required: []string{"items"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.Invitation{}.OpenAPIModelName(), v1.ListMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_InvitationSpec(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "InvitationSpec says who may join, and with what limits.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"role": {
+						SchemaProps: spec.SchemaProps{
+							Description: "role is peer or balancer. An invitation for balancer hosts is in the namespace peer-system.\n\nPossible enum values:\n - `\"admin\"` may do anything on a standalone server.\n - `\"balancer\"` is a balancer host.\n - `\"peer\"` registers and renews one PeerEndpoint.\n - `\"viewer\"` may read on a standalone server.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+							Enum:        []interface{}{"admin", "balancer", "peer", "viewer"},
+						},
+					},
+					"provider": {
+						SchemaProps: spec.SchemaProps{
+							Description: "provider is the LBProvider that balancer hosts will serve. It is required for that role, and forbidden for peers.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"secretHash": {
+						SchemaProps: spec.SchemaProps{
+							Description: "secretHash is the SHA-256 of the token's secret, in lower-case hexadecimal.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"uses": {
+						SchemaProps: spec.SchemaProps{
+							Description: "uses is how many machines may join, from 1 to 100000. Defaults to 1.",
+							Default:     1,
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
+					"ttlSeconds": {
+						SchemaProps: spec.SchemaProps{
+							Description: "ttlSeconds is how long after its creation the invitation can be used, from 1 to 31536000 (a year). Defaults to 3600.",
+							Default:     3600,
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
+					"namePrefix": {
+						SchemaProps: spec.SchemaProps{
+							Description: "namePrefix is what the name of each machine must start with.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"limits": {
+						SchemaProps: spec.SchemaProps{
+							Description: "limits apply to every write by a machine that joins with this invitation.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.PeerLimits{}.OpenAPIModelName()),
+						},
+					},
+				},
+				Required: []string{"role", "secretHash"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.PeerLimits{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_InvitationStatus(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "InvitationStatus has the rest of the token, and counts its uses.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"serverURLs": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "serverURLs are where machines reach the server, as of the invitation's creation.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+					"caHash": {
+						SchemaProps: spec.SchemaProps{
+							Description: "caHash is the SHA-256 of the public key of the server's CA, in lower-case hexadecimal. A machine sends the secret only to a server of that CA.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"inviteTime": {
+						SchemaProps: spec.SchemaProps{
+							Description: "inviteTime is when the invitation was created. A later Revocation bars it from the revoked name.",
+							Ref:         ref(v1.MicroTime{}.OpenAPIModelName()),
+						},
+					},
+					"expirationTime": {
+						SchemaProps: spec.SchemaProps{
+							Description: "expirationTime is when the invitation stops working.",
+							Ref:         ref(v1.Time{}.OpenAPIModelName()),
+						},
+					},
+					"used": {
+						SchemaProps: spec.SchemaProps{
+							Description: "used is how many of spec.uses have been taken.",
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
+					"pending": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "pending lists the machines that have taken a use and may not have their Credential yet, so that they can try again without taking another.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.PendingJoin{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.PendingJoin{}.OpenAPIModelName(), v1.MicroTime{}.OpenAPIModelName(), v1.Time{}.OpenAPIModelName()},
 	}
 }
 
@@ -1066,6 +1523,215 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingStatus(ref common.ReferenceCallba
 		},
 		Dependencies: []string{
 			v1alpha1.BackendCounts{}.OpenAPIModelName(), v1alpha1.Ingress{}.OpenAPIModelName(), v1alpha1.LBBindingSpec{}.OpenAPIModelName(), v1alpha1.SkippedBackend{}.OpenAPIModelName(), v1.Condition{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_LBProvider(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "LBProvider is a group of balancer hosts that bindings can name in spec.provider. Its hosts are those that have joined it, and each runs all its balancers. The providers of the server's own configuration appear as read-only LBProviders, with the label peering.peer-apiserver.io/mirror. An LBProvider cannot be deleted while it has bindings.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard object metadata. The name is a DNS label.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ObjectMeta{}.OpenAPIModelName()),
+						},
+					},
+					"spec": {
+						SchemaProps: spec.SchemaProps{
+							Description: "spec says who may use the provider, and for what.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.LBProviderSpec{}.OpenAPIModelName()),
+						},
+					},
+					"status": {
+						SchemaProps: spec.SchemaProps{
+							Description: "status shows the provider's hosts.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.LBProviderStatus{}.OpenAPIModelName()),
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.LBProviderSpec{}.OpenAPIModelName(), v1alpha1.LBProviderStatus{}.OpenAPIModelName(), v1.ObjectMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_LBProviderList(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "LBProviderList is a list of LBProviders.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard list metadata.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ListMeta{}.OpenAPIModelName()),
+						},
+					},
+					"items": {
+						SchemaProps: spec.SchemaProps{
+							Description: "items are the providers.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.LBProvider{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+				Required: []string{"items"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.LBProvider{}.OpenAPIModelName(), v1.ListMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_LBProviderSpec(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "LBProviderSpec says who may use a provider, and for what.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"default": {
+						SchemaProps: spec.SchemaProps{
+							Description: "default makes this the provider of new bindings that name none, unless the server's configuration names a default. If several have it, the oldest wins.",
+							Type:        []string{"boolean"},
+							Format:      "",
+						},
+					},
+					"loadBalancerClass": {
+						SchemaProps: spec.SchemaProps{
+							Description: "loadBalancerClass makes the provider serve the host cluster's LoadBalancer Services of this class, such as example.com/edge.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"allow": {
+						SchemaProps: spec.SchemaProps{
+							Description: "allow limits what bindings may ask of the provider. A balancer that a narrowed list no longer admits goes on serving, and its binding says so.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.ProviderAllow{}.OpenAPIModelName()),
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.ProviderAllow{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_LBProviderStatus(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "LBProviderStatus shows a provider's hosts.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"observedGeneration": {
+						SchemaProps: spec.SchemaProps{
+							Description: "observedGeneration is the generation of the spec that the status reflects.",
+							Type:        []string{"integer"},
+							Format:      "int64",
+						},
+					},
+					"default": {
+						SchemaProps: spec.SchemaProps{
+							Description: "default is true on the provider that a new binding gets if it names none.",
+							Type:        []string{"boolean"},
+							Format:      "",
+						},
+					},
+					"hosts": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-map-keys": []interface{}{
+									"name",
+								},
+								"x-kubernetes-list-type": "map",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "hosts are the balancer hosts that have joined, in order of name.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.ProviderHost{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+					"conditions": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-map-keys": []interface{}{
+									"type",
+								},
+								"x-kubernetes-list-type":       "map",
+								"x-kubernetes-patch-merge-key": "type",
+								"x-kubernetes-patch-strategy":  "merge",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "conditions has Ready, and Degraded while a host is failing or the allow list no longer admits a balancer. At most 16.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1.Condition{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.ProviderHost{}.OpenAPIModelName(), v1.Condition{}.OpenAPIModelName()},
 	}
 }
 
@@ -1652,6 +2318,61 @@ func schema_pkg_apis_peering_v1alpha1_PeerLeaseStatus(ref common.ReferenceCallba
 	}
 }
 
+func schema_pkg_apis_peering_v1alpha1_PeerLimits(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "PeerLimits says what a joined machine may put in its PeerEndpoint.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"labels": {
+						SchemaProps: spec.SchemaProps{
+							Description: "labels are given to the PeerEndpoint. The machine can set no others.",
+							Type:        []string{"object"},
+							AdditionalProperties: &spec.SchemaOrBool{
+								Allows: true,
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+					"cidrs": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "cidrs are the networks that its addresses must be in. At most 32. With none, it may have any address that the server allows.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+					"maxWeight": {
+						SchemaProps: spec.SchemaProps{
+							Description: "maxWeight is the highest weight that it may give itself, from 1 to 256. Defaults to 1.",
+							Default:     1,
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
+				},
+			},
+		},
+	}
+}
+
 func schema_pkg_apis_peering_v1alpha1_PeerPort(ref common.ReferenceCallback) common.OpenAPIDefinition {
 	return common.OpenAPIDefinition{
 		Schema: spec.Schema{
@@ -1684,6 +2405,36 @@ func schema_pkg_apis_peering_v1alpha1_PeerPort(ref common.ReferenceCallback) com
 					},
 				},
 				Required: []string{"port"},
+			},
+		},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_PendingJoin(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "PendingJoin is a machine that has taken a use of an invitation.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"name": {
+						SchemaProps: spec.SchemaProps{
+							Description: "name is the name that the machine asked for.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"keyHash": {
+						SchemaProps: spec.SchemaProps{
+							Description: "keyHash is the SHA-256 of its public key, in lower-case hexadecimal.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+				},
+				Required: []string{"name", "keyHash"},
 			},
 		},
 	}
@@ -1793,6 +2544,325 @@ func schema_pkg_apis_peering_v1alpha1_ProbeStatus(ref common.ReferenceCallback) 
 		},
 		Dependencies: []string{
 			v1.MicroTime{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_ProviderAllow(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "ProviderAllow limits what bindings may ask of a provider. A list that is left out allows everything, and an empty one nothing.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"namespaces": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "namespaces are those whose bindings may use the provider.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+					"namespaceSelector": {
+						SchemaProps: spec.SchemaProps{
+							Description: "namespaceSelector must also match the binding's namespace. On a standalone server, a namespace has only the label kubernetes.io/metadata.name.",
+							Ref:         ref(v1.LabelSelector{}.OpenAPIModelName()),
+						},
+					},
+					"ports": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "ports are the numbers and ranges, such as 1024-9999, that a binding may listen on.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(intstr.IntOrString{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+					"addresses": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "addresses are the CIDRs that a binding's spec.addresses must be in.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+					"parameters": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "parameters are the keys that a binding's spec.parameters may have. A * stands for any text.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+					"nodeSelector": {
+						SchemaProps: spec.SchemaProps{
+							Description: "nodeSelector set to false forbids a binding's spec.nodeSelector.",
+							Type:        []string{"boolean"},
+							Format:      "",
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1.LabelSelector{}.OpenAPIModelName(), intstr.IntOrString{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_ProviderHost(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "ProviderHost is one balancer host of a provider.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"name": {
+						SchemaProps: spec.SchemaProps{
+							Description: "name is that of the host's PeerEndpoint, in the namespace peer-system.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"address": {
+						SchemaProps: spec.SchemaProps{
+							Description: "address is the IP at which the server reaches the host.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"ready": {
+						SchemaProps: spec.SchemaProps{
+							Description: "ready is true while the host holds its lease, answers the server and is not drained.",
+							Type:        []string{"boolean"},
+							Format:      "",
+						},
+					},
+					"reason": {
+						SchemaProps: spec.SchemaProps{
+							Description: "reason says in one word why the host is not ready.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"message": {
+						SchemaProps: spec.SchemaProps{
+							Description: "message says more, in at most 1024 bytes.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+				},
+				Required: []string{"name"},
+			},
+		},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_Revocation(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "Revocation refuses every certificate that has been issued so far to one role, namespace and name, and bars earlier invitations from that name. It acts on every replica and on open connections, and takes a peer out of its balancers. It stays in force until it is deleted. \"kubectl peering revoke\" makes one.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard object metadata.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ObjectMeta{}.OpenAPIModelName()),
+						},
+					},
+					"spec": {
+						SchemaProps: spec.SchemaProps{
+							Description: "spec says whose certificates are refused. It cannot be changed.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.RevocationSpec{}.OpenAPIModelName()),
+						},
+					},
+					"status": {
+						SchemaProps: spec.SchemaProps{
+							Description: "status says from when it applies. Only the server writes it.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.RevocationStatus{}.OpenAPIModelName()),
+						},
+					},
+				},
+				Required: []string{"spec"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.RevocationSpec{}.OpenAPIModelName(), v1alpha1.RevocationStatus{}.OpenAPIModelName(), v1.ObjectMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_RevocationList(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "RevocationList is a list of Revocations.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard list metadata.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ListMeta{}.OpenAPIModelName()),
+						},
+					},
+					"items": {
+						SchemaProps: spec.SchemaProps{
+							Description: "items are the revocations.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.Revocation{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+				Required: []string{"items"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.Revocation{}.OpenAPIModelName(), v1.ListMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_RevocationSpec(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "RevocationSpec names the holder of some certificates.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"role": {
+						SchemaProps: spec.SchemaProps{
+							Description: "role is that of the certificates.\n\nPossible enum values:\n - `\"admin\"` may do anything on a standalone server.\n - `\"balancer\"` is a balancer host.\n - `\"peer\"` registers and renews one PeerEndpoint.\n - `\"viewer\"` may read on a standalone server.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+							Enum:        []interface{}{"admin", "balancer", "peer", "viewer"},
+						},
+					},
+					"namespace": {
+						SchemaProps: spec.SchemaProps{
+							Description: "namespace is the peer's. It is required for that role, and forbidden for the others.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"name": {
+						SchemaProps: spec.SchemaProps{
+							Description: "name is the name under which the holder joined, or was issued its certificate.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+				},
+				Required: []string{"role", "name"},
+			},
+		},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_RevocationStatus(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "RevocationStatus says from when a revocation applies, and whether it has been carried out.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"revocationTime": {
+						SchemaProps: spec.SchemaProps{
+							Description: "revocationTime is when the revocation was created. Certificates and invitations from after it are not affected.",
+							Ref:         ref(v1.MicroTime{}.OpenAPIModelName()),
+						},
+					},
+					"removalTime": {
+						SchemaProps: spec.SchemaProps{
+							Description: "removalTime is when the holder's PeerEndpoint and Credential were found to be gone. It is unset until then. The certificates are refused either way.",
+							Ref:         ref(v1.Time{}.OpenAPIModelName()),
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1.MicroTime{}.OpenAPIModelName(), v1.Time{}.OpenAPIModelName()},
 	}
 }
 

@@ -22,6 +22,14 @@ func Funcs(serializer.CodecFactory) []any {
 			c.FillNoCustom(policy)
 			policy.DurationSeconds = cmp.Or(policy.DurationSeconds, 1)
 		},
+		func(spec *peering.InvitationSpec, c randfill.Continue) {
+			c.FillNoCustom(spec)
+			spec.Uses, spec.TTLSeconds = cmp.Or(spec.Uses, 1), cmp.Or(spec.TTLSeconds, 1)
+		},
+		func(limits *peering.PeerLimits, c randfill.Continue) {
+			c.FillNoCustom(limits)
+			limits.MaxWeight = cmp.Or(limits.MaxWeight, 1)
+		},
 		func(state *peering.LeaseState, c randfill.Continue) { *state = peering.LeaseState("s" + c.String(0)) },
 		func(policy *peering.LivenessLossPolicy, c randfill.Continue) {
 			*policy = peering.LivenessLossPolicy("l" + c.String(0))

@@ -29,6 +29,8 @@ func addKnownTypes(scheme *runtime.Scheme) error {
 	scheme.AddKnownTypes(SchemeGroupVersion,
 		&PeerEndpoint{}, &PeerEndpointList{}, &PeerLease{},
 		&LBBinding{}, &LBBindingList{}, &LBBindingBackends{},
+		&LBProvider{}, &LBProviderList{},
+		&Invitation{}, &InvitationList{}, &Credential{}, &CredentialList{}, &Revocation{}, &RevocationList{},
 	)
 	metav1.AddToGroupVersion(scheme, SchemeGroupVersion)
 	return RegisterDefaults(scheme)

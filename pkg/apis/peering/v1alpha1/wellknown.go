@@ -12,7 +12,16 @@ const (
 	RoleKubeAPIServer = "kube-apiserver"
 	// RoleEtcd is a discovered etcd member.
 	RoleEtcd = "etcd"
+	// RoleBalancer is a balancer host that has joined. Its own certificate writes it and holds its lease.
+	RoleBalancer = "balancer"
 )
+
+// LabelProvider names, on a balancer host's PeerEndpoint, the LBProvider that it serves.
+const LabelProvider = GroupName + "/provider"
+
+// LabelMirror marks a read-only LBProvider that shows a provider of the server's own
+// configuration. Its value is the kind of that provider, such as proxy or remote.
+const LabelMirror = GroupName + "/mirror"
 
 // FinalizerLoadBalancer keeps an LBBinding until its balancer has been dealt with.
 const FinalizerLoadBalancer = GroupName + "/load-balancer"

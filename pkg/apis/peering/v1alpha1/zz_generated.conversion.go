@@ -61,6 +61,46 @@ func RegisterConversions(s *runtime.Scheme) error {
 	}); err != nil {
 		return err
 	}
+	if err := s.AddGeneratedConversionFunc((*Credential)(nil), (*peering.Credential)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_Credential_To_peering_Credential(a.(*Credential), b.(*peering.Credential), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.Credential)(nil), (*Credential)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_Credential_To_v1alpha1_Credential(a.(*peering.Credential), b.(*Credential), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*CredentialList)(nil), (*peering.CredentialList)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_CredentialList_To_peering_CredentialList(a.(*CredentialList), b.(*peering.CredentialList), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.CredentialList)(nil), (*CredentialList)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_CredentialList_To_v1alpha1_CredentialList(a.(*peering.CredentialList), b.(*CredentialList), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*CredentialSpec)(nil), (*peering.CredentialSpec)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_CredentialSpec_To_peering_CredentialSpec(a.(*CredentialSpec), b.(*peering.CredentialSpec), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.CredentialSpec)(nil), (*CredentialSpec)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_CredentialSpec_To_v1alpha1_CredentialSpec(a.(*peering.CredentialSpec), b.(*CredentialSpec), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*CredentialStatus)(nil), (*peering.CredentialStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_CredentialStatus_To_peering_CredentialStatus(a.(*CredentialStatus), b.(*peering.CredentialStatus), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.CredentialStatus)(nil), (*CredentialStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_CredentialStatus_To_v1alpha1_CredentialStatus(a.(*peering.CredentialStatus), b.(*CredentialStatus), scope)
+	}); err != nil {
+		return err
+	}
 	if err := s.AddGeneratedConversionFunc((*FlappingStatus)(nil), (*peering.FlappingStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
 		return Convert_v1alpha1_FlappingStatus_To_peering_FlappingStatus(a.(*FlappingStatus), b.(*peering.FlappingStatus), scope)
 	}); err != nil {
@@ -131,6 +171,46 @@ func RegisterConversions(s *runtime.Scheme) error {
 	}); err != nil {
 		return err
 	}
+	if err := s.AddGeneratedConversionFunc((*Invitation)(nil), (*peering.Invitation)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_Invitation_To_peering_Invitation(a.(*Invitation), b.(*peering.Invitation), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.Invitation)(nil), (*Invitation)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_Invitation_To_v1alpha1_Invitation(a.(*peering.Invitation), b.(*Invitation), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*InvitationList)(nil), (*peering.InvitationList)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_InvitationList_To_peering_InvitationList(a.(*InvitationList), b.(*peering.InvitationList), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.InvitationList)(nil), (*InvitationList)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_InvitationList_To_v1alpha1_InvitationList(a.(*peering.InvitationList), b.(*InvitationList), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*InvitationSpec)(nil), (*peering.InvitationSpec)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_InvitationSpec_To_peering_InvitationSpec(a.(*InvitationSpec), b.(*peering.InvitationSpec), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.InvitationSpec)(nil), (*InvitationSpec)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_InvitationSpec_To_v1alpha1_InvitationSpec(a.(*peering.InvitationSpec), b.(*InvitationSpec), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*InvitationStatus)(nil), (*peering.InvitationStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_InvitationStatus_To_peering_InvitationStatus(a.(*InvitationStatus), b.(*peering.InvitationStatus), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.InvitationStatus)(nil), (*InvitationStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_InvitationStatus_To_v1alpha1_InvitationStatus(a.(*peering.InvitationStatus), b.(*InvitationStatus), scope)
+	}); err != nil {
+		return err
+	}
 	if err := s.AddGeneratedConversionFunc((*LBBinding)(nil), (*peering.LBBinding)(nil), func(a, b interface{}, scope conversion.Scope) error {
 		return Convert_v1alpha1_LBBinding_To_peering_LBBinding(a.(*LBBinding), b.(*peering.LBBinding), scope)
 	}); err != nil {
@@ -178,6 +258,46 @@ func RegisterConversions(s *runtime.Scheme) error {
 	}
 	if err := s.AddGeneratedConversionFunc((*peering.LBBindingStatus)(nil), (*LBBindingStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
 		return Convert_peering_LBBindingStatus_To_v1alpha1_LBBindingStatus(a.(*peering.LBBindingStatus), b.(*LBBindingStatus), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*LBProvider)(nil), (*peering.LBProvider)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_LBProvider_To_peering_LBProvider(a.(*LBProvider), b.(*peering.LBProvider), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.LBProvider)(nil), (*LBProvider)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_LBProvider_To_v1alpha1_LBProvider(a.(*peering.LBProvider), b.(*LBProvider), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*LBProviderList)(nil), (*peering.LBProviderList)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_LBProviderList_To_peering_LBProviderList(a.(*LBProviderList), b.(*peering.LBProviderList), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.LBProviderList)(nil), (*LBProviderList)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_LBProviderList_To_v1alpha1_LBProviderList(a.(*peering.LBProviderList), b.(*LBProviderList), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*LBProviderSpec)(nil), (*peering.LBProviderSpec)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_LBProviderSpec_To_peering_LBProviderSpec(a.(*LBProviderSpec), b.(*peering.LBProviderSpec), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.LBProviderSpec)(nil), (*LBProviderSpec)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_LBProviderSpec_To_v1alpha1_LBProviderSpec(a.(*peering.LBProviderSpec), b.(*LBProviderSpec), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*LBProviderStatus)(nil), (*peering.LBProviderStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_LBProviderStatus_To_peering_LBProviderStatus(a.(*LBProviderStatus), b.(*peering.LBProviderStatus), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.LBProviderStatus)(nil), (*LBProviderStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_LBProviderStatus_To_v1alpha1_LBProviderStatus(a.(*peering.LBProviderStatus), b.(*LBProviderStatus), scope)
 	}); err != nil {
 		return err
 	}
@@ -281,6 +401,16 @@ func RegisterConversions(s *runtime.Scheme) error {
 	}); err != nil {
 		return err
 	}
+	if err := s.AddGeneratedConversionFunc((*PeerLimits)(nil), (*peering.PeerLimits)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_PeerLimits_To_peering_PeerLimits(a.(*PeerLimits), b.(*peering.PeerLimits), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.PeerLimits)(nil), (*PeerLimits)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_PeerLimits_To_v1alpha1_PeerLimits(a.(*peering.PeerLimits), b.(*PeerLimits), scope)
+	}); err != nil {
+		return err
+	}
 	if err := s.AddGeneratedConversionFunc((*PeerPort)(nil), (*peering.PeerPort)(nil), func(a, b interface{}, scope conversion.Scope) error {
 		return Convert_v1alpha1_PeerPort_To_peering_PeerPort(a.(*PeerPort), b.(*peering.PeerPort), scope)
 	}); err != nil {
@@ -288,6 +418,16 @@ func RegisterConversions(s *runtime.Scheme) error {
 	}
 	if err := s.AddGeneratedConversionFunc((*peering.PeerPort)(nil), (*PeerPort)(nil), func(a, b interface{}, scope conversion.Scope) error {
 		return Convert_peering_PeerPort_To_v1alpha1_PeerPort(a.(*peering.PeerPort), b.(*PeerPort), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*PendingJoin)(nil), (*peering.PendingJoin)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_PendingJoin_To_peering_PendingJoin(a.(*PendingJoin), b.(*peering.PendingJoin), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.PendingJoin)(nil), (*PendingJoin)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_PendingJoin_To_v1alpha1_PendingJoin(a.(*peering.PendingJoin), b.(*PendingJoin), scope)
 	}); err != nil {
 		return err
 	}
@@ -308,6 +448,66 @@ func RegisterConversions(s *runtime.Scheme) error {
 	}
 	if err := s.AddGeneratedConversionFunc((*peering.ProbeStatus)(nil), (*ProbeStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
 		return Convert_peering_ProbeStatus_To_v1alpha1_ProbeStatus(a.(*peering.ProbeStatus), b.(*ProbeStatus), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*ProviderAllow)(nil), (*peering.ProviderAllow)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_ProviderAllow_To_peering_ProviderAllow(a.(*ProviderAllow), b.(*peering.ProviderAllow), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.ProviderAllow)(nil), (*ProviderAllow)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_ProviderAllow_To_v1alpha1_ProviderAllow(a.(*peering.ProviderAllow), b.(*ProviderAllow), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*ProviderHost)(nil), (*peering.ProviderHost)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_ProviderHost_To_peering_ProviderHost(a.(*ProviderHost), b.(*peering.ProviderHost), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.ProviderHost)(nil), (*ProviderHost)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_ProviderHost_To_v1alpha1_ProviderHost(a.(*peering.ProviderHost), b.(*ProviderHost), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*Revocation)(nil), (*peering.Revocation)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_Revocation_To_peering_Revocation(a.(*Revocation), b.(*peering.Revocation), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.Revocation)(nil), (*Revocation)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_Revocation_To_v1alpha1_Revocation(a.(*peering.Revocation), b.(*Revocation), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*RevocationList)(nil), (*peering.RevocationList)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_RevocationList_To_peering_RevocationList(a.(*RevocationList), b.(*peering.RevocationList), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.RevocationList)(nil), (*RevocationList)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_RevocationList_To_v1alpha1_RevocationList(a.(*peering.RevocationList), b.(*RevocationList), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*RevocationSpec)(nil), (*peering.RevocationSpec)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_RevocationSpec_To_peering_RevocationSpec(a.(*RevocationSpec), b.(*peering.RevocationSpec), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.RevocationSpec)(nil), (*RevocationSpec)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_RevocationSpec_To_v1alpha1_RevocationSpec(a.(*peering.RevocationSpec), b.(*RevocationSpec), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*RevocationStatus)(nil), (*peering.RevocationStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_v1alpha1_RevocationStatus_To_peering_RevocationStatus(a.(*RevocationStatus), b.(*peering.RevocationStatus), scope)
+	}); err != nil {
+		return err
+	}
+	if err := s.AddGeneratedConversionFunc((*peering.RevocationStatus)(nil), (*RevocationStatus)(nil), func(a, b interface{}, scope conversion.Scope) error {
+		return Convert_peering_RevocationStatus_To_v1alpha1_RevocationStatus(a.(*peering.RevocationStatus), b.(*RevocationStatus), scope)
 	}); err != nil {
 		return err
 	}
@@ -422,6 +622,100 @@ func autoConvert_peering_BindingPort_To_v1alpha1_BindingPort(in *peering.Binding
 // Convert_peering_BindingPort_To_v1alpha1_BindingPort is an autogenerated conversion function.
 func Convert_peering_BindingPort_To_v1alpha1_BindingPort(in *peering.BindingPort, out *BindingPort, s conversion.Scope) error {
 	return autoConvert_peering_BindingPort_To_v1alpha1_BindingPort(in, out, s)
+}
+
+func autoConvert_v1alpha1_Credential_To_peering_Credential(in *Credential, out *peering.Credential, s conversion.Scope) error {
+	out.ObjectMeta = in.ObjectMeta
+	if err := Convert_v1alpha1_CredentialSpec_To_peering_CredentialSpec(&in.Spec, &out.Spec, s); err != nil {
+		return err
+	}
+	if err := Convert_v1alpha1_CredentialStatus_To_peering_CredentialStatus(&in.Status, &out.Status, s); err != nil {
+		return err
+	}
+	return nil
+}
+
+// Convert_v1alpha1_Credential_To_peering_Credential is an autogenerated conversion function.
+func Convert_v1alpha1_Credential_To_peering_Credential(in *Credential, out *peering.Credential, s conversion.Scope) error {
+	return autoConvert_v1alpha1_Credential_To_peering_Credential(in, out, s)
+}
+
+func autoConvert_peering_Credential_To_v1alpha1_Credential(in *peering.Credential, out *Credential, s conversion.Scope) error {
+	out.ObjectMeta = in.ObjectMeta
+	if err := Convert_peering_CredentialSpec_To_v1alpha1_CredentialSpec(&in.Spec, &out.Spec, s); err != nil {
+		return err
+	}
+	if err := Convert_peering_CredentialStatus_To_v1alpha1_CredentialStatus(&in.Status, &out.Status, s); err != nil {
+		return err
+	}
+	return nil
+}
+
+// Convert_peering_Credential_To_v1alpha1_Credential is an autogenerated conversion function.
+func Convert_peering_Credential_To_v1alpha1_Credential(in *peering.Credential, out *Credential, s conversion.Scope) error {
+	return autoConvert_peering_Credential_To_v1alpha1_Credential(in, out, s)
+}
+
+func autoConvert_v1alpha1_CredentialList_To_peering_CredentialList(in *CredentialList, out *peering.CredentialList, s conversion.Scope) error {
+	out.ListMeta = in.ListMeta
+	out.Items = *(*[]peering.Credential)(unsafe.Pointer(&in.Items))
+	return nil
+}
+
+// Convert_v1alpha1_CredentialList_To_peering_CredentialList is an autogenerated conversion function.
+func Convert_v1alpha1_CredentialList_To_peering_CredentialList(in *CredentialList, out *peering.CredentialList, s conversion.Scope) error {
+	return autoConvert_v1alpha1_CredentialList_To_peering_CredentialList(in, out, s)
+}
+
+func autoConvert_peering_CredentialList_To_v1alpha1_CredentialList(in *peering.CredentialList, out *CredentialList, s conversion.Scope) error {
+	out.ListMeta = in.ListMeta
+	out.Items = *(*[]Credential)(unsafe.Pointer(&in.Items))
+	return nil
+}
+
+// Convert_peering_CredentialList_To_v1alpha1_CredentialList is an autogenerated conversion function.
+func Convert_peering_CredentialList_To_v1alpha1_CredentialList(in *peering.CredentialList, out *CredentialList, s conversion.Scope) error {
+	return autoConvert_peering_CredentialList_To_v1alpha1_CredentialList(in, out, s)
+}
+
+func autoConvert_v1alpha1_CredentialSpec_To_peering_CredentialSpec(in *CredentialSpec, out *peering.CredentialSpec, s conversion.Scope) error {
+	*out = *(*peering.CredentialSpec)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_CredentialSpec_To_peering_CredentialSpec is an autogenerated conversion function.
+func Convert_v1alpha1_CredentialSpec_To_peering_CredentialSpec(in *CredentialSpec, out *peering.CredentialSpec, s conversion.Scope) error {
+	return autoConvert_v1alpha1_CredentialSpec_To_peering_CredentialSpec(in, out, s)
+}
+
+func autoConvert_peering_CredentialSpec_To_v1alpha1_CredentialSpec(in *peering.CredentialSpec, out *CredentialSpec, s conversion.Scope) error {
+	*out = *(*CredentialSpec)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_CredentialSpec_To_v1alpha1_CredentialSpec is an autogenerated conversion function.
+func Convert_peering_CredentialSpec_To_v1alpha1_CredentialSpec(in *peering.CredentialSpec, out *CredentialSpec, s conversion.Scope) error {
+	return autoConvert_peering_CredentialSpec_To_v1alpha1_CredentialSpec(in, out, s)
+}
+
+func autoConvert_v1alpha1_CredentialStatus_To_peering_CredentialStatus(in *CredentialStatus, out *peering.CredentialStatus, s conversion.Scope) error {
+	*out = *(*peering.CredentialStatus)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_CredentialStatus_To_peering_CredentialStatus is an autogenerated conversion function.
+func Convert_v1alpha1_CredentialStatus_To_peering_CredentialStatus(in *CredentialStatus, out *peering.CredentialStatus, s conversion.Scope) error {
+	return autoConvert_v1alpha1_CredentialStatus_To_peering_CredentialStatus(in, out, s)
+}
+
+func autoConvert_peering_CredentialStatus_To_v1alpha1_CredentialStatus(in *peering.CredentialStatus, out *CredentialStatus, s conversion.Scope) error {
+	*out = *(*CredentialStatus)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_CredentialStatus_To_v1alpha1_CredentialStatus is an autogenerated conversion function.
+func Convert_peering_CredentialStatus_To_v1alpha1_CredentialStatus(in *peering.CredentialStatus, out *CredentialStatus, s conversion.Scope) error {
+	return autoConvert_peering_CredentialStatus_To_v1alpha1_CredentialStatus(in, out, s)
 }
 
 func autoConvert_v1alpha1_FlappingStatus_To_peering_FlappingStatus(in *FlappingStatus, out *peering.FlappingStatus, s conversion.Scope) error {
@@ -574,6 +868,100 @@ func Convert_peering_InstanceStatus_To_v1alpha1_InstanceStatus(in *peering.Insta
 	return autoConvert_peering_InstanceStatus_To_v1alpha1_InstanceStatus(in, out, s)
 }
 
+func autoConvert_v1alpha1_Invitation_To_peering_Invitation(in *Invitation, out *peering.Invitation, s conversion.Scope) error {
+	out.ObjectMeta = in.ObjectMeta
+	if err := Convert_v1alpha1_InvitationSpec_To_peering_InvitationSpec(&in.Spec, &out.Spec, s); err != nil {
+		return err
+	}
+	if err := Convert_v1alpha1_InvitationStatus_To_peering_InvitationStatus(&in.Status, &out.Status, s); err != nil {
+		return err
+	}
+	return nil
+}
+
+// Convert_v1alpha1_Invitation_To_peering_Invitation is an autogenerated conversion function.
+func Convert_v1alpha1_Invitation_To_peering_Invitation(in *Invitation, out *peering.Invitation, s conversion.Scope) error {
+	return autoConvert_v1alpha1_Invitation_To_peering_Invitation(in, out, s)
+}
+
+func autoConvert_peering_Invitation_To_v1alpha1_Invitation(in *peering.Invitation, out *Invitation, s conversion.Scope) error {
+	out.ObjectMeta = in.ObjectMeta
+	if err := Convert_peering_InvitationSpec_To_v1alpha1_InvitationSpec(&in.Spec, &out.Spec, s); err != nil {
+		return err
+	}
+	if err := Convert_peering_InvitationStatus_To_v1alpha1_InvitationStatus(&in.Status, &out.Status, s); err != nil {
+		return err
+	}
+	return nil
+}
+
+// Convert_peering_Invitation_To_v1alpha1_Invitation is an autogenerated conversion function.
+func Convert_peering_Invitation_To_v1alpha1_Invitation(in *peering.Invitation, out *Invitation, s conversion.Scope) error {
+	return autoConvert_peering_Invitation_To_v1alpha1_Invitation(in, out, s)
+}
+
+func autoConvert_v1alpha1_InvitationList_To_peering_InvitationList(in *InvitationList, out *peering.InvitationList, s conversion.Scope) error {
+	out.ListMeta = in.ListMeta
+	out.Items = *(*[]peering.Invitation)(unsafe.Pointer(&in.Items))
+	return nil
+}
+
+// Convert_v1alpha1_InvitationList_To_peering_InvitationList is an autogenerated conversion function.
+func Convert_v1alpha1_InvitationList_To_peering_InvitationList(in *InvitationList, out *peering.InvitationList, s conversion.Scope) error {
+	return autoConvert_v1alpha1_InvitationList_To_peering_InvitationList(in, out, s)
+}
+
+func autoConvert_peering_InvitationList_To_v1alpha1_InvitationList(in *peering.InvitationList, out *InvitationList, s conversion.Scope) error {
+	out.ListMeta = in.ListMeta
+	out.Items = *(*[]Invitation)(unsafe.Pointer(&in.Items))
+	return nil
+}
+
+// Convert_peering_InvitationList_To_v1alpha1_InvitationList is an autogenerated conversion function.
+func Convert_peering_InvitationList_To_v1alpha1_InvitationList(in *peering.InvitationList, out *InvitationList, s conversion.Scope) error {
+	return autoConvert_peering_InvitationList_To_v1alpha1_InvitationList(in, out, s)
+}
+
+func autoConvert_v1alpha1_InvitationSpec_To_peering_InvitationSpec(in *InvitationSpec, out *peering.InvitationSpec, s conversion.Scope) error {
+	*out = *(*peering.InvitationSpec)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_InvitationSpec_To_peering_InvitationSpec is an autogenerated conversion function.
+func Convert_v1alpha1_InvitationSpec_To_peering_InvitationSpec(in *InvitationSpec, out *peering.InvitationSpec, s conversion.Scope) error {
+	return autoConvert_v1alpha1_InvitationSpec_To_peering_InvitationSpec(in, out, s)
+}
+
+func autoConvert_peering_InvitationSpec_To_v1alpha1_InvitationSpec(in *peering.InvitationSpec, out *InvitationSpec, s conversion.Scope) error {
+	*out = *(*InvitationSpec)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_InvitationSpec_To_v1alpha1_InvitationSpec is an autogenerated conversion function.
+func Convert_peering_InvitationSpec_To_v1alpha1_InvitationSpec(in *peering.InvitationSpec, out *InvitationSpec, s conversion.Scope) error {
+	return autoConvert_peering_InvitationSpec_To_v1alpha1_InvitationSpec(in, out, s)
+}
+
+func autoConvert_v1alpha1_InvitationStatus_To_peering_InvitationStatus(in *InvitationStatus, out *peering.InvitationStatus, s conversion.Scope) error {
+	*out = *(*peering.InvitationStatus)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_InvitationStatus_To_peering_InvitationStatus is an autogenerated conversion function.
+func Convert_v1alpha1_InvitationStatus_To_peering_InvitationStatus(in *InvitationStatus, out *peering.InvitationStatus, s conversion.Scope) error {
+	return autoConvert_v1alpha1_InvitationStatus_To_peering_InvitationStatus(in, out, s)
+}
+
+func autoConvert_peering_InvitationStatus_To_v1alpha1_InvitationStatus(in *peering.InvitationStatus, out *InvitationStatus, s conversion.Scope) error {
+	*out = *(*InvitationStatus)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_InvitationStatus_To_v1alpha1_InvitationStatus is an autogenerated conversion function.
+func Convert_peering_InvitationStatus_To_v1alpha1_InvitationStatus(in *peering.InvitationStatus, out *InvitationStatus, s conversion.Scope) error {
+	return autoConvert_peering_InvitationStatus_To_v1alpha1_InvitationStatus(in, out, s)
+}
+
 func autoConvert_v1alpha1_LBBinding_To_peering_LBBinding(in *LBBinding, out *peering.LBBinding, s conversion.Scope) error {
 	out.ObjectMeta = in.ObjectMeta
 	if err := Convert_v1alpha1_LBBindingSpec_To_peering_LBBindingSpec(&in.Spec, &out.Spec, s); err != nil {
@@ -688,6 +1076,100 @@ func autoConvert_peering_LBBindingStatus_To_v1alpha1_LBBindingStatus(in *peering
 // Convert_peering_LBBindingStatus_To_v1alpha1_LBBindingStatus is an autogenerated conversion function.
 func Convert_peering_LBBindingStatus_To_v1alpha1_LBBindingStatus(in *peering.LBBindingStatus, out *LBBindingStatus, s conversion.Scope) error {
 	return autoConvert_peering_LBBindingStatus_To_v1alpha1_LBBindingStatus(in, out, s)
+}
+
+func autoConvert_v1alpha1_LBProvider_To_peering_LBProvider(in *LBProvider, out *peering.LBProvider, s conversion.Scope) error {
+	out.ObjectMeta = in.ObjectMeta
+	if err := Convert_v1alpha1_LBProviderSpec_To_peering_LBProviderSpec(&in.Spec, &out.Spec, s); err != nil {
+		return err
+	}
+	if err := Convert_v1alpha1_LBProviderStatus_To_peering_LBProviderStatus(&in.Status, &out.Status, s); err != nil {
+		return err
+	}
+	return nil
+}
+
+// Convert_v1alpha1_LBProvider_To_peering_LBProvider is an autogenerated conversion function.
+func Convert_v1alpha1_LBProvider_To_peering_LBProvider(in *LBProvider, out *peering.LBProvider, s conversion.Scope) error {
+	return autoConvert_v1alpha1_LBProvider_To_peering_LBProvider(in, out, s)
+}
+
+func autoConvert_peering_LBProvider_To_v1alpha1_LBProvider(in *peering.LBProvider, out *LBProvider, s conversion.Scope) error {
+	out.ObjectMeta = in.ObjectMeta
+	if err := Convert_peering_LBProviderSpec_To_v1alpha1_LBProviderSpec(&in.Spec, &out.Spec, s); err != nil {
+		return err
+	}
+	if err := Convert_peering_LBProviderStatus_To_v1alpha1_LBProviderStatus(&in.Status, &out.Status, s); err != nil {
+		return err
+	}
+	return nil
+}
+
+// Convert_peering_LBProvider_To_v1alpha1_LBProvider is an autogenerated conversion function.
+func Convert_peering_LBProvider_To_v1alpha1_LBProvider(in *peering.LBProvider, out *LBProvider, s conversion.Scope) error {
+	return autoConvert_peering_LBProvider_To_v1alpha1_LBProvider(in, out, s)
+}
+
+func autoConvert_v1alpha1_LBProviderList_To_peering_LBProviderList(in *LBProviderList, out *peering.LBProviderList, s conversion.Scope) error {
+	out.ListMeta = in.ListMeta
+	out.Items = *(*[]peering.LBProvider)(unsafe.Pointer(&in.Items))
+	return nil
+}
+
+// Convert_v1alpha1_LBProviderList_To_peering_LBProviderList is an autogenerated conversion function.
+func Convert_v1alpha1_LBProviderList_To_peering_LBProviderList(in *LBProviderList, out *peering.LBProviderList, s conversion.Scope) error {
+	return autoConvert_v1alpha1_LBProviderList_To_peering_LBProviderList(in, out, s)
+}
+
+func autoConvert_peering_LBProviderList_To_v1alpha1_LBProviderList(in *peering.LBProviderList, out *LBProviderList, s conversion.Scope) error {
+	out.ListMeta = in.ListMeta
+	out.Items = *(*[]LBProvider)(unsafe.Pointer(&in.Items))
+	return nil
+}
+
+// Convert_peering_LBProviderList_To_v1alpha1_LBProviderList is an autogenerated conversion function.
+func Convert_peering_LBProviderList_To_v1alpha1_LBProviderList(in *peering.LBProviderList, out *LBProviderList, s conversion.Scope) error {
+	return autoConvert_peering_LBProviderList_To_v1alpha1_LBProviderList(in, out, s)
+}
+
+func autoConvert_v1alpha1_LBProviderSpec_To_peering_LBProviderSpec(in *LBProviderSpec, out *peering.LBProviderSpec, s conversion.Scope) error {
+	*out = *(*peering.LBProviderSpec)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_LBProviderSpec_To_peering_LBProviderSpec is an autogenerated conversion function.
+func Convert_v1alpha1_LBProviderSpec_To_peering_LBProviderSpec(in *LBProviderSpec, out *peering.LBProviderSpec, s conversion.Scope) error {
+	return autoConvert_v1alpha1_LBProviderSpec_To_peering_LBProviderSpec(in, out, s)
+}
+
+func autoConvert_peering_LBProviderSpec_To_v1alpha1_LBProviderSpec(in *peering.LBProviderSpec, out *LBProviderSpec, s conversion.Scope) error {
+	*out = *(*LBProviderSpec)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_LBProviderSpec_To_v1alpha1_LBProviderSpec is an autogenerated conversion function.
+func Convert_peering_LBProviderSpec_To_v1alpha1_LBProviderSpec(in *peering.LBProviderSpec, out *LBProviderSpec, s conversion.Scope) error {
+	return autoConvert_peering_LBProviderSpec_To_v1alpha1_LBProviderSpec(in, out, s)
+}
+
+func autoConvert_v1alpha1_LBProviderStatus_To_peering_LBProviderStatus(in *LBProviderStatus, out *peering.LBProviderStatus, s conversion.Scope) error {
+	*out = *(*peering.LBProviderStatus)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_LBProviderStatus_To_peering_LBProviderStatus is an autogenerated conversion function.
+func Convert_v1alpha1_LBProviderStatus_To_peering_LBProviderStatus(in *LBProviderStatus, out *peering.LBProviderStatus, s conversion.Scope) error {
+	return autoConvert_v1alpha1_LBProviderStatus_To_peering_LBProviderStatus(in, out, s)
+}
+
+func autoConvert_peering_LBProviderStatus_To_v1alpha1_LBProviderStatus(in *peering.LBProviderStatus, out *LBProviderStatus, s conversion.Scope) error {
+	*out = *(*LBProviderStatus)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_LBProviderStatus_To_v1alpha1_LBProviderStatus is an autogenerated conversion function.
+func Convert_peering_LBProviderStatus_To_v1alpha1_LBProviderStatus(in *peering.LBProviderStatus, out *LBProviderStatus, s conversion.Scope) error {
+	return autoConvert_peering_LBProviderStatus_To_v1alpha1_LBProviderStatus(in, out, s)
 }
 
 func autoConvert_v1alpha1_LeasePolicy_To_peering_LeasePolicy(in *LeasePolicy, out *peering.LeasePolicy, s conversion.Scope) error {
@@ -916,6 +1398,26 @@ func Convert_peering_PeerLeaseStatus_To_v1alpha1_PeerLeaseStatus(in *peering.Pee
 	return autoConvert_peering_PeerLeaseStatus_To_v1alpha1_PeerLeaseStatus(in, out, s)
 }
 
+func autoConvert_v1alpha1_PeerLimits_To_peering_PeerLimits(in *PeerLimits, out *peering.PeerLimits, s conversion.Scope) error {
+	*out = *(*peering.PeerLimits)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_PeerLimits_To_peering_PeerLimits is an autogenerated conversion function.
+func Convert_v1alpha1_PeerLimits_To_peering_PeerLimits(in *PeerLimits, out *peering.PeerLimits, s conversion.Scope) error {
+	return autoConvert_v1alpha1_PeerLimits_To_peering_PeerLimits(in, out, s)
+}
+
+func autoConvert_peering_PeerLimits_To_v1alpha1_PeerLimits(in *peering.PeerLimits, out *PeerLimits, s conversion.Scope) error {
+	*out = *(*PeerLimits)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_PeerLimits_To_v1alpha1_PeerLimits is an autogenerated conversion function.
+func Convert_peering_PeerLimits_To_v1alpha1_PeerLimits(in *peering.PeerLimits, out *PeerLimits, s conversion.Scope) error {
+	return autoConvert_peering_PeerLimits_To_v1alpha1_PeerLimits(in, out, s)
+}
+
 func autoConvert_v1alpha1_PeerPort_To_peering_PeerPort(in *PeerPort, out *peering.PeerPort, s conversion.Scope) error {
 	*out = *(*peering.PeerPort)(unsafe.Pointer(in))
 	return nil
@@ -934,6 +1436,26 @@ func autoConvert_peering_PeerPort_To_v1alpha1_PeerPort(in *peering.PeerPort, out
 // Convert_peering_PeerPort_To_v1alpha1_PeerPort is an autogenerated conversion function.
 func Convert_peering_PeerPort_To_v1alpha1_PeerPort(in *peering.PeerPort, out *PeerPort, s conversion.Scope) error {
 	return autoConvert_peering_PeerPort_To_v1alpha1_PeerPort(in, out, s)
+}
+
+func autoConvert_v1alpha1_PendingJoin_To_peering_PendingJoin(in *PendingJoin, out *peering.PendingJoin, s conversion.Scope) error {
+	*out = *(*peering.PendingJoin)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_PendingJoin_To_peering_PendingJoin is an autogenerated conversion function.
+func Convert_v1alpha1_PendingJoin_To_peering_PendingJoin(in *PendingJoin, out *peering.PendingJoin, s conversion.Scope) error {
+	return autoConvert_v1alpha1_PendingJoin_To_peering_PendingJoin(in, out, s)
+}
+
+func autoConvert_peering_PendingJoin_To_v1alpha1_PendingJoin(in *peering.PendingJoin, out *PendingJoin, s conversion.Scope) error {
+	*out = *(*PendingJoin)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_PendingJoin_To_v1alpha1_PendingJoin is an autogenerated conversion function.
+func Convert_peering_PendingJoin_To_v1alpha1_PendingJoin(in *peering.PendingJoin, out *PendingJoin, s conversion.Scope) error {
+	return autoConvert_peering_PendingJoin_To_v1alpha1_PendingJoin(in, out, s)
 }
 
 func autoConvert_v1alpha1_Probe_To_peering_Probe(in *Probe, out *peering.Probe, s conversion.Scope) error {
@@ -974,6 +1496,140 @@ func autoConvert_peering_ProbeStatus_To_v1alpha1_ProbeStatus(in *peering.ProbeSt
 // Convert_peering_ProbeStatus_To_v1alpha1_ProbeStatus is an autogenerated conversion function.
 func Convert_peering_ProbeStatus_To_v1alpha1_ProbeStatus(in *peering.ProbeStatus, out *ProbeStatus, s conversion.Scope) error {
 	return autoConvert_peering_ProbeStatus_To_v1alpha1_ProbeStatus(in, out, s)
+}
+
+func autoConvert_v1alpha1_ProviderAllow_To_peering_ProviderAllow(in *ProviderAllow, out *peering.ProviderAllow, s conversion.Scope) error {
+	*out = *(*peering.ProviderAllow)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_ProviderAllow_To_peering_ProviderAllow is an autogenerated conversion function.
+func Convert_v1alpha1_ProviderAllow_To_peering_ProviderAllow(in *ProviderAllow, out *peering.ProviderAllow, s conversion.Scope) error {
+	return autoConvert_v1alpha1_ProviderAllow_To_peering_ProviderAllow(in, out, s)
+}
+
+func autoConvert_peering_ProviderAllow_To_v1alpha1_ProviderAllow(in *peering.ProviderAllow, out *ProviderAllow, s conversion.Scope) error {
+	*out = *(*ProviderAllow)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_ProviderAllow_To_v1alpha1_ProviderAllow is an autogenerated conversion function.
+func Convert_peering_ProviderAllow_To_v1alpha1_ProviderAllow(in *peering.ProviderAllow, out *ProviderAllow, s conversion.Scope) error {
+	return autoConvert_peering_ProviderAllow_To_v1alpha1_ProviderAllow(in, out, s)
+}
+
+func autoConvert_v1alpha1_ProviderHost_To_peering_ProviderHost(in *ProviderHost, out *peering.ProviderHost, s conversion.Scope) error {
+	*out = *(*peering.ProviderHost)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_ProviderHost_To_peering_ProviderHost is an autogenerated conversion function.
+func Convert_v1alpha1_ProviderHost_To_peering_ProviderHost(in *ProviderHost, out *peering.ProviderHost, s conversion.Scope) error {
+	return autoConvert_v1alpha1_ProviderHost_To_peering_ProviderHost(in, out, s)
+}
+
+func autoConvert_peering_ProviderHost_To_v1alpha1_ProviderHost(in *peering.ProviderHost, out *ProviderHost, s conversion.Scope) error {
+	*out = *(*ProviderHost)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_ProviderHost_To_v1alpha1_ProviderHost is an autogenerated conversion function.
+func Convert_peering_ProviderHost_To_v1alpha1_ProviderHost(in *peering.ProviderHost, out *ProviderHost, s conversion.Scope) error {
+	return autoConvert_peering_ProviderHost_To_v1alpha1_ProviderHost(in, out, s)
+}
+
+func autoConvert_v1alpha1_Revocation_To_peering_Revocation(in *Revocation, out *peering.Revocation, s conversion.Scope) error {
+	out.ObjectMeta = in.ObjectMeta
+	if err := Convert_v1alpha1_RevocationSpec_To_peering_RevocationSpec(&in.Spec, &out.Spec, s); err != nil {
+		return err
+	}
+	if err := Convert_v1alpha1_RevocationStatus_To_peering_RevocationStatus(&in.Status, &out.Status, s); err != nil {
+		return err
+	}
+	return nil
+}
+
+// Convert_v1alpha1_Revocation_To_peering_Revocation is an autogenerated conversion function.
+func Convert_v1alpha1_Revocation_To_peering_Revocation(in *Revocation, out *peering.Revocation, s conversion.Scope) error {
+	return autoConvert_v1alpha1_Revocation_To_peering_Revocation(in, out, s)
+}
+
+func autoConvert_peering_Revocation_To_v1alpha1_Revocation(in *peering.Revocation, out *Revocation, s conversion.Scope) error {
+	out.ObjectMeta = in.ObjectMeta
+	if err := Convert_peering_RevocationSpec_To_v1alpha1_RevocationSpec(&in.Spec, &out.Spec, s); err != nil {
+		return err
+	}
+	if err := Convert_peering_RevocationStatus_To_v1alpha1_RevocationStatus(&in.Status, &out.Status, s); err != nil {
+		return err
+	}
+	return nil
+}
+
+// Convert_peering_Revocation_To_v1alpha1_Revocation is an autogenerated conversion function.
+func Convert_peering_Revocation_To_v1alpha1_Revocation(in *peering.Revocation, out *Revocation, s conversion.Scope) error {
+	return autoConvert_peering_Revocation_To_v1alpha1_Revocation(in, out, s)
+}
+
+func autoConvert_v1alpha1_RevocationList_To_peering_RevocationList(in *RevocationList, out *peering.RevocationList, s conversion.Scope) error {
+	out.ListMeta = in.ListMeta
+	out.Items = *(*[]peering.Revocation)(unsafe.Pointer(&in.Items))
+	return nil
+}
+
+// Convert_v1alpha1_RevocationList_To_peering_RevocationList is an autogenerated conversion function.
+func Convert_v1alpha1_RevocationList_To_peering_RevocationList(in *RevocationList, out *peering.RevocationList, s conversion.Scope) error {
+	return autoConvert_v1alpha1_RevocationList_To_peering_RevocationList(in, out, s)
+}
+
+func autoConvert_peering_RevocationList_To_v1alpha1_RevocationList(in *peering.RevocationList, out *RevocationList, s conversion.Scope) error {
+	out.ListMeta = in.ListMeta
+	out.Items = *(*[]Revocation)(unsafe.Pointer(&in.Items))
+	return nil
+}
+
+// Convert_peering_RevocationList_To_v1alpha1_RevocationList is an autogenerated conversion function.
+func Convert_peering_RevocationList_To_v1alpha1_RevocationList(in *peering.RevocationList, out *RevocationList, s conversion.Scope) error {
+	return autoConvert_peering_RevocationList_To_v1alpha1_RevocationList(in, out, s)
+}
+
+func autoConvert_v1alpha1_RevocationSpec_To_peering_RevocationSpec(in *RevocationSpec, out *peering.RevocationSpec, s conversion.Scope) error {
+	*out = *(*peering.RevocationSpec)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_RevocationSpec_To_peering_RevocationSpec is an autogenerated conversion function.
+func Convert_v1alpha1_RevocationSpec_To_peering_RevocationSpec(in *RevocationSpec, out *peering.RevocationSpec, s conversion.Scope) error {
+	return autoConvert_v1alpha1_RevocationSpec_To_peering_RevocationSpec(in, out, s)
+}
+
+func autoConvert_peering_RevocationSpec_To_v1alpha1_RevocationSpec(in *peering.RevocationSpec, out *RevocationSpec, s conversion.Scope) error {
+	*out = *(*RevocationSpec)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_RevocationSpec_To_v1alpha1_RevocationSpec is an autogenerated conversion function.
+func Convert_peering_RevocationSpec_To_v1alpha1_RevocationSpec(in *peering.RevocationSpec, out *RevocationSpec, s conversion.Scope) error {
+	return autoConvert_peering_RevocationSpec_To_v1alpha1_RevocationSpec(in, out, s)
+}
+
+func autoConvert_v1alpha1_RevocationStatus_To_peering_RevocationStatus(in *RevocationStatus, out *peering.RevocationStatus, s conversion.Scope) error {
+	*out = *(*peering.RevocationStatus)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_v1alpha1_RevocationStatus_To_peering_RevocationStatus is an autogenerated conversion function.
+func Convert_v1alpha1_RevocationStatus_To_peering_RevocationStatus(in *RevocationStatus, out *peering.RevocationStatus, s conversion.Scope) error {
+	return autoConvert_v1alpha1_RevocationStatus_To_peering_RevocationStatus(in, out, s)
+}
+
+func autoConvert_peering_RevocationStatus_To_v1alpha1_RevocationStatus(in *peering.RevocationStatus, out *RevocationStatus, s conversion.Scope) error {
+	*out = *(*RevocationStatus)(unsafe.Pointer(in))
+	return nil
+}
+
+// Convert_peering_RevocationStatus_To_v1alpha1_RevocationStatus is an autogenerated conversion function.
+func Convert_peering_RevocationStatus_To_v1alpha1_RevocationStatus(in *peering.RevocationStatus, out *RevocationStatus, s conversion.Scope) error {
+	return autoConvert_peering_RevocationStatus_To_v1alpha1_RevocationStatus(in, out, s)
 }
 
 func autoConvert_v1alpha1_ServiceOrigin_To_peering_ServiceOrigin(in *ServiceOrigin, out *peering.ServiceOrigin, s conversion.Scope) error {

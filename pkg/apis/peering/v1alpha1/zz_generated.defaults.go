@@ -13,12 +13,48 @@ import (
 // Public to allow building arbitrary schemes.
 // All generated defaulters are covering - they call all nested defaulters.
 func RegisterDefaults(scheme *runtime.Scheme) error {
+	scheme.AddTypeDefaultingFunc(&Credential{}, func(obj interface{}) { SetObjectDefaults_Credential(obj.(*Credential)) })
+	scheme.AddTypeDefaultingFunc(&CredentialList{}, func(obj interface{}) { SetObjectDefaults_CredentialList(obj.(*CredentialList)) })
+	scheme.AddTypeDefaultingFunc(&Invitation{}, func(obj interface{}) { SetObjectDefaults_Invitation(obj.(*Invitation)) })
+	scheme.AddTypeDefaultingFunc(&InvitationList{}, func(obj interface{}) { SetObjectDefaults_InvitationList(obj.(*InvitationList)) })
 	scheme.AddTypeDefaultingFunc(&LBBinding{}, func(obj interface{}) { SetObjectDefaults_LBBinding(obj.(*LBBinding)) })
 	scheme.AddTypeDefaultingFunc(&LBBindingList{}, func(obj interface{}) { SetObjectDefaults_LBBindingList(obj.(*LBBindingList)) })
 	scheme.AddTypeDefaultingFunc(&PeerEndpoint{}, func(obj interface{}) { SetObjectDefaults_PeerEndpoint(obj.(*PeerEndpoint)) })
 	scheme.AddTypeDefaultingFunc(&PeerEndpointList{}, func(obj interface{}) { SetObjectDefaults_PeerEndpointList(obj.(*PeerEndpointList)) })
 	scheme.AddTypeDefaultingFunc(&PeerLease{}, func(obj interface{}) { SetObjectDefaults_PeerLease(obj.(*PeerLease)) })
 	return nil
+}
+
+func SetObjectDefaults_Credential(in *Credential) {
+	if in.Spec.Limits.MaxWeight == 0 {
+		in.Spec.Limits.MaxWeight = 1
+	}
+}
+
+func SetObjectDefaults_CredentialList(in *CredentialList) {
+	for i := range in.Items {
+		a := &in.Items[i]
+		SetObjectDefaults_Credential(a)
+	}
+}
+
+func SetObjectDefaults_Invitation(in *Invitation) {
+	if in.Spec.Uses == 0 {
+		in.Spec.Uses = 1
+	}
+	if in.Spec.TTLSeconds == 0 {
+		in.Spec.TTLSeconds = 3600
+	}
+	if in.Spec.Limits.MaxWeight == 0 {
+		in.Spec.Limits.MaxWeight = 1
+	}
+}
+
+func SetObjectDefaults_InvitationList(in *InvitationList) {
+	for i := range in.Items {
+		a := &in.Items[i]
+		SetObjectDefaults_Invitation(a)
+	}
 }
 
 func SetObjectDefaults_LBBinding(in *LBBinding) {

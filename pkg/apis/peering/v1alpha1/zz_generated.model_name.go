@@ -26,6 +26,26 @@ func (in BindingPort) OpenAPIModelName() string {
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
+func (in Credential) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Credential"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in CredentialList) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.CredentialList"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in CredentialSpec) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.CredentialSpec"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in CredentialStatus) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.CredentialStatus"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
 func (in FlappingStatus) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.FlappingStatus"
 }
@@ -61,6 +81,26 @@ func (in InstanceStatus) OpenAPIModelName() string {
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
+func (in Invitation) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Invitation"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in InvitationList) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InvitationList"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in InvitationSpec) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InvitationSpec"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in InvitationStatus) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InvitationStatus"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
 func (in LBBinding) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBinding"
 }
@@ -83,6 +123,26 @@ func (in LBBindingSpec) OpenAPIModelName() string {
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in LBBindingStatus) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingStatus"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in LBProvider) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProvider"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in LBProviderList) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProviderList"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in LBProviderSpec) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProviderSpec"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in LBProviderStatus) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProviderStatus"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
@@ -136,8 +196,18 @@ func (in PeerLeaseStatus) OpenAPIModelName() string {
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
+func (in PeerLimits) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerLimits"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerPort) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerPort"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in PendingJoin) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PendingJoin"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
@@ -148,6 +218,36 @@ func (in Probe) OpenAPIModelName() string {
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in ProbeStatus) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProbeStatus"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in ProviderAllow) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProviderAllow"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in ProviderHost) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProviderHost"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in Revocation) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Revocation"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in RevocationList) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.RevocationList"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in RevocationSpec) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.RevocationSpec"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in RevocationStatus) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.RevocationStatus"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.

@@ -57,6 +57,60 @@ var schemaYAML = typed.YAMLObject(`types:
     - name: targetPort
       type:
         namedType: io.k8s.apimachinery.pkg.util.intstr.IntOrString
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Credential
+  map:
+    fields:
+    - name: apiVersion
+      type:
+        scalar: string
+    - name: kind
+      type:
+        scalar: string
+    - name: metadata
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.ObjectMeta
+      default: {}
+    - name: spec
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.CredentialSpec
+      default: {}
+    - name: status
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.CredentialStatus
+      default: {}
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.CredentialSpec
+  map:
+    fields:
+    - name: invitation
+      type:
+        scalar: string
+    - name: inviteTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.MicroTime
+    - name: joinTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.MicroTime
+    - name: keyHash
+      type:
+        scalar: string
+      default: ""
+    - name: limits
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerLimits
+      default: {}
+    - name: provider
+      type:
+        scalar: string
+    - name: role
+      type:
+        scalar: string
+      default: ""
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.CredentialStatus
+  map:
+    fields:
+    - name: expirationTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Time
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.FlappingStatus
   map:
     fields:
@@ -157,6 +211,83 @@ var schemaYAML = typed.YAMLObject(`types:
     - name: zone
       type:
         scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Invitation
+  map:
+    fields:
+    - name: apiVersion
+      type:
+        scalar: string
+    - name: kind
+      type:
+        scalar: string
+    - name: metadata
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.ObjectMeta
+      default: {}
+    - name: spec
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InvitationSpec
+      default: {}
+    - name: status
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InvitationStatus
+      default: {}
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InvitationSpec
+  map:
+    fields:
+    - name: limits
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerLimits
+      default: {}
+    - name: namePrefix
+      type:
+        scalar: string
+    - name: provider
+      type:
+        scalar: string
+    - name: role
+      type:
+        scalar: string
+      default: ""
+    - name: secretHash
+      type:
+        scalar: string
+      default: ""
+    - name: ttlSeconds
+      type:
+        scalar: numeric
+      default: 3600
+    - name: uses
+      type:
+        scalar: numeric
+      default: 1
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.InvitationStatus
+  map:
+    fields:
+    - name: caHash
+      type:
+        scalar: string
+    - name: expirationTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Time
+    - name: inviteTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.MicroTime
+    - name: pending
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PendingJoin
+          elementRelationship: atomic
+    - name: serverURLs
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: used
+      type:
+        scalar: numeric
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBinding
   map:
     fields:
@@ -277,6 +408,65 @@ var schemaYAML = typed.YAMLObject(`types:
           elementType:
             namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.SkippedBackend
           elementRelationship: atomic
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProvider
+  map:
+    fields:
+    - name: apiVersion
+      type:
+        scalar: string
+    - name: kind
+      type:
+        scalar: string
+    - name: metadata
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.ObjectMeta
+      default: {}
+    - name: spec
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProviderSpec
+      default: {}
+    - name: status
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProviderStatus
+      default: {}
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProviderSpec
+  map:
+    fields:
+    - name: allow
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProviderAllow
+      default: {}
+    - name: default
+      type:
+        scalar: boolean
+    - name: loadBalancerClass
+      type:
+        scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProviderStatus
+  map:
+    fields:
+    - name: conditions
+      type:
+        list:
+          elementType:
+            namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Condition
+          elementRelationship: associative
+          keys:
+          - type
+    - name: default
+      type:
+        scalar: boolean
+    - name: hosts
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProviderHost
+          elementRelationship: associative
+          keys:
+          - name
+    - name: observedGeneration
+      type:
+        scalar: numeric
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LeasePolicy
   map:
     fields:
@@ -425,6 +615,24 @@ var schemaYAML = typed.YAMLObject(`types:
     - name: probe
       type:
         namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProbeStatus
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerLimits
+  map:
+    fields:
+    - name: cidrs
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: labels
+      type:
+        map:
+          elementType:
+            scalar: string
+    - name: maxWeight
+      type:
+        scalar: numeric
+      default: 1
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerPort
   map:
     fields:
@@ -438,6 +646,17 @@ var schemaYAML = typed.YAMLObject(`types:
     - name: protocol
       type:
         scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PendingJoin
+  map:
+    fields:
+    - name: keyHash
+      type:
+        scalar: string
+      default: ""
+    - name: name
+      type:
+        scalar: string
+      default: ""
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Probe
   map:
     fields:
@@ -478,6 +697,102 @@ var schemaYAML = typed.YAMLObject(`types:
       type:
         scalar: string
       default: ""
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProviderAllow
+  map:
+    fields:
+    - name: addresses
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: namespaceSelector
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.LabelSelector
+    - name: namespaces
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: nodeSelector
+      type:
+        scalar: boolean
+    - name: parameters
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: ports
+      type:
+        list:
+          elementType:
+            namedType: io.k8s.apimachinery.pkg.util.intstr.IntOrString
+          elementRelationship: atomic
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProviderHost
+  map:
+    fields:
+    - name: address
+      type:
+        scalar: string
+    - name: message
+      type:
+        scalar: string
+    - name: name
+      type:
+        scalar: string
+      default: ""
+    - name: ready
+      type:
+        scalar: boolean
+    - name: reason
+      type:
+        scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Revocation
+  map:
+    fields:
+    - name: apiVersion
+      type:
+        scalar: string
+    - name: kind
+      type:
+        scalar: string
+    - name: metadata
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.ObjectMeta
+      default: {}
+    - name: spec
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.RevocationSpec
+      default: {}
+    - name: status
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.RevocationStatus
+      default: {}
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.RevocationSpec
+  map:
+    fields:
+    - name: name
+      type:
+        scalar: string
+      default: ""
+    - name: namespace
+      type:
+        scalar: string
+    - name: role
+      type:
+        scalar: string
+      default: ""
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.RevocationStatus
+  map:
+    fields:
+    - name: removalTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.Time
+    - name: revocationTime
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.MicroTime
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ServiceOrigin
   map:
     fields:

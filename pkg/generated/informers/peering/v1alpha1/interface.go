@@ -8,10 +8,18 @@ import (
 
 // Interface provides access to all the informers in this group version.
 type Interface interface {
+	// Credentials returns a CredentialInformer.
+	Credentials() TypedCredentialInformer
+	// Invitations returns a InvitationInformer.
+	Invitations() TypedInvitationInformer
 	// LBBindings returns a LBBindingInformer.
 	LBBindings() TypedLBBindingInformer
+	// LBProviders returns a LBProviderInformer.
+	LBProviders() TypedLBProviderInformer
 	// PeerEndpoints returns a PeerEndpointInformer.
 	PeerEndpoints() TypedPeerEndpointInformer
+	// Revocations returns a RevocationInformer.
+	Revocations() TypedRevocationInformer
 }
 
 type version struct {
@@ -25,12 +33,32 @@ func New(f internalinterfaces.SharedInformerFactory, namespace string, tweakList
 	return &version{factory: f, namespace: namespace, tweakListOptions: tweakListOptions}
 }
 
+// Credentials returns a TypedCredentialInformer.
+func (v *version) Credentials() TypedCredentialInformer {
+	return &credentialInformer{factory: v.factory, namespace: v.namespace, tweakListOptions: v.tweakListOptions}
+}
+
+// Invitations returns a TypedInvitationInformer.
+func (v *version) Invitations() TypedInvitationInformer {
+	return &invitationInformer{factory: v.factory, namespace: v.namespace, tweakListOptions: v.tweakListOptions}
+}
+
 // LBBindings returns a TypedLBBindingInformer.
 func (v *version) LBBindings() TypedLBBindingInformer {
 	return &lBBindingInformer{factory: v.factory, namespace: v.namespace, tweakListOptions: v.tweakListOptions}
 }
 
+// LBProviders returns a TypedLBProviderInformer.
+func (v *version) LBProviders() TypedLBProviderInformer {
+	return &lBProviderInformer{factory: v.factory, tweakListOptions: v.tweakListOptions}
+}
+
 // PeerEndpoints returns a TypedPeerEndpointInformer.
 func (v *version) PeerEndpoints() TypedPeerEndpointInformer {
 	return &peerEndpointInformer{factory: v.factory, namespace: v.namespace, tweakListOptions: v.tweakListOptions}
+}
+
+// Revocations returns a TypedRevocationInformer.
+func (v *version) Revocations() TypedRevocationInformer {
+	return &revocationInformer{factory: v.factory, tweakListOptions: v.tweakListOptions}
 }

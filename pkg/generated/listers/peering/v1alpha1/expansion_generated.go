@@ -2,6 +2,22 @@
 
 package v1alpha1
 
+// CredentialListerExpansion allows custom methods to be added to
+// CredentialLister.
+type CredentialListerExpansion interface{}
+
+// CredentialNamespaceListerExpansion allows custom methods to be added to
+// CredentialNamespaceLister.
+type CredentialNamespaceListerExpansion interface{}
+
+// InvitationListerExpansion allows custom methods to be added to
+// InvitationLister.
+type InvitationListerExpansion interface{}
+
+// InvitationNamespaceListerExpansion allows custom methods to be added to
+// InvitationNamespaceLister.
+type InvitationNamespaceListerExpansion interface{}
+
 // LBBindingListerExpansion allows custom methods to be added to
 // LBBindingLister.
 type LBBindingListerExpansion interface{}
@@ -10,6 +26,10 @@ type LBBindingListerExpansion interface{}
 // LBBindingNamespaceLister.
 type LBBindingNamespaceListerExpansion interface{}
 
+// LBProviderListerExpansion allows custom methods to be added to
+// LBProviderLister.
+type LBProviderListerExpansion interface{}
+
 // PeerEndpointListerExpansion allows custom methods to be added to
 // PeerEndpointLister.
 type PeerEndpointListerExpansion interface{}
@@ -17,3 +37,7 @@ type PeerEndpointListerExpansion interface{}
 // PeerEndpointNamespaceListerExpansion allows custom methods to be added to
 // PeerEndpointNamespaceLister.
 type PeerEndpointNamespaceListerExpansion interface{}
+
+// RevocationListerExpansion allows custom methods to be added to
+// RevocationLister.
+type RevocationListerExpansion interface{}

@@ -2,6 +2,14 @@
 
 package v1alpha1
 
+type CredentialExpansion interface{}
+
+type InvitationExpansion interface{}
+
 type LBBindingExpansion interface{}
 
+type LBProviderExpansion interface{}
+
 type PeerEndpointExpansion interface{}
+
+type RevocationExpansion interface{}

@@ -12,8 +12,12 @@ import (
 
 type PeeringV1alpha1Interface interface {
 	RESTClient() rest.Interface
+	CredentialsGetter
+	InvitationsGetter
 	LBBindingsGetter
+	LBProvidersGetter
 	PeerEndpointsGetter
+	RevocationsGetter
 }
 
 // PeeringV1alpha1Client is used to interact with features provided by the peering.peer-apiserver.io group.
@@ -21,12 +25,28 @@ type PeeringV1alpha1Client struct {
 	restClient rest.Interface
 }
 
+func (c *PeeringV1alpha1Client) Credentials(namespace string) CredentialInterface {
+	return newCredentials(c, namespace)
+}
+
+func (c *PeeringV1alpha1Client) Invitations(namespace string) InvitationInterface {
+	return newInvitations(c, namespace)
+}
+
 func (c *PeeringV1alpha1Client) LBBindings(namespace string) LBBindingInterface {
 	return newLBBindings(c, namespace)
 }
 
+func (c *PeeringV1alpha1Client) LBProviders() LBProviderInterface {
+	return newLBProviders(c)
+}
+
 func (c *PeeringV1alpha1Client) PeerEndpoints(namespace string) PeerEndpointInterface {
 	return newPeerEndpoints(c, namespace)
+}
+
+func (c *PeeringV1alpha1Client) Revocations() RevocationInterface {
+	return newRevocations(c)
 }
 
 // NewForConfig creates a new PeeringV1alpha1Client for the given config.

@@ -12,12 +12,28 @@ type FakePeeringV1alpha1 struct {
 	*testing.Fake
 }
 
+func (c *FakePeeringV1alpha1) Credentials(namespace string) v1alpha1.CredentialInterface {
+	return newFakeCredentials(c, namespace)
+}
+
+func (c *FakePeeringV1alpha1) Invitations(namespace string) v1alpha1.InvitationInterface {
+	return newFakeInvitations(c, namespace)
+}
+
 func (c *FakePeeringV1alpha1) LBBindings(namespace string) v1alpha1.LBBindingInterface {
 	return newFakeLBBindings(c, namespace)
 }
 
+func (c *FakePeeringV1alpha1) LBProviders() v1alpha1.LBProviderInterface {
+	return newFakeLBProviders(c)
+}
+
 func (c *FakePeeringV1alpha1) PeerEndpoints(namespace string) v1alpha1.PeerEndpointInterface {
 	return newFakePeerEndpoints(c, namespace)
+}
+
+func (c *FakePeeringV1alpha1) Revocations() v1alpha1.RevocationInterface {
+	return newFakeRevocations(c)
 }
 
 // RESTClient returns a RESTClient that is used to communicate

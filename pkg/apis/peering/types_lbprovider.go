@@ -1,0 +1,65 @@
+package peering
+
+import (
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+)
+
+// +k8s:deepcopy-gen:interfaces=k8s.io/apimachinery/pkg/runtime.Object
+
+// LBProvider is a group of balancer hosts that bindings can name in spec.provider.
+type LBProvider struct {
+	metav1.TypeMeta
+	metav1.ObjectMeta
+	Spec   LBProviderSpec
+	Status LBProviderStatus
+}
+
+// LBProviderSpec says who may use a provider, and for what.
+type LBProviderSpec struct {
+	Default           bool
+	LoadBalancerClass string
+	Allow             ProviderAllow
+}
+
+// ProviderAllow limits what bindings may ask of a provider.
+type ProviderAllow struct {
+	Namespaces        AllowedValues
+	NamespaceSelector *metav1.LabelSelector
+	Ports             AllowedPorts
+	Addresses         AllowedValues
+	Parameters        AllowedValues
+	NodeSelector      *bool
+}
+
+// AllowedValues is an allow list.
+type AllowedValues []string
+
+// AllowedPorts is like AllowedValues, for port numbers and ranges.
+type AllowedPorts []intstr.IntOrString
+
+// LBProviderStatus shows a provider's hosts.
+type LBProviderStatus struct {
+	ObservedGeneration int64
+	Default            bool
+	Hosts              []ProviderHost
+	Conditions         []metav1.Condition
+}
+
+// ProviderHost is one balancer host of a provider.
+type ProviderHost struct {
+	Name    string
+	Address string
+	Ready   bool
+	Reason  string
+	Message string
+}
+
+// +k8s:deepcopy-gen:interfaces=k8s.io/apimachinery/pkg/runtime.Object
+
+// LBProviderList is a list of LBProviders.
+type LBProviderList struct {
+	metav1.TypeMeta
+	metav1.ListMeta
+	Items []LBProvider
+}
