@@ -77,11 +77,12 @@ func signCA(identity *x509.Certificate, key crypto.Signer, notBefore, notAfter t
 		BasicConstraintsValid: true,
 		MaxPathLenZero:        true,
 	}
-	pair, err := sign(template, key, template, key)
-	if err != nil {
+	cert, certErr := sign(template, key.Public(), template, key)
+	keyPEM, keyErr := keyutil.MarshalPrivateKeyToPEM(key)
+	if err := errors.Join(certErr, keyErr); err != nil {
 		return nil, err
 	}
-	return parseCA(pair)
+	return parseCA(KeyPair{Cert: cert, Key: keyPEM})
 }
 
 func parseCA(pair KeyPair) (*CA, error) {
@@ -122,12 +123,24 @@ func (ca *CA) Pool() *x509.CertPool {
 	return pool
 }
 
-// Issue signs a certificate with a new key. It never outlives the CA.
-func (ca *CA) Issue(subject Subject, lifetime time.Duration) (KeyPair, error) {
+// KeyHash identifies the CA. It stays the same when the CA is renewed.
+func (ca *CA) KeyHash() string { return KeyHash(ca.cert.RawSubjectPublicKeyInfo) }
+
+// Issue signs a certificate with a new key.
+func (ca *CA) Issue(subject Subject, lifetime time.Duration) (pair KeyPair, err error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return KeyPair{}, err
 	}
+	if pair.Cert, err = ca.Certify(subject, key.Public(), lifetime); err != nil {
+		return KeyPair{}, err
+	}
+	pair.Key, err = keyutil.MarshalPrivateKeyToPEM(key)
+	return pair, err
+}
+
+// Certify signs a certificate for someone else's key, and returns it as PEM. It never outlives the CA.
+func (ca *CA) Certify(subject Subject, key crypto.PublicKey, lifetime time.Duration) ([]byte, error) {
 	template := subject.template()
 	now := time.Now()
 	template.NotBefore, template.NotAfter = now.Add(-backdate), now.Add(lifetime)
@@ -137,17 +150,12 @@ func (ca *CA) Issue(subject Subject, lifetime time.Duration) (KeyPair, error) {
 	return sign(template, key, ca.cert, ca.signer)
 }
 
-func sign(template *x509.Certificate, key crypto.Signer, parent *x509.Certificate, parentKey crypto.Signer) (KeyPair, error) {
-	der, err := x509.CreateCertificate(rand.Reader, template, parent, key.Public(), parentKey)
+func sign(template *x509.Certificate, key crypto.PublicKey, parent *x509.Certificate, parentKey crypto.Signer) ([]byte, error) {
+	der, err := x509.CreateCertificate(rand.Reader, template, parent, key, parentKey)
 	if err != nil {
-		return KeyPair{}, fmt.Errorf("sign certificate for %q: %w", template.Subject.CommonName, err)
+		return nil, fmt.Errorf("sign certificate for %q: %w", template.Subject.CommonName, err)
 	}
-	var pair KeyPair
-	if pair.Cert, err = certutil.EncodeCertificates(&x509.Certificate{Raw: der}); err != nil {
-		return KeyPair{}, err
-	}
-	pair.Key, err = keyutil.MarshalPrivateKeyToPEM(key)
-	return pair, err
+	return certutil.EncodeCertificates(&x509.Certificate{Raw: der})
 }
 
 // NamedAsIssuerOf tells whether cert claims to come from this CA. It proves nothing.

@@ -17,6 +17,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"k8s.io/client-go/util/keyutil"
 )
 
 func must[T any](value T, err error) T {
@@ -92,7 +94,7 @@ func TestAViewerCAOfOnesOwnMayNotSpeakForAnotherRole(t *testing.T) {
 	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
 	intermediate := func(parent *CA) KeyPair {
 		template := &x509.Certificate{Subject: Viewer.caName(), NotAfter: now.Add(time.Hour), IsCA: true, BasicConstraintsValid: true}
-		return must(sign(template, key, parent.cert, parent.signer))
+		return KeyPair{Cert: must(sign(template, key.Public(), parent.cert, parent.signer)), Key: must(keyutil.MarshalPrivateKeyToPEM(key))}
 	}
 	write := func(role Role, pair KeyPair) {
 		if err := errors.Join(os.WriteFile(CertPath(dir, role), pair.Cert, 0o600), os.WriteFile(filepath.Join(dir, role.keyFile()), pair.Key, 0o600)); err != nil {

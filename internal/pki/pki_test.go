@@ -16,6 +16,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 	certutil "k8s.io/client-go/util/cert"
+	"k8s.io/client-go/util/keyutil"
 )
 
 func open(t *testing.T, dir string, now time.Time) Set {
@@ -121,11 +122,7 @@ func TestRenewalKeepsTheNameAndKeyIDOfAnOperatorsCA(t *testing.T) {
 		IsCA: true, BasicConstraintsValid: true,
 	}
 	key := open(t, t.TempDir(), time.Now())[PeerRole].signer
-	pair, err := sign(template, key, template, key)
-	if err != nil {
-		t.Fatal(err)
-	}
-	old, err := parseCA(pair)
+	old, err := parseCA(KeyPair{Cert: must(sign(template, key.Public(), template, key)), Key: must(keyutil.MarshalPrivateKeyToPEM(key))})
 	if err != nil {
 		t.Fatal(err)
 	}
