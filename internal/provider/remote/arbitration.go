@@ -17,14 +17,14 @@ import (
 //
 // The arbiter is the host that has been reachable for longest. A host that has just
 // reconnected may not yet have the balancer that already uses the port.
-func (p *Provider) arbitrate(ctx context.Context, request provider.Request) error {
+func (p *Provider) arbitrate(ctx context.Context, hosts []*balancerHost, request provider.Request) error {
 	specChanged := request.Previous != nil
-	if len(p.hosts) == 1 || !specChanged && slices.ContainsFunc(p.hosts, func(h *balancerHost) bool { return h.hasReported(request.ID) }) {
+	if len(hosts) == 1 || !specChanged && slices.ContainsFunc(hosts, func(h *balancerHost) bool { return h.hasReported(request.ID) }) {
 		return nil
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	lookups := p.lookUp(ctx, request.Balancer)
+	lookups := lookUp(ctx, hosts, request.Balancer)
 	_, _ = gather(ctx, lookups)
 	var arbiter *balancerHost
 	for _, lookup := range lookups {

@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"net/netip"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 	"unicode"
@@ -32,15 +33,25 @@ const alertCertificateExpired tls.AlertError = 45
 
 // client makes the protocol's calls to one host.
 type client struct {
-	url         string
-	credentials *protocol.Credentials
-	transport   *http.Transport
-	// certificateExpiry is that of the host's certificate on the newest connection.
-	certificateExpiry atomic.Pointer[time.Time]
+	url string
+	// serverName is what the host's certificate must be for. Empty means the host in the URL.
+	serverName   string
+	credentials  *protocol.Credentials
+	checkRevoked func(*x509.Certificate) error
+	transport    *http.Transport
+
+	// lifetime ends when the host is removed.
+	lifetime    context.Context
+	endLifetime context.CancelCauseFunc
+	// connections maps each open *connection to the host's certificate on it.
+	connections sync.Map
+	// certificate is that of the newest connection.
+	certificate atomic.Pointer[x509.Certificate]
 }
 
-func newClient(url string, credentials *protocol.Credentials) *client {
-	c := &client{url: strings.TrimRight(url, "/"), credentials: credentials}
+func newClient(url, serverName string, credentials *protocol.Credentials, checkRevoked func(*x509.Certificate) error) *client {
+	c := &client{url: url, serverName: serverName, credentials: credentials, checkRevoked: checkRevoked}
+	c.lifetime, c.endLifetime = context.WithCancelCause(context.Background())
 	// The transport has no Proxy: HTTPS_PROXY is meant for cloud APIs, and balancer hosts are
 	// dialled directly.
 	c.transport = &http.Transport{
@@ -53,15 +64,6 @@ func newClient(url string, credentials *protocol.Credentials) *client {
 		HTTP2: &http.HTTP2Config{SendPingTimeout: pingPeriod + pingTimeout, PingTimeout: pingPeriod},
 	}
 	return c
-}
-
-func (c *client) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: pingTimeout}, Config: c.credentials.Config()}
-	conn, err := dialer.DialContext(ctx, network, address)
-	if err == nil {
-		c.certificateExpiry.Store(new(conn.(*tls.Conn).ConnectionState().PeerCertificates[0].NotAfter))
-	}
-	return conn, err
 }
 
 // post makes one call. An error that the host itself reports is a *protocol.Error.

@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"crypto/x509"
 	"net/url"
 	"strconv"
 	"strings"
@@ -24,6 +25,10 @@ type Config struct {
 	// means that the key is in CertFile.
 	CertFile string `json:"certFile,omitempty"`
 	KeyFile  string `json:"keyFile,omitempty"`
+
+	// CheckRevoked, if the server sets it, returns an error for a host's certificate that is revoked.
+	// It is called several times a second for each host, and must not block.
+	CheckRevoked func(*x509.Certificate) error `json:"-"`
 }
 
 // Validate returns every mistake in the configuration. The files may be unset, because the

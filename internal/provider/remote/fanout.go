@@ -108,9 +108,9 @@ func gather[T any](ctx context.Context, calls []*pendingReply[T]) ([]T, failures
 		switch {
 		case !c.finished():
 			c.host.lagging.Store(true)
-			failed = append(failed, failure{c.host.url, errNoAnswerYet})
+			failed = append(failed, failure{c.host.name, errNoAnswerYet})
 		case c.err != nil:
-			failed = append(failed, failure{c.host.url, c.err})
+			failed = append(failed, failure{c.host.name, c.err})
 		default:
 			values = append(values, c.value)
 		}
@@ -136,7 +136,7 @@ func callAll[T any](ctx context.Context, hosts []*balancerHost, call func(contex
 	var values []T
 	for _, reply := range callEach(ctx, hosts, call) {
 		if <-reply.done; reply.err != nil {
-			return nil, failures{{reply.host.url, reply.err}}
+			return nil, failures{{reply.host.name, reply.err}}
 		}
 		values = append(values, reply.value)
 	}

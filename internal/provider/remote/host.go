@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,15 +20,20 @@ var (
 	errSuperseded  = errors.New("superseded by a later call")
 )
 
-// balancerHost is one configured URL. It has its own queue for each balancer, so a slow host
+// balancerHost is one host of a provider. It has its own queue for each balancer, so a slow host
 // does not delay the other hosts.
 type balancerHost struct {
 	*client
+	// name is that of a joined host, or else its URL.
+	name string
 	// period is the time between pings, and the first retry delay after a failure.
 	period time.Duration
 	grace  time.Duration
 	// lagging is set when the host misses the grace period, and cleared when it next answers.
 	lagging atomic.Bool
+	drained atomic.Bool
+	// revoked is set while the last certificate that the host showed is revoked. It then gets only pings.
+	revoked atomic.Bool
 
 	mu sync.Mutex
 	// reachable is the parent context of all calls. It is cancelled with the cause when a ping
@@ -57,7 +63,8 @@ type changeQueue struct {
 
 	// result is the outcome of the last change that finished. After a failure it keeps the
 	// ingress of the last success.
-	result result
+	result     result
+	resultTime time.Time
 	// reported is the result that the binding's status shows. It is nil during an Ensure and
 	// after a failed one, which the binding controller retries by itself.
 	reported *result
@@ -94,11 +101,16 @@ type change struct {
 	backendsCurrent atomic.Bool
 }
 
-func newBalancerHost(c *client) *balancerHost {
-	h := &balancerHost{client: c, period: pingPeriod, grace: defaultGrace, queues: map[string]*changeQueue{}}
-	h.reachable, h.markUnreachable = context.WithCancelCause(context.Background())
+func (p *Provider) newHost(name, url, serverName string) *balancerHost {
+	h := &balancerHost{
+		client: newClient(url, serverName, p.credentials, p.checkRevoked),
+		name:   name, period: p.period, grace: p.grace, queues: map[string]*changeQueue{},
+	}
+	h.reachable, h.markUnreachable = context.WithCancelCause(h.lifetime)
 	return h
 }
+
+func compareNames(a, b *balancerHost) int { return strings.Compare(a.name, b.name) }
 
 // callContext returns a context for one call. It ends early if the host becomes unreachable.
 func (h *balancerHost) callContext() (context.Context, context.CancelFunc) {
@@ -172,7 +184,7 @@ func (h *balancerHost) record(q *changeQueue, c *change, r result) {
 		q.retryAt = time.Now().Add(h.period << min(q.failures, maxRetryDoublings))
 		q.failures++
 	}
-	q.result = r
+	q.result, q.resultTime = r, time.Now()
 }
 
 // publishResult ends an Ensure that has succeeded. It returns the host's latest result for the

@@ -12,7 +12,11 @@ import (
 
 // List returns the balancers of the reachable hosts, without duplicates.
 func (p *Provider) List(ctx context.Context) ([]provider.Ref, error) {
-	lists, err := callReachable(ctx, p.hosts, func(ctx context.Context, h *balancerHost) ([]provider.Ref, error) { return h.list(ctx) })
+	hosts, err := p.currentHosts()
+	if err != nil {
+		return nil, unlessNoHosts(err)
+	}
+	lists, err := callReachable(ctx, hosts, func(ctx context.Context, h *balancerHost) ([]provider.Ref, error) { return h.list(ctx) })
 	refs := slices.Concat(lists...)
 	slices.SortFunc(refs, func(a, b provider.Ref) int { return strings.Compare(a.ID, b.ID) })
 	return slices.Compact(refs), err
@@ -26,7 +30,11 @@ func (p *Provider) ListByPlace(ctx context.Context) (map[string][]provider.Ref, 
 		refs  []provider.Ref
 	}
 	term := fencing.TermFrom(ctx)
-	listings, err := callReachable(ctx, p.hosts, func(ctx context.Context, h *balancerHost) (l listing, err error) {
+	hosts, err := p.currentHosts()
+	if err != nil {
+		return nil, unlessNoHosts(err)
+	}
+	listings, err := callReachable(ctx, hosts, func(ctx context.Context, h *balancerHost) (l listing, err error) {
 		if l.refs, err = h.list(ctx); err == nil {
 			l.place, err = h.place(ctx, term)
 		}
@@ -45,7 +53,11 @@ func (p *Provider) ListByPlace(ctx context.Context) (map[string][]provider.Ref, 
 // Places returns each host's key in ListByPlace. It fails unless all hosts answer.
 func (p *Provider) Places(ctx context.Context) ([]string, error) {
 	term := fencing.TermFrom(ctx)
-	return callAll(ctx, p.hosts, func(ctx context.Context, h *balancerHost) (string, error) { return h.place(ctx, term) })
+	hosts, err := p.currentHosts()
+	if err != nil {
+		return nil, unlessNoHosts(err)
+	}
+	return callAll(ctx, hosts, func(ctx context.Context, h *balancerHost) (string, error) { return h.place(ctx, term) })
 }
 
 func (h *balancerHost) list(ctx context.Context) ([]provider.Ref, error) {

@@ -8,8 +8,11 @@ package remote
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -20,7 +23,25 @@ import (
 
 // Provider sends every balancer to every host.
 type Provider struct {
-	hosts []*balancerHost
+	// name is that of the LBProvider, and empty for a provider of the file.
+	name         string
+	credentials  *protocol.Credentials
+	checkRevoked func(*x509.Certificate) error
+	// period and grace are given to each new host.
+	period, grace time.Duration
+	healthWatcher atomic.Pointer[func()]
+
+	// mu is taken before that of a host.
+	mu sync.Mutex
+	// hosts is replaced, never changed. Before hostsKnown is set, that it is empty means nothing.
+	hosts      []*balancerHost
+	hostsKnown bool
+	// surplus names the joined hosts for which there is no room.
+	surplus []string
+	// version counts the changes of the hosts. hostsChanged is closed at the next.
+	version      int
+	hostsChanged chan struct{}
+	balancers    map[string]knownBalancer
 }
 
 // sequence numbers the calls of all remote providers in the process. They share it because two
@@ -40,6 +61,19 @@ func New(config Config) (*Provider, error) {
 	if errs := config.Validate(nil); len(errs) > 0 {
 		return nil, errs.ToAggregate()
 	}
+	p, err := newProvider(config)
+	if err != nil {
+		return nil, err
+	}
+	for _, url := range config.URLs {
+		url = strings.TrimRight(url, "/")
+		p.hosts = append(p.hosts, p.newHost(url, url, ""))
+	}
+	p.hostsKnown = true
+	return p, nil
+}
+
+func newProvider(config Config) (*Provider, error) {
 	if config.CAFile == "" || config.CertFile == "" {
 		return nil, errors.New("caFile and certFile are required")
 	}
@@ -47,13 +81,16 @@ func New(config Config) (*Provider, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Provider{}
+	p := &Provider{
+		credentials: credentials, checkRevoked: config.CheckRevoked, period: pingPeriod, grace: defaultGrace,
+		hostsChanged: make(chan struct{}), balancers: map[string]knownBalancer{},
+	}
+	if p.checkRevoked == nil {
+		p.checkRevoked = func(*x509.Certificate) error { return nil }
+	}
 	// Start from the clock, so that a process that restarts within a term continues above its
 	// earlier numbers.
 	sequence.CompareAndSwap(0, time.Now().UnixMicro())
-	for _, url := range config.URLs {
-		p.hosts = append(p.hosts, newBalancerHost(newClient(url, credentials)))
-	}
 	return p, nil
 }
 
@@ -70,7 +107,12 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	if err := ctx.Err(); err != nil {
 		return provider.Status{}, err
 	}
-	if err := p.arbitrate(ctx, request); err != nil {
+	p.remember(request)
+	hosts, err := p.currentHosts()
+	if err != nil {
+		return provider.Status{}, err
+	}
+	if err := p.arbitrate(ctx, hosts, request); err != nil {
 		return provider.Status{}, err
 	}
 	message := protocol.Ensure{Stamp: p.stamp(ctx), Request: request}
@@ -80,7 +122,7 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	defer close(decided)
 
 	var calls []*pendingReply[provider.Status]
-	for _, h := range p.hosts {
+	for _, h := range hosts {
 		calls = append(calls, h.submit(request.Ref, &change{
 			send: func(ctx context.Context) (provider.Status, error) {
 				return h.postForStatus(ctx, protocol.PathEnsure, message)
@@ -107,25 +149,7 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	if accepted = len(successes) > 0; !accepted {
 		return provider.Status{}, failed.combined()
 	}
-	return p.mergeResults(request.ID), nil
-}
-
-// mergeResults merges the latest result of each host. A slow host contributes its previous result,
-// so slowness alone does not change the status.
-func (p *Provider) mergeResults(id string) provider.Status {
-	var status provider.Status
-	var degraded failures
-	for _, h := range p.hosts {
-		r := h.publishResult(id)
-		mergeStatus(&status, r.status)
-		if r.err != nil {
-			degraded = append(degraded, failure{h.url, r.err})
-		} else if r.status.Degraded != "" {
-			degraded = append(degraded, failure{h.url, errors.New(r.status.Degraded)})
-		}
-	}
-	status.Degraded = degraded.Error()
-	return status
+	return p.publish(request.ID, hosts), nil
 }
 
 // Delete succeeds only once every host has confirmed. Until then the binding keeps its
@@ -134,10 +158,17 @@ func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	hosts, err := p.currentHosts()
+	if unlessNoHosts(err) != nil {
+		return err
+	} else if len(hosts) == 0 {
+		p.forget(balancer.ID)
+		return nil
+	}
 	balancer.Backends = nil
 	message := protocol.Delete{Stamp: p.stamp(ctx), Balancer: balancer}
 	var calls []*pendingReply[provider.Status]
-	for _, h := range p.hosts {
+	for _, h := range hosts {
 		calls = append(calls, h.submit(balancer.Ref, &change{deletes: true, send: func(ctx context.Context) (provider.Status, error) {
 			_, err := post[struct{}](ctx, h.client, protocol.PathDelete, message)
 			if errors.Is(err, provider.ErrNotFound) {
@@ -149,9 +180,7 @@ func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error
 	if _, failed := gather(ctx, calls); len(failed) > 0 {
 		return &provider.RetryError{After: pingPeriod, Message: "waiting until every host has deleted the balancer: " + failed.Error()}
 	}
-	for _, h := range p.hosts {
-		h.forget(balancer.ID)
-	}
+	p.forget(balancer.ID)
 	return nil
 }
 
@@ -159,9 +188,13 @@ func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error
 // and another host is unreachable, it returns a RetryError instead of ErrNotFound: that host
 // may have backends that an adopting binding must preserve.
 func (p *Provider) Get(ctx context.Context, balancer provider.Balancer) (provider.Status, error) {
+	hosts, err := p.hostsInService()
+	if err != nil {
+		return provider.Status{}, err
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	calls := p.lookUp(ctx, balancer)
+	calls := lookUp(ctx, hosts, balancer)
 	// Every answer counts here, so a slow host gets longer than gather would give it.
 	awaitAll(ctx, calls, pingPeriod)
 	answers, failed := gather(ctx, calls)
@@ -169,7 +202,7 @@ func (p *Provider) Get(ctx context.Context, balancer provider.Balancer) (provide
 		return provider.Status{}, failed
 	}
 	var status provider.Status
-	err := provider.ErrNotFound
+	err = provider.ErrNotFound
 	if len(failed) > 0 {
 		err = &provider.RetryError{After: pingPeriod, Message: "waiting until a peer is Ready, or every host has said whether it has this balancer already: " + failed.Error()}
 	}
@@ -184,9 +217,9 @@ func (p *Provider) Get(ctx context.Context, balancer provider.Balancer) (provide
 
 // lookUp asks each host for a balancer's status. The reply is nil from a host that does not
 // have it.
-func (p *Provider) lookUp(ctx context.Context, balancer provider.Balancer) []*pendingReply[*provider.Status] {
+func lookUp(ctx context.Context, hosts []*balancerHost, balancer provider.Balancer) []*pendingReply[*provider.Status] {
 	balancer.Backends = nil
-	return callEach(ctx, p.hosts, func(ctx context.Context, h *balancerHost) (*provider.Status, error) {
+	return callEach(ctx, hosts, func(ctx context.Context, h *balancerHost) (*provider.Status, error) {
 		status, err := h.postForStatus(ctx, protocol.PathGet, balancer)
 		if errors.Is(err, provider.ErrNotFound) {
 			return nil, nil
@@ -196,11 +229,15 @@ func (p *Provider) lookUp(ctx context.Context, balancer provider.Balancer) []*pe
 }
 
 // Connected fails unless every host answers, because an unreachable host may have open
-// connections.
+// connections. One that is drained and down is taken to have none.
 func (p *Provider) Connected(ctx context.Context, ref provider.Ref) ([]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
 	defer cancel()
-	perHost, err := callAll(ctx, p.hosts, func(ctx context.Context, h *balancerHost) ([]string, error) {
+	hosts, err := p.hostsInService()
+	if err != nil {
+		return nil, unlessNoHosts(err)
+	}
+	perHost, err := callAll(ctx, hosts, func(ctx context.Context, h *balancerHost) ([]string, error) {
 		// A host that has not applied the latest change may still open connections to a
 		// draining backend.
 		if err := h.awaitLatestChange(ctx, ref.ID); err != nil {

@@ -31,25 +31,31 @@ var (
 	verdicts = []v1alpha1.CheckVerdict{"", v1alpha1.CheckPassing, v1alpha1.CheckUnchecked, v1alpha1.CheckPending, v1alpha1.CheckFailing}
 )
 
-// ReportBackends returns one report for each host, in the configured order. Once a host has
+// ReportBackends returns one report for each host, in order, but for a drained one that gives none. Once a host has
 // answered, it waits only the grace period for the others. It returns ErrNotFound if every host does.
 func (p *Provider) ReportBackends(ctx context.Context, ref provider.Ref) ([]provider.HostReport, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	calls := make([]*pendingReply[hostAnswer], len(p.hosts))
-	for i, h := range p.hosts {
+	hosts, err := p.hostsInService()
+	if err != nil {
+		return nil, cmp.Or(unlessNoHosts(err), provider.ErrNotFound)
+	}
+	calls := make([]*pendingReply[hostAnswer], len(hosts))
+	for i, h := range hosts {
 		calls[i] = h.askForReport(ref)
 	}
 	_, _ = gather(ctx, calls)
 
-	reports := make([]provider.HostReport, len(calls))
+	var reports []provider.HostReport
 	absent := 0
-	for i, c := range calls {
+	someUndrained := slices.ContainsFunc(hosts, func(h *balancerHost) bool { return !h.drained.Load() })
+	for _, c := range calls {
 		answer, err := c.host.answerOf(ref, c)
-		reports[i] = provider.HostReport{Host: c.host.url, Backends: answer.backends}
-		if err != nil {
-			reports[i].Unknown = err.Error()
+		if err == nil {
+			reports = append(reports, provider.HostReport{Host: c.host.name, Backends: answer.backends})
+		} else if !someUndrained || !c.host.drained.Load() {
+			reports = append(reports, provider.HostReport{Host: c.host.name, Unknown: err.Error()})
 		}
 		if errors.Is(err, errNoBalancer) {
 			absent++

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
@@ -36,11 +35,7 @@ type reportState struct {
 
 // WatchBackends keeps one long poll open to each host.
 func (p *Provider) WatchBackends(ctx context.Context, changed func(provider.Ref)) {
-	var watchers sync.WaitGroup
-	for _, h := range p.hosts {
-		watchers.Go(func() { h.watchBackends(ctx, changed) })
-	}
-	watchers.Wait()
+	p.followHosts(ctx, func(ctx context.Context, h *balancerHost) { h.watchBackends(ctx, changed) }, func() { p.notifyAll(changed) })
 }
 
 func (h *balancerHost) watchBackends(ctx context.Context, changed func(provider.Ref)) {

@@ -12,8 +12,8 @@ import (
 )
 
 type failure struct {
-	url string
-	err error
+	host string
+	err  error
 }
 
 // failures is an error that names each host that failed.
@@ -22,7 +22,7 @@ type failures []failure
 func (f failures) Error() string {
 	parts := make([]string, len(f))
 	for i, one := range f {
-		parts[i] = fmt.Sprintf("host %s: %v", one.url, one.err)
+		parts[i] = fmt.Sprintf("host %s: %v", one.host, one.err)
 	}
 	return strings.Join(parts, "; ")
 }
@@ -46,6 +46,35 @@ func (f failures) combined() error {
 		}
 	}
 	return f
+}
+
+// hostResult is one host's latest result for a balancer.
+type hostResult struct {
+	result
+	host    string
+	drained bool
+}
+
+func (r hostResult) serves() bool { return r.err == nil && len(r.status.Ingress) > 0 }
+
+// mergeResults makes a balancer's status. A slow host contributes its previous result, so slowness alone
+// does not change it. Drained hosts are left out, unless needsDrained: then no other host serves the balancer.
+func mergeResults(results []hostResult) (status provider.Status, needsDrained bool) {
+	needsDrained = !slices.ContainsFunc(results, func(r hostResult) bool { return !r.drained && r.serves() })
+	var degraded failures
+	for _, r := range results {
+		if r.drained && (!needsDrained || r.err != nil) {
+			continue
+		}
+		mergeStatus(&status, r.status)
+		if r.err != nil {
+			degraded = append(degraded, failure{r.host, r.err})
+		} else if r.status.Degraded != "" {
+			degraded = append(degraded, failure{r.host, errors.New(r.status.Degraded)})
+		}
+	}
+	status.Degraded = degraded.Error()
+	return status, needsDrained
 }
 
 // mergeStatus adds one host's status to the combined status. It leaves Degraded to the caller.

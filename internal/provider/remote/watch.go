@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,21 +31,35 @@ var (
 
 // Watch pings the hosts. When a host is lost, reconnects or restarts, it requests an Ensure of
 // every balancer. It requests one for a single balancer when a host has failed it, or has
-// answered too late for the binding's status.
+// answered too late for the binding's status. A change of the hosts also asks for every balancer.
 func (p *Provider) Watch(ctx context.Context, changed func(provider.Ref)) {
-	var watchers sync.WaitGroup
-	for _, h := range p.hosts {
-		watchers.Go(func() { h.watch(ctx, changed) })
-	}
-	watchers.Wait()
+	defer p.forgetAll()
+	p.followHosts(ctx, func(ctx context.Context, h *balancerHost) {
+		// Apart from the pings, which a revoked host could hold up.
+		var revocations sync.WaitGroup
+		defer revocations.Wait()
+		revocations.Go(func() { wait.UntilWithContext(ctx, func(context.Context) { p.applyRevocation(h) }, h.period/4) })
+		h.watch(ctx, changed, p.healthChanged)
+	}, func() { p.notifyOutdated(changed) })
 }
 
-func (h *balancerHost) watch(ctx context.Context, changed func(provider.Ref)) {
+// applyRevocation takes a host out while its certificate is revoked, and back once it shows a good one.
+func (p *Provider) applyRevocation(h *balancerHost) {
+	h.closeRefused()
+	if revoked := h.revocation() != nil; h.revoked.Swap(revoked) != revoked {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.announceHosts()
+	}
+}
+
+func (h *balancerHost) watch(ctx context.Context, changed func(provider.Ref), healthChanged func()) {
 	defer h.reset()
-	logger := klog.FromContext(ctx).WithValues("host", h.url)
+	logger := klog.FromContext(ctx).WithValues("host", h.name)
 	var (
 		epoch              string
 		down, pingedBefore bool
+		lastHealth         HostHealth
 	)
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		reply, err := h.ping(ctx)
@@ -63,6 +78,10 @@ func (h *balancerHost) watch(ctx context.Context, changed func(provider.Ref)) {
 		for _, ref := range h.needingEnsure(stateChanged, down) {
 			changed(ref)
 		}
+		if health, _ := h.health(); health.Up != lastHealth.Up || health.Problem != lastHealth.Problem {
+			lastHealth = health
+			healthChanged()
+		}
 	}, h.period)
 }
 
@@ -72,6 +91,7 @@ func (h *balancerHost) ping(ctx context.Context) (protocol.PingReply, error) {
 	reply, err := post[protocol.PingReply](ctx, h.client, protocol.PathPing, protocol.Ping{Term: fencing.TermFrom(ctx)})
 	if err != nil {
 		h.transport.CloseIdleConnections()
+		err = cmp.Or(h.revocation(), err)
 		// Do not wrap err. It becomes the error of the other calls to this host, and a
 		// protocol code such as NotFound would be misread as their answer.
 		return protocol.PingReply{}, errors.New(err.Error())
@@ -89,7 +109,7 @@ func (h *balancerHost) setReachable(reason error, stateChanged bool) {
 		h.reconnected = time.Now()
 	}
 	if h.reachable.Err() != nil {
-		h.reachable, h.markUnreachable = context.WithCancelCause(context.Background())
+		h.reachable, h.markUnreachable = context.WithCancelCause(h.lifetime)
 		h.lagging.Store(false)
 	}
 	if reason != nil {
@@ -127,7 +147,7 @@ func (h *balancerHost) reset() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.markUnreachable(errNotLeader)
-	h.reachable, h.markUnreachable = context.WithCancelCause(context.Background())
+	h.reachable, h.markUnreachable = context.WithCancelCause(h.lifetime)
 	for _, q := range h.queues {
 		if q.waiting != nil {
 			q.waiting.finish(provider.Status{}, errNotLeader)

@@ -67,9 +67,9 @@ func (c *collector) CollectWithStability(out chan<- metrics.Metric) {
 			if host.Up {
 				up = 1
 			}
-			out <- metrics.NewLazyConstMetric(c.hostUp, metrics.GaugeValue, up, name, host.URL)
+			out <- metrics.NewLazyConstMetric(c.hostUp, metrics.GaugeValue, up, name, host.Name)
 			if !host.CertificateExpiry.IsZero() {
-				out <- metrics.NewLazyConstMetric(c.hostExpiry, metrics.GaugeValue, float64(host.CertificateExpiry.Unix()), name, host.URL)
+				out <- metrics.NewLazyConstMetric(c.hostExpiry, metrics.GaugeValue, float64(host.CertificateExpiry.Unix()), name, host.Name)
 			}
 		}
 	}
