@@ -12,6 +12,9 @@ const (
 	// The timers are checked at the next deadline, but within these bounds.
 	minCheckPeriod = 5 * time.Millisecond
 	maxCheckPeriod = 200 * time.Millisecond
+	// maxSweepPeriod bounds the time between looks at every timer. It is below the shortest lease, so a
+	// timer that starts meanwhile is seen before its deadline.
+	maxSweepPeriod = 1500 * time.Millisecond
 	// minStall is the shortest gap between two checks that shows that the replica was not working.
 	minStall = 500 * time.Millisecond
 	// maxExcusedDurations limits the time that stalls can add to one silence, in lease durations.
@@ -129,9 +132,9 @@ func (t *timer) check(due, now time.Time, stall time.Duration) (deadline time.Ti
 // runTimers stops the timers that run out, and closes the streams that stay silent after that.
 // confirmKeys is the first half of a confirmation, which needs no watch.
 func (h *Hub) runTimers(ctx context.Context, confirmKeys func(context.Context) (int64, error)) {
-	for last, pause := time.Now(), maxCheckPeriod; ; {
+	for last, nextSweep := time.Now(), time.Now(); ; {
 		select {
-		case <-time.After(pause):
+		case <-time.After(min(max(time.Until(nextSweep), minCheckPeriod), maxCheckPeriod)):
 		case <-ctx.Done():
 			return
 		}
@@ -145,15 +148,24 @@ func (h *Hub) runTimers(ctx context.Context, confirmKeys func(context.Context) (
 		if stall < minStall {
 			stall = 0
 		}
-		last, pause = now, maxCheckPeriod
-		h.each(func(s *stream) {
-			if deadline, running := s.timer.check(due, now, stall); running {
-				pause = min(pause, max(deadline.Sub(now), minCheckPeriod))
-			} else {
-				s.closeIfIdle(now)
-			}
-		})
+		// A renewal only moves a deadline later, so most checks need not look at the timers.
+		if last = now; stall > 0 || !due.Before(nextSweep) {
+			nextSweep = h.sweep(due, now, stall)
+		}
 	}
+}
+
+// sweep checks every timer, and returns when to do so again.
+func (h *Hub) sweep(due, now time.Time, stall time.Duration) (next time.Time) {
+	next = now.Add(maxSweepPeriod)
+	h.each(func(s *stream) {
+		if deadline, running := s.timer.check(due, now, stall); !running {
+			s.closeIfIdle(now)
+		} else if deadline.Before(next) {
+			next = deadline
+		}
+	})
+	return next
 }
 
 // awaitConfirmation waits for as long as etcd is away. It gives up if only the watch is stuck, because
