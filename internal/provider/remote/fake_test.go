@@ -3,15 +3,19 @@ package remote
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"log"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -27,6 +31,9 @@ import (
 // fakeHost is a plug-in that injects faults. Package balancer tests this provider with the real one.
 type fakeHost struct {
 	*httptest.Server
+	certificate atomic.Pointer[tls.Certificate]
+	// open counts its connections.
+	open atomic.Int32
 
 	mu        sync.Mutex
 	epoch     string
@@ -175,9 +182,10 @@ func eventually(t *testing.T, what string, done func() bool) {
 // fixture is a provider with two hosts.
 type fixture struct {
 	*Provider
-	a, b   *fakeHost
-	config Config
-	cas    pki.Set
+	a, b    *fakeHost
+	config  Config
+	cas     pki.Set
+	revoked sync.Map
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -190,6 +198,7 @@ func newFixture(t *testing.T) *fixture {
 	f.issue(t, pki.Replica)
 	f.a, f.b = f.startHost(t), f.startHost(t)
 	f.config.URLs = []string{f.a.URL, f.b.URL + "/"}
+	f.config.CheckRevoked = f.checkRevoked
 	f.Provider, err = New(f.config)
 	must(t, err)
 	for _, h := range f.hosts {
@@ -215,16 +224,37 @@ func (f *fixture) issue(t *testing.T, role pki.Role) {
 	must(t, atomicfile.Write(f.config.CertFile, slices.Concat([]byte("\ufeff"), pair.Cert, pair.Key), 0o600))
 }
 
-func (f *fixture) startHost(t *testing.T) *fakeHost {
-	pair, err := f.cas[pki.Balancer].Issue(pki.Subject{Name: "lb", Hosts: []string{"127.0.0.1"}}, time.Hour)
+// certify gives a host a new certificate.
+func (f *fixture) certify(t *testing.T, h *fakeHost, serverName string) {
+	pair, err := f.cas[pki.Balancer].Issue(pki.Subject{Name: "lb", Hosts: []string{serverName}}, time.Hour)
 	must(t, err)
 	certificate, err := tls.X509KeyPair(pair.Cert, pair.Key)
 	must(t, err)
+	h.certificate.Store(&certificate)
+}
+
+// revoke revokes the host's current certificate.
+func (f *fixture) revoke(h *fakeHost) { f.revoked.Store(string(h.certificate.Load().Leaf.Raw), true) }
+
+func (f *fixture) checkRevoked(cert *x509.Certificate) error {
+	if _, revoked := f.revoked.Load(string(cert.Raw)); revoked {
+		return errors.New("its certificate is revoked")
+	}
+	return nil
+}
+
+func (f *fixture) startHost(t *testing.T) *fakeHost {
 	h := &fakeHost{balancers: map[string]protocol.Ensure{}, calls: map[string]int{}}
+	f.certify(t, h, "127.0.0.1")
 	// It speaks only HTTP/1.1, as a simple plug-in would.
 	h.Server = httptest.NewUnstartedServer(h)
 	h.Config.ErrorLog = log.New(io.Discard, "", 0)
-	h.TLS = &tls.Config{Certificates: []tls.Certificate{certificate}, ClientCAs: f.cas[pki.Replica].Pool(), ClientAuth: tls.RequireAndVerifyClientCert}
+	h.Config.ConnState = func(_ net.Conn, state http.ConnState) {
+		h.open.Add(map[http.ConnState]int32{http.StateNew: 1, http.StateClosed: -1}[state])
+	}
+	h.TLS = &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
+		return &tls.Config{Certificates: []tls.Certificate{*h.certificate.Load()}, ClientCAs: f.cas[pki.Replica].Pool(), ClientAuth: tls.RequireAndVerifyClientCert}, nil
+	}}
 	h.StartTLS()
 	t.Cleanup(h.Close)
 	return h
