@@ -2,6 +2,8 @@ package failover
 
 import (
 	"context"
+	"crypto/tls"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"net/http/httptrace"
@@ -24,14 +26,28 @@ const HandshakeTimeout = 90 * time.Second
 // loadedConfig is what was built from one version of the configuration.
 type loadedConfig struct {
 	servers   []*url.URL
+	order     []int // for each server's number, its index in servers
 	transport http.RoundTripper
+}
+
+// server takes any number, since the caller may have chosen it before the list became shorter.
+func (c *loadedConfig) server(number int) *url.URL { return c.servers[c.order[number%len(c.order)]] }
+
+// ConfigForTLS is for what a rest.Config cannot say, such as another way to verify the server.
+func ConfigForTLS(config *tls.Config) *rest.Config {
+	return &rest.Config{Transport: &http.Transport{
+		Proxy:           utilnet.NewProxierWithNoProxyCIDR(http.ProxyFromEnvironment),
+		DialContext:     abandonable(nil),
+		TLSClientConfig: config,
+		IdleConnTimeout: 90 * time.Second,
+	}}
 }
 
 func load(config *rest.Config, hosts []string) (*loadedConfig, error) {
 	if len(hosts) == 0 {
 		hosts = []string{config.Host}
 	}
-	loaded := &loadedConfig{}
+	loaded := &loadedConfig{order: rand.Perm(len(hosts))}
 	for _, host := range hosts {
 		server, _, err := rest.DefaultServerUrlFor(&rest.Config{Host: host, TLSClientConfig: config.TLSClientConfig})
 		if err != nil {

@@ -23,7 +23,8 @@ func (t *Transport) sendToFirstConnected(request *http.Request) (server int, _ *
 	const none = -1
 	var winner atomic.Int64
 	winner.Store(none)
-	first, count := t.Current(), len(t.order)
+	servers := len(t.URLs())
+	first, count := t.Current(), servers
 	results := make(chan result, count)
 	var cancels []context.CancelFunc
 	defer func() {
@@ -46,7 +47,7 @@ func (t *Transport) sendToFirstConnected(request *http.Request) (server int, _ *
 		ctx, cancel := context.WithCancel(request.Context())
 		cancels = append(cancels, cancel)
 		go func() {
-			response, err := t.sendCopy(ctx, request, (first+attempt)%len(t.order), func() {
+			response, err := t.sendCopy(ctx, request, (first+attempt)%servers, func() {
 				if !winner.CompareAndSwap(none, int64(attempt)) && winner.Load() != int64(attempt) {
 					cancel()
 				}
@@ -66,7 +67,7 @@ func (t *Transport) sendToFirstConnected(request *http.Request) (server int, _ *
 		case <-ticker.C:
 		case r := <-results:
 			if failed++; int64(r.attempt) == winner.Load() || failed == count {
-				return (first + r.attempt) % len(t.order), r.response, r.err
+				return (first + r.attempt) % servers, r.response, r.err
 			}
 		}
 		start()

@@ -5,9 +5,9 @@ package failover
 import (
 	"context"
 	"fmt"
-	"math/rand/v2"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 
@@ -26,12 +26,11 @@ type Transport struct {
 	// configuration to use from then on, or nil if that has not changed.
 	Reload func() (*rest.Config, error)
 
-	hosts []string
-	order []int // for each server's number, its index in hosts
-
-	mu      sync.Mutex
-	loaded  *loadedConfig
-	current int
+	mu         sync.Mutex
+	hosts      []string
+	loaded     *loadedConfig
+	current    int
+	generation int
 }
 
 // New returns a Transport with the credentials of config. With no servers, it uses config.Host.
@@ -40,7 +39,31 @@ func New(config *rest.Config, servers []string) (*Transport, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Transport{hosts: servers, order: rand.Perm(len(loaded.servers)), loaded: loaded}, nil
+	return &Transport{hosts: servers, loaded: loaded}, nil
+}
+
+// Replace changes the credentials and the servers for later requests. Those under way go on. The
+// current server stays so if it is still listed, but any server may get another number.
+func (t *Transport) Replace(config *rest.Config, servers []string) error {
+	loaded, err := load(config, servers)
+	if err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	current := t.loaded.server(t.current).String()
+	t.current = max(0, slices.IndexFunc(loaded.order, func(i int) bool { return loaded.servers[i].String() == current }))
+	utilnet.CloseIdleConnectionsFor(t.loaded.transport)
+	t.hosts, t.loaded = servers, loaded
+	t.generation++
+	return nil
+}
+
+// Generation counts the calls of Replace. When it rises, a caller with a stream should open a new one.
+func (t *Transport) Generation() int {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.generation
 }
 
 func (t *Transport) config() *loadedConfig {
@@ -63,7 +86,7 @@ func (t *Transport) Current() int {
 func (t *Transport) SetCurrent(server int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.current = server
+	t.current = server % len(t.loaded.servers)
 }
 
 type serverKey struct{}
@@ -76,7 +99,7 @@ func WithServer(ctx context.Context, server int) context.Context {
 
 // RoundTrip sends a request to the current server or, if it cannot connect to that, to another.
 func (t *Transport) RoundTrip(request *http.Request) (*http.Response, error) {
-	if server, chosen := request.Context().Value(serverKey{}).(int); chosen || len(t.order) == 1 {
+	if server, chosen := request.Context().Value(serverKey{}).(int); chosen || len(t.URLs()) == 1 {
 		response, err := t.send(request.Context(), request, server, func() {})
 		if request.Context().Err() == nil {
 			t.noteResult(request, server, response)
@@ -97,7 +120,7 @@ func (t *Transport) RoundTrip(request *http.Request) (*http.Response, error) {
 // send sends a request to one server. It calls connected just before it writes the request.
 func (t *Transport) send(ctx context.Context, request *http.Request, server int, connected func()) (*http.Response, error) {
 	loaded := t.config()
-	target, requestedHost := loaded.servers[t.order[server]], request.URL.Host
+	target, requestedHost := loaded.server(server), request.URL.Host
 	ctx, abandonDial := traceDial(ctx, connected)
 	defer abandonDial()
 	request = request.Clone(ctx)
@@ -127,7 +150,7 @@ func (t *Transport) noteResult(request *http.Request, server int, response *http
 	t.mu.Lock()
 	// A server that refuses a stream may well take plain heartbeats.
 	if refusedStream := response != nil && request.Header.Get("Upgrade") != ""; t.current == server && !refusedStream {
-		t.current = (server + 1) % len(t.order)
+		t.current = (server + 1) % len(t.loaded.servers)
 	}
 	t.mu.Unlock()
 	t.Refresh(request.Context())
@@ -154,6 +177,7 @@ func (t *Transport) reload() error {
 	if err != nil {
 		return err
 	}
+	loaded.order = t.loaded.order // the servers keep their numbers
 	utilnet.CloseIdleConnectionsFor(t.loaded.transport)
 	t.loaded = loaded
 	return nil

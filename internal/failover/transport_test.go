@@ -48,8 +48,8 @@ func newTransport(t *testing.T, servers ...string) *Transport {
 
 // inGivenOrder undoes the shuffle.
 func inGivenOrder(transport *Transport) *Transport {
-	for i := range transport.order {
-		transport.order[i] = i
+	for i := range transport.loaded.order {
+		transport.loaded.order[i] = i
 	}
 	return transport
 }
@@ -71,7 +71,7 @@ func TestClientsSpreadOverTheServersAndAgainWhenOneFails(t *testing.T) {
 	first, second := map[string]int{}, map[string]int{}
 	for range clients {
 		transport := newTransport(t, "https://a.invalid", "https://b.invalid", "https://c.invalid")
-		current := func() string { return transport.URLs()[transport.order[transport.Current()]].Host }
+		current := func() string { return transport.URLs()[transport.loaded.order[transport.Current()]].Host }
 		if first[current()]++; current() == "a.invalid" {
 			transport.noteResult(&http.Request{}, transport.Current(), nil)
 		}

@@ -1,0 +1,162 @@
+package join
+
+import (
+	"context"
+	"math/rand/v2"
+	"net/http"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/failover"
+)
+
+const (
+	// startWindow spreads the renewals of a fleet that starts at once. Its servers are busy with the
+	// handshakes for its leases, which cannot wait.
+	startWindow = 5 * time.Minute
+	// clockCheckPeriod is how soon a suspend or a jump of the clock is noticed. Timers see neither.
+	clockCheckPeriod = 30 * time.Second
+	// unauthorizedPause spaces the renewals that refused requests cause.
+	unauthorizedPause = 5 * time.Second
+
+	firstRetryDelay = 250 * time.Millisecond
+	// maxJoinDelay also applies once a certificate has expired. Until then nobody is waiting.
+	maxJoinDelay  = 5 * time.Second
+	maxRenewDelay = 5 * time.Minute
+)
+
+// age is the time since the grant, by the wall clock or the monotonic one, whichever says more. The
+// first counts a suspend, and the second cannot be set back. It is negative if the age is unknown.
+func (c *credentials) age(now time.Time) time.Duration {
+	return max(now.Round(0).Sub(c.grantTime), now.Sub(c.grantTime))
+}
+
+func (c *credentials) expired(now time.Time) bool { return c.age(now) >= c.lifetime()-time.Second }
+
+// renewalAge picks the age at which to renew: about a third of the lifetime. The first renewal after
+// a start comes sooner, to bring the current URLs and to make a lost Credential again.
+func renewalAge(lifetime, age time.Duration, justStarted bool) time.Duration {
+	if justStarted {
+		left := lifetime - max(age, 0)
+		return age + rand.N(max(min(startWindow, left/10), 1))
+	}
+	return wait.Jitter(lifetime*3/10, 0.2)
+}
+
+// keepRenewed returns nil when ctx ends, or else the refusal of a renewal.
+func (m *Machine) keepRenewed(ctx context.Context) error {
+	for m.waitUntilDue(ctx) {
+		if err := m.renew(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// waitUntilDue returns false if ctx ends first.
+func (m *Machine) waitUntilDue(ctx context.Context) bool {
+	c := m.current.Load()
+	startAge := c.age(m.now())
+	due := renewalAge(c.lifetime(), startAge, !m.granted)
+	for ctx.Err() == nil {
+		age := c.age(m.now())
+		if age >= due || age < startAge { // in the second case, the clock was set back
+			return true
+		}
+		select {
+		case <-ctx.Done():
+		case <-m.unauthorized:
+			// Only a renewal tells a revoked certificate from one that has expired by the server's clock.
+			if due = min(due, unauthorizedPause); !m.granted {
+				return true
+			}
+		case <-time.After(min(due-age, clockCheckPeriod)):
+			if m.unsaved {
+				m.save(ctx)
+			}
+		}
+	}
+	return false
+}
+
+// renew retries until it has a new certificate or ctx ends, and returns only a final refusal.
+func (m *Machine) renew(ctx context.Context) error {
+	c := m.current.Load()
+	servers := c.serverURLs
+	if m.token != nil {
+		// If the servers have all moved while the machine was off, a new token says where to.
+		servers = slices.Compact(slices.Sorted(slices.Values(slices.Concat(servers, m.token.ServerURLs))))
+	}
+	transport, err := failover.New(failover.ConfigForTLS(c.tlsConfig()), m.servers(servers))
+	if err != nil {
+		return err
+	}
+	maxDelay := func() time.Duration {
+		return min(max((c.lifetime()-c.age(m.now()))/20, min(maxJoinDelay, c.lifetime()/10)), maxRenewDelay)
+	}
+	err = m.retry(ctx, "Cannot renew the certificate yet; retrying", maxDelay, func() (final bool, err error) {
+		grant, err := call(ctx, transport, PathRenew, nil)
+		if err != nil {
+			return mustJoinAgain(err), err
+		}
+		return false, m.accept(ctx, m.state.Key, grant)
+	})
+	if ctx.Err() != nil {
+		return nil
+	}
+	if err == nil {
+		klog.FromContext(ctx).Info("Renewed the certificate", "notAfter", m.Certificate().Leaf.NotAfter)
+	}
+	return err
+}
+
+// retry calls attempt until that succeeds or says that its error is final, or ctx ends.
+func (m *Machine) retry(ctx context.Context, message string, maxDelay func() time.Duration, attempt func() (final bool, err error)) error {
+	var logged time.Time
+	for delay := firstRetryDelay; ; delay *= 2 {
+		final, err := attempt()
+		if err == nil || final || ctx.Err() != nil {
+			return err
+		}
+		if time.Since(logged) > 30*time.Second {
+			klog.FromContext(ctx).Error(err, message)
+			logged = time.Now()
+		}
+		delay = min(delay, maxDelay())
+		// A refused request shows that a server is back, and that the renewal is urgent.
+		urgent := m.unauthorized
+		for pause := time.After(wait.Jitter(delay/2, 1)); pause != nil; {
+			select {
+			case <-ctx.Done():
+				return err
+			case <-pause:
+				pause = nil
+			case <-urgent:
+				urgent, pause = nil, time.After(wait.Jitter(min(delay, maxJoinDelay)/2, 1))
+			}
+		}
+	}
+}
+
+// unauthorizedWatcher signals each answer that refuses the machine's certificate.
+type unauthorizedWatcher struct {
+	next   http.RoundTripper
+	signal chan<- struct{}
+}
+
+func (w unauthorizedWatcher) RoundTrip(request *http.Request) (*http.Response, error) {
+	response, err := w.next.RoundTrip(request)
+	if err == nil && response.StatusCode == http.StatusUnauthorized {
+		select {
+		case w.signal <- struct{}{}:
+		default:
+		}
+	}
+	return response, err
+}
+
+// WrappedRoundTripper lets client-go reach the connections underneath.
+func (w unauthorizedWatcher) WrappedRoundTripper() http.RoundTripper { return w.next }
