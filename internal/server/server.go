@@ -23,6 +23,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/overload"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/revocation"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/streams"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
@@ -41,6 +42,7 @@ type Server struct {
 	replica       *replicas.Replica
 	shares        *overload.Shares
 	heartbeats    *overload.Heartbeats
+	revocations   *revocation.List
 	clusterName   string
 	providers     *providerconfig.Set
 	eventStore    *coreapi.EventStore
@@ -72,6 +74,7 @@ func New(ctx context.Context, config *options.Config) (*Server, error) {
 		s.listen,
 		s.limitLoad,
 		s.checkStoredLevel,
+		s.loadRevocations,
 		s.claimClusterName,
 		s.openProviders,
 		s.openEventStore,
