@@ -59,13 +59,14 @@ linters:
             - pkg: github.com/peer-apiserver/peer-apiserver/pkg/provider
         # The bottom layer imports only itself.
         api-types:
-          files: ["!$test", "${config-path}/{pkg/apis,pkg/generated,internal/cidr,internal/bounds}/**"]
+          files: ["!$test", "${config-path}/{pkg/apis,pkg/generated,internal/cidr,internal/bounds,internal/portrange}/**"]
           deny:
             - pkg: github.com/peer-apiserver/peer-apiserver/internal
           list-mode: lax
           allow:
             - github.com/peer-apiserver/peer-apiserver/internal/cidr
             - github.com/peer-apiserver/peer-apiserver/internal/bounds
+            - github.com/peer-apiserver/peer-apiserver/internal/portrange
         # These would make peer-agent, peer-balancer and kubectl-peering several times larger.
         server-libraries:
           files: ["!$test", "!${config-path}/{test,examples,pkg/app,internal/command,internal/backup,internal/server,internal/controller,internal/discovery,internal/lease,internal/provider/cloud,pkg/registry,pkg/peerproxy}/**"]

@@ -36,7 +36,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/openapi"
-	"github.com/peer-apiserver/peer-apiserver/pkg/registry/lbbinding"
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/peerendpoint"
 )
 
@@ -158,12 +157,12 @@ func (s *Server) newResources() (map[string]registry.Storage, error) {
 	if err != nil || !s.config.ServesBindings() {
 		return resources, err
 	}
-	bindings, err := lbbinding.NewStorage(scheme.Scheme, getter, lbbinding.Options{DefaultProvider: s.providers.Default, IsServer: auth.IsServer})
+	balancing, err := s.newBalancingResources()
 	if err != nil {
 		return nil, err
 	}
-	maps.Copy(resources, bindings)
-	resources[options.LBBindings+"/"+backends.Subresource] = backends.Storage{Local: &s.backends, Bindings: bindings[options.LBBindings].(registry.Getter)}
+	maps.Copy(resources, balancing)
+	resources[options.LBBindings+"/"+backends.Subresource] = backends.Storage{Local: &s.backends, Bindings: balancing[options.LBBindings].(registry.Getter)}
 	return resources, nil
 }
 

@@ -7,14 +7,19 @@ import (
 	"net/netip"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 
-	"k8s.io/apimachinery/pkg/util/validation"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
+	"github.com/peer-apiserver/peer-apiserver/internal/portrange"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -31,6 +36,47 @@ type Allow struct {
 	Parameters []string `json:"parameters,omitempty"`
 	// NodeSelector set to false forbids spec.nodeSelector.
 	NodeSelector *bool `json:"nodeSelector,omitempty"`
+
+	// NamespaceSelector must also match a binding's namespace. Only an LBProvider has one, not the file.
+	NamespaceSelector *metav1.LabelSelector `json:"-"`
+	// NamespaceLabels is asked only if there is a selector. It is nil on a standalone
+	// server, where a namespace has only the label kubernetes.io/metadata.name.
+	NamespaceLabels NamespaceLabels `json:"-"`
+}
+
+// NamespaceLabels returns the labels of a namespace of the host cluster. It must not block.
+type NamespaceLabels func(namespace string) (labels.Set, error)
+
+// AllowFromAPI returns the allow list of an LBProvider. It shares no memory with in.
+func AllowFromAPI(in *v1alpha1.ProviderAllow, namespaceLabels NamespaceLabels) Allow {
+	in = in.DeepCopy()
+	return Allow{
+		Namespaces: in.Namespaces, Addresses: in.Addresses, Parameters: in.Parameters, NodeSelector: in.NodeSelector,
+		Ports:             convertList(in.Ports, func(ports intstr.IntOrString) PortRange { return PortRange(ports.String()) }),
+		NamespaceSelector: in.NamespaceSelector, NamespaceLabels: namespaceLabels,
+	}
+}
+
+// ToAPI returns the allow list as an LBProvider has it. It shares no memory with a.
+func (a *Allow) ToAPI() v1alpha1.ProviderAllow {
+	out := v1alpha1.ProviderAllow{
+		Namespaces: a.Namespaces, Addresses: a.Addresses, Parameters: a.Parameters, NodeSelector: a.NodeSelector,
+		Ports:             convertList(a.Ports, func(ports PortRange) intstr.IntOrString { return intstr.Parse(string(ports)) }),
+		NamespaceSelector: a.NamespaceSelector,
+	}
+	return *out.DeepCopy()
+}
+
+// convertList keeps a nil list nil, and an empty one empty.
+func convertList[In, Out any](in []In, convert func(In) Out) []Out {
+	if in == nil {
+		return nil
+	}
+	out := make([]Out, len(in))
+	for i, item := range in {
+		out[i] = convert(item)
+	}
+	return out
 }
 
 // PortRange is a port, or two joined by a hyphen.
@@ -42,40 +88,13 @@ func (r *PortRange) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
-func (r PortRange) bounds() (low, high int32, ok bool) {
-	first, last, isRange := strings.Cut(string(r), "-")
-	if !isRange {
-		last = first
-	}
-	from, fromErr := strconv.ParseUint(strings.TrimSpace(first), 10, 16)
-	to, toErr := strconv.ParseUint(strings.TrimSpace(last), 10, 16)
-	return int32(from), int32(to), fromErr == nil && toErr == nil && 0 < from && from <= to
-}
-
-// Validate returns all that is wrong with the allow list.
+// Validate returns all that is wrong with the allow list, by the rules of an LBProvider's.
 func (a *Allow) Validate(at *field.Path) field.ErrorList {
-	var errs field.ErrorList
-	for i, namespace := range a.Namespaces {
-		if len(validation.IsDNS1123Label(namespace)) > 0 {
-			errs = append(errs, field.Invalid(at.Child("namespaces").Index(i), namespace, "must be the name of a namespace"))
-		}
+	var internal peering.ProviderAllow
+	if err := v1alpha1.Convert_v1alpha1_ProviderAllow_To_peering_ProviderAllow(new(a.ToAPI()), &internal, nil); err != nil {
+		return field.ErrorList{field.InternalError(at, err)}
 	}
-	for i, ports := range a.Ports {
-		if _, _, ok := ports.bounds(); !ok {
-			errs = append(errs, field.Invalid(at.Child("ports").Index(i), string(ports), "must be a port from 1 to 65535, or a range such as 1024-9999"))
-		}
-	}
-	for i, network := range a.Addresses {
-		if _, err := cidr.Parse(network); err != nil {
-			errs = append(errs, field.Invalid(at.Child("addresses").Index(i), network, "must be a CIDR such as 192.0.2.0/24 or 192.0.2.1/32"))
-		}
-	}
-	for i, pattern := range a.Parameters {
-		if pattern == "" || strings.ContainsAny(pattern, `?[]\`) {
-			errs = append(errs, field.Invalid(at.Child("parameters").Index(i), pattern, "must be a key, in which * stands for any text"))
-		}
-	}
-	return errs
+	return validation.ValidateProviderAllow(&internal, at)
 }
 
 // Networks returns Addresses, parsed.
@@ -89,17 +108,42 @@ func (a *Allow) Networks() []netip.Prefix {
 	return networks
 }
 
-// Check refuses a spec that the allow list does not permit in the namespace.
-func (a *Allow) Check(namespace string, spec *v1alpha1.LBBindingSpec) error {
+// CheckNamespace refuses a namespace that may not use the provider of this name. If the
+// namespace's labels are needed and not known, the error is no refusal.
+func (a *Allow) CheckNamespace(namespace, providerName string) error {
 	if a.Namespaces != nil && !slices.Contains(a.Namespaces, namespace) {
-		return provider.NotAllowed("spec.provider: %s may not be used from the namespace %s", spec.Provider, namespace)
+		return provider.NotAllowed("spec.provider: %s may not be used from the namespace %s", providerName, namespace)
+	}
+	if a.NamespaceSelector == nil {
+		return nil
+	}
+	selector, err := metav1.LabelSelectorAsSelector(a.NamespaceSelector)
+	if err != nil || selector.Empty() {
+		return err
+	}
+	has := labels.Set{corev1.LabelMetadataName: namespace}
+	if a.NamespaceLabels != nil {
+		if has, err = a.NamespaceLabels(namespace); err != nil {
+			return fmt.Errorf("cannot tell whether the namespace %s may use the provider %s: %w", namespace, providerName, err)
+		}
+	}
+	if !selector.Matches(has) {
+		return provider.NotAllowed("spec.provider: %s may not be used from the namespace %s, whose labels do not match %s", providerName, namespace, selector)
+	}
+	return nil
+}
+
+// Check refuses a spec that the allow list does not permit in the namespace. See CheckNamespace for other errors.
+func (a *Allow) Check(namespace string, spec *v1alpha1.LBBindingSpec) error {
+	if err := a.CheckNamespace(namespace, spec.Provider); err != nil {
+		return err
 	}
 	if a.NodeSelector != nil && !*a.NodeSelector && spec.NodeSelector != nil {
 		return provider.NotAllowed("spec.nodeSelector: the provider %s allows only peerSelector", spec.Provider)
 	}
 	for _, port := range spec.Ports {
 		if a.Ports != nil && !slices.ContainsFunc(a.Ports, func(r PortRange) bool {
-			low, high, ok := r.bounds()
+			low, high, ok := portrange.Parse(string(r))
 			return ok && low <= port.Port && port.Port <= high
 		}) {
 			return provider.NotAllowed("spec.ports: %d is not among the ports that the provider %s allows, %v", port.Port, spec.Provider, a.Ports)

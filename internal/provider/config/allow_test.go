@@ -6,6 +6,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/portrange"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -44,7 +45,7 @@ func FuzzAValidPortRangeIsWithinBounds(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		if low, high, ok := PortRange(text).bounds(); ok && (low < 1 || low > high || high > 65535) {
+		if low, high, ok := portrange.Parse(text); ok && (low < 1 || low > high || high > 65535) {
 			t.Errorf("%q is read as %d to %d", text, low, high)
 		}
 	})

@@ -1,10 +1,12 @@
 package gate
 
 import (
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/apilevel"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
 // feature is something that a user can choose, and that a replica below its level would drop or misread.
@@ -26,6 +28,13 @@ var features = []feature{
 	{2, "spec.healthCheck.tcpSocket.send", inExchange(func(e *exchange) bool { return e.Send != "" })},
 	{2, "spec.healthCheck.tcpSocket.sendHex", inExchange(func(e *exchange) bool { return e.SendHex != "" })},
 	{2, "spec.healthCheck.tcpSocket.expect", inExchange(func(e *exchange) bool { return e.Expect != "" })},
+	{2, "kind", isJoinedProvider},
+}
+
+// isJoinedProvider leaves out mirrors, which the leader makes unasked.
+func isJoinedProvider(object runtime.Object) bool {
+	provider, ok := object.(*peering.LBProvider)
+	return ok && !metav1.HasLabel(provider.ObjectMeta, v1alpha1.LabelMirror)
 }
 
 // inBinding also looks at status.appliedSpec, because a balancer can be run from that copy alone.

@@ -26,7 +26,9 @@ var columns = table.Convertor[*peering.LBBinding]{
 	{Name: "Ready", Description: "Whether the balancer is programmed and has a ready backend.", Cell: func(b *peering.LBBinding) string {
 		return string(table.Condition(b.Status.Conditions, v1alpha1.ConditionReady).Status)
 	}},
-	{Name: "Reason", AfterAge: true, Description: "Why the balancer is not ready, or else why it is degraded.", Cell: formatReason},
+	{Name: "Reason", AfterAge: true, Description: "Why the balancer is not ready, or else why it is degraded.", Cell: func(b *peering.LBBinding) string {
+		return table.Reason(b.Status.Conditions)
+	}},
 	{Name: "Degraded", Wide: true, Description: "Why the balancer does not work as it should.", Cell: func(b *peering.LBBinding) string {
 		return table.Condition(b.Status.Conditions, v1alpha1.ConditionDegraded).Reason
 	}},
@@ -37,14 +39,6 @@ var columns = table.Convertor[*peering.LBBinding]{
 	{Name: "ID", Wide: true, Description: "The provider's name for the balancer.", Cell: func(b *peering.LBBinding) string {
 		return b.Status.LoadBalancerID
 	}},
-}
-
-func formatReason(binding *peering.LBBinding) string {
-	ready := table.Condition(binding.Status.Conditions, v1alpha1.ConditionReady)
-	if ready.Status == metav1.ConditionTrue {
-		return cmp.Or(table.Condition(binding.Status.Conditions, v1alpha1.ConditionDegraded).Reason, ready.Reason)
-	}
-	return ready.Reason
 }
 
 func formatPort(port peering.BindingPort) string {

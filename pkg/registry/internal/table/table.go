@@ -12,6 +12,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/utils/ptr"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
 // None is what kubectl shows for a missing value.
@@ -103,4 +105,13 @@ func Join[T any](items []T, format func(T) string) string {
 // Condition returns the condition of the given type, or an empty one.
 func Condition(conditions []metav1.Condition, conditionType string) metav1.Condition {
 	return ptr.Deref(meta.FindStatusCondition(conditions, conditionType), metav1.Condition{})
+}
+
+// Reason says why an object is not ready, or else why it is degraded, or else why it is ready.
+func Reason(conditions []metav1.Condition) string {
+	ready, degraded := Condition(conditions, v1alpha1.ConditionReady), Condition(conditions, v1alpha1.ConditionDegraded)
+	if ready.Status == metav1.ConditionTrue && degraded.Status == metav1.ConditionTrue {
+		return degraded.Reason
+	}
+	return ready.Reason
 }

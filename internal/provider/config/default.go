@@ -1,0 +1,51 @@
+package config
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// DefaultProvider returns the provider of a new binding that names none, or "" if it must name one.
+// That is the default that the configuration names, or else the oldest of the LBProviders that have
+// spec.default, or else the configuration's only provider.
+func (c *Configuration) DefaultProvider(objects []*v1alpha1.LBProvider) string {
+	if c.Default != "" {
+		return c.Default
+	}
+	for _, object := range c.claimants(objects) {
+		if object.Spec.Default {
+			return object.Name
+		}
+	}
+	if len(c.Providers) == 1 {
+		return c.Providers[0].Name
+	}
+	return ""
+}
+
+// ProvidersByClass returns, for each loadBalancerClass, the oldest of the LBProviders that have it.
+func (c *Configuration) ProvidersByClass(objects []*v1alpha1.LBProvider) map[string]string {
+	byClass := map[string]string{}
+	for _, object := range c.claimants(objects) {
+		if class := object.Spec.LoadBalancerClass; class != "" && byClass[class] == "" {
+			byClass[class] = object.Name
+		}
+	}
+	return byClass
+}
+
+// claimants returns the LBProviders that can be the default or have a class, oldest first. It leaves out
+// mirrors, those whose name the configuration has taken, and those that are being deleted.
+func (c *Configuration) claimants(objects []*v1alpha1.LBProvider) []*v1alpha1.LBProvider {
+	objects = slices.DeleteFunc(slices.Clone(objects), func(object *v1alpha1.LBProvider) bool {
+		_, mirror := object.Labels[v1alpha1.LabelMirror]
+		return mirror || object.DeletionTimestamp != nil || slices.ContainsFunc(c.Providers, func(e Entry) bool { return e.Name == object.Name })
+	})
+	// Creation times are in whole seconds, so the name breaks ties.
+	slices.SortFunc(objects, func(a, b *v1alpha1.LBProvider) int {
+		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
+	})
+	return objects
+}
