@@ -117,6 +117,9 @@ func (s *Server) buildAPIServer(context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := s.addAccessResources(resources); err != nil {
+		return err
+	}
 	s.streams = s.newStreams(config, resources)
 	leases := s.streams.Offering()
 	resources[options.PeerEndpoints+"/lease"] = leases

@@ -46,6 +46,7 @@ func (s *Server) streamTasks() []func(context.Context) {
 		func(ctx context.Context) { s.streams.Keys.PublishOverload(ctx, s.overloaded.Raised) },
 		func(ctx context.Context) {
 			s.replica.WatchOthers(ctx, func(others []v1alpha1.PeerEndpoint) {
+				s.replica.JoinURLs.SetOthers(others)
 				s.streams.SetReplicas(gate.Below(streamsLevel, others), !slices.ContainsFunc(others, holdsLease))
 			})
 		},

@@ -18,6 +18,14 @@ var viewable = []apiResource{
 	{peering.GroupName, "lbbindings", ""},
 	{peering.GroupName, "lbbindings", "status"},
 	{peering.GroupName, "lbbindings", "backends"},
+	{peering.GroupName, "lbproviders", ""},
+	{peering.GroupName, "lbproviders", "status"},
+	// An Invitation has only the hash of a random secret, which cannot be used to join.
+	{peering.GroupName, "invitations", ""},
+	{peering.GroupName, "invitations", "status"},
+	{peering.GroupName, "credentials", ""},
+	{peering.GroupName, "revocations", ""},
+	{peering.GroupName, "revocations", "status"},
 	{"", "events", ""},
 	// kubectl gets the namespace of an object that it does not find.
 	{"", "namespaces", ""},

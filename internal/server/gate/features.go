@@ -29,6 +29,15 @@ var features = []feature{
 	{2, "spec.healthCheck.tcpSocket.sendHex", inExchange(func(e *exchange) bool { return e.SendHex != "" })},
 	{2, "spec.healthCheck.tcpSocket.expect", inExchange(func(e *exchange) bool { return e.Expect != "" })},
 	{2, "kind", isJoinedProvider},
+	// Credentials pass freely. Only the server makes one, from an Invitation that has passed or to renew
+	// a certificate, and a replica that is rolled back must not stop renewals.
+	{2, "kind", isKind[*peering.Invitation]},
+	{2, "kind", isKind[*peering.Revocation]},
+}
+
+func isKind[T runtime.Object](object runtime.Object) bool {
+	_, ok := object.(T)
+	return ok
 }
 
 // isJoinedProvider leaves out mirrors, which the leader makes unasked.

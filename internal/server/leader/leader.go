@@ -59,7 +59,7 @@ func NewElector(ctx context.Context, deps Dependencies) (*election.Elector, erro
 	}
 	deps.RegisterMetrics(l.leading)
 	elector := &election.Elector{
-		Client: deps.Store.Control, Prefix: deps.Store.Key("election"), Rank: len(deps.Config.Resources),
+		Client: deps.Store.Control, Prefix: deps.Store.Key("election"), Rank: deps.Config.ElectionRank(),
 		Lead: l.lead, Replaced: l.stopProxyBalancers, Address: deps.Config.PeerAddress(),
 	}
 	if deps.Config.ServesBindings() {

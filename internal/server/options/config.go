@@ -24,6 +24,9 @@ import (
 const (
 	PeerEndpoints = "peerendpoints"
 	LBBindings    = "lbbindings"
+	Invitations   = "invitations"
+	Credentials   = "credentials"
+	Revocations   = "revocations"
 )
 
 // Config is valid Options with their defaults filled in, plus what was parsed and
@@ -123,6 +126,15 @@ func (c *Config) completeStorage() (err error) {
 
 // ServesBindings tells whether --runtime-config leaves LBBindings enabled.
 func (c *Config) ServesBindings() bool { return slices.Contains(c.Resources, LBBindings) }
+
+// ElectionRank prefers a leader that serves LBBindings. It must compare with the rank of a replica of
+// the first release, which is the number of that replica's resources.
+func (c *Config) ElectionRank() int {
+	if c.ServesBindings() {
+		return 2
+	}
+	return 1
+}
 
 // CopyAPIOptions returns k8s.io/apiserver's options for start-up to write to: it adds the
 // embedded etcd's address, the listener and what the host cluster's version allows.

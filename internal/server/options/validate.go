@@ -22,7 +22,7 @@ import (
 
 // validate checks the flags from which Complete parses or loads nothing.
 func (o *Options) validate() []error {
-	errs := o.validateStandalone()
+	errs := append(o.validateStandalone(), o.validateJoinURLs()...)
 	fail := func(format string, args ...any) { errs = append(errs, fmt.Errorf(format, args...)) }
 
 	if o.DataDir == "" {
@@ -151,7 +151,7 @@ func (o *Options) enabledResources() ([]string, error) {
 	known := []string{PeerEndpoints, LBBindings}
 	for resource := range merged.ExplicitResourceConfigs {
 		if !slices.Contains(known, resource.Resource) {
-			return nil, fmt.Errorf("--runtime-config names the resource %q; there are only %v", resource.Resource, known)
+			return nil, fmt.Errorf("--runtime-config names the resource %q; it can name only %v", resource.Resource, known)
 		}
 	}
 	enabled := slices.DeleteFunc(known, func(name string) bool {
@@ -160,5 +160,6 @@ func (o *Options) enabledResources() ([]string, error) {
 	if !slices.Contains(enabled, PeerEndpoints) {
 		return nil, errors.New("--runtime-config cannot turn peerendpoints off: replicas find each other through them")
 	}
-	return enabled, nil
+	// These cannot be turned off: a replica without them would go on accepting revoked certificates.
+	return append(enabled, Invitations, Credentials, Revocations), nil
 }

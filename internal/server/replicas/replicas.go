@@ -36,6 +36,7 @@ var selector = labels.SelectorFromSet(labels.Set{v1alpha1.LabelRole: v1alpha1.Ro
 // Replica is this replica's side of the mixed version proxy.
 type Replica struct {
 	Proxy        *peerproxy.Proxy
+	JoinURLs     *JoinURLs
 	registration *heartbeat.Heartbeat
 	peers        heartbeat.ListWatcher
 	name         string
@@ -46,7 +47,7 @@ func New(config *options.Config, client clientset.Interface) (*Replica, error) {
 	peers, files := client.PeeringV1alpha1().PeerEndpoints(options.SystemNamespace), config.PeerProxy
 	proxy, proxyErr := peerproxy.New(peerproxy.Config{Client: peers, Self: self(config), CAFile: files.CAFile, CertFile: files.CertFile, KeyFile: files.KeyFile})
 	registration, err := heartbeat.New(heartbeat.Config{Client: peers, Peer: self(config), Registration: heartbeat.Replace})
-	return &Replica{Proxy: proxy, registration: registration, peers: peers, name: self(config).Name}, errors.Join(proxyErr, err)
+	return &Replica{Proxy: proxy, JoinURLs: NewJoinURLs(config), registration: registration, peers: peers, name: self(config).Name}, errors.Join(proxyErr, err)
 }
 
 // Register creates this replica's PeerEndpoint, and renews its lease until ctx ends.

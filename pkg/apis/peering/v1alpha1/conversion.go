@@ -14,12 +14,18 @@ func init() {
 
 // addFieldLabels declares the fields that a field selector may name.
 func addFieldLabels(scheme *runtime.Scheme) error {
-	err := scheme.AddFieldLabelConversionFunc(SchemeGroupVersion.WithKind("PeerEndpoint"),
-		selectable("spec.drain", "spec.nodeName", "spec.providerID", "spec.version", "spec.zone"))
-	if err != nil {
-		return err
+	for kind, fields := range map[string][]string{
+		"PeerEndpoint": {"spec.drain", "spec.nodeName", "spec.providerID", "spec.version", "spec.zone"},
+		"LBBinding":    {"spec.provider"},
+		"Invitation":   {"spec.provider", "spec.role"},
+		"Credential":   {"spec.invitation", "spec.provider", "spec.role"},
+		"Revocation":   {"spec.name", "spec.namespace", "spec.role"},
+	} {
+		if err := scheme.AddFieldLabelConversionFunc(SchemeGroupVersion.WithKind(kind), selectable(fields...)); err != nil {
+			return err
+		}
 	}
-	return scheme.AddFieldLabelConversionFunc(SchemeGroupVersion.WithKind("LBBinding"), selectable("spec.provider"))
+	return nil
 }
 
 func selectable(specFields ...string) runtime.FieldLabelConversionFunc {

@@ -1,0 +1,33 @@
+package server
+
+import (
+	"errors"
+	"maps"
+
+	registry "k8s.io/apiserver/pkg/registry/rest"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/credential"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/invitation"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/revocation"
+)
+
+// joinURLs returns the URLs that go into tokens and Grants.
+func (s *Server) joinURLs() []string { return s.replica.JoinURLs.Current() }
+
+// addAccessResources adds the storage of Invitations, Credentials and Revocations. It needs the authorizer.
+func (s *Server) addAccessResources(resources map[string]registry.Storage) error {
+	getter := s.genericConfig.RESTOptionsGetter
+	invitations, invitationsErr := invitation.NewStorage(scheme.Scheme, getter, invitation.Options{
+		ServerURLs: s.joinURLs, URLWarning: s.config.JoinURLWarning(), CAHash: s.credentials.CAs[pki.Serving].KeyHash(),
+		Authorizer: s.genericConfig.Authorization.Authorizer, IsServer: auth.IsServer,
+	})
+	credentials, credentialsErr := credential.NewStorage(scheme.Scheme, getter, credential.Options{IsServer: auth.IsServer})
+	revocations, revocationsErr := revocation.NewStorage(scheme.Scheme, getter, revocation.Options{IsServer: auth.IsServer})
+	maps.Copy(resources, invitations)
+	maps.Copy(resources, credentials)
+	maps.Copy(resources, revocations)
+	return errors.Join(invitationsErr, credentialsErr, revocationsErr)
+}

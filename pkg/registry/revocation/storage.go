@@ -1,0 +1,64 @@
+// Package revocation stores Revocations and serves their status subresource.
+package revocation
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/registry/generic"
+	"k8s.io/apiserver/pkg/registry/generic/registry"
+	"k8s.io/apiserver/pkg/registry/rest"
+	"k8s.io/utils/clock"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
+)
+
+var resource = peering.Resource("revocations")
+
+// Options are what the storage needs from the server.
+type Options struct {
+	// IsServer reports whether a request was made by the server itself.
+	IsServer func(context.Context) bool
+}
+
+// NewStorage returns the storage for revocations and its subresource, by path.
+func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, options Options) (map[string]rest.Storage, error) {
+	if options.IsServer == nil {
+		return nil, errors.New("the storage of revocations needs IsServer")
+	}
+	main := strategy{Strategy: restbase.Strategy{ObjectTyper: scheme}, clock: clock.RealClock{}}
+	store := &registry.Store{
+		NewFunc:                   func() runtime.Object { return &peering.Revocation{} },
+		NewListFunc:               func() runtime.Object { return &peering.RevocationList{} },
+		DefaultQualifiedResource:  resource,
+		SingularQualifiedResource: peering.Resource("revocation"),
+		CreateStrategy:            main,
+		UpdateStrategy:            main,
+		DeleteStrategy:            main,
+		TableConvertor:            columns,
+	}
+	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter, AttrFunc: attributes}); err != nil {
+		return nil, fmt.Errorf("setting up the storage of revocations: %w", err)
+	}
+	return map[string]rest.Storage{
+		"revocations":        restbase.Unlisted{Store: store},
+		"revocations/status": restbase.NewStatus(store, statusStrategy{main}, restbase.OnlyServerWritesStatus(resource, options.IsServer)),
+	}, nil
+}
+
+func attributes(obj runtime.Object) (labels.Set, fields.Set, error) {
+	revocation, ok := obj.(*peering.Revocation)
+	if !ok {
+		return nil, nil, fmt.Errorf("expected a Revocation, got %T", obj)
+	}
+	return revocation.Labels, generic.AddObjectMetaFieldsSet(fields.Set{
+		"spec.name":      revocation.Spec.Name,
+		"spec.namespace": revocation.Spec.Namespace,
+		"spec.role":      string(revocation.Spec.Role),
+	}, &revocation.ObjectMeta, false), nil
+}

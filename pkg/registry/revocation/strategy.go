@@ -1,0 +1,56 @@
+package revocation
+
+import (
+	"context"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/clock"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
+)
+
+type strategy struct {
+	restbase.Strategy
+	clock clock.PassiveClock
+}
+
+func (strategy) NamespaceScoped() bool { return false }
+
+func (s strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
+	revocation := obj.(*peering.Revocation)
+	revocation.Generation = 1
+	revocation.Status = peering.RevocationStatus{RevocationTime: &metav1.MicroTime{Time: s.clock.Now().Truncate(time.Microsecond)}}
+}
+
+func (strategy) PrepareForUpdate(_ context.Context, obj, old runtime.Object) {
+	obj.(*peering.Revocation).Status = old.(*peering.Revocation).Status
+}
+
+func (strategy) Validate(_ context.Context, obj runtime.Object) field.ErrorList {
+	return validation.ValidateRevocation(obj.(*peering.Revocation))
+}
+
+func (strategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) field.ErrorList {
+	return validation.ValidateRevocationUpdate(obj.(*peering.Revocation), old.(*peering.Revocation))
+}
+
+func (strategy) WarningsOnCreate(context.Context, runtime.Object) []string { return nil }
+
+func (strategy) WarningsOnUpdate(context.Context, runtime.Object, runtime.Object) []string {
+	return nil
+}
+
+type statusStrategy struct {
+	strategy
+}
+
+func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
+	revocation, old := obj.(*peering.Revocation), oldObj.(*peering.Revocation)
+	revocation.Spec = old.Spec
+	metav1.ResetObjectMetaForStatus(revocation, old)
+}
