@@ -72,6 +72,14 @@ func (f *fence) observe(ctx context.Context, term int64) error {
 	return nil
 }
 
+// forgetTerm makes the fence follow the next leader to call, whatever its term.
+func (f *fence) forgetTerm(ctx context.Context) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.term = 0
+	f.files.Write(ctx, f.file, fmt.Appendln(nil, f.term))
+}
+
 // pass runs a change to a balancer, unless it is stale.
 func (f *fence) pass(ctx context.Context, id string, stamp protocol.Stamp, change func() error) error {
 	g := f.gate(id, time.Now())

@@ -90,6 +90,10 @@ func (h *handler) ensure(ctx context.Context, c ensureCall) (status provider.Sta
 		if _, refused := errors.AsType[*provider.RefusedError](err); refused {
 			refusal := protocol.ErrorFor(err)
 			refusal.AcceptedSpec = h.plane.Spec(c.ID)
+			// Of what Check refuses, only an address is NotAllowed. The provider's allow list has admitted it already.
+			if refusal.Code == protocol.CodeNotAllowed && h.plane.Check(ctx, c.Spec) != nil {
+				refusal.Message += "; add it to peer-balancer's --allowed-addresses"
+			}
 			return refusal
 		}
 		return err

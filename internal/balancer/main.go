@@ -4,6 +4,7 @@ package balancer
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 
@@ -15,15 +16,18 @@ import (
 
 const exitFailure = 1
 
-const usage = `peer-balancer runs load balancers on this host for a peer-apiserver's remote provider.
+// usageError is a failure that no restart mends, such as a token that is refused.
+type usageError struct{ error }
+
+const usage = `peer-balancer runs the load balancers of one of a peer-apiserver's providers on this host.
 It serves them from its state directory while no server is in reach.
 
 Usage:
-  peer-balancer --bind-address IP [flags]
+  peer-balancer --join TOKEN [flags]
+  peer-balancer --cert-dir DIR --bind-address IP [flags]
 
 Example:
-  peer-apiserver issue balancer lb1 --address 192.0.2.1 --output pki    # on the server
-  peer-balancer --cert-dir pki --bind-address 192.0.2.1
+  kubectl peering invite balancer --provider edge    # prints the command to run here
 
 Flags:
 `
@@ -55,7 +59,12 @@ func Main(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	if err != nil {
 		return fail(cli.ExitUsage, err)
 	}
-	if err := run(ctx, config); err != nil {
+	for err = errAddressChanged; errors.Is(err, errAddressChanged); {
+		err = run(ctx, config)
+	}
+	if _, lasting := errors.AsType[usageError](err); lasting {
+		return fail(cli.ExitUsage, err)
+	} else if err != nil {
 		return fail(exitFailure, err)
 	}
 	return 0

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -31,6 +32,31 @@ func TestAllBadFlagsAreReportedAtOnce(t *testing.T) {
 		if status != cli.ExitUsage || !strings.Contains(stderr.String(), flag) {
 			t.Errorf("status %d, and no word of %s in:\n%s", status, flag, &stderr)
 		}
+	}
+}
+
+func TestFlagsOfAHostThatJoins(t *testing.T) {
+	for flags, want := range map[string]string{
+		"--join=nonsense":                       "this is not a token",
+		"--join-file=/nonexistent":              "--join-file",
+		"--join=x --name=lb.example":            "--name must be",
+		"--name=lb1 --bind-address=127.0.0.1":   "--name needs --join",
+		"--join=x --bind-address=lb1.localhost": "--bind-address",
+	} {
+		var stderr bytes.Buffer
+		args := append(strings.Fields(flags), "--state-dir="+t.TempDir(), "--provider=proxy", "--listen=127.0.0.1:0")
+		if status := Main(t.Context(), args, io.Discard, &stderr); status != cli.ExitUsage || !strings.Contains(stderr.String(), want) {
+			t.Errorf("%s: status %d: %s", flags, status, &stderr)
+		}
+	}
+}
+
+func TestARefusedAddressNamesTheFlag(t *testing.T) {
+	s := startSite(t)
+	request := web(t, "id", webPort, "a")
+	request.Spec.Addresses = []netip.Addr{netip.MustParseAddr("127.0.0.1")}
+	if _, err := s.Ensure(t.Context(), request); err == nil || !strings.Contains(err.Error(), "--allowed-addresses") {
+		t.Errorf("got %v", err)
 	}
 }
 

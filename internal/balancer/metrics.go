@@ -47,16 +47,15 @@ func backendDesc(name, help string, moreLabels ...string) *prometheus.Desc {
 	return prometheus.NewDesc("peer_balancer_backend_"+name, help, append([]string{"namespace", "name", "port", "backend", "target"}, moreLabels...), nil)
 }
 
-// serveMonitoring serves /metrics and /healthz until ctx ends.
+// serveMonitoring serves /metrics and /healthz until ctx ends. credentials are those of --cert-dir, or nil.
 func serveMonitoring(ctx context.Context, listener net.Listener, plane hostlb.Provider, credentials *protocol.Credentials) {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(
-		backendCollector{plane},
-		prometheus.NewGaugeFunc(
+	registry.MustRegister(backendCollector{plane}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	if credentials != nil {
+		registry.MustRegister(prometheus.NewGaugeFunc(
 			prometheus.GaugeOpts{Name: "peer_balancer_certificate_expiry_timestamp_seconds", Help: "When tls.crt expires, in seconds since 1970."},
-			func() float64 { return float64(credentials.Certificate().NotAfter.Unix()) }),
-		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-	)
+			func() float64 { return float64(credentials.Certificate().NotAfter.Unix()) }))
+	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
 	var healthChecks singleflight.Group

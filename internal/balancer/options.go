@@ -5,17 +5,23 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"strconv"
 
 	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 )
 
 const (
 	providerHAProxy = "haproxy"
 	providerProxy   = "proxy"
+
+	defaultCertDir = "/etc/peer-balancer/pki"
 )
 
 type options struct {
@@ -24,33 +30,54 @@ type options struct {
 	allowedAddresses        []string
 	listen, metricsAddress  string
 	certDir, stateDir       string
+	join                    join.Flags
+	name                    string
 }
 
 // config is options that have been checked.
 type config struct {
 	options
 	allowed []netip.Prefix
+	// joins means that the host has a token, or has used one before.
+	joins bool
+	// listenIP is the one in --listen, if that names one.
+	listenIP netip.Addr
+}
+
+func (c config) dataPlaneDir() string { return filepath.Join(c.stateDir, c.provider) }
+
+// hasDataPlaneState means that the host has run before, and so may have balancers to serve.
+func (c config) hasDataPlaneState() bool {
+	_, err := os.Stat(c.dataPlaneDir())
+	return err == nil
 }
 
 func (o *options) addFlags(flags *pflag.FlagSet) {
-	flags.StringVar(&o.bindAddress, "bind-address", "", "The `IP` that a balancer listens on, unless its binding names addresses. Required.")
-	flags.StringSliceVar(&o.allowedAddresses, "allowed-addresses", nil, "The other `IPs` or CIDRs that a binding may name in spec.addresses.")
+	o.join.AddFlags(flags)
+	flags.StringVar(&o.name, "name", "", "The `name` to join with, a DNS label. Unset means the one that the host has joined with, or else its hostname.")
+	flags.StringVar(&o.bindAddress, "bind-address", "", "The `IP` that a balancer listens on, unless its binding names addresses. On a host that joins, unset means the IP in --listen, or else the one from which it reaches the server. Required on other hosts.")
+	flags.StringSliceVar(&o.allowedAddresses, "allowed-addresses", nil, "The other `IPs` or CIDRs that a binding may name in spec.addresses. The provider's allow list must admit them too.")
 	flags.StringVar(&o.provider, "provider", providerHAProxy, "What carries the traffic: haproxy, or proxy, which is built in and stops with this process.")
 	flags.StringVar(&o.haproxyBinary, "haproxy-binary", "", "The `path` of HAProxy 2.6 or later. Unset means the one on PATH, or else in /usr/sbin.")
 	flags.StringVar(&o.listen, "listen", ":7443", "The `address` where the server reaches this process.")
 	flags.StringVar(&o.metricsAddress, "metrics-address", "", "The `address` for /metrics and /healthz, such as 127.0.0.1:7444. They are plain HTTP, open to anyone who can connect. Unset means they are not served.")
-	flags.StringVar(&o.certDir, "cert-dir", "/etc/peer-balancer/pki", "The `directory` with tls.crt, tls.key and ca.crt. They are read again when they change.")
-	flags.StringVar(&o.stateDir, "state-dir", "/var/lib/peer-balancer", "The `directory` where the balancers are kept.")
+	flags.StringVar(&o.certDir, "cert-dir", defaultCertDir, "The `directory` with the tls.crt, tls.key and ca.crt from \"peer-apiserver issue balancer\". They are read again when they change. A host that joins needs none.")
+	flags.StringVar(&o.stateDir, "state-dir", "/var/lib/peer-balancer", "The `directory` where the balancers are kept, and the key of a host that joins.")
 }
 
 // config reports all mistakes at once.
 func (o *options) config() (config, error) {
-	c := config{options: *o}
+	c := config{options: *o, joins: o.join.Given() || o.stateDir != "" && join.HasState(o.stateDir)}
 	var errs []error
 	complain := func(format string, args ...any) { errs = append(errs, fmt.Errorf(format, args...)) }
 
-	if o.bindAddress == "" {
-		complain("--bind-address is required: the IP where clients reach the balancers, or 0.0.0.0 for all")
+	if o.name != "" && !c.joins {
+		complain("--name needs --join")
+	} else if o.name != "" && len(validation.IsDNS1123Label(o.name)) > 0 {
+		complain("--name must be at most 63 lower-case letters, digits and hyphens, such as lb1, not %q", o.name)
+	}
+	if o.bindAddress == "" && !c.joins {
+		complain("--bind-address is required without --join: the IP where clients reach the balancers, or 0.0.0.0 for all")
 	} else if _, err := hostlb.NewHost(o.bindAddress, nil); err != nil {
 		complain("--bind-address: %w", err)
 	}
@@ -71,6 +98,9 @@ func (o *options) config() (config, error) {
 	port, ok := portOf(o.listen)
 	if !ok {
 		complain("--listen must be an address and a port, such as 192.0.2.1:7443 or :7443, not %q", o.listen)
+	}
+	if at, err := netip.ParseAddrPort(o.listen); err == nil && !at.Addr().Unmap().IsUnspecified() {
+		c.listenIP = at.Addr().Unmap().WithZone("")
 	}
 	if metricsPort, ok := portOf(o.metricsAddress); !ok && o.metricsAddress != "" {
 		complain("--metrics-address must be an address and a port, such as 127.0.0.1:7444 or :7444, not %q", o.metricsAddress)

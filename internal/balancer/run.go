@@ -19,7 +19,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/haproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
-	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -44,10 +43,11 @@ func run(ctx context.Context, c config) error {
 	}
 	defer lock.Close()
 
-	credentials, err := protocol.LoadCredentials(filepath.Join(c.certDir, "ca.crt"), filepath.Join(c.certDir, "tls.crt"), filepath.Join(c.certDir, "tls.key"))
+	certs, err := openCertificates(ctx, c)
 	if err != nil {
-		return fmt.Errorf("--cert-dir: %w; `peer-apiserver issue balancer` makes these files", err)
+		return err
 	}
+	defer certs.close()
 	files := &statefile.Tracker{}
 	if err := files.FindDamaged(c.stateDir); err != nil {
 		return fmt.Errorf("--state-dir: %w", err)
@@ -56,14 +56,23 @@ func run(ctx context.Context, c config) error {
 	if err != nil {
 		return err
 	}
-	plane, err := openDataPlane(c, files)
+	m, bindAddress := &member{config: c, certificates: certs}, c.bindAddress
+	if c.joins {
+		if m.record, err = openRecord(ctx, c.stateDir, files); err != nil {
+			return err
+		}
+		if bindAddress, err = m.prepare(ctx); err != nil || ctx.Err() != nil {
+			return err
+		}
+	}
+	plane, err := openDataPlane(c, bindAddress, files)
 	if err != nil {
 		return err
 	}
 	defer plane.Close()
 
 	h := newHandler(plane, fence)
-	ctx, stop := context.WithCancel(ctx)
+	ctx, stop := context.WithCancelCause(ctx)
 	var background sync.WaitGroup
 	background.Go(func() { plane.Watch(ctx, func(provider.Ref) { h.newEpoch() }) })
 	background.Go(func() { plane.WatchBackends(ctx, h.changes.add) })
@@ -71,28 +80,34 @@ func run(ctx context.Context, c config) error {
 	if c.metricsAddress != "" {
 		background.Go(func() {
 			if listener := listen(ctx, c.metricsAddress, "metrics"); listener != nil {
-				serveMonitoring(ctx, listener, plane, credentials)
+				serveMonitoring(ctx, listener, plane, certs.issued)
 			}
 		})
 	}
 	defer background.Wait()
-	defer stop()
+	defer stop(nil)
 
 	listener := listen(ctx, c.listen, "the server")
 	if listener == nil {
 		return nil
 	}
-	klog.FromContext(ctx).Info("Serving", "address", listener.Addr(), "provider", c.provider, "version", version.String())
-	return serve(ctx, listener, credentials, h.routes())
+	klog.FromContext(ctx).Info("Serving", "address", listener.Addr(), "provider", c.provider, "bindAddress", bindAddress, "version", version.String())
+	if certs.machine != nil {
+		background.Go(func() { m.run(ctx, h, listener.Addr().(*net.TCPAddr).Port, func() { stop(errAddressChanged) }) })
+	}
+	if err := serve(ctx, listener, certs, h.routes()); err != nil || !errors.Is(context.Cause(ctx), errAddressChanged) {
+		return err
+	}
+	return errAddressChanged
 }
 
-func openDataPlane(c config, files *statefile.Tracker) (hostlb.Provider, error) {
-	dir := filepath.Join(c.stateDir, c.provider)
+func openDataPlane(c config, bindAddress string, files *statefile.Tracker) (hostlb.Provider, error) {
+	dir := c.dataPlaneDir()
 	if c.provider == providerHAProxy {
-		return haproxy.New(haproxy.Config{BindAddress: c.bindAddress, AllowedAddresses: c.allowed, StateDir: dir, Binary: c.haproxyBinary, Files: files})
+		return haproxy.New(haproxy.Config{BindAddress: bindAddress, AllowedAddresses: c.allowed, StateDir: dir, Binary: c.haproxyBinary, Files: files})
 	}
 	store := &hostlb.Store{Dir: dir, Files: files, Validate: validateStored}
-	return proxy.New(proxy.Config{BindAddress: c.bindAddress, AllowedAddresses: c.allowed, Store: store})
+	return proxy.New(proxy.Config{BindAddress: bindAddress, AllowedAddresses: c.allowed, Store: store})
 }
 
 // listen keeps trying until ctx ends, and then returns nil. To exit instead would take
@@ -111,7 +126,7 @@ func listen(ctx context.Context, address, purpose string) (listener net.Listener
 
 type openedKey struct{}
 
-func serve(ctx context.Context, listener net.Listener, credentials *protocol.Credentials, handler http.Handler) error {
+func serve(ctx context.Context, listener net.Listener, certs certificates, handler http.Handler) error {
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if time.Since(r.Context().Value(openedKey{}).(time.Time)) > connectionLifetime {
@@ -124,7 +139,7 @@ func serve(ctx context.Context, listener net.Listener, credentials *protocol.Cre
 		},
 		TLSConfig: &tls.Config{
 			MinVersion:         tls.VersionTLS12,
-			GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return credentials.Config(), nil },
+			GetConfigForClient: certs.tlsConfig,
 		},
 		ReadHeaderTimeout: 10 * time.Second,
 		ReadTimeout:       time.Minute,

@@ -34,6 +34,7 @@ type Provider interface {
 	provider.BackendReporter
 	Observe(ctx context.Context, id string) ([]Observation, error)
 	Spec(id string) *provider.Spec
+	Trouble() Trouble
 	Close() error
 }
 
@@ -55,6 +56,9 @@ func (e *Engine[B]) WithProblems(status provider.Status) provider.Status {
 	status.Degraded = statefile.Join(status.Degraded, e.state.trouble.Load().Message, e.state.Files.Problems())
 	return status
 }
+
+// Trouble returns what is wrong with the data plane as a whole.
+func (e *Engine[B]) Trouble() Trouble { return *e.state.trouble.Load() }
 
 // Spec returns the spec that a balancer runs with, or nil if there is no such balancer.
 func (e *Engine[B]) Spec(id string) *provider.Spec {

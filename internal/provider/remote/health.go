@@ -15,6 +15,7 @@ type HostHealth struct {
 	// Problem says why the host is not up. If it is up, it says what fails there, if anything does.
 	Problem string
 	// CertificateExpiry is that of the last certificate with which the host was verified, or zero.
+	// It is zero for a joined host, whose certificate is always about to expire, and renews itself.
 	CertificateExpiry time.Time
 }
 
@@ -48,7 +49,7 @@ func (h *balancerHost) health() (_ HostHealth, pinged bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	health := HostHealth{Name: h.name, Up: h.reachable.Err() == nil}
-	if cert := h.certificate.Load(); cert != nil {
+	if cert := h.certificate.Load(); cert != nil && h.serverName == "" {
 		health.CertificateExpiry = cert.NotAfter
 	}
 	if health.Up {

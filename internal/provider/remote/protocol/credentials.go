@@ -26,6 +26,11 @@ func LoadCredentials(caFile, certFile, keyFile string) (*Credentials, error) {
 	return &Credentials{cas: cas, keyPair: keyPair}, nil
 }
 
+// NewCredentials is for an end that keeps the other end's CA and its own certificate in memory.
+func NewCredentials(cas func() *x509.CertPool, keyPair func() *tls.Certificate) *Credentials {
+	return &Credentials{cas: cas, keyPair: keyPair}
+}
+
 // Certificate returns this end's certificate.
 func (c *Credentials) Certificate() *x509.Certificate { return c.keyPair().Leaf }
 

@@ -1,0 +1,74 @@
+package balancer
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
+// certificates are how this host proves itself to the server. It has both kinds while it moves
+// from a provider of the server's file to an LBProvider.
+type certificates struct {
+	// issued is from --cert-dir, or nil.
+	issued *protocol.Credentials
+	// machine is nil unless the host has joined or has a token.
+	machine *join.Machine
+}
+
+func openCertificates(ctx context.Context, c config) (certs certificates, err error) {
+	certFile := filepath.Join(c.certDir, "tls.crt")
+	if _, missing := os.Stat(certFile); !c.joins || c.certDir != defaultCertDir || !errors.Is(missing, fs.ErrNotExist) {
+		certs.issued, err = protocol.LoadCredentials(filepath.Join(c.certDir, "ca.crt"), certFile, filepath.Join(c.certDir, "tls.key"))
+		if err != nil {
+			return certs, fmt.Errorf("--cert-dir: %w; `peer-apiserver issue balancer` makes these files", err)
+		}
+	}
+	if !c.joins {
+		return certs, nil
+	}
+	certs.machine, err = join.Open(ctx, join.Config{Flags: c.join, Dir: c.stateDir, Role: v1alpha1.CredentialRoleBalancer, Name: c.name})
+	switch {
+	case err == nil:
+	case !join.HasState(c.stateDir) || certs.issued == nil && !c.hasDataPlaneState():
+		return certs, usageError{err}
+	case certs.issued == nil || !errors.Is(err, join.ErrNotJoined):
+		klog.FromContext(ctx).Error(err, "Cannot act as a joined host; serving the stored balancers")
+	}
+	return certs, nil
+}
+
+func (c certificates) close() {
+	if c.machine != nil {
+		c.machine.Close()
+	}
+}
+
+func (c certificates) identity() (_ pki.Machine, joined bool) {
+	if c.machine == nil {
+		return pki.Machine{}, false
+	}
+	return c.machine.Identity()
+}
+
+// tlsConfig chooses by the name that the caller asks for. Only an LBProvider asks for that of a joined host.
+func (c certificates) tlsConfig(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+	identity, joined := c.identity()
+	switch {
+	case joined && (c.issued == nil || hello.ServerName == pki.BalancerServerName(identity.Provider, identity.Name)):
+		return protocol.NewCredentials(c.machine.ReplicaCA, c.machine.Certificate).Config(), nil
+	case c.issued != nil:
+		return c.issued.Config(), nil
+	}
+	return nil, errors.New("this host has not joined")
+}
