@@ -36,6 +36,9 @@ func AdminKubeconfig(dir string) string { return filepath.Join(dir, "admin.kubec
 // ServingCredential is the serving certificate and key that the server issues to itself.
 func ServingCredential(dir string) string { return filepath.Join(dir, "run", "serving.pem") }
 
+// MachinesCredential is the serving certificate and key that the server presents to machines that join or have joined.
+func MachinesCredential(dir string) string { return filepath.Join(dir, "run", "machines.pem") }
+
 // ReplicaCredential is the certificate and key that this replica presents to other replicas and to balancer hosts.
 func ReplicaCredential(dir string) string { return filepath.Join(dir, "run", "replica.pem") }
 

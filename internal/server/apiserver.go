@@ -131,7 +131,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 		handler = heartbeat.BuildHandlerChain(handler, config, leases, s.config.API.Traces.ConfigFile != "")
 		// Half, because a request can wait in a fairness queue for a quarter of its timeout before its body is read.
 		handler = bodylimit.WithDeadline(s.shares.DelayErrors(handler), config.RequestTimeout/2)
-		return auth.WithCertificateDates(s.streams.WithCredentials(handler))
+		return s.withJoining(auth.WithCertificateDates(s.streams.WithCredentials(handler)), resources)
 	}
 	if s.generic, err = completed.New("peer-apiserver", genericapiserver.NewEmptyDelegate()); err != nil {
 		return err

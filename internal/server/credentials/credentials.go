@@ -18,6 +18,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 )
@@ -82,11 +83,28 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 			return nil, err
 		}
 	}
+	if err := f.issueForMachines(); err != nil {
+		return nil, err
+	}
 	return f, f.issueToSelf(datadir.ReplicaCredential(config.DataDir), pki.Replica, pki.Subject{Name: ReplicaServerName, Hosts: []string{ReplicaServerName}, Client: true})
 }
 
 func (f *Files) issueToSelf(path string, role pki.Role, subject pki.Subject) error {
 	credential := &pki.Credential{Path: path, CA: f.CAs[role], Subject: subject, Lifetime: f.config.CertificateLifetime}
+	f.issued = append(f.issued, credential)
+	return credential.Write()
+}
+
+// issueForMachines puts the CA's certificate behind the server's, since a token has only the hash of the CA's key.
+func (f *Files) issueForMachines() error {
+	ca := f.CAs[pki.Serving]
+	credential := &pki.Credential{
+		Path: datadir.MachinesCredential(f.config.DataDir), CA: ca, Lifetime: f.config.CertificateLifetime,
+		Subject: pki.Subject{Name: join.ServerName, Hosts: []string{join.ServerName}},
+		Encode: func(pair pki.KeyPair) ([]byte, error) {
+			return bytes.Join([][]byte{pair.Cert, ca.Cert, pair.Key}, []byte("\n")), nil
+		},
+	}
 	f.issued = append(f.issued, credential)
 	return credential.Write()
 }

@@ -9,9 +9,11 @@ import (
 
 	genericoptions "k8s.io/apiserver/pkg/server/options"
 	serverstorage "k8s.io/apiserver/pkg/server/storage"
+	cliflag "k8s.io/component-base/cli/flag"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	etcddiscovery "github.com/peer-apiserver/peer-apiserver/internal/discovery/etcd"
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/hostcluster"
@@ -105,6 +107,10 @@ func (c *Config) defaultCertificates() {
 		file := datadir.ServingCredential(c.DataDir)
 		c.API.SecureServing.ServerCert.CertKey = genericoptions.CertKey{CertFile: file, KeyFile: file}
 	}
+	// It comes first, so that no --tls-sni-cert-key can take the name.
+	machines := datadir.MachinesCredential(c.DataDir)
+	c.API.SecureServing.SNICertKeys = slices.Insert(c.API.SecureServing.SNICertKeys, 0,
+		cliflag.NamedCertKey{Names: []string{join.ServerName}, CertFile: machines, KeyFile: machines})
 	if c.PeerProxy.CAFile == "" {
 		file := datadir.ReplicaCredential(c.DataDir)
 		c.PeerProxy = PeerProxyFiles{CAFile: pki.CertPath(datadir.PKI(c.DataDir), pki.Replica), CertFile: file, KeyFile: file}

@@ -57,6 +57,8 @@ type Options struct {
 	CASecret            string
 	InjectCABundle      bool
 
+	MachineCertificateLifetime time.Duration
+
 	Generic *genericoptions.ServerRunOptions
 	API     *genericoptions.RecommendedOptions
 	Enabled *genericoptions.APIEnablementOptions
@@ -89,6 +91,7 @@ func New() *Options {
 		Enabled:                genericoptions.NewAPIEnablementOptions(),
 		Logs:                   logsapi.NewLoggingConfiguration(),
 	}
+	o.MachineCertificateLifetime = 24 * time.Hour
 	// Without it a shutdown waits a minute for watches that never end.
 	o.Generic.ShutdownWatchTerminationGracePeriod = 2 * time.Second
 	o.API.SecureServing.BindAddress = nil // The default depends on --standalone.
@@ -152,6 +155,8 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 	fs.StringSliceVar(&o.TLSSANs, "tls-san", o.TLSSANs, "More DNS names and IPs for the serving certificate that the server issues to itself.")
 	fs.DurationVar(&o.CertificateLifetime, "certificate-lifetime", o.CertificateLifetime,
 		"Lifetime of the certificates that the server issues to itself. It renews them at every third of this.")
+	fs.DurationVar(&o.MachineCertificateLifetime, "machine-certificate-lifetime", o.MachineCertificateLifetime,
+		"Lifetime of the certificates of machines that have joined. They renew them by themselves, also for 30 days after the end.")
 	fs.StringVar(&o.CASecret, "ca-secret", o.CASecret,
 		"NAMESPACE/NAME of a Secret in the host cluster through which replicas share their certificate authorities.")
 	fs.BoolVar(&o.InjectCABundle, "inject-ca-bundle", o.InjectCABundle, "Keep the serving CA in the caBundle of this API's APIService.")

@@ -34,6 +34,9 @@ func (o *Options) validate() []error {
 	if o.CertificateLifetime < 5*time.Second {
 		fail("--certificate-lifetime is %v, and must be at least 5s", o.CertificateLifetime)
 	}
+	if o.MachineCertificateLifetime < 2*time.Second {
+		fail("--machine-certificate-lifetime is %v, and must be at least 2s", o.MachineCertificateLifetime)
+	}
 	if o.PeerAdvertisePort < 0 || o.PeerAdvertisePort > 65535 {
 		fail("--peer-advertise-port is %d, and must be from 1 to 65535", o.PeerAdvertisePort)
 	}
