@@ -10,6 +10,7 @@ import (
 	certutil "k8s.io/client-go/util/cert"
 	"k8s.io/component-base/metrics"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
@@ -95,6 +96,8 @@ func (c *collector) certificateExpiries() map[string]time.Time {
 			name = "loopback"
 		} else if slices.Contains(sni.SNINames(), credentials.ReplicaServerName) {
 			name = "replica"
+		} else if slices.Contains(sni.SNINames(), join.ServerName) {
+			name = "machines"
 		}
 		pem, _ := sni.CurrentCertKeyContent()
 		add(name, pem)
