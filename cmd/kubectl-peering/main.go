@@ -1,5 +1,5 @@
 // Command kubectl-peering is the kubectl plug-in that shows balancers with their
-// backends, and drains peers.
+// backends, and invites, drains and revokes machines.
 package main
 
 import (

@@ -26,6 +26,8 @@ const (
 type bindingView struct {
 	binding  *v1alpha1.LBBinding
 	backends []backend
+	// hosts have joined the binding's provider. Only status reads them.
+	hosts []v1alpha1.ProviderHost
 
 	// live is the leader's view of the backends, by name. It is nil if that has not been read, is not
 	// served or not allowed, or if reading it failed with liveErr.

@@ -46,6 +46,37 @@ func completePeers(connect connector, drain bool) cobra.CompletionFunc {
 	}))
 }
 
+// completeMachines offers the machines that have the role of --role.
+func completeMachines(connect connector, role *string) cobra.CompletionFunc {
+	return firstArgument(completeFromServer(connect, func(ctx context.Context, e *env) (names []string, err error) {
+		if *role == string(v1alpha1.CredentialRoleBalancer) {
+			e.namespace = systemNamespace
+		}
+		for machine := range e.listMachines(ctx, e.namespace) {
+			if string(machine.Role) == *role {
+				names = append(names, machine.Name)
+			}
+		}
+		return names, nil
+	}))
+}
+
+func completeProviders(connect connector) cobra.CompletionFunc {
+	return completeFromServer(connect, func(ctx context.Context, e *env) (names []string, err error) {
+		providers, err := e.client.LBProviders().List(ctx, metav1.ListOptions{})
+		if err != nil {
+			return nil, err
+		}
+		for i := range providers.Items {
+			// Of the providers in the server's configuration, only a remote one can move to joined hosts.
+			if kind := providers.Items[i].Labels[v1alpha1.LabelMirror]; kind == "" || kind == "remote" {
+				names = append(names, providers.Items[i].Name)
+			}
+		}
+		return names, nil
+	})
+}
+
 // completeNamespaces offers the namespaces that have peers, because a standalone server has no
 // Namespace objects to list.
 func completeNamespaces(connect connector) cobra.CompletionFunc {

@@ -32,8 +32,11 @@ func newDrainCommand(connect connector) *cobra.Command {
 sending to it, and its connections have ended or reached the binding's
 drainTimeoutSeconds. The peer stays out, across its own restarts, until undrain.
 
-If the peers together are the last that get a binding's traffic, none is drained.`,
-		Example:           "  kubectl peering drain db-1 && ssh db-1 reboot\n  kubectl peering drain -l rack=1",
+If the peers together are the last that get a binding's traffic, none is drained.
+
+A balancer host is a peer in the namespace peer-system. Its drain waits until other
+hosts serve its bindings, and the connections through it have ended.`,
+		Example:           "  kubectl peering drain db-1 && ssh db-1 reboot\n  kubectl peering drain -l rack=1\n  kubectl peering drain lb-1 -n peer-system",
 		ValidArgsFunction: completePeers(connect, false),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if options.timeout < 0 {
@@ -78,8 +81,9 @@ func (e *env) setDrain(ctx context.Context, name string, drain bool) (*v1alpha1.
 	if drain {
 		patch = `{"spec":{"drain":true}}`
 	}
-	return e.client.PeerEndpoints(e.namespace).Patch(ctx, name, types.MergePatchType, []byte(patch),
-		metav1.PatchOptions{FieldManager: "kubectl-peering"})
+	peer, err := e.client.PeerEndpoints(e.namespace).Patch(ctx, name, types.MergePatchType, []byte(patch),
+		metav1.PatchOptions{FieldManager: fieldManager})
+	return peer, e.hintAtHost(ctx, name, err)
 }
 
 // undrain goes on after a failure, since every peer that comes back helps.

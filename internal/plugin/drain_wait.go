@@ -36,7 +36,7 @@ func (e *env) waitDrained(ctx context.Context, name string, among targets) error
 		switch {
 		case ctx.Err() != nil:
 			return false, ctx.Err()
-		case apierrors.IsNotFound(err), apierrors.IsForbidden(err), apierrors.IsUnauthorized(err):
+		case isLasting(err):
 			return false, err
 		case err != nil:
 			progress = fmt.Sprintf("retrying: %v", err)
@@ -65,4 +65,9 @@ func (e *env) waitDrained(ctx context.Context, name string, among targets) error
 	}
 	printLine(e.out, "peerendpoint/%s drained", name)
 	return nil
+}
+
+// isLasting tells whether reading an object again would fail in the same way.
+func isLasting(err error) bool {
+	return apierrors.IsNotFound(err) || apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err)
 }

@@ -23,6 +23,8 @@ import (
 // link of that name to the plug-in itself is enough.
 const completerName = "kubectl_complete-peering"
 
+const fieldManager = "kubectl-peering"
+
 // env is the client, namespace and output streams of a subcommand.
 type env struct {
 	client peeringclient.PeeringV1alpha1Interface
@@ -67,6 +69,7 @@ func newCommand(streams genericiooptions.IOStreams) *cobra.Command {
 		}
 		// status reads a lease for each peer and a view for each binding, and bounds its own concurrency.
 		config.QPS = -1
+		config.WarningHandler = warningPrinter{streams.ErrOut}
 		httpproxy.NameInErrors(config)
 		client, err := peeringclient.NewForConfig(config)
 		if err != nil {
@@ -78,7 +81,7 @@ func newCommand(streams genericiooptions.IOStreams) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:           "kubectl-peering",
 		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl peering"},
-		Short:         "Show load balancers with their backends, and drain peers",
+		Short:         "Show load balancers with their backends, and invite, drain and revoke machines",
 		Version:       version.String(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
@@ -86,10 +89,17 @@ func newCommand(streams genericiooptions.IOStreams) *cobra.Command {
 	cmd.SetOut(streams.Out)
 	cmd.SetErr(streams.ErrOut)
 	flags.AddFlags(cmd.PersistentFlags())
-	cmd.AddCommand(newStatusCommand(connect), newDrainCommand(connect), newUndrainCommand(connect))
+	cmd.AddCommand(newStatusCommand(connect), newDrainCommand(connect), newUndrainCommand(connect), newInviteCommand(connect), newRevokeCommand(connect))
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("context", completeContexts(flags.ToRawKubeConfigLoader)))
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("namespace", completeNamespaces(connect)))
 	return cmd
+}
+
+// warningPrinter shows the server's warnings as kubectl does.
+type warningPrinter struct{ w io.Writer }
+
+func (p warningPrinter) HandleWarningHeader(_ int, _, text string) {
+	printLine(p.w, "Warning: %s", text)
 }
 
 // printLine prints one line that is safe for a terminal. It ignores a failed write, because a drain

@@ -31,6 +31,7 @@ type bindingReport struct {
 	Namespace    string                    `json:"namespace"`
 	Name         string                    `json:"name"`
 	Provider     string                    `json:"provider"`
+	Hosts        []v1alpha1.ProviderHost   `json:"hosts,omitempty"`
 	Addresses    []string                  `json:"addresses,omitempty"`
 	NodeSelector *metav1.LabelSelector     `json:"nodeSelector,omitempty"`
 	Counts       v1alpha1.BackendCounts    `json:"counts"`
@@ -77,7 +78,7 @@ func (b bindingView) report(leases secondsLeft) bindingReport {
 	r := bindingReport{
 		Namespace: b.binding.Namespace, Name: b.binding.Name, Provider: b.binding.Spec.Provider, NodeSelector: b.spec().NodeSelector,
 		Counts: ptr.Deref(status.Backends, v1alpha1.BackendCounts{}), Conditions: status.Conditions, Skipped: status.Skipped,
-		Live: b.live != nil, Backends: []backendReport{},
+		Hosts: b.hosts, Live: b.live != nil, Backends: []backendReport{},
 	}
 	if b.liveErr != nil {
 		r.LiveError = b.liveErr.Error()

@@ -36,6 +36,9 @@ func (r statusReport) text() []byte {
 func (b bindingReport) printSummary(text *bytes.Buffer) {
 	printLine(text, "%s/%s", b.Namespace, b.Name)
 	printLine(text, "  Provider:  %s", b.Provider)
+	if hosts := b.hosts(); hosts != "" {
+		printLine(text, "  Hosts:     %s", hosts)
+	}
 	printLine(text, "  Address:   %s", cmp.Or(strings.Join(b.Addresses, ", "), none))
 	var failing string
 	if b.Counts.Failing > 0 {
@@ -148,6 +151,17 @@ func yesOrNo(b *bool) string {
 		return "yes"
 	}
 	return "no"
+}
+
+// hosts lists the balancer hosts, each with the reason if it is not ready.
+func (b bindingReport) hosts() string {
+	names := make([]string, len(b.Hosts))
+	for i, host := range b.Hosts {
+		if names[i] = host.Name; !host.Ready {
+			names[i] += " (" + cmp.Or(host.Reason, stateNotReady) + ")"
+		}
+	}
+	return strings.Join(names, ", ")
 }
 
 // versions counts the selected peers of each version. It is empty if none has spec.version.
