@@ -7,7 +7,8 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
 - apiGroups: [peering.peer-apiserver.io]
-  resources: [peerendpoints, lbbindings]
+  # The last two are cluster-scoped, so a RoleBinding does not grant them.
+  resources: [peerendpoints, lbbindings, credentials, lbproviders, revocations]
   verbs: [get, list, watch]
 - apiGroups: [peering.peer-apiserver.io]
   resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status, lbbindings/backends]
@@ -19,8 +20,12 @@ metadata:
   name: peer-apiserver:operator
 rules:
 - apiGroups: [peering.peer-apiserver.io]
-  resources: [peerendpoints, lbbindings]
+  # An Invitation for peers also needs create and update on peerendpoints.
+  resources: [peerendpoints, lbbindings, invitations]
   verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+- apiGroups: [peering.peer-apiserver.io]
+  resources: [credentials]
+  verbs: [get, list, watch, delete, deletecollection]
 - apiGroups: [peering.peer-apiserver.io]
   resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status, lbbindings/backends]
   verbs: [get]
@@ -37,3 +42,47 @@ rules:
 - apiGroups: [peering.peer-apiserver.io]
   resources: [peerendpoints/lease]
   verbs: [get, create]
+---
+# The rest are for ClusterRoleBindings.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: peer-apiserver:provider-viewer
+rules:
+- apiGroups: [peering.peer-apiserver.io]
+  resources: [lbproviders]
+  verbs: [get, list, watch]
+---
+# So that a tenant can see which providers, ports and addresses are open to them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: peer-apiserver:provider-viewer
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "peer-apiserver:provider-viewer"}
+subjects:
+- {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
+---
+# A balancer host carries the traffic of every namespace that uses its provider.
+# To invite and drain hosts, a user also needs the operator role in peer-system.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: peer-apiserver:provider-admin
+rules:
+- apiGroups: [peering.peer-apiserver.io]
+  resources: [lbproviders]
+  verbs: [get, list, watch, create, update, patch, delete, invite]
+---
+# This can shut out any machine in any namespace, and let a revoked one back in.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: peer-apiserver:revoker
+rules:
+- apiGroups: [peering.peer-apiserver.io]
+  resources: [revocations]
+  verbs: [get, list, watch, create, delete]
+# "kubectl peering revoke" looks the name up, to warn of a mistyped one.
+- apiGroups: [peering.peer-apiserver.io]
+  resources: [peerendpoints, credentials]
+  verbs: [get, list]

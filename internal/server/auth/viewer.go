@@ -20,9 +20,7 @@ var viewable = []apiResource{
 	{peering.GroupName, "lbbindings", "backends"},
 	{peering.GroupName, "lbproviders", ""},
 	{peering.GroupName, "lbproviders", "status"},
-	// An Invitation has only the hash of a random secret, which cannot be used to join.
-	{peering.GroupName, "invitations", ""},
-	{peering.GroupName, "invitations", "status"},
+	// Invitations are left out: each has the hash of a secret, and a hand-made secret may be guessable.
 	{peering.GroupName, "credentials", ""},
 	{peering.GroupName, "revocations", ""},
 	{peering.GroupName, "revocations", "status"},
