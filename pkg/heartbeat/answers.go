@@ -48,6 +48,7 @@ func (s *sender) answered(l *link, answer leasestream.Answer, now time.Time) {
 	}
 	keep := l.isStream && oldest.beat.State != v1alpha1.LeaseStateReleased
 	s.closeLinks(func(other *link) bool { return other != l || !keep })
+	s.closeOutgoing()
 	s.log.succeeded(s.ctx)
 
 	if answer.Lease != nil || s.reportRenewals {
@@ -80,6 +81,10 @@ func (s *sender) streamError(l *link, status metav1.Status, now time.Time) {
 
 // linkFailed closes a link, and decides what its error means for the next one.
 func (s *sender) linkFailed(l *link, err error, now time.Time) {
+	if l == s.outgoing {
+		s.closeOutgoing()
+		return
+	}
 	s.closeLinks(func(other *link) bool { return other == l })
 	s.round++
 	s.wake()
@@ -88,6 +93,7 @@ func (s *sender) linkFailed(l *link, err error, now time.Time) {
 			s.transport.SetCurrent(l.server) // for the request that asks who holds the lease
 		}
 		s.closeLinks(func(*link) bool { return true })
+		s.closeOutgoing()
 		// The same error may come again and again, and on a stream each costs a connection.
 		s.streams.forgetOffer()
 		s.outcome = &outcome{err: err}

@@ -64,6 +64,10 @@ type Config struct {
 	// DisableStreams makes every renewal a call of Client.CreateLease. Otherwise the lease is renewed
 	// over a lease stream, if the server offers one and Client is the generated client itself.
 	DisableStreams bool
+	// YieldToClone is for a machine whose name and credentials may have been copied with its disk.
+	// While the lease is held at other addresses than Peer's, or after another process has taken it
+	// over, Run logs the clash and waits for that lease to lapse. It never returns ErrSuperseded.
+	YieldToClone bool
 }
 
 // Heartbeat holds the lease of one peer, from the start of a process to its end. Its methods may be

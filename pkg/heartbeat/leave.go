@@ -31,7 +31,7 @@ func (h *Heartbeat) Drain(ctx context.Context) error {
 	// nothing for all of it.
 	for attempt := 0; ; attempt++ {
 		pending := h.checkDrained(ctx)
-		if pending == nil {
+		if pending == nil || !h.sent.Load() {
 			return nil
 		}
 		select {

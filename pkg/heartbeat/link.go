@@ -158,6 +158,8 @@ func (s *sender) readStream(ctx context.Context, l *link) error {
 		}
 		s.report(l, func(now time.Time) {
 			switch {
+			case l == s.outgoing:
+				s.outgoingAnswered(answer, now)
 			case answer.Error != nil:
 				s.streamError(l, *answer.Error, now)
 			case len(l.unanswered) == 0 || answer.Lease == nil && l.lease == nil:

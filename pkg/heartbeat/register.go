@@ -25,37 +25,35 @@ import (
 // server-side apply removes the fields that it has dropped.
 const fieldManager = "peer-heartbeat"
 
-// register writes the object and returns its UID. With LeaseOnly it does nothing.
+// register writes the object and returns it, unless it no longer has a resourceVersion that is given.
+// With LeaseOnly it does nothing, and returns an empty object.
 //
 // writePending means that the write failed, but the stored object is close enough to hold the lease
 // on. The caller must then retry the write in the background.
-func (h *Heartbeat) register(ctx context.Context) (uid types.UID, writePending bool, err error) {
+func (h *Heartbeat) register(ctx context.Context, resourceVersion string) (_ *v1alpha1.PeerEndpoint, writePending bool, err error) {
 	if h.config.Registration == LeaseOnly {
-		return "", false, nil
+		return &v1alpha1.PeerEndpoint{}, false, nil
 	}
 	writing, cancel := withPatientTimeout(ctx, maxTimeout)
 	defer cancel()
-	peer, err := h.write(writing)
+	peer, err := h.write(writing, resourceVersion)
 	if apierrors.IsInternalError(err) || writing.Err() != nil && err != nil {
 		// These are the errors of an admission webhook that is down. Heartbeats bypass admission,
 		// so a restarted peer whose object is still right can rejoin without the write.
 		if stored := h.storedIfEquivalent(ctx); stored != nil {
 			klog.FromContext(ctx).Error(err, "Cannot write the object; holding its lease as it is, since its labels, addresses and ports are right")
-			return stored.UID, true, nil
+			return stored, true, nil
 		}
 	}
-	if err != nil {
-		return "", false, err
-	}
-	return peer.UID, false, nil
+	return peer, false, err
 }
 
-func (h *Heartbeat) write(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
+func (h *Heartbeat) write(ctx context.Context, resourceVersion string) (*v1alpha1.PeerEndpoint, error) {
 	write := h.apply
 	if h.config.Registration == Replace {
 		write = h.replace
 	}
-	peer, err := write(ctx)
+	peer, err := write(ctx, resourceVersion)
 	if err != nil {
 		return nil, err
 	}
@@ -76,7 +74,7 @@ func (h *Heartbeat) retryWrite(ctx context.Context) {
 	_ = wait.PollUntilContextCancel(ctx, maxRetryDelay, false, func(ctx context.Context) (bool, error) {
 		ctx, cancel := context.WithTimeout(ctx, maxTimeout)
 		defer cancel()
-		_, err := h.write(ctx)
+		_, err := h.write(ctx, "")
 		return err == nil, nil
 	})
 }
@@ -113,8 +111,10 @@ func (h *Heartbeat) desired() *v1alpha1.PeerEndpoint {
 	}
 }
 
-func (h *Heartbeat) apply(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
-	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(h.desired())
+func (h *Heartbeat) apply(ctx context.Context, resourceVersion string) (*v1alpha1.PeerEndpoint, error) {
+	desired := h.desired()
+	desired.ResourceVersion = resourceVersion
+	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(desired)
 	if err != nil {
 		return nil, err
 	}
@@ -151,7 +151,7 @@ func splitFieldPath(path string) []string {
 	return strings.Split(path, ".")
 }
 
-func (h *Heartbeat) replace(ctx context.Context) (*v1alpha1.PeerEndpoint, error) {
+func (h *Heartbeat) replace(ctx context.Context, resourceVersion string) (*v1alpha1.PeerEndpoint, error) {
 	desired := h.desired()
 	peer, err := h.config.Client.Get(ctx, desired.Name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
@@ -170,6 +170,7 @@ func (h *Heartbeat) replace(ctx context.Context) (*v1alpha1.PeerEndpoint, error)
 	desired.Spec.Drain = peer.Spec.Drain
 	peer.Spec = desired.Spec
 	// The resourceVersion keeps this from undoing a drain that was set meanwhile.
+	peer.ResourceVersion = cmp.Or(resourceVersion, peer.ResourceVersion)
 	return h.config.Client.Update(ctx, peer, metav1.UpdateOptions{FieldManager: fieldManager})
 }
 

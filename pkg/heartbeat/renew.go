@@ -8,12 +8,16 @@ import (
 	"sync"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
+
+// errChanged is expected now and then, since the server writes a peer's status.
+var errChanged = errors.New("the object changed between reading and writing it")
 
 // renewer is the state of the renewal loop. Only Run's goroutine uses it.
 type renewer struct {
@@ -31,10 +35,15 @@ type renewer struct {
 	moving bool
 	// stopWriting stops retryWrite, if it is running.
 	stopWriting func()
+
+	// The rest is for YieldToClone. storedAddresses are the object's as registered.
+	claim           claim
+	clashLogged     time.Time
+	storedAddresses []string
 }
 
 func newRenewer(h *Heartbeat, s *sender) *renewer {
-	return &renewer{Heartbeat: h, sender: s, stopWriting: func() {}}
+	return &renewer{Heartbeat: h, sender: s, stopWriting: func() {}, claim: claim{holder: h.holder}}
 }
 
 // run returns nil when ctx ends, or ErrSuperseded.
@@ -55,7 +64,9 @@ func (r *renewer) run(ctx context.Context) error {
 		case err == nil:
 			failures = 0
 		default:
-			r.sender.log.failed(ctx, err)
+			if !errors.Is(err, errChanged) || failures > 0 {
+				r.sender.log.failed(ctx, err)
+			}
 			sleep(ctx, min(retryDelay(failures, r.sender.leaseDuration()), maxRetryDelay)-time.Since(start), r.changed)
 			failures++
 		}
@@ -107,10 +118,16 @@ func (r *renewer) step(ctx context.Context) error {
 func (r *renewer) registerAgain(ctx context.Context) error {
 	r.stopWriting()
 	r.sender.reset()
+	resourceVersion, err := r.awaitTurn(ctx)
+	if err != nil {
+		return err
+	}
 	r.registeredAddresses, r.moving = r.currentAddresses(), false
 	start := time.Now()
-	uid, writePending, err := r.register(ctx)
-	if err != nil {
+	peer, writePending, err := r.register(ctx, resourceVersion)
+	if resourceVersion != "" && apierrors.IsConflict(err) {
+		return errChanged
+	} else if err != nil {
 		return err
 	}
 	r.sender.expectRoundTrip(time.Since(start))
@@ -123,7 +140,7 @@ func (r *renewer) registerAgain(ctx context.Context) error {
 			writer.Wait()
 		}
 	}
-	r.registered, r.uid = true, uid
+	r.registered, r.uid, r.storedAddresses, r.claim = true, peer.UID, peer.Spec.Addresses, claim{holder: r.holder}
 	return nil
 }
 
@@ -135,6 +152,9 @@ func (r *renewer) readAcquireTime(ctx context.Context) {
 	peer, err := r.config.Client.Get(ctx, r.config.Peer.Name, metav1.GetOptions{})
 	if err == nil && peer.Status.Lease != nil && peer.Status.Lease.Holder == r.holder {
 		r.acquired, r.failedReads = peer.Status.Lease.AcquireTime, 0
+		if r.config.YieldToClone && r.config.Registration != LeaseOnly && !slices.Equal(peer.Spec.Addresses, r.storedAddresses) {
+			r.moving = true // a clone registered while this process's first heartbeat was on its way
+		}
 		return
 	}
 	r.nextRead = time.Now().Add(slowRetryDelay(r.failedReads))
@@ -161,6 +181,9 @@ func (r *renewer) handleLeaseHeld(ctx context.Context) error {
 		// The holder is a predecessor from a restored backup. Taking it for a successor would stop
 		// every peer that has restarted since the backup.
 		err = errors.New("the lease is recorded for an earlier process, as after a restore of the server's storage")
+	case r.config.YieldToClone:
+		err = fmt.Errorf("the lease was taken over by %q", record.Holder)
+		r.claim.displaced, r.claim.contested = true, true
 	default:
 		return fmt.Errorf("%w: %q", ErrSuperseded, record.Holder)
 	}

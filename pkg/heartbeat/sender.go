@@ -30,8 +30,11 @@ type sender struct {
 
 	mu sync.Mutex
 	routes
-	streams streamPolicy
-	log     failureLog
+	// outgoing is a stream from before the transport's last change, and generation counts those changes.
+	outgoing   *link
+	generation int
+	streams    streamPolicy
+	log        failureLog
 	// takeOver is set until the first success, so that a restarted process displaces its predecessor.
 	takeOver bool
 	sequence int64 // of the newest heartbeat
@@ -65,7 +68,7 @@ func newSender(ctx context.Context, h *Heartbeat) *sender {
 		return s
 	}
 	if transport, ok := client.Client.Transport.(*failover.Transport); ok {
-		s.transport, s.servers = transport, make([]backoff, len(transport.URLs()))
+		s.transport, s.generation, s.servers = transport, transport.Generation(), make([]backoff, len(transport.URLs()))
 	}
 	if !h.config.DisableStreams {
 		s.dial = webSocketDialer(client, h.config.Peer)
@@ -101,6 +104,7 @@ func (s *sender) await(ctx context.Context, reportRenewals bool) *outcome {
 
 // act does whatever is due.
 func (s *sender) act(now time.Time) {
+	s.followTransport()
 	beat := s.heartbeat.nextHeartbeat(s.takeOver)
 	if beat.Sequence != s.sequence {
 		s.sequence = beat.Sequence
@@ -121,6 +125,7 @@ func (s *sender) act(now time.Time) {
 		s.round++
 	}
 
+	s.sendOnOutgoing(beat, renewalDue, now)
 	for i := len(s.links) - 1; i >= 0; i-- { // backwards, since a link that fails is removed
 		l := s.links[i]
 		if !l.waitingSince.IsZero() && l.conn != nil && now.Sub(l.lastSent) >= overdueAfter(s.duration, s.roundTrip) {
@@ -186,7 +191,7 @@ func (s *sender) wake() { s.timer.Reset(0) }
 func (s *sender) report(l *link, update func(now time.Time)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if slices.Contains(s.links, l) {
+	if l == s.outgoing || slices.Contains(s.links, l) {
 		update(time.Now())
 	}
 }
@@ -230,6 +235,7 @@ func (s *sender) reset() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.closeLinks(func(*link) bool { return true })
+	s.closeOutgoing()
 	s.outcome = nil
 	s.round++
 }
@@ -252,6 +258,9 @@ func (s *sender) prepareRelease(timeout time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.closeLinks(func(l *link) bool { return l.stream == nil })
+	if s.outgoing != nil {
+		s.links, s.outgoing = append(s.links, s.outgoing), nil
+	}
 	// A process that is stopping must not displace its successor.
 	s.takeOver = false
 	s.round++
