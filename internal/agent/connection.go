@@ -17,8 +17,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 )
 
-// connection reaches the servers with a kubeconfig's credentials. After a failed request it reads
-// the kubeconfig again, so that renewed credentials need no restart of the service.
+// connection reaches the servers. If its credentials are a kubeconfig's, it reads that again
+// after a failed request, so that renewed credentials need no restart of the service.
 type connection struct {
 	*failover.Transport
 	// namespace and identity are read from the kubeconfig once, at startup.
@@ -29,12 +29,16 @@ type connection struct {
 	unroutable atomic.Uint32
 }
 
-func newConnection(kubeconfig, context string, servers []string) (*connection, error) {
+func checkServers(servers []string) error {
 	for _, server := range servers {
 		if u, err := url.Parse(server); err != nil || u.Scheme != "https" || u.Hostname() == "" {
-			return nil, fmt.Errorf("--server %q: want a URL such as https://192.0.2.1:6443", server)
+			return fmt.Errorf("--server %q: want a URL such as https://192.0.2.1:6443", server)
 		}
 	}
+	return nil
+}
+
+func newConnection(kubeconfig, context string, servers []string) (*connection, error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath, rules.MigrationRules = kubeconfig, nil
 	overrides := &clientcmd.ConfigOverrides{CurrentContext: context}
@@ -47,7 +51,7 @@ func newConnection(kubeconfig, context string, servers []string) (*connection, e
 	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
 	config, err := loader.ClientConfig()
 	if clientcmd.IsEmptyConfig(err) {
-		return nil, errors.New("--kubeconfig: no server is configured; \"peer-apiserver issue peer\" writes such a file")
+		return nil, errors.New("--kubeconfig: no server is configured, and this machine has not joined; give --join with the token that \"kubectl peering invite peer\" prints, or a file from \"peer-apiserver issue peer\"")
 	}
 	if err == nil {
 		c.Transport, err = failover.New(config, servers)

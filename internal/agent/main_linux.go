@@ -12,11 +12,14 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cli"
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 )
 
 // The agent's own exit statuses, which follow the shell's.
 const (
+	exitFailure    = 1
+	exitRefused    = 77 // EX_NOPERM
 	exitCannotRun  = 126
 	exitNotFound   = 127
 	exitSignalBase = 128
@@ -32,7 +35,9 @@ Usage:
   peer-agent [flags] [-- command [argument...]]
 
 Example:
-  peer-agent --kubeconfig db-1.kubeconfig --labels app=db --port pg=5432 -- postgres
+  peer-agent --join TOKEN --port pg=5432 -- postgres
+
+"kubectl peering invite peer" prints the token. Later starts do not need it.
 
 Flags:
 `
@@ -67,14 +72,17 @@ func Main(args []string, stdout, stderr io.Writer) int {
 	case flags.NArg() > 0 && flags.ArgsLenAtDash() != 0:
 		return fail(cli.ExitUsage, fmt.Errorf("unexpected argument %q; a command goes after --", flags.Arg(0)))
 	}
-	config, err := o.config()
-	if err != nil {
+	ctx := context.Background()
+	config, err := o.config(ctx)
+	if config.machine != nil {
+		defer config.machine.Close()
+	}
+	if errors.Is(err, join.ErrLocked) {
+		return fail(exitFailure, err) // the last agent may still be draining, so a restart can help
+	} else if err != nil {
 		return fail(cli.ExitUsage, err)
 	}
-	reporter, err := newReporter(config)
-	if err != nil {
-		return fail(cli.ExitUsage, err)
-	}
+	reporter := &reporter{config: config}
 
 	signals := catchSignals(flags.NArg() > 0)
 	var command *process
@@ -87,5 +95,9 @@ func Main(args []string, stdout, stderr io.Writer) int {
 		}
 	}
 	signals.catchIgnored()
-	return supervise(context.Background(), reporter, command, signals)
+	status, refusal := supervise(ctx, reporter, command, signals)
+	if refusal != nil {
+		return fail(exitRefused, refusal)
+	}
+	return status
 }

@@ -3,7 +3,7 @@
 package agent
 
 import (
-	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -16,6 +16,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cli"
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -23,6 +24,8 @@ import (
 type options struct {
 	flags *pflag.FlagSet
 
+	join                join.Flags
+	stateDir            string
 	kubeconfig, context string
 	servers             []string
 
@@ -47,9 +50,11 @@ var objectFlags = []string{
 
 func (o *options) addFlags(f *pflag.FlagSet) {
 	o.flags = f
-	f.StringVar(&o.kubeconfig, "kubeconfig", "", "The server and the credentials. Defaults to $KUBECONFIG, then ~/.kube/config. Read again after a failed request.")
+	o.join.AddFlags(f)
+	f.StringVar(&o.stateDir, "state-dir", "", "The `directory` for a joined machine's key and certificate. Defaults to $XDG_STATE_HOME/peer-agent, then /var/lib/peer-agent for root and ~/.local/state/peer-agent for others.")
+	f.StringVar(&o.kubeconfig, "kubeconfig", "", "The server and the credentials, for a machine that has not joined. Defaults to $KUBECONFIG, then ~/.kube/config. Read again after a failed request.")
 	f.StringVar(&o.context, "context", "", "The kubeconfig context to use.")
-	f.StringSliceVar(&o.servers, "server", nil, "Server URLs to use in place of the kubeconfig's. When one fails the next is tried.")
+	f.StringSliceVar(&o.servers, "server", nil, "Server URLs to use in place of the token's or the kubeconfig's. When one fails the next is tried.")
 
 	f.StringVar(&o.name, "name", "", "The peer's name. Defaults to the one in a peer's certificate, or else the hostname.")
 	f.StringVarP(&o.namespace, "namespace", "n", "", "The peer's namespace. Defaults to the one in a peer's certificate, or else the kubeconfig's.")
@@ -77,7 +82,9 @@ func (o *options) addFlags(f *pflag.FlagSet) {
 
 // config is what the validated flags describe.
 type config struct {
+	// One of connection and machine is set: the first for a kubeconfig, and the second after joining.
 	connection *connection
+	machine    *join.Machine
 	// peer has no address if --address is unset. With leaseOnly it has only its namespace and name.
 	peer      *v1alpha1.PeerEndpoint
 	leaseOnly bool
@@ -87,14 +94,10 @@ type config struct {
 }
 
 // config reports all mistakes at once.
-func (o *options) config() (*config, error) {
+func (o *options) config(ctx context.Context) (*config, error) {
 	c := &config{leaseOnly: o.leaseOnly, drainTimeout: o.drainTimeout, stopTimeout: o.stopTimeout}
-	var peerErr, probeErr, connectionErr error
-	c.connection, connectionErr = newConnection(o.kubeconfig, o.context, o.servers)
-	if connectionErr == nil {
-		o.name = cmp.Or(o.name, c.connection.identity.Name)
-		o.namespace = cmp.Or(o.namespace, c.connection.identity.Namespace, c.connection.namespace)
-	}
+	var peerErr, probeErr error
+	connectionErr := o.connect(ctx, c)
 	c.peer, peerErr = o.peer()
 	c.probe, probeErr = o.probe.config()
 	if c.probe != nil && peerErr == nil && !o.leaseOnly {

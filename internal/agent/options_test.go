@@ -49,7 +49,7 @@ func configure(t *testing.T, args string) (*config, error) {
 	if err := flags.Parse(strings.Fields("--kubeconfig " + kubeconfig + " " + args)); err != nil {
 		t.Fatal(err)
 	}
-	return o.config()
+	return o.config(t.Context())
 }
 
 func TestFlagsDescribeThePeer(t *testing.T) {

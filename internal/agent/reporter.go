@@ -26,8 +26,9 @@ const steadyCauseTime = 5 * time.Second
 // reporter probes the service, tracks the machine's address, and reports both to the server through
 // a heartbeat.Heartbeat.
 type reporter struct {
-	config *config
-	client heartbeat.Client
+	config     *config
+	connection *connection
+	client     heartbeat.Client
 	// address is nil with --address or --lease-only.
 	address *addressTracker
 
@@ -40,27 +41,34 @@ type reporter struct {
 	draining bool
 }
 
-func newReporter(config *config) (*reporter, error) {
-	client, err := config.connection.Client(config.peer.Namespace)
-	if err != nil {
-		return nil, err
+// run holds the lease until ctx ends, and then releases it. It only logs errors, because none of
+// them is a reason to stop the service. With mayExit it returns a final refusal of a joined machine.
+func (r *reporter) run(ctx context.Context, mayExit bool) error {
+	if r.config.machine != nil {
+		return r.runJoined(ctx, mayExit)
 	}
-	r := &reporter{config: config, client: client, probed: config.probe == nil}
-	if !config.leaseOnly && len(config.peer.Spec.Addresses) == 0 {
-		r.address = &addressTracker{source: config.connection.sourceAddress, inCertificate: config.connection.identity.Addresses}
-	}
-	return r, nil
+	r.hold(ctx, r.config.connection)
+	return nil
 }
 
-// run holds the lease until ctx ends, and then releases it. It only logs errors, because none of
-// them is a reason to stop the service.
-func (r *reporter) run(ctx context.Context) {
+// hold is run for one set of credentials.
+func (r *reporter) hold(ctx context.Context, c *connection) {
 	logger := klog.FromContext(ctx)
+	client, err := c.Client(r.config.peer.Namespace)
+	if err != nil {
+		logger.Error(err, "Cannot join")
+		return
+	}
+	r.connection, r.client = c, client
+	if !r.config.leaseOnly && len(r.config.peer.Spec.Addresses) == 0 {
+		r.address = &addressTracker{source: c.sourceAddress, inCertificate: c.identity.Addresses}
+	}
+	r.update(func() { r.probed, r.failure = r.config.probe == nil, "" })
 	peer, prober := r.waitForPeer(ctx)
 	if peer == nil {
 		return
 	}
-	config := heartbeat.Config{Client: r.client, Peer: peer, WaitReady: r.hasProbeResult}
+	config := heartbeat.Config{Client: r.client, Peer: peer, WaitReady: r.hasProbeResult, YieldToClone: r.config.machine != nil}
 	if r.config.leaseOnly {
 		config.Registration = heartbeat.LeaseOnly
 	}
@@ -70,6 +78,10 @@ func (r *reporter) run(ctx context.Context) {
 		return
 	}
 	r.update(func() { r.heartbeat = beat })
+	if r.config.machine != nil {
+		// After a revocation there is nothing to drain.
+		defer r.update(func() { r.heartbeat = nil })
+	}
 
 	watching, stopWatching := context.WithCancel(ctx)
 	var watcher sync.WaitGroup
@@ -104,7 +116,7 @@ func (r *reporter) watch(ctx context.Context, beat *heartbeat.Heartbeat, prober 
 			return
 		}
 		logger.Info("The machine's address has changed", "address", address)
-		r.config.connection.CloseIdleConnections()
+		r.connection.CloseIdleConnections()
 		if r.config.probe != nil {
 			// The service may not listen on the new address.
 			r.update(func() { r.failure = "the service has yet to be checked at its new address" })

@@ -12,12 +12,19 @@ import (
 
 // supervise holds the lease until a signal asks for a stop or the command exits. After a signal it
 // drains the peer, stops the command and releases the lease, in that order. It returns the agent's
-// exit status. command is nil if the agent runs beside the service.
-func supervise(ctx context.Context, r *reporter, command *process, signals *signals) int {
+// exit status. command is nil if the agent runs beside the service, and only then can the server's
+// refusal of a token or a key end the agent.
+func supervise(ctx context.Context, r *reporter, command *process, signals *signals) (status int, refusal error) {
 	logger := klog.FromContext(ctx)
 	holding, release := context.WithCancel(ctx)
 	var reporting sync.WaitGroup
-	reporting.Go(func() { r.run(holding) })
+	running, refuse := context.WithCancelCause(ctx)
+	defer refuse(nil)
+	reporting.Go(func() {
+		if err := r.run(holding, command == nil); err != nil {
+			refuse(err)
+		}
+	})
 	defer reporting.Wait()
 	defer release()
 
@@ -54,11 +61,14 @@ func supervise(ctx context.Context, r *reporter, command *process, signals *sign
 		}
 	}
 
-	reason := handleSignalsUntil(ctx)
+	reason := handleSignalsUntil(running)
+	if reason == nil {
+		return 0, context.Cause(running)
+	}
 	if command != nil && command.hasExited() {
 		logger.Info("The command exited by itself; releasing the lease", "status", command.status)
 		command.kill()
-		return command.status
+		return command.status, nil
 	}
 
 	logger.Info("Draining", "reason", reason, "timeout", r.config.drainTimeout)
@@ -79,7 +89,7 @@ func supervise(ctx context.Context, r *reporter, command *process, signals *sign
 		logger.Error(err, "Stopping without a finished drain")
 	}
 	if command == nil {
-		return 0
+		return 0, nil
 	}
 
 	stopping, endStop := context.WithTimeout(ctx, r.config.stopTimeout)
@@ -95,5 +105,5 @@ func supervise(ctx context.Context, r *reporter, command *process, signals *sign
 	}
 	command.kill()
 	logger.Info("The command has stopped", "status", command.status)
-	return command.status
+	return command.status, nil
 }

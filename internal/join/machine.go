@@ -234,6 +234,14 @@ func (m *Machine) Identity() (pki.Machine, bool) {
 	return pki.Machine{}, false
 }
 
+// Name returns the namespace and name that the machine has, or will ask for. Call it before Run.
+func (m *Machine) Name() (namespace, name string) {
+	if identity, joined := m.Identity(); joined {
+		return identity.Namespace, identity.Name
+	}
+	return m.token.Namespace, m.config.Name
+}
+
 // Transport reaches the servers with the current certificate and URLs. It is nil until the machine
 // has joined, and the same from then on.
 func (m *Machine) Transport() *failover.Transport { return m.transport.Load() }

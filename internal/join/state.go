@@ -48,6 +48,13 @@ func HasState(dir string) bool {
 	return err == nil
 }
 
+// HasJoined is HasState without a join that has only begun. A file that is damaged counts, so that
+// Open reports it.
+func HasJoined(dir string) bool {
+	s, err := readState(dir)
+	return s.Grant != nil || err != nil && HasState(dir)
+}
+
 // lockDir makes the directory if need be, and locks it.
 func lockDir(dir string) (*flock.Flock, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
