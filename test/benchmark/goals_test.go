@@ -63,6 +63,10 @@ var experiments = []experiment{
 	{name: "released agents", ours: plainStorm, once: true, rows: []row{
 		{name: "plain-freeze-back", unit: "s", goal: within(20)},
 	}},
+	{name: "one token", ours: tokenStorm, once: true, rows: []row{
+		{name: "token-ready", unit: "s", goal: within(30)},
+		{name: "token-expiries", unit: "peers", goal: none},
+	}},
 	{name: "flapping", ours: flapping(currentBuild, true), baseline: flapping(releasedBuild, false), once: true, rows: []row{
 		{name: "flap-expiries", unit: "peers", goal: none},
 		{name: "flap-flood-refused", unit: "%", goal: over(50)},

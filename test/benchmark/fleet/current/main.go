@@ -7,8 +7,10 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"net/rpc"
 	"strings"
 
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/failover"
@@ -18,12 +20,18 @@ import (
 
 var errKilled = errors.New("the peer was killed")
 
-func main() { fleet.Main(connect) }
+func main() {
+	machines := &Machines{}
+	utilruntime.Must(rpc.Register(machines))
+	fleet.Main(machines.connect)
+}
 
-func connect(kubeconfig string, observer *fleet.Observer) (heartbeat.Client, error) {
-	config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
-	if err != nil {
-		return nil, err
+func (m *Machines) connect(kubeconfig string, observer *fleet.Observer) (_ heartbeat.Client, err error) {
+	config := m.configOf(kubeconfig)
+	if config == nil {
+		if config, err = clientcmd.BuildConfigFromFlags("", kubeconfig); err != nil {
+			return nil, err
+		}
 	}
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return observedTransport{next, observer} })
 	return failover.NewClient(config, nil, "default")
