@@ -81,9 +81,10 @@ func (r *rules) checkName(wanted peering.PendingJoin, found occupants) error {
 		return checkHolder(invitation, wanted, found.holder)
 	case found.peer == nil:
 		return nil
-	case found.stored != nil || r.revocations.Bars(pki.Role(invitation.Spec.Role), invitation.Namespace, wanted.Name, found.peer.CreationTimestamp.Time):
+	case found.stored != nil, found.peer.DeletionTimestamp != nil,
+		r.revocations.Bars(pki.Role(invitation.Spec.Role), invitation.Namespace, wanted.Name, found.peer.CreationTimestamp.Time):
 		// The new machine must not inherit what the revoked one wrote.
-		return apierrors.NewServiceUnavailable(fmt.Sprintf("%s was revoked, and its PeerEndpoint has yet to be removed; try again", wanted.Name))
+		return apierrors.NewServiceUnavailable(fmt.Sprintf("the PeerEndpoint of an earlier %s was revoked or deleted, and has yet to go; try again", wanted.Name))
 	}
 	return refuse(join.ReasonNameTaken, "the PeerEndpoint %[1]s/%[2]s exists and has not joined, so a token cannot take it; "+
 		"if it is this machine's, stop the agent that has its certificate, run \"kubectl delete peerendpoint -n %[1]s %[2]s\" and join again", invitation.Namespace, wanted.Name)

@@ -19,6 +19,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/kubeapiserver"
 	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/joining"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
 )
@@ -51,6 +52,7 @@ func (l *loops) build(ctx context.Context) error {
 	if l.Config.HostCluster != nil {
 		l.hostInformers = hostinformers.NewSharedInformerFactoryWithOptions(l.Config.HostCluster.Client, 0, hostinformers.WithTransform(trim))
 	}
+	l.all = append(l.all, joining.Cleaner{Client: l.Client})
 	if err := l.addEvents(ctx); err != nil {
 		return err
 	}
