@@ -15,7 +15,7 @@ import (
 // remove deletes a Service's binding, one step for each change to the binding. The balancer is
 // deleted first, then the Service's status and finalizer are cleared, and last the binding's
 // own finalizer is removed.
-func (c *Controller) remove(ctx context.Context, service *corev1.Service, binding *v1alpha1.LBBinding) error {
+func (c *Controller) remove(ctx context.Context, scope scope, service *corev1.Service, binding *v1alpha1.LBBinding) error {
 	if service != nil && service.UID != binding.Spec.Service.UID {
 		service = nil
 	}
@@ -30,7 +30,10 @@ func (c *Controller) remove(ctx context.Context, service *corev1.Service, bindin
 		return nil
 	}
 	if service != nil && !retained {
-		if err := c.clearStatusAndFinalizer(ctx, service); err != nil {
+		// If the Service is a LoadBalancer again under another class, the status belongs to that
+		// class's controller.
+		keepStatus := wantsBalancer(service) && !scope.handles(service) && binding.Annotations[classAnnotation] != classOf(service)
+		if err := c.clearStatusAndFinalizer(ctx, service, keepStatus); err != nil {
 			return err
 		}
 		c.events.Event(service, corev1.EventTypeNormal, eventDeleted, "The load balancer is gone")
@@ -57,12 +60,17 @@ func (c *Controller) handOver(ctx context.Context, binding *v1alpha1.LBBinding) 
 // a binding. A previous controller may have created a balancer for it, and this server deletes
 // balancers only by deleting bindings. So it creates a binding, which remove then deletes.
 // unrelated is a user's binding that already has the name, or nil.
-func (c *Controller) cleanUpWithoutBinding(ctx context.Context, service *corev1.Service, unrelated *v1alpha1.LBBinding) error {
-	cause := "another LBBinding has its name"
-	if unrelated == nil {
+func (c *Controller) cleanUpWithoutBinding(ctx context.Context, scope scope, service *corev1.Service, unrelated *v1alpha1.LBBinding) error {
+	var cause string
+	switch provider, err := scope.providerFor(service); {
+	case unrelated != nil:
+		cause = "another LBBinding has its name"
+	case err != nil:
+		cause = err.Error()
+	default:
 		// Ignore the error: the balancer can be found even with an invalid spec.
 		spec, _ := specFor(service)
-		spec.Addresses, spec.SourceRanges = nil, nil
+		spec.Provider, spec.Addresses, spec.SourceRanges = provider, nil, nil
 		// Select no Nodes, in case a provider applies the binding before it is deleted.
 		spec.NodeSelector.MatchExpressions = []metav1.LabelSelectorRequirement{
 			{Key: corev1.LabelHostname, Operator: metav1.LabelSelectorOpExists},
@@ -81,7 +89,7 @@ func (c *Controller) cleanUpWithoutBinding(ctx context.Context, service *corev1.
 	}
 	c.events.Event(service, corev1.EventTypeWarning, eventDeleteFailed,
 		"A load balancer that another controller made for this Service is not deleted, because the Service cannot have an LBBinding: "+cause)
-	return c.clearStatusAndFinalizer(ctx, service)
+	return c.clearStatusAndFinalizer(ctx, service, false)
 }
 
 func (c *Controller) deleteBinding(ctx context.Context, binding *v1alpha1.LBBinding) error {

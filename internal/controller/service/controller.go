@@ -22,6 +22,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
 	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
@@ -46,7 +47,11 @@ type Config struct {
 	Client   clientset.Interface
 	Bindings peeringinformers.LBBindingInformer
 
-	// Class is the spec.loadBalancerClass to handle. Empty means none.
+	// Providers can each add a class to handle. File decides with them which provider is the default.
+	Providers peeringinformers.LBProviderInformer
+	File      *providerconfig.Configuration
+
+	// Class is the spec.loadBalancerClass to handle with the default provider. Empty means none.
 	Class string
 
 	// Unclassed also handles the Services that have no class.
@@ -59,9 +64,8 @@ type Controller struct {
 	queue  worker.Queue
 	events record.EventRecorder
 
-	// The services informer starts once needed is closed. A server that is configured to
-	// handle no Services needs it only if it finds bindings from an earlier configuration, to
-	// hand those over.
+	// The services informer starts once needed is closed. A server whose flags name no Services
+	// needs it only when an LBProvider has a class, or if it finds the bindings of Services.
 	services cache.SharedIndexInformer
 	needed   chan struct{}
 
@@ -78,9 +82,11 @@ type serviceState struct {
 	// state of the binding that Events last described.
 	announcedHash string
 	reported      bindingSummary
+	// classWarning is what the last LoadBalancerClassChanged Event said, if that still holds.
+	classWarning string
 }
 
-// New registers with the bindings' informer, which the caller then starts.
+// New registers with the informers of bindings and LBProviders, which the caller then starts.
 func New(config Config) (*Controller, error) {
 	c := &Controller{
 		Config:   config,
@@ -118,7 +124,22 @@ func New(config Config) (*Controller, error) {
 			c.enqueueBinding(after, delay)
 		},
 	})
-	return c, errors.Join(servicesErr, bindingsErr, c.services.SetTransform(listwatch.DropManagedFields))
+	providerChanged := func(provider any) {
+		if provider.(*v1alpha1.LBProvider).Spec.LoadBalancerClass != "" {
+			need()
+		}
+		c.enqueueLoadBalancers()
+	}
+	_, providersErr := config.Providers.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    providerChanged,
+		DeleteFunc: func(any) { c.enqueueLoadBalancers() },
+		UpdateFunc: func(before, after any) {
+			if claimsDiffer(before.(*v1alpha1.LBProvider), after.(*v1alpha1.LBProvider)) {
+				providerChanged(after)
+			}
+		},
+	})
+	return c, errors.Join(servicesErr, bindingsErr, providersErr, c.services.SetTransform(listwatch.DropManagedFields))
 }
 
 // Run works until ctx ends.
@@ -136,7 +157,7 @@ func (c *Controller) Run(ctx context.Context) error {
 
 	var group sync.WaitGroup
 	group.Go(func() { c.services.RunWithContext(ctx) })
-	worker.Run(ctx, c.queue, workers, c.work, c.services.HasSynced, c.Bindings.Informer().HasSynced)
+	worker.Run(ctx, c.queue, workers, c.work, c.services.HasSynced, c.Bindings.Informer().HasSynced, c.Providers.Informer().HasSynced)
 	group.Wait()
 	return nil
 }

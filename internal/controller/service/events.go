@@ -27,8 +27,11 @@ const (
 	eventDeleteFailed = "DeleteLoadBalancerFailed"
 )
 
-// eventNoNodePort has no counterpart in Kubernetes' service controller.
-const eventNoNodePort = "NoNodePort"
+// These have no counterpart in Kubernetes' service controller.
+const (
+	eventNoNodePort   = "NoNodePort"
+	eventClassChanged = "LoadBalancerClassChanged"
+)
 
 // bindingSummary is the part of a binding's state that Events report.
 type bindingSummary struct {
@@ -99,6 +102,13 @@ func (c *Controller) recordEvents(service *corev1.Service, state *serviceState, 
 		c.events.Event(service, event.kind, event.reason, event.message)
 	}
 	state.reported = now
+}
+
+func (c *Controller) recordClassWarning(service *corev1.Service, state *serviceState, warning string) {
+	if warning != "" && warning != state.classWarning {
+		c.events.Event(service, corev1.EventTypeWarning, eventClassChanged, warning)
+	}
+	state.classWarning = warning
 }
 
 func eventsBetween(before, after bindingSummary) []event {

@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	corelisters "k8s.io/client-go/listers/core/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/cloud-provider/service/helpers"
@@ -33,14 +34,14 @@ const (
 
 // decide chooses the next step. service or binding is nil if it does not exist. handled means
 // that this term has handled the Service before.
-func (c *Config) decide(service *corev1.Service, binding *v1alpha1.LBBinding, handled bool) step {
+func (s scope) decide(service *corev1.Service, binding *v1alpha1.LBBinding, handled bool) step {
 	wanted := service != nil && wantsBalancer(service)
 	if binding != nil && binding.Spec.Service != nil {
 		switch {
 		case binding.DeletionTimestamp != nil, !wanted, binding.Spec.Service.UID != service.UID,
 			binding.Annotations[classAnnotation] != classOf(service):
 			return stepRemove
-		case !c.handles(service):
+		case !s.handles(service) && !s.keeps(service, binding):
 			return stepHandOver
 		}
 		return stepEnsure
@@ -48,9 +49,9 @@ func (c *Config) decide(service *corev1.Service, binding *v1alpha1.LBBinding, ha
 	switch {
 	case service == nil:
 		return stepNothing
-	case wanted && c.handles(service):
+	case wanted && s.handles(service):
 		return stepEnsure
-	case !wanted && helpers.HasLBFinalizer(service) && (handled || c.handles(service)):
+	case !wanted && helpers.HasLBFinalizer(service) && (handled || s.handles(service)):
 		return stepCleanUpWithoutBinding
 	}
 	return stepNothing
@@ -60,20 +61,22 @@ func wantsBalancer(service *corev1.Service) bool {
 	return service.Spec.Type == corev1.ServiceTypeLoadBalancer && service.DeletionTimestamp == nil
 }
 
-func (c *Config) handles(service *corev1.Service) bool {
-	if class := classOf(service); class != "" {
-		return class == c.Class
-	}
-	return c.Unclassed
-}
-
 func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 	// A lister's only error is NotFound, which comes with nil.
 	service, _ := corelisters.NewServiceLister(c.services.GetIndexer()).Services(name.Namespace).Get(name.Name)
 	binding, _ := c.Bindings.Lister().LBBindings(name.Namespace).Get(bindingPrefix + name.Name)
-	handled := service != nil && c.handled(service)
+	providers, _ := c.Providers.Lister().List(labels.Everything())
+	scope, handled := c.scopeWith(providers), service != nil && c.handled(service)
 
-	next := c.decide(service, binding, handled)
+	next := scope.decide(service, binding, handled)
+	if next != stepNothing && (next != stepEnsure || binding == nil) {
+		// A new binding's provider cannot be changed, and a hand-over cannot be undone.
+		var err error
+		if scope, err = c.liveScope(ctx); err != nil {
+			return err
+		}
+		next = scope.decide(service, binding, handled)
+	}
 	if next != stepNothing && next != stepEnsure {
 		// Deleting a balancer loses its address, so confirm with the API server first. After a
 		// change of leader, the cached Service can be older than the binding.
@@ -84,7 +87,7 @@ func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 		} else if err != nil {
 			return err
 		}
-		next = c.decide(service, binding, handled)
+		next = scope.decide(service, binding, handled)
 	}
 
 	var err error
@@ -92,13 +95,13 @@ func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 	case stepNothing:
 		c.forget(name)
 	case stepEnsure:
-		err = c.ensure(ctx, service, binding)
+		err = c.ensure(ctx, scope, service, binding)
 	case stepRemove:
-		err = c.remove(ctx, service, binding)
+		err = c.remove(ctx, scope, service, binding)
 	case stepHandOver:
 		err = c.handOver(ctx, binding)
 	case stepCleanUpWithoutBinding:
-		err = c.cleanUpWithoutBinding(ctx, service, binding)
+		err = c.cleanUpWithoutBinding(ctx, scope, service, binding)
 	}
 	if err != nil && service != nil && !isStaleCacheError(err) {
 		c.events.Eventf(service, corev1.EventTypeWarning, eventSyncFailed, "Cannot sync the load balancer: %v", err)
@@ -106,7 +109,7 @@ func (c *Controller) sync(ctx context.Context, name cache.ObjectName) error {
 	return err
 }
 
-func (c *Controller) ensure(ctx context.Context, service *corev1.Service, binding *v1alpha1.LBBinding) error {
+func (c *Controller) ensure(ctx context.Context, scope scope, service *corev1.Service, binding *v1alpha1.LBBinding) error {
 	if binding != nil && binding.Spec.Service == nil {
 		return fmt.Errorf("LBBinding %s was not made for this Service; delete it or rename the Service", binding.Name)
 	}
@@ -117,6 +120,9 @@ func (c *Controller) ensure(ctx context.Context, service *corev1.Service, bindin
 	}
 	if binding != nil {
 		spec.Provider = binding.Spec.Provider
+		c.recordClassWarning(service, state, scope.classWarning(service, binding))
+	} else if spec.Provider, err = scope.providerFor(service); err != nil {
+		return fmt.Errorf("%w; create an LBProvider with default: true, or with the Service's loadBalancerClass", err)
 	}
 	current := binding != nil && equality.Semantic.DeepEqual(&spec, &binding.Spec)
 	if !current && state.announcedHash != spec.Service.SpecHash {

@@ -5,6 +5,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/cloud-provider/service/helpers"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -33,7 +34,7 @@ func bindingFor(t *testing.T, service *corev1.Service) *v1alpha1.LBBinding {
 
 func TestDecide(t *testing.T) {
 	type world struct {
-		Config
+		scope
 		service *corev1.Service
 		binding *v1alpha1.LBBinding
 		handled bool
@@ -43,6 +44,9 @@ func TestDecide(t *testing.T) {
 	clusterIP := func(w *world) {
 		w.service.Spec.Type, w.service.Spec.LoadBalancerClass = corev1.ServiceTypeClusterIP, nil
 	}
+	onLBProvider := func(w *world) {
+		w.scope, w.binding.Spec.Provider = scope{byClass: map[string]string{class: "edge"}, objects: sets.New("edge")}, "edge"
+	}
 	for name, test := range map[string]struct {
 		edit func(*world)
 		want step
@@ -50,21 +54,30 @@ func TestDecide(t *testing.T) {
 		"settled":                              {func(*world) {}, stepEnsure},
 		"new":                                  {func(w *world) { w.binding = nil }, stepEnsure},
 		"unclassed":                            {unclassed, stepNothing},
-		"unclassed, and asked for":             {func(w *world) { unclassed(w); w.Unclassed = true }, stepEnsure},
-		"of another class":                     {func(w *world) { w.Class, w.Unclassed, w.binding = "other", true, nil }, stepNothing},
+		"unclassed, and asked for":             {func(w *world) { unclassed(w); w.unclassed = true }, stepEnsure},
+		"of another class":                     {func(w *world) { w.class, w.unclassed, w.binding = "other", true, nil }, stepNothing},
 		"deleting":                             {func(w *world) { w.service.DeletionTimestamp = now }, stepRemove},
 		"gone":                                 {func(w *world) { w.service = nil }, stepRemove},
 		"a new UID":                            {func(w *world) { w.service.UID = "2" }, stepRemove},
 		"a new type":                           {clusterIP, stepRemove},
 		"back under another class":             {func(w *world) { w.service.Spec.LoadBalancerClass = new("other") }, stepRemove},
 		"binding deleted":                      {func(w *world) { w.binding.DeletionTimestamp = now }, stepRemove},
-		"the server's class changed":           {func(w *world) { w.Class = "other" }, stepHandOver},
+		"the server's class changed":           {func(w *world) { w.class = "other" }, stepHandOver},
 		"deleted before it had a binding":      {func(w *world) { w.service.DeletionTimestamp, w.binding = now, nil }, stepCleanUpWithoutBinding},
 		"type changed before it had a binding": {func(w *world) { clusterIP(w); w.binding, w.handled = nil, true }, stepCleanUpWithoutBinding},
 		"type changed, never handled here":     {func(w *world) { clusterIP(w); w.binding = nil }, stepNothing},
-		"a user's binding":                     {func(w *world) { w.service, w.binding.Spec.Service = nil, nil }, stepNothing},
+		"new, of an LBProvider's class":        {func(w *world) { onLBProvider(w); w.binding = nil }, stepEnsure},
+		"its class moved":                      {func(w *world) { onLBProvider(w); w.byClass[class] = "other" }, stepEnsure},
+		"its class removed":                    {func(w *world) { onLBProvider(w); w.byClass = nil }, stepEnsure},
+		"new, of a removed class":              {func(w *world) { onLBProvider(w); w.byClass, w.binding = nil, nil }, stepNothing},
+		"deleting, of a removed class":         {func(w *world) { onLBProvider(w); w.byClass, w.service.DeletionTimestamp = nil, now }, stepRemove},
+		"unclassed, and no longer asked for": {func(w *world) {
+			onLBProvider(w)
+			w.service.Spec.LoadBalancerClass, w.binding.Annotations[classAnnotation] = nil, ""
+		}, stepHandOver},
+		"a user's binding": {func(w *world) { w.service, w.binding.Spec.Service = nil, nil }, stepNothing},
 	} {
-		w := &world{Config: Config{Class: class}, service: healthyService(), binding: bindingFor(t, healthyService())}
+		w := &world{scope: scope{class: class}, service: healthyService(), binding: bindingFor(t, healthyService())}
 		test.edit(w)
 		if got := w.decide(w.service, w.binding, w.handled); got != test.want {
 			t.Errorf("%s: got step %d, want %d", name, got, test.want)

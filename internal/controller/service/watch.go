@@ -30,6 +30,21 @@ func onlyBackendsDiffer(before, after *v1alpha1.LBBinding) bool {
 	return was == is && equality.Semantic.DeepEqual(before.Status.Ingress, after.Status.Ingress)
 }
 
+// claimsDiffer reports whether a change to an LBProvider can matter to a Service.
+func claimsDiffer(before, after *v1alpha1.LBProvider) bool {
+	return before.UID != after.UID || !before.DeletionTimestamp.Equal(after.DeletionTimestamp) ||
+		before.Labels[v1alpha1.LabelMirror] != after.Labels[v1alpha1.LabelMirror] ||
+		before.Spec.Default != after.Spec.Default || before.Spec.LoadBalancerClass != after.Spec.LoadBalancerClass
+}
+
+func (c *Controller) enqueueLoadBalancers() {
+	for _, service := range c.services.GetStore().List() {
+		if service.(*corev1.Service).Spec.Type == corev1.ServiceTypeLoadBalancer {
+			c.enqueueService(service)
+		}
+	}
+}
+
 func (c *Controller) enqueueService(service any) {
 	if name, err := cache.DeletionHandlingObjectToName(service); err == nil {
 		c.queue.Add(name)

@@ -33,13 +33,11 @@ func (c *Controller) setStatus(ctx context.Context, service *corev1.Service, sta
 	return ignoreNotFound(err)
 }
 
-// clearStatusAndFinalizer clears both in one write.
-func (c *Controller) clearStatusAndFinalizer(ctx context.Context, service *corev1.Service) error {
+// clearStatusAndFinalizer clears both in one write, or with keepStatus only the finalizer.
+func (c *Controller) clearStatusAndFinalizer(ctx context.Context, service *corev1.Service, keepStatus bool) error {
 	released := service.DeepCopy()
 	released.Finalizers = slices.DeleteFunc(released.Finalizers, func(f string) bool { return f == helpers.LoadBalancerCleanupFinalizer })
-	// If the Service is a LoadBalancer again under another class, the status belongs to that
-	// class's controller.
-	if !wantsBalancer(service) || c.handles(service) {
+	if !keepStatus {
 		released.Status.LoadBalancer = corev1.LoadBalancerStatus{}
 	}
 	if len(released.Finalizers) == len(service.Finalizers) && helpers.LoadBalancerStatusEqual(&released.Status.LoadBalancer, &service.Status.LoadBalancer) {

@@ -1,13 +1,17 @@
 package config
 
 import (
+	"errors"
 	"strings"
 	"testing"
 
+	"github.com/google/go-cmp/cmp"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/portrange"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 func TestAllowNamesWhatItForbids(t *testing.T) {
@@ -40,13 +44,46 @@ func TestAllowNamesWhatItForbids(t *testing.T) {
 	}
 }
 
-func FuzzAValidPortRangeIsWithinBounds(f *testing.F) {
-	for _, seed := range []string{"443", "1024 - 9999", "0", "9-1", "1-65536", "-"} {
-		f.Add(seed)
+func TestANamespaceMustMatchTheListAndTheSelector(t *testing.T) {
+	selecting := func(key, value string) *metav1.LabelSelector {
+		return &metav1.LabelSelector{MatchLabels: map[string]string{key: value}}
 	}
-	f.Fuzz(func(t *testing.T, text string) {
-		if low, high, ok := portrange.Parse(text); ok && (low < 1 || low > high || high > 65535) {
-			t.Errorf("%q is read as %d to %d", text, low, high)
+	gold := func(string) (labels.Set, error) { return labels.Set{"tier": "gold"}, nil }
+	unknown := func(string) (labels.Set, error) { return nil, errors.New("not cached") }
+	for name, test := range map[string]struct {
+		allow  v1alpha1.ProviderAllow
+		labels NamespaceLabels
+		want   string
+	}{
+		"matching":                {v1alpha1.ProviderAllow{NamespaceSelector: selecting("tier", "gold")}, gold, "allowed"},
+		"not matching":            {v1alpha1.ProviderAllow{NamespaceSelector: selecting("tier", "free")}, gold, "refused"},
+		"matching but not listed": {v1alpha1.ProviderAllow{NamespaceSelector: selecting("tier", "gold"), Namespaces: []string{"other"}}, gold, "refused"},
+		"standalone, by name":     {v1alpha1.ProviderAllow{NamespaceSelector: selecting(corev1.LabelMetadataName, "ns")}, nil, "allowed"},
+		"standalone, by label":    {v1alpha1.ProviderAllow{NamespaceSelector: selecting("tier", "gold")}, nil, "refused"},
+		"unknown labels":          {v1alpha1.ProviderAllow{NamespaceSelector: selecting("tier", "gold")}, unknown, "failed"},
+		"labels not needed":       {v1alpha1.ProviderAllow{NamespaceSelector: &metav1.LabelSelector{}}, unknown, "allowed"},
+	} {
+		allow, got := AllowFromAPI(&test.allow, test.labels), "allowed"
+		if err := allow.Check("ns", &v1alpha1.LBBindingSpec{}); errors.As(err, new(*provider.RefusedError)) {
+			got = "refused"
+		} else if err != nil {
+			got = "failed"
 		}
-	})
+		if got != test.want {
+			t.Errorf("%s: %s, want %s", name, got, test.want)
+		}
+	}
+}
+
+func TestAnAllowListIsTheSameAfterItsMirror(t *testing.T) {
+	for _, want := range []Allow{
+		{},
+		{Namespaces: []string{}, Ports: []PortRange{}, Addresses: []string{}, Parameters: []string{}},
+		{Namespaces: []string{"a"}, Ports: []PortRange{"443", "1024 - 9999"}, Addresses: []string{"192.0.2.0/24"}, Parameters: []string{"*"}, NodeSelector: new(false)},
+		{NamespaceSelector: &metav1.LabelSelector{MatchLabels: map[string]string{"tier": "gold"}}},
+	} {
+		if diff := cmp.Diff(want, AllowFromAPI(new(want.ToAPI()), nil)); diff != "" {
+			t.Error(diff)
+		}
+	}
 }

@@ -2,7 +2,11 @@ package config
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
 	"slices"
+
+	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -23,6 +27,25 @@ func (c *Configuration) DefaultProvider(objects []*v1alpha1.LBProvider) string {
 		return c.Providers[0].Name
 	}
 	return ""
+}
+
+// CheckDefaultForServices returns an error if there is no default provider, or if it is one of the
+// configuration that would refuse every Service.
+func (c *Configuration) CheckDefaultForServices(objects []*v1alpha1.LBProvider) error {
+	name := c.DefaultProvider(objects)
+	if name == "" {
+		return errors.New("there is no default provider")
+	}
+	for _, entry := range c.Providers {
+		switch {
+		case entry.Name != name:
+		case entry.Service != nil:
+			return fmt.Errorf("the default provider, %s, gives no external address", name)
+		case !ptr.Deref(entry.Allow.NodeSelector, true):
+			return fmt.Errorf("the default provider, %s, has allow.nodeSelector: false, and a Service's backends are Nodes", name)
+		}
+	}
+	return nil
 }
 
 // ProvidersByClass returns, for each loadBalancerClass, the oldest of the LBProviders that have it.

@@ -136,6 +136,7 @@ func (l *loops) addServices() error {
 	}
 	return l.add(service.New(service.Config{
 		HostCluster: l.Config.HostCluster.Client, Client: l.Client, Bindings: l.informers.Peering().V1alpha1().LBBindings(),
+		Providers: l.informers.Peering().V1alpha1().LBProviders(), File: l.Config.ProviderConfigs,
 		Class: l.Config.LoadBalancerClass, Unclassed: l.Config.HandleUnclassedServices,
 	}))
 }

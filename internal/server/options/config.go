@@ -26,6 +26,7 @@ import (
 const (
 	PeerEndpoints = "peerendpoints"
 	LBBindings    = "lbbindings"
+	LBProviders   = "lbproviders"
 	Invitations   = "invitations"
 	Credentials   = "credentials"
 	Revocations   = "revocations"

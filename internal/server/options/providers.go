@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	"k8s.io/utils/ptr"
-
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
@@ -45,25 +43,17 @@ func (o *Options) providerConfiguration() (*providerconfig.Configuration, error)
 		errs = append(errs, fmt.Errorf("--provider-config %s: %w", o.ProviderConfig, err))
 	}
 	if o.LoadBalancerClass != "" || o.HandleUnclassedServices {
-		errs = append(errs, o.checkProviderForServices(config))
+		errs = append(errs, checkProviderForServices(config))
 	}
 	return config, errors.Join(errs...)
 }
 
-// checkProviderForServices refuses a default provider that would refuse every Service.
-func (o *Options) checkProviderForServices(config *providerconfig.Configuration) error {
-	if config.Default == "" && len(config.Providers) > 1 {
-		return fmt.Errorf("--provider-config %s must name a default, which is the provider for Services", o.ProviderConfig)
-	}
-	const problem = "--load-balancer-class and --handle-unclassed-services need a provider that can serve Services, but the default provider"
-	for _, entry := range config.Providers {
-		switch {
-		case config.Default != "" && entry.Name != config.Default:
-		case entry.Service != nil:
-			return fmt.Errorf("%s, %s, gives no external address; make another the default, with --cloud-provider or --provider-config", problem, entry.Name)
-		case !ptr.Deref(entry.Allow.NodeSelector, true):
-			return fmt.Errorf("%s, %s, has allow.nodeSelector: false, and a Service's backends are Nodes", problem, entry.Name)
-		}
+// checkProviderForServices refuses a named default that would refuse every Service. If the
+// configuration names none, an LBProvider can become the default while the server runs.
+func checkProviderForServices(config *providerconfig.Configuration) error {
+	if err := config.CheckDefaultForServices(nil); err != nil && config.Default != "" {
+		return fmt.Errorf("--load-balancer-class and --handle-unclassed-services need a provider that can serve Services, but %w; "+
+			"name another default in --provider-config, or name none and give an LBProvider default: true", err)
 	}
 	return nil
 }

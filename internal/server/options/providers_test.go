@@ -7,15 +7,16 @@ import (
 	"testing"
 )
 
-func TestServicesNeedAProviderThatCanServeThem(t *testing.T) {
+// With no named default, an LBProvider can become the default later.
+func TestServicesNeedANamedDefaultThatCanServeThem(t *testing.T) {
 	const service, edge = "{name: dns, service: {}}", "{name: edge, remote: {urls: ['https://127.0.0.1:7443']}}"
 	for name, test := range map[string]struct{ config, want string }{
-		"no configuration":   {"", "the default provider, service, gives no external address"},
-		"service alone":      {"providers: [" + service + "]", "the default provider, dns, gives no external address"},
+		"no configuration":   {"", ""},
+		"service alone":      {"providers: [" + service + "]", ""},
 		"service by default": {"default: dns\nproviders: [" + edge + ", " + service + "]", "the default provider, dns, gives no external address"},
-		"no default":         {"providers: [" + edge + ", " + service + "]", "must name a default"},
+		"no default":         {"providers: [" + edge + ", " + service + "]", ""},
 		"Nodes not allowed": {
-			"providers: [{name: edge, remote: {urls: ['https://127.0.0.1:7443']}, allow: {nodeSelector: false}}]",
+			"default: edge\nproviders: [{name: edge, remote: {urls: ['https://127.0.0.1:7443']}, allow: {nodeSelector: false}}]",
 			"the default provider, edge, has allow.nodeSelector: false",
 		},
 		"another by default": {"default: edge\nproviders: [" + service + ", " + edge + "]", ""},

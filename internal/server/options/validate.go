@@ -163,6 +163,9 @@ func (o *Options) enabledResources() ([]string, error) {
 	if !slices.Contains(enabled, PeerEndpoints) {
 		return nil, errors.New("--runtime-config cannot turn peerendpoints off: replicas find each other through them")
 	}
+	if slices.Contains(enabled, LBBindings) {
+		enabled = append(enabled, LBProviders)
+	}
 	// These cannot be turned off: a replica without them would go on accepting revoked certificates.
 	return append(enabled, Invitations, Credentials, Revocations), nil
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -23,6 +24,10 @@ var resource = peering.Resource("lbbindings")
 type Options struct {
 	// DefaultProvider goes into a new binding that names none. If it is empty, each must name one.
 	DefaultProvider string
+	// ChooseProvider, if set, takes the place of DefaultProvider, for a default that can change. Its error fails the write.
+	ChooseProvider func(context.Context) (string, error)
+	// Warnings, if set, adds to the warnings for a new or changed spec that is valid. It is not asked for the server's own writes.
+	Warnings func(context.Context, *peering.LBBinding) []string
 	// IsServer reports whether a request was made by the server itself.
 	IsServer func(context.Context) bool
 }
@@ -32,8 +37,14 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	if options.IsServer == nil {
 		return nil, errors.New("the storage of lbbindings needs IsServer")
 	}
-	main := strategy{Strategy: restbase.Strategy{ObjectTyper: scheme}, defaultProvider: options.DefaultProvider}
+	main := strategy{Strategy: restbase.Strategy{ObjectTyper: scheme}, options: options}
 	guard := serviceGuard{isServer: options.IsServer}
+	beginCreate := func(ctx context.Context, obj runtime.Object, create *metav1.CreateOptions) (registry.FinishFunc, error) {
+		if err := main.defaultProvider(ctx, obj.(*peering.LBBinding)); err != nil {
+			return nil, err
+		}
+		return guard.beginCreate(ctx, obj, create)
+	}
 	store := &registry.Store{
 		NewFunc:                   func() runtime.Object { return &peering.LBBinding{} },
 		NewListFunc:               func() runtime.Object { return &peering.LBBindingList{} },
@@ -42,7 +53,7 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 		CreateStrategy:            main,
 		UpdateStrategy:            main,
 		DeleteStrategy:            main,
-		BeginCreate:               guard.beginCreate,
+		BeginCreate:               beginCreate,
 		BeginUpdate:               guard.beginUpdate,
 		TableConvertor:            columns,
 	}

@@ -18,13 +18,24 @@ import (
 
 type strategy struct {
 	restbase.Strategy
-	defaultProvider string
+	options Options
 }
 
-func (s strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
+// defaultProvider is no part of PrepareForCreate, because that cannot fail.
+func (s strategy) defaultProvider(ctx context.Context, binding *peering.LBBinding) (err error) {
+	switch {
+	case binding.Spec.Provider != "":
+	case s.options.ChooseProvider != nil:
+		binding.Spec.Provider, err = s.options.ChooseProvider(ctx)
+	default:
+		binding.Spec.Provider = s.options.DefaultProvider
+	}
+	return err
+}
+
+func (strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
 	binding := obj.(*peering.LBBinding)
 	binding.Generation = 1
-	binding.Spec.Provider = cmp.Or(binding.Spec.Provider, s.defaultProvider)
 	// Without a Ready condition, tools such as kstatus take a new object to be finished.
 	binding.Status = peering.LBBindingStatus{Conditions: []metav1.Condition{{
 		Type:               v1alpha1.ConditionReady,
@@ -72,8 +83,13 @@ func (strategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) field
 	return validation.ValidateLBBindingUpdate(obj.(*peering.LBBinding), old.(*peering.LBBinding))
 }
 
-func (strategy) WarningsOnCreate(_ context.Context, obj runtime.Object) []string {
-	return validation.WarningsForLBBinding(obj.(*peering.LBBinding))
+func (s strategy) WarningsOnCreate(ctx context.Context, obj runtime.Object) []string {
+	binding := obj.(*peering.LBBinding)
+	warnings := validation.WarningsForLBBinding(binding)
+	if s.options.Warnings == nil || s.options.IsServer(ctx) {
+		return warnings
+	}
+	return append(warnings, s.options.Warnings(ctx, binding)...)
 }
 
 // WarningsOnUpdate warns only if the spec changes, so that the controller's own writes cause no

@@ -23,6 +23,8 @@ var resource = peering.Resource("lbproviders")
 type Options struct {
 	// Bindings is the storage of lbbindings. A provider that has any cannot be deleted.
 	Bindings rest.Lister
+	// Warnings, if set, returns the warnings for a new or changed spec that is valid. It is not asked for the server's own writes.
+	Warnings func(context.Context, *peering.LBProvider) []string
 	// IsServer reports whether a request was made by the server itself.
 	IsServer func(context.Context) bool
 }
@@ -40,7 +42,7 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	// read wait until it has caught up with etcd, which every heartbeat moves on.
 	restOptions.Decorator = generic.UndecoratedStorage
 
-	main := strategy{restbase.Strategy{ObjectTyper: scheme}}
+	main := strategy{restbase.Strategy{ObjectTyper: scheme}, options}
 	guard := guard{options}
 	store := &registry.Store{
 		NewFunc:                   func() runtime.Object { return &peering.LBProvider{} },

@@ -16,6 +16,7 @@ import (
 
 type strategy struct {
 	restbase.Strategy
+	options Options
 }
 
 func (strategy) NamespaceScoped() bool { return false }
@@ -58,10 +59,19 @@ func (s strategy) ValidateUpdate(ctx context.Context, obj, _ runtime.Object) fie
 	return s.Validate(ctx, obj)
 }
 
-func (strategy) WarningsOnCreate(context.Context, runtime.Object) []string { return nil }
+func (s strategy) WarningsOnCreate(ctx context.Context, obj runtime.Object) []string {
+	if s.options.Warnings == nil || s.options.IsServer(ctx) {
+		return nil
+	}
+	return s.options.Warnings(ctx, obj.(*peering.LBProvider))
+}
 
-func (strategy) WarningsOnUpdate(context.Context, runtime.Object, runtime.Object) []string {
-	return nil
+func (s strategy) WarningsOnUpdate(ctx context.Context, obj, old runtime.Object) []string {
+	provider := obj.(*peering.LBProvider)
+	if provider.Generation == old.(*peering.LBProvider).Generation || provider.DeletionTimestamp != nil {
+		return nil
+	}
+	return s.WarningsOnCreate(ctx, obj)
 }
 
 type statusStrategy struct {
