@@ -30,7 +30,7 @@ func newIssue() *cobra.Command {
 		RunE:  func(command *cobra.Command, _ []string) error { return command.Help() },
 	}
 	addDataDir(command.PersistentFlags(), &i.dataDir)
-	command.PersistentFlags().DurationVar(&i.lifetime, "lifetime", 365*24*time.Hour, "How long the certificate is good for. It cannot be revoked sooner.")
+	command.PersistentFlags().DurationVar(&i.lifetime, "lifetime", 365*24*time.Hour, "How long the certificate is good for. \"kubectl peering revoke\" ends it sooner.")
 	command.AddCommand(i.admin(), i.viewer(), i.peer(), i.balancer())
 	return command
 }

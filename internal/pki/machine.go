@@ -61,6 +61,9 @@ func MachineOf(cert *x509.Certificate) (m Machine, err error) {
 	if err := json.Unmarshal([]byte(cert.URIs[0].Query().Get("machine")), &m); err != nil {
 		return m, fmt.Errorf("the certificate's URI: %w", err)
 	}
+	if m.Namespace == "" || m.Name == "" {
+		return m, errors.New("the certificate lacks the machine's namespace or name")
+	}
 	return m, nil
 }
 

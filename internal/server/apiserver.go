@@ -104,7 +104,8 @@ func (s *Server) limitLoad(context.Context) error {
 // buildAPIServer puts together auth, the handler chain and the resources.
 func (s *Server) buildAPIServer(context.Context) error {
 	config, completed := &s.genericConfig.Config, s.genericConfig.Complete()
-	authConfig := auth.Config{CAs: s.credentials.CAs, Replicas: s.replica.Proxy, Options: s.config.API.Authorization}
+	certificates := auth.NewCertificates(s.credentials.CAs, s.revocations, s.config.Standalone)
+	authConfig := auth.Config{Certificates: certificates, Replicas: s.replica.Proxy, Options: s.config.API.Authorization}
 	if s.config.HostCluster != nil {
 		authConfig.HostCluster = s.config.HostCluster.Reviews
 	}
@@ -120,18 +121,18 @@ func (s *Server) buildAPIServer(context.Context) error {
 	if err := s.addAccessResources(resources); err != nil {
 		return err
 	}
-	s.streams = s.newStreams(config, resources)
+	s.streams = s.newStreams(config, resources, certificates)
 	leases := s.streams.Offering()
 	resources[options.PeerEndpoints+"/lease"] = leases
 
 	// Each line wraps the one before, so a request passes the last line first.
 	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
 		handler = bodylimit.WithBudget(s.replica.Proxy.WrapHandler(s.withLeaderRouting(handler)))
-		handler = s.shares.LimitRequests(s.streams.WithStreams(handler, config))
+		handler = s.shares.LimitRequests(s.streams.WithStreams(certificates.EndWhenRevoked(handler), config))
 		handler = heartbeat.BuildHandlerChain(handler, config, leases, s.config.API.Traces.ConfigFile != "")
 		// Half, because a request can wait in a fairness queue for a quarter of its timeout before its body is read.
 		handler = bodylimit.WithDeadline(s.shares.DelayErrors(handler), config.RequestTimeout/2)
-		return s.withJoining(auth.WithCertificateDates(s.streams.WithCredentials(handler)), resources)
+		return s.withJoining(certificates.ExplainRefusals(s.streams.WithCredentials(handler)), resources)
 	}
 	if s.generic, err = completed.New("peer-apiserver", genericapiserver.NewEmptyDelegate()); err != nil {
 		return err
@@ -156,7 +157,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 // newResources returns the storage of each enabled resource and subresource.
 func (s *Server) newResources() (map[string]registry.Storage, error) {
 	getter := s.genericConfig.RESTOptionsGetter
-	resources, err := peerendpoint.NewStorage(scheme.Scheme, getter, peerendpoint.Options{AllowedCIDRs: s.config.AllowedPeers, Leases: s.heartbeats, IsServer: auth.IsServer})
+	resources, err := peerendpoint.NewStorage(scheme.Scheme, getter, peerendpoint.Options{AllowedCIDRs: s.config.AllowedPeers, Leases: s.heartbeats, IsServer: auth.IsServer, BalancerHost: auth.BalancerHost})
 	if err != nil || !s.config.ServesBindings() {
 		return resources, err
 	}

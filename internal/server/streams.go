@@ -10,6 +10,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/apilevel"
 	"github.com/peer-apiserver/peer-apiserver/internal/lease"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/gate"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
@@ -21,12 +22,13 @@ import (
 const streamsLevel apilevel.Level = 2
 
 // newStreams needs the authenticator and the authorizer in config.
-func (s *Server) newStreams(config *genericapiserver.Config, resources map[string]registry.Storage) *streams.Hub {
+func (s *Server) newStreams(config *genericapiserver.Config, resources map[string]registry.Storage, certificates *auth.Certificates) *streams.Hub {
 	hub := streams.Config{
 		Peers:      resources[options.PeerEndpoints].(registry.Getter),
 		Heartbeats: resources[options.PeerEndpoints+"/lease"].(streams.Heartbeats),
 		Leases:     s.store.Leases, Keys: lease.NewStreamKeys(s.store.Control, s.store.Key(storage.LeasesKey)),
 		Authenticator: config.Authentication.Authenticator, Authorizer: config.Authorization.Authorizer, RegisterMetrics: registerMetrics,
+		AfterRevoked: certificates.AfterRevoked,
 	}
 	if frontProxy := config.Authentication.RequestHeaderConfig; frontProxy != nil {
 		hub.FrontProxyHeaders = frontProxy.UsernameHeaders.Value

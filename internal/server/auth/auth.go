@@ -20,13 +20,12 @@ import (
 	"k8s.io/utils/clock"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/leasestream"
-	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/pkg/peerproxy"
 )
 
 // Config is what the chain trusts and asks.
 type Config struct {
-	CAs pki.Set
+	Certificates *Certificates
 	// Replicas vouches for the users of requests that another replica has rerouted.
 	Replicas *peerproxy.Proxy
 	// HostCluster is the client for SubjectAccessReviews. It is nil when standalone.
@@ -42,19 +41,16 @@ func Configure(server *genericapiserver.Config, config Config) error {
 	standalone, authn, options := config.HostCluster == nil, &server.Authentication, config.Options
 
 	// 1. Authentication. The first that recognises the caller wins.
-	self, peer := loopback(server.LoopbackClientConfig.BearerToken), peers(config.CAs[pki.PeerRole])
-	clientCAs := []pki.Role{pki.PeerRole}
-	if standalone {
-		// A bad certificate is an error. Only a caller with none of ours is anonymous.
-		authn.Authenticator = union.NewFailOnError(union.New(self, peer, admins(config.CAs[pki.Admin]), viewers(config.CAs[pki.Viewer])), anonymous.NewAuthenticator(nil))
-		clientCAs = append(clientCAs, pki.Admin, pki.Viewer)
-	} else {
+	// Standalone, only a caller with no certificate of ours is anonymous.
+	own, otherCallers := config.Certificates, anonymous.NewAuthenticator(nil)
+	if !standalone {
 		// The host cluster's front proxy, then its client certificates, its tokens, and anonymous.
-		authn.Authenticator = union.New(self, peer, hostUsers(limitTokenReviews(authn.Authenticator), authn.RequestHeaderConfig, clock.RealClock{}))
+		otherCallers = hostUsers(limitTokenReviews(authn.Authenticator), authn.RequestHeaderConfig, clock.RealClock{})
 	}
+	authn.Authenticator = union.New(loopback(server.LoopbackClientConfig.BearerToken), own.orElse(otherCallers, standalone))
 	// Clients offer a certificate only if the handshake names its issuer.
-	for _, role := range clientCAs {
-		ca, err := dynamiccertificates.NewStaticCAContent(string(role)+"-ca", config.CAs[role].Cert)
+	for _, role := range own.roles {
+		ca, err := dynamiccertificates.NewStaticCAContent(string(role)+"-ca", own.cas[role].Cert)
 		if err != nil {
 			return err
 		}
@@ -104,7 +100,7 @@ func Configure(server *genericapiserver.Config, config Config) error {
 
 	// 3. Admission: what a peer's certificate allows it to write, then the host cluster's plugins.
 	// In this order, a peer is not refused for a change that a webhook made.
-	plugins := admission.NewChainHandler(peerAdmission{})
+	plugins := admission.NewChainHandler(peerAdmission{own.revocations})
 	if !standalone {
 		plugins = append(plugins, server.AdmissionControl)
 	}

@@ -47,6 +47,14 @@ func (s *stream) reauthorize() {
 	}
 }
 
+// revoke ends the stream of a revoked certificate, and stops its timer, which would otherwise keep
+// the peer alive for up to a lease duration. The stream may have closed long ago.
+func (s *stream) revoke(cause error) {
+	s.fail(apierrors.NewUnauthorized("Unauthorized: " + cause.Error()))
+	// fail has waited for any heartbeat in progress, so nothing starts the timer again.
+	s.timer.stop()
+}
+
 func (h *Hub) authorize(ctx context.Context, c *caller) error {
 	req := (&http.Request{Method: http.MethodGet, URL: &url.URL{}, Header: http.Header{}, TLS: c.tls, RemoteAddr: c.remoteAddress}).WithContext(ctx)
 	if c.authorization != "" {

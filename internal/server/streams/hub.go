@@ -9,6 +9,7 @@ package streams
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
 	"slices"
 	"strings"
@@ -52,6 +53,8 @@ type Config struct {
 
 	Authenticator authenticator.Request
 	Authorizer    authorizer.UnconditionalAuthorizer
+	// AfterRevoked calls revoked, in another goroutine, once a connection's certificate is revoked.
+	AfterRevoked func(connection *tls.ConnectionState, revoked func(error)) (stop func())
 	// FrontProxyHeaders returns the headers in which the host cluster names a user. It is nil if there are none.
 	FrontProxyHeaders func() []string
 	RegisterMetrics   func(...metrics.Registerable)
@@ -176,6 +179,7 @@ func (h *Hub) add(s *stream) bool {
 	for ; len(open) >= maxStreamsPerPeer; open = open[1:] {
 		go open[0].close(websocket.ClosePolicyViolation, "the peer has too many streams")
 	}
+	s.stopAwaitingRevocation = h.AfterRevoked(s.caller.tls, s.revoke)
 	h.byPeer[s.peer] = append(h.byPeer[s.peer], s)
 	return true
 }
@@ -204,7 +208,11 @@ func (h *Hub) each(visit func(*stream)) {
 	for peer, streams := range h.byPeer {
 		left := slices.DeleteFunc(streams, func(s *stream) bool {
 			visit(s)
-			return s.ended.Load() && !s.timer.running()
+			over := s.ended.Load() && !s.timer.running()
+			if over {
+				s.stopAwaitingRevocation()
+			}
+			return over
 		})
 		if len(left) == 0 {
 			delete(h.byPeer, peer)

@@ -3,6 +3,7 @@ package streams
 import (
 	"bufio"
 	"context"
+	"crypto/tls"
 	"errors"
 	"io"
 	"net"
@@ -33,6 +34,7 @@ func newStuckHub() *Hub {
 	h := New(Config{
 		Keys: lease.NewStreamKeys(nil, "/leases"), Changes: &lease.Changes{}, RegisterMetrics: func(...metrics.Registerable) {},
 		Authenticator: anonymous.NewAuthenticator(nil), Authorizer: authorizerfactory.NewAlwaysAllowAuthorizer(),
+		AfterRevoked: func(*tls.ConnectionState, func(error)) func() { return func() {} },
 	})
 	h.SetReplicas(nil, true)
 	return h
@@ -87,7 +89,7 @@ func wantClose(t *testing.T, conn *websocket.Conn, code int) {
 
 // addTimedStream adds a stream that has closed, and whose timer runs.
 func addTimedStream(h *Hub) *stream {
-	s := &stream{hub: h, peer: cache.NewObjectName("default", "timed"), timer: timer{keys: h.Keys}}
+	s := &stream{hub: h, caller: &caller{}, peer: cache.NewObjectName("default", "timed"), timer: timer{keys: h.Keys}}
 	s.closed.Store(true)
 	s.ended.Store(true)
 	s.timer.start("timed", 2*time.Second, time.Now())

@@ -49,6 +49,8 @@ type stream struct {
 	// keepOpenUntil spares a stream whose heartbeats are only waiting, or being refused for now.
 	keepOpenUntil     atomic.Pointer[time.Time]
 	nextAuthorization atomic.Pointer[time.Timer]
+	// stopAwaitingRevocation is called once the stream has ended and its timer has stopped.
+	stopAwaitingRevocation func()
 
 	// mu is held while a message is handled, and for every write.
 	mu sync.Mutex

@@ -31,6 +31,9 @@ type Options struct {
 	Leases Leases
 	// IsServer reports whether a request was made by the server itself.
 	IsServer func(context.Context) bool
+	// BalancerHost returns the name and provider of the joined balancer host that made a request,
+	// or empty strings. Nil means that no caller is one.
+	BalancerHost func(context.Context) (name, provider string)
 }
 
 // NewStorage returns the storage for peerendpoints and its subresources, by path.
@@ -40,7 +43,7 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	}
 	rules := validation.PeerEndpointOptions{AllowedCIDRs: options.AllowedCIDRs}
 	main := strategy{Strategy: restbase.Strategy{ObjectTyper: scheme}, rules: rules}
-	guard := roleGuard{isServer: options.IsServer}
+	guard := roleGuard{isServer: options.IsServer, balancerHost: options.BalancerHost}
 	store := &registry.Store{
 		NewFunc:                   func() runtime.Object { return &peering.PeerEndpoint{} },
 		NewListFunc:               func() runtime.Object { return &peering.PeerEndpointList{} },

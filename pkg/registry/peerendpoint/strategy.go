@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"net/netip"
+	"slices"
 
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -35,6 +36,10 @@ func (strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
 
 func isReplica(peer *peering.PeerEndpoint) bool {
 	return peer.Labels[v1alpha1.LabelRole] == v1alpha1.RolePeerAPIServer
+}
+
+func isBalancerHost(peer *peering.PeerEndpoint) bool {
+	return peer.Labels[v1alpha1.LabelRole] == v1alpha1.RoleBalancer
 }
 
 func (strategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
@@ -77,10 +82,14 @@ func (s strategy) ValidateUpdate(_ context.Context, obj, old runtime.Object) fie
 // rulesFor exempts a replica's own PeerEndpoint from the allow list, or replicas outside the list
 // could never find each other. That is safe because roleGuard lets only the server write such
 // peers. Discovered peers are not exempt, because their addresses come from outside the server.
+//
+// A balancer host is exempt but for loopback, since the list is meant to leave balancers out.
 func (s strategy) rulesFor(peer *peering.PeerEndpoint) validation.PeerEndpointOptions {
 	rules := s.rules
 	if isReplica(peer) {
 		rules.AllowedCIDRs = cidr.Any()
+	} else if isBalancerHost(peer) {
+		rules.AllowedCIDRs = slices.Concat(rules.AllowedCIDRs, []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")})
 	}
 	return rules
 }

@@ -1,7 +1,7 @@
 package v1alpha1
 
-// LabelRole marks the PeerEndpoints that the server itself registers. Only the
-// server may set it, or write the lease and status of an object that has it.
+// LabelRole marks the PeerEndpoints that the server itself registers, and those of balancer hosts. Only
+// the server, or that host, may set it, or write the lease and status of an object that has it.
 const LabelRole = GroupName + "/role"
 
 // The values of LabelRole.

@@ -60,7 +60,7 @@ func role(labels map[string]string) field.ErrorList {
 		return nil
 	}
 	return oneOf(value, field.NewPath("metadata", "labels").Key(v1alpha1.LabelRole),
-		v1alpha1.RolePeerAPIServer, v1alpha1.RoleKubeAPIServer, v1alpha1.RoleEtcd)
+		v1alpha1.RolePeerAPIServer, v1alpha1.RoleKubeAPIServer, v1alpha1.RoleEtcd, v1alpha1.RoleBalancer)
 }
 
 func peerPorts(ports []peering.PeerPort, path *field.Path) field.ErrorList {

@@ -1,6 +1,7 @@
 package auth
 
 import (
+	"crypto/tls"
 	"encoding/json"
 	"net/http"
 	"time"
@@ -16,42 +17,53 @@ import (
 // miscellaneousWarning is the only code of a Warning header that Kubernetes clients show.
 const miscellaneousWarning = 299
 
-// WithCertificateDates adds the reason to a 401 if the client's certificate has expired
-// or is not valid yet. k8s.io/apiserver says only "Unauthorized". It refuses nothing
+// ExplainRefusals adds the reason to a 401 if the client's certificate has expired, is not valid
+// yet or was revoked. k8s.io/apiserver says only "Unauthorized". It refuses nothing
 // itself: the client may have a token too, and refusals must be audited.
-func WithCertificateDates(chain http.Handler) http.Handler {
+func (c *Certificates) ExplainRefusals(chain http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		if req.TLS != nil && len(req.TLS.PeerCertificates) > 0 {
-			if problem := pki.CheckDates(req.TLS.PeerCertificates[0], time.Now()); problem != nil {
-				w = responsewriter.WrapForHTTP1Or2(&explainedRefusal{ResponseWriter: w, cause: problem.Error()})
-			}
+			w = responsewriter.WrapForHTTP1Or2(&explainedRefusal{ResponseWriter: w, certificates: c, connection: req.TLS})
 		}
 		chain.ServeHTTP(w, req)
 	})
 }
 
-// explainedRefusal replaces the body of a 401, and passes every other answer on.
+// problem says what is wrong with a connection's certificate, if its holder may be told.
+func (c *Certificates) problem(connection *tls.ConnectionState) error {
+	if id, _ := c.identify(connection); id != nil {
+		return c.revocations.Refuses(id.holder)
+	}
+	return pki.CheckDates(connection.PeerCertificates[0], time.Now())
+}
+
+// explainedRefusal replaces the body of a 401 that it can explain, and passes every other answer on.
 type explainedRefusal struct {
 	http.ResponseWriter
-	cause    string
-	replaced bool
+	certificates *Certificates
+	connection   *tls.ConnectionState
+	replaced     bool
 }
 
 func (w *explainedRefusal) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func (w *explainedRefusal) WriteHeader(code int) {
-	if code != http.StatusUnauthorized {
+	var cause error
+	if code == http.StatusUnauthorized {
+		cause = w.certificates.problem(w.connection)
+	}
+	if cause == nil {
 		w.ResponseWriter.WriteHeader(code)
 		return
 	}
 	w.replaced = true
 	// kubectl ignores the body of a refused discovery request, but prints warnings.
-	if warning, err := utilnet.NewWarningHeader(miscellaneousWarning, "", w.cause); err == nil {
+	if warning, err := utilnet.NewWarningHeader(miscellaneousWarning, "", cause.Error()); err == nil {
 		w.Header().Add("Warning", warning)
 	}
 	w.Header().Set("Content-Type", runtime.ContentTypeJSON)
 	w.ResponseWriter.WriteHeader(code)
-	status := apierrors.NewUnauthorized("Unauthorized: " + w.cause).Status()
+	status := apierrors.NewUnauthorized("Unauthorized: " + cause.Error()).Status()
 	status.APIVersion, status.Kind = "v1", "Status"
 	_ = json.NewEncoder(w.ResponseWriter).Encode(status) // The client may have gone.
 }
