@@ -20,6 +20,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/joining"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/revocation"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
 )
@@ -70,6 +72,7 @@ func (l *loops) build(ctx context.Context) error {
 			Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(), Leases: l.Store.Leases,
 			Metrics: l.livenessMetrics, Overloaded: l.Overloaded, KeepsLostPeer: keepsLostPeer, ProbeCertificate: l.Config.ProbeCertificate,
 		})),
+		l.add(revocation.NewRemover(l.Client.PeeringV1alpha1(), l.informers.Peering().V1alpha1(), options.SystemNamespace)),
 		l.addFlapDamping(), l.addInstances(), l.addServices(), l.addDiscovery(), l.reportProviderUse(),
 	)
 }

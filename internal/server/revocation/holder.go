@@ -22,6 +22,8 @@ func newTarget(role pki.Role, namespace, name string) target {
 	return target{role, namespace, name}
 }
 
+func (t target) String() string { return string(t.role) + "/" + t.namespace + "/" + t.name }
+
 func targetOf(r *v1alpha1.Revocation) target {
 	return newTarget(pki.Role(r.Spec.Role), r.Spec.Namespace, r.Spec.Name)
 }
