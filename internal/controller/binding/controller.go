@@ -7,6 +7,7 @@
 // provider, or write the binding. Separate workers add what package verdict makes of the
 // balancer's health check (verdicts.go), turn the outcome into status (status.go, report.go), and
 // tell peers when package drain finds them drained (drains.go). Package view makes the live view (backends.go).
+// Each provider has its own queue and workers, which come and go with it (providers.go).
 package binding
 
 import (
@@ -15,7 +16,6 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -60,7 +60,10 @@ type Config struct {
 	// HostCluster is nil for a standalone server.
 	HostCluster *HostCluster
 
-	Providers    map[string]*providerconfig.Provider
+	// Providers are those of the server's own configuration.
+	Providers map[string]*providerconfig.Provider
+	// LBProviders has the others. It may be nil.
+	LBProviders  LBProviders
 	ClusterName  string
 	ResyncPeriod time.Duration
 	Metrics      *Metrics
@@ -73,30 +76,16 @@ type Config struct {
 
 // HostCluster is what the controller needs of a host cluster.
 type HostCluster struct {
-	Nodes coreinformers.NodeInformer
+	Nodes      coreinformers.NodeInformer
+	Namespaces coreinformers.NamespaceInformer
 	// Terminating tells whether a namespace is being deleted, as well as can be known before ctx ends.
 	Terminating func(ctx context.Context, namespace string) bool
-}
-
-// providerQueue is the work queue for the bindings of one provider. Each has its
-// own workers, so a provider that hangs delays no other.
-type providerQueue struct {
-	worker.Queue
-	// verdicts has the bindings for whose verdicts the provider must be asked.
-	verdicts worker.Queue
-	env      environment
-	caller   providerconfig.Caller
-}
-
-func (q *providerQueue) workers() int {
-	return cmp.Or(q.caller.Provider.Workers, defaultProviderWorkers)
 }
 
 // Controller serves one term of leadership.
 type Controller struct {
 	config Config
 	peers  peeringlisters.PeerEndpointLister
-	queues map[string]*providerQueue
 	// reports has the bindings whose status may need writing, and drains the peers whose drain needs checking.
 	reports, drains worker.Queue
 	// jitter supplies input.jitter. The simulation replaces it.
@@ -107,7 +96,10 @@ type Controller struct {
 	started     atomic.Bool
 
 	// mu guards what follows, and the shared part of every entry. It is never locked during I/O.
-	mu          sync.Mutex
+	mu     sync.Mutex
+	queues map[string]*providerQueue
+	// startQueue starts a new queue's workers. It is nil except while Run runs.
+	startQueue  func(*providerQueue)
 	catalog     *membership.Catalog[*entry]
 	entries     map[cache.ObjectName]*entry
 	inNamespace membership.Index[string, *entry]
@@ -132,25 +124,11 @@ func New(config Config) (*Controller, error) {
 		conflicted:  sets.New[*entry](),
 	}
 	for name, p := range config.Providers {
-		c.addQueue(name, p, &p.Allow)
+		c.addQueue(name, p, c.newEnvironment(&p.Allow))
 	}
-	c.addQueue(unconfigured, &providerconfig.Provider{Workers: 1}, nil)
+	c.addQueue(unconfigured, &providerconfig.Provider{Workers: 1}, c.newEnvironment(nil))
+	c.listProviders()
 	return c, c.watch()
-}
-
-func (c *Controller) addQueue(name string, p *providerconfig.Provider, allow *providerconfig.Allow) {
-	q := &providerQueue{
-		Queue:  worker.NewQueue("binding/"+name, minRetryDelay, maxRetryDelay),
-		caller: providerconfig.Caller{Name: name, Provider: p, Leading: c.config.Leading, Observe: c.config.Metrics.observeCall},
-		env: environment{
-			allow: allow, providers: strings.Join(slices.Sorted(maps.Keys(c.config.Providers)), ", "),
-			standalone: c.config.HostCluster == nil, resyncPeriod: c.config.ResyncPeriod,
-		},
-	}
-	if q.caller.ReportsBackends() {
-		q.verdicts = worker.NewQueue("binding_verdicts/"+name, minAskRetryDelay, maxAskRetryDelay)
-	}
-	c.queues[name] = q
 }
 
 // Run works until ctx ends, and returns once its workers have stopped.
@@ -160,24 +138,43 @@ func (c *Controller) Run(ctx context.Context) error {
 	var running sync.WaitGroup
 	running.Go(func() { worker.Run(ctx, c.reports, statusWorkers, c.report) })
 	running.Go(func() { worker.Run(ctx, c.drains, statusWorkers, c.syncDrain) })
-	for _, q := range c.queues {
-		if q.caller.Provider.StartsEmpty {
-			c.restoreAfterRestart(ctx, q)
-		}
-		running.Go(func() { c.runQueue(ctx, q) })
-		running.Go(func() { q.caller.Watch(ctx, func(ref provider.Ref) { c.providerChanged(q, ref) }) })
-		if q.caller.ReportsBackends() {
-			running.Go(func() { q.caller.WatchBackends(ctx, func(ref provider.Ref) { c.verdictChanged(q, ref) }) })
-			running.Go(func() {
-				worker.Run(ctx, q.verdicts, q.workers(), func(ctx context.Context, key cache.ObjectName) error { return c.syncVerdicts(ctx, q, key) })
-			})
-		}
-		if _, ok := q.caller.Provider.Provider.(provider.Lister); ok {
-			running.Go(func() { c.reportOrphans(ctx, q) })
-		}
+	c.mu.Lock()
+	c.startQueue = func(q *providerQueue) {
+		var queueCtx context.Context
+		queueCtx, q.stop = context.WithCancel(ctx)
+		running.Go(func() { c.serveProvider(queueCtx, q) })
 	}
+	for _, q := range c.queues {
+		c.startQueue(q)
+	}
+	c.mu.Unlock()
+
+	<-ctx.Done()
+	c.mu.Lock()
+	c.startQueue = nil
+	c.mu.Unlock()
 	running.Wait()
 	return nil
+}
+
+// serveProvider does all the work for one provider, until ctx ends.
+func (c *Controller) serveProvider(ctx context.Context, q *providerQueue) {
+	if q.caller.Provider.StartsEmpty {
+		c.restoreAfterRestart(ctx, q)
+	}
+	var running sync.WaitGroup
+	running.Go(func() { c.runQueue(ctx, q) })
+	running.Go(func() { q.caller.Watch(ctx, func(ref provider.Ref) { c.providerChanged(q, ref) }) })
+	if q.caller.ReportsBackends() {
+		running.Go(func() { q.caller.WatchBackends(ctx, func(ref provider.Ref) { c.verdictChanged(q, ref) }) })
+		running.Go(func() {
+			worker.Run(ctx, q.verdicts, q.workers(), func(ctx context.Context, key cache.ObjectName) error { return c.syncVerdicts(ctx, q, key) })
+		})
+	}
+	if _, ok := q.caller.Provider.Provider.(provider.Lister); ok {
+		running.Go(func() { c.reportOrphans(ctx, q) })
+	}
+	running.Wait()
 }
 
 func (c *Controller) runQueue(ctx context.Context, q *providerQueue) {

@@ -44,6 +44,12 @@ func (c *Controller) syncDrain(ctx context.Context, name cache.ObjectName) error
 			break
 		}
 	}
+	if waitingFor == "" && c.config.LBProviders != nil {
+		// The peer may be a balancer host, whose clients must leave too.
+		if waitingFor = c.config.LBProviders.DrainWaitsFor(ctx, name); waitingFor != "" {
+			c.drains.AddAfter(name, drainPoll)
+		}
+	}
 	if peer := d.Update(waitingFor, time.Now()); peer != nil {
 		return write(ctx, c, "Cannot write the Drained condition", c.config.Client.PeeringV1alpha1().PeerEndpoints(name.Namespace).UpdateStatus, peer)
 	}

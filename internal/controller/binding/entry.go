@@ -48,6 +48,8 @@ type entry struct {
 	changedAt time.Time
 	// resync makes the next sync call Ensure, even during a backoff or with an unchanged plan.
 	resync bool
+	// recheck makes the next sync apply the allow list again, even to a spec that was accepted or refused just now.
+	recheck bool
 	// latest is the outcome of the last sync, and outcome is the one for status, which may lag
 	// while the provider is asked for verdicts. Each is nil until there is one.
 	latest, outcome *outcome
@@ -59,7 +61,7 @@ func (c *Controller) newEntry(key cache.ObjectName, binding *v1alpha1.LBBinding)
 	q, ref := cmp.Or(c.queues[binding.Spec.Provider], c.queues[unconfigured]), plan.RefOf(c.config.ClusterName, key.Namespace, key.Name)
 	_, reportsConnections := q.caller.Provider.Provider.(provider.ConnectionReporter)
 	e := &entry{
-		key: key, ref: ref, queue: q, state: newState(&q.env, ref, binding),
+		key: key, ref: ref, queue: q, state: newState(q.env, ref, binding),
 		tracker:  drain.NewTracker(binding, ensureAttempted(binding), reportsConnections),
 		verdicts: verdict.NewTracker(&binding.Status), appliedSpec: binding.Status.AppliedSpec,
 	}
@@ -101,6 +103,11 @@ func (c *Controller) retryConflicts() {
 
 func (e *entry) resyncNow() {
 	e.resync = true
+	e.queue.Add(e.key)
+}
+
+func (e *entry) recheckNow() {
+	e.recheck = true
 	e.queue.Add(e.key)
 }
 

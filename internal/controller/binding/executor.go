@@ -29,9 +29,12 @@ const (
 // for no further call. It returns when to sync again, or zero.
 func (c *Controller) sync(ctx context.Context, e *entry, restore bool) time.Time {
 	c.mu.Lock()
-	in := &input{binding: e.binding, resync: e.resync, restore: restore}
-	e.resync = false
+	in := &input{binding: e.binding, resync: e.resync, recheck: e.recheck, restore: restore}
+	e.resync, e.recheck, e.state.env = false, false, e.queue.env
 	c.mu.Unlock()
+	if e.state.env.needsLabels() {
+		in.namespaceLabels = c.namespaceLabels(e.key.Namespace)
+	}
 	ctx = klog.NewContext(ctx, klog.LoggerWithValues(klog.FromContext(ctx), "binding", e.key))
 
 	for in.binding != nil && ctx.Err() == nil {

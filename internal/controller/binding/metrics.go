@@ -54,12 +54,24 @@ func NewMetrics(register func(...metrics.Registerable), providers []string) *Met
 	}
 	register(m.bindings, m.backends, m.orphans, m.calls, m.latency, m.propagation)
 	m.Reset()
-	// A counter that first appears at 1 has no rate, so its first error would go unseen.
 	for _, name := range providers {
-		m.calls.WithLabelValues(name, "ensure", "error")
-		m.propagation.WithLabelValues(name)
+		m.addProvider(name)
 	}
 	return m
+}
+
+// addProvider starts a provider's series at zero. A counter that first appears at 1 has no rate, so its first error would go unseen.
+func (m *Metrics) addProvider(name string) {
+	m.calls.WithLabelValues(name, "ensure", "error")
+	m.propagation.WithLabelValues(name)
+}
+
+// forgetProvider removes the series of a provider that is gone.
+func (m *Metrics) forgetProvider(name string) {
+	series := map[string]string{"provider": name}
+	m.calls.DeletePartialMatch(series)
+	m.latency.DeletePartialMatch(series)
+	m.propagation.DeletePartialMatch(series)
 }
 
 // Reset zeroes the gauges. Call it between terms, once the informers have stopped.

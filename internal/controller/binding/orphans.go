@@ -15,6 +15,7 @@ import (
 // deletes them, because after a loss of storage every balancer looks like an orphan.
 func (c *Controller) reportOrphans(ctx context.Context, q *providerQueue) {
 	logger := klog.FromContext(ctx).WithValues("provider", q.caller.Name)
+	defer c.config.Metrics.orphans.Delete(map[string]string{"provider": q.caller.Name})
 	reported := sets.New[provider.Ref]()
 	wait.JitterUntilWithContext(ctx, func(ctx context.Context) {
 		// Note the owners both before and after listing, since bindings come and go while the provider lists.
@@ -28,7 +29,7 @@ func (c *Controller) reportOrphans(ctx context.Context, q *providerQueue) {
 		orphans := sets.New[provider.Ref]()
 		for at, refs := range strayBalancers(q.caller.Name, listed, owners) {
 			// A binding that has moved to another provider leaves an orphan, unless that one uses this place too.
-			if !c.queues[at.owner].caller.MayUse(ctx, at.place) {
+			if !c.queueOf(at.owner).caller.MayUse(ctx, at.place) {
 				orphans.Insert(refs...)
 			}
 		}

@@ -16,15 +16,24 @@ const (
 )
 
 // environment is what step knows of the server. It is the same for all bindings of one provider.
+// It is immutable: when a provider changes, the next sync gets a new one.
 type environment struct {
 	// allow is nil if the provider is not configured. providers names those that are.
-	allow        *providerconfig.Allow
-	providers    string
+	allow     *providerconfig.Allow
+	providers string
+	// noHosts means that the provider is an LBProvider which no balancer host has joined.
+	noHosts      bool
 	standalone   bool
 	resyncPeriod time.Duration
 }
 
-// state is a binding's progress with its provider. Only step changes it.
+// needsLabels tells whether the allow list looks at the labels of namespaces.
+func (env *environment) needsLabels() bool {
+	return env.allow != nil && env.allow.NamespaceSelector != nil &&
+		len(env.allow.NamespaceSelector.MatchLabels)+len(env.allow.NamespaceSelector.MatchExpressions) > 0
+}
+
+// state is a binding's progress with its provider. Only step changes it, apart from env.
 type state struct {
 	env *environment
 	ref provider.Ref

@@ -25,6 +25,10 @@ type outcome struct {
 	deleting   bool
 	refusal    *provider.RefusedError
 	failure    error
+	// awaitsLabels means that the allow list cannot judge the spec, because its namespace's labels are unknown.
+	awaitsLabels bool
+	// disallowed says why the allow list no longer admits the applied spec, if it does not.
+	disallowed string
 
 	// applied is nil until a call to Ensure has succeeded in this term.
 	applied *plan.Applied
@@ -102,7 +106,7 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 	if o.refusal != nil {
 		set(v1alpha1.ConditionAccepted, metav1.ConditionFalse, o.refusal.Reason, o.refusal.Message)
 		set(v1alpha1.ConditionStalled, metav1.ConditionTrue, o.refusal.Reason, o.refusal.Message)
-	} else {
+	} else if !o.awaitsLabels {
 		meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionStalled)
 		// The spec is not checked again during deletion, so an earlier refusal stands.
 		if !o.deleting || !meta.IsStatusConditionFalse(status.Conditions, v1alpha1.ConditionAccepted) {
@@ -131,6 +135,9 @@ func (o *outcome) notProgrammed() (reason, message string) {
 	case o.fault() != nil:
 		// Even the applied spec can be refused, as when its port has been taken.
 		return asRefusal(o.failure).Reason, o.failure.Error()
+	case o.disallowed != "" && o.applied != nil && o.current && !o.deleting:
+		// The provider runs this very spec, although it would not accept it today.
+		return "", ""
 	case o.refusal != nil:
 		return o.refusal.Reason, o.refusal.Message
 	case o.deleting && pending:
@@ -142,6 +149,8 @@ func (o *outcome) notProgrammed() (reason, message string) {
 		return "", ""
 	case pending:
 		return v1alpha1.ReasonPending, o.failure.Error()
+	case o.awaitsLabels:
+		return v1alpha1.ReasonPending, "Waiting for the host cluster to give the namespace's labels, which the provider's allow list looks at."
 	default:
 		return v1alpha1.ReasonPending, "Waiting for the provider."
 	}
@@ -155,6 +164,8 @@ func (o *outcome) degraded() (reason, message string) {
 	case applied.Kept > 0:
 		return v1alpha1.ReasonLivenessLost, fmt.Sprintf(
 			"All monitored peers were lost, which is more often a fault of the monitoring, so %d of them still get traffic.", applied.Kept)
+	case o.disallowed != "":
+		return v1alpha1.ReasonNoLongerAllowed, o.disallowed
 	case applied.Trusted > 0 && o.verdicts == nil:
 		return v1alpha1.ReasonChecksUnknown, fmt.Sprintf(
 			"The balancer does not report its health check, so it is unknown whether the lost peers that it keeps (%d) get traffic.", applied.Trusted)

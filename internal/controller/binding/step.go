@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
@@ -35,6 +36,10 @@ type input struct {
 	binding *v1alpha1.LBBinding
 	// resync asks for an Ensure at once, whatever the backoff.
 	resync bool
+	// recheck says that the allow list, or the labels that it looks at, may have changed.
+	recheck bool
+	// namespaceLabels is nil unless the allow list looks at them and they are known.
+	namespaceLabels labels.Set
 	// restore asks only for the applied spec to be sent. See Controller.restoreAfterRestart.
 	restore bool
 
@@ -77,8 +82,9 @@ func step(s state, in *input) (state, decision) {
 		return s, decision{wake: s.retry.until}
 	}
 	d := after[in.last.Verb](&s, in)
+	d.call.Allow = s.allow(in)
 	d.cannotApply = s.env.allow == nil || deleting(in.binding) || in.last.Verb == providerconfig.Ensure && in.err != nil
-	d.noBalancer = s.deleted || d.call.Verb == "" && s.refusal != nil && s.appliedSpec == nil
+	d.noBalancer = s.deleted || d.call.Verb == "" && (s.refusal != nil && s.appliedSpec == nil || s.env.noHosts)
 	return s, d
 }
 
@@ -106,6 +112,9 @@ func (s *state) start(in *input) decision {
 	if in.resync {
 		s.refusalRetry.until, s.retry.until, s.resyncAt = time.Time{}, time.Time{}, time.Time{}
 	}
+	if in.recheck {
+		s.refusalRetry.until = time.Time{}
+	}
 	s.usingApplied = false
 	switch {
 	case in.restore && (s.appliedSpec == nil || deleting(in.binding)):
@@ -116,10 +125,14 @@ func (s *state) start(in *input) decision {
 		return s.useAppliedSpec(in)
 	case s.env.allow == nil:
 		return s.refuse(in, unknownProvider("spec.provider: this server has no provider named "+s.spec.Provider+
-			"; add it to --provider-config, or recreate the binding with one of: "+s.env.providers))
+			"; invite a balancer host for it, add it to --provider-config, or recreate the binding with one of: "+s.env.providers))
+	case s.awaitsLabels(in):
+		// The host cluster may be down, which must neither refuse nor admit a binding. Its answer causes a recheck.
+		s.refusalRetry = backoff{}
+		return s.useAppliedSpec(in)
 	case s.spec.NodeSelector != nil && s.env.standalone:
 		return s.refuse(in, provider.Unsupported("spec.nodeSelector: a standalone server has no Nodes; use spec.peerSelector"))
-	case s.spec == s.appliedSpec && s.refusal == nil && in.now.Before(s.resyncAt):
+	case s.spec == s.appliedSpec && s.refusal == nil && in.now.Before(s.resyncAt) && !in.recheck:
 		// Only the backends can have changed, and Check does not look at them.
 		return s.askForPlan(in, s.spec)
 	}
@@ -203,7 +216,45 @@ func earliest(floor time.Time, times ...time.Time) (first time.Time) {
 
 func (s *state) outcome(in *input) *outcome {
 	return &outcome{
+		awaitsLabels: s.awaitsLabels(in), disallowed: s.disallowed(in),
 		generation: s.generation, deleting: deleting(in.binding), refusal: s.refusal, failure: s.failure, applied: s.applied, id: s.ref.ID,
 		current: s.appliedSpec == s.spec || equality.Semantic.DeepEqual(s.appliedSpec, s.spec),
 	}
+}
+
+// awaitsLabels tells whether the allow list cannot judge the binding yet.
+func (s *state) awaitsLabels(in *input) bool {
+	return s.env.needsLabels() && in.namespaceLabels == nil
+}
+
+// allow returns the allow list, tied to the labels in the input so that all steps of a sync judge alike.
+func (s *state) allow(in *input) *providerconfig.Allow {
+	if !s.env.needsLabels() {
+		return s.env.allow
+	}
+	allow, known := *s.env.allow, in.namespaceLabels
+	allow.NamespaceLabels = func(string) (labels.Set, error) {
+		if known == nil {
+			// Only a Delete can get here. As a refusal, this skips a spec that was never applied.
+			return nil, provider.NotAllowed("its labels are unknown")
+		}
+		return known, nil
+	}
+	return &allow
+}
+
+// disallowed returns why the allow list no longer admits the applied spec, or "".
+func (s *state) disallowed(in *input) string {
+	switch {
+	case s.appliedSpec == nil || s.env.allow == nil:
+	case s.awaitsLabels(in):
+		if was := conditionOf(&in.binding.Status, v1alpha1.ConditionDegraded); was.Reason == v1alpha1.ReasonNoLongerAllowed {
+			return was.Message
+		}
+	case s.refusal != nil:
+		if err := s.allow(in).Check(s.ref.Namespace, s.appliedSpec); err != nil {
+			return "The balancer goes on serving, but its provider's allow list no longer admits it: " + err.Error()
+		}
+	}
+	return ""
 }

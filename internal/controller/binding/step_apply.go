@@ -37,6 +37,8 @@ func (s *state) afterPlan(in *input) decision {
 		return s.postpone(in, cmp.Or(in.planAt, s.retry.until))
 	}
 	switch ready := in.plan.EndsAdoption(); {
+	case s.env.noHosts:
+		return s.awaitHosts(in)
 	case s.adoption == adoptionUnknown && !ready:
 		return s.callWithSpec(providerconfig.Get, in.plan.Source)
 	case s.adoption == adoptionUnknown && !in.plan.Backends[0].Node:
@@ -47,6 +49,17 @@ func (s *state) afterPlan(in *input) decision {
 		s.adoption = adoptionOver
 	}
 	return s.apply(in)
+}
+
+// awaitHosts ends a sync for a provider that has no hosts. The first to join causes a resync.
+func (s *state) awaitHosts(in *input) decision {
+	if s.stale = true; !s.usingApplied {
+		s.refusal, s.refusalRetry = nil, backoff{}
+	}
+	return s.finish(in, &provider.RefusedError{
+		Reason:  v1alpha1.ReasonNoHosts,
+		Message: "no balancer host has joined the provider " + s.spec.Provider + "; add one with: kubectl peering invite balancer --provider " + s.spec.Provider,
+	}, time.Time{})
 }
 
 func (s *state) afterGet(in *input) decision {

@@ -21,12 +21,12 @@ func (s *state) startDeletion(in *input) decision {
 		return decision{}
 	case in.now.Before(s.retry.until):
 		return decision{wake: s.retry.until}
-	case s.deleted || s.spec.DeletionPolicy == v1alpha1.DeletionPolicyRetain || s.env.allow == nil && s.appliedSpec == nil:
+	case s.deleted || s.spec.DeletionPolicy == v1alpha1.DeletionPolicyRetain || s.env.allow == nil && s.appliedSpec == nil || s.env.noHosts:
 		// The provider is not told of a retained balancer, so what it remembers of one stays in memory.
 		return s.finishDeletion()
 	case s.env.allow == nil:
 		s.refusal = unknownProvider("the balancer cannot be removed, because this server has no provider named " + s.spec.Provider +
-			"; add it to --provider-config, or set spec.deletionPolicy to Retain to leave the balancer behind")
+			"; invite its balancer hosts, add it to --provider-config, or set spec.deletionPolicy to Retain to leave the balancer behind")
 		return decision{outcome: s.outcome(in)}
 	case s.appliedSpec != nil:
 		s.usingApplied = true

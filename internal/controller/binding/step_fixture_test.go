@@ -8,6 +8,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/utils/dump"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
@@ -29,7 +30,10 @@ type fixture struct {
 	results         map[providerconfig.Verb][]error
 	planAt          time.Time
 	resync, restore bool
-	now             time.Time
+	// recheck lasts for one sync.
+	recheck bool
+	labels  labels.Set
+	now     time.Time
 }
 
 func newBinding(name string) *v1alpha1.LBBinding {
@@ -89,7 +93,8 @@ func (f *fixture) wait(d time.Duration) { f.now = f.now.Add(d) }
 
 // sync returns the calls and writes of one sync, and when the next is due.
 func (f *fixture) sync() string {
-	in := &input{binding: f.binding, resync: f.resync, restore: f.restore, now: f.now}
+	in := &input{binding: f.binding, resync: f.resync, restore: f.restore, recheck: f.recheck, namespaceLabels: f.labels, now: f.now}
+	f.recheck = false
 	var trace []string
 	var was decision
 	for {
@@ -108,6 +113,9 @@ func (f *fixture) sync() string {
 		}
 		trace = append(trace, describe(d))
 		in.last, in.err = d.call, nil
+		if d.call.Verb == providerconfig.Check && !d.call.AllowedBefore {
+			in.err = d.call.Allow.Check(d.call.Namespace, d.call.Source)
+		}
 		if results := f.results[d.call.Verb]; len(results) > 0 {
 			in.err, f.results[d.call.Verb] = results[0], results[1:]
 		}

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -95,6 +97,52 @@ func TestStepKeepsTheAppliedSpecWhileAnEditIsRefused(t *testing.T) {
 		}, "plan*; " + isRefused + "; wake 500ms"},
 		"the provider is no longer configured": {func(f *fixture) { f.env.allow = nil; f.newLeader() },
 			"stuck; status !Accepted:UnknownProvider !Programmed:UnknownProvider !Ready:UnknownProvider Stalled:UnknownProvider; wake 500ms"},
+	}.run(t)
+}
+
+func TestStepFollowsAnAllowListThatChanges(t *testing.T) {
+	const isDisallowed = "status !Accepted:NotAllowed Programmed Ready Degraded:NoLongerAllowed Stalled:NotAllowed"
+	allow := func(f *fixture, ports ...providerconfig.PortRange) { f.env.allow.Ports, f.recheck = ports, true }
+	narrow := func(f *fixture) { allow(f, "443"); f.sync() }
+	selectGold := func(f *fixture) {
+		f.env.allow.NamespaceSelector, f.recheck = &metav1.LabelSelector{MatchLabels: map[string]string{"tier": "gold"}}, true
+	}
+	label := func(f *fixture, tier string) { f.labels, f.recheck = labels.Set{"tier": tier}, true }
+	stepTests{
+		"it still admits the balancer": {func(f *fixture) { allow(f, "80") }, "check 80; plan; wake 1m30s"},
+		"it no longer does":            {func(f *fixture) { allow(f, "443") }, "check 80; plan*; " + isDisallowed + "; wake 500ms"},
+		"then a peer joins":            {func(f *fixture) { narrow(f); f.ready = "abc" }, "plan*; ensure* 80 abc; wake 500ms"},
+		"then a new leader starts":     {func(f *fixture) { narrow(f); f.newLeader() }, "check 80; plan*; ensure* 80 ab resync; wake 500ms"},
+		"then it widens":               {func(f *fixture) { narrow(f); allow(f, "80") }, "check 80; plan; " + isReady + "; wake 1m30s"},
+		"then the binding complies":    {func(f *fixture) { narrow(f); f.setPort(443) }, "check 443; plan; ensure 443 ab was 80; " + isReady + "; wake 1m30s"},
+		"then an edit is refused too": {func(f *fixture) { narrow(f); f.setPort(81) },
+			"check 81; plan*; status !Accepted:NotAllowed !Programmed:NotAllowed !Ready:NotAllowed Degraded:NoLongerAllowed Stalled:NotAllowed; wake 500ms"},
+		"it refuses only an edit": {func(f *fixture) { allow(f, "80"); f.setPort(81) },
+			"check 81; plan*; status !Accepted:NotAllowed !Programmed:NotAllowed !Ready:NotAllowed Stalled:NotAllowed; wake 500ms"},
+
+		"the namespace matches":        {func(f *fixture) { selectGold(f); label(f, "gold") }, "check 80; plan; wake 1m30s"},
+		"the namespace does not match": {func(f *fixture) { selectGold(f); label(f, "tin") }, "check 80; plan*; " + isDisallowed + "; wake 500ms"},
+		"an empty selector needs no labels": {func(f *fixture) { f.env.allow.NamespaceSelector, f.recheck = &metav1.LabelSelector{}, true },
+			"check 80; plan; wake 1m30s"},
+		"unknown labels refuse nothing": {func(f *fixture) { selectGold(f); f.newLeader(); f.ready = "a" }, "plan*; ensure* 80 a resync; wake 1m30s"},
+		"unknown labels admit nothing":  {func(f *fixture) { selectGold(f); f.recreate() }, "status !Programmed:Pending !Ready:Pending"},
+		"unknown labels lift no refusal": {func(f *fixture) { selectGold(f); label(f, "tin"); f.sync(); f.newLeader(); f.labels = nil },
+			"plan*; ensure* 80 ab resync; wake 1m30s"},
+		"the labels arrive": {func(f *fixture) { selectGold(f); f.recreate(); f.sync(); label(f, "gold") },
+			"check 80; plan; ownership; ensure 80 ab resync; status Programmed Ready Accepted; wake 1m30s"},
+	}.run(t)
+}
+
+func TestStepWaitsForTheFirstHost(t *testing.T) {
+	setHosts := func(f *fixture, some bool) { f.env.noHosts, f.resync = !some, true }
+	const hasNoHosts = "status Accepted !Programmed:NoHosts !Ready:NoHosts"
+	stepTests{
+		"a new binding":          {func(f *fixture) { setHosts(f, false); f.recreate() }, "check 80; plan; absent; " + hasNoHosts + "; wake 500ms"},
+		"the last host leaves":   {func(f *fixture) { setHosts(f, false) }, "check 80; plan; absent; " + hasNoHosts + "; wake 500ms"},
+		"a host joins":           {func(f *fixture) { setHosts(f, false); f.sync(); setHosts(f, true) }, "check 80; plan; ensure 80 ab resync; " + isReady + "; wake 1m30s"},
+		"the binding is deleted": {func(f *fixture) { setHosts(f, false); f.sync(); f.delete() }, "absent; finalizer"},
+		"the allow list speaks first": {func(f *fixture) { setHosts(f, false); f.recreate(); f.env.allow.Namespaces = []string{} },
+			"check 80; absent; status !Accepted:NotAllowed Stalled:NotAllowed !Programmed:NotAllowed !Ready:NotAllowed; wake 500ms"},
 	}.run(t)
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/drain"
@@ -18,12 +19,18 @@ func (c *Controller) watch() error {
 	peers, peersErr := follow(c, c.config.Peers.Informer(), c.peerChanged)
 	bindings, bindingsErr := follow(c, c.config.Bindings.Informer(), c.bindingChanged)
 	c.synced = []cache.InformerSynced{peers, bindings}
-	var nodesErr error
+	if c.config.LBProviders != nil {
+		// Until they are known, their bindings would look as if they had no provider.
+		c.synced = append(c.synced, c.config.LBProviders.HasSynced)
+		c.config.LBProviders.Notify(c.setLBProviders)
+	}
+	var nodesErr, namespacesErr error
 	if host := c.config.HostCluster; host != nil {
 		// Only the bindings that need Nodes wait for them: the host cluster may be down.
 		c.nodesSynced, nodesErr = follow(c, host.Nodes.Informer(), c.nodeChanged)
+		_, namespacesErr = follow(c, host.Namespaces.Informer(), c.namespaceChanged)
 	}
-	return errors.Join(peersErr, bindingsErr, nodesErr)
+	return errors.Join(peersErr, bindingsErr, nodesErr, namespacesErr)
 }
 
 // follow calls changed under the controller's lock, with nil for an object that is gone.
@@ -64,6 +71,28 @@ func (c *Controller) nodeChanged(name cache.ObjectName, node *corev1.Node) {
 		m = membership.ForNode(node)
 	}
 	c.memberChanged(name, m)
+}
+
+// namespaceChanged has the bindings judged again whose allow list looks at the namespace's labels.
+func (c *Controller) namespaceChanged(name cache.ObjectName, _ *corev1.Namespace) {
+	for e := range c.inNamespace[name.Name] {
+		if e.queue.env.needsLabels() {
+			e.recheckNow()
+		}
+	}
+}
+
+// namespaceLabels returns nil while the host cluster has not shown the namespace.
+func (c *Controller) namespaceLabels(name string) labels.Set {
+	nameLabel := labels.Set{corev1.LabelMetadataName: name}
+	if c.config.HostCluster == nil {
+		return nameLabel
+	}
+	namespace, err := c.config.HostCluster.Namespaces.Lister().Get(name)
+	if err != nil {
+		return nil
+	}
+	return labels.Merge(namespace.Labels, nameLabel)
 }
 
 func (c *Controller) memberChanged(name cache.ObjectName, m *membership.Member) {

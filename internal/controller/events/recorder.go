@@ -6,6 +6,7 @@
 package events
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -56,7 +57,7 @@ func NewRecorder(logger klog.Logger, sink Sink) *Recorder {
 	return &Recorder{logger: logger, sink: sink, peers: newQueue("PeerEndpoint", peerBurst), bindings: newQueue("LBBinding", bindingBurst)}
 }
 
-// Event records one transition of a peer or a binding.
+// Event records one transition of a peer, a binding or a provider. Providers share the bindings' limits.
 func (r *Recorder) Event(object runtime.Object, eventType, reason, message string) {
 	r.record(object, nil, eventType, reason, message)
 }
@@ -95,7 +96,8 @@ func (r *Recorder) newEvent(about corev1.ObjectReference, eventType, reason, mes
 	return &corev1.Event{
 		// Lists are in the order of names, and an Event's timestamps have only whole seconds.
 		// So a name with just the time makes kubectl show Events in the order that they happened.
-		ObjectMeta:     metav1.ObjectMeta{Namespace: about.Namespace, Name: fmt.Sprintf("%s.%016x", component, r.lastStamp)},
+		// Kubernetes keeps the Events of cluster-scoped objects in the default namespace.
+		ObjectMeta:     metav1.ObjectMeta{Namespace: cmp.Or(about.Namespace, metav1.NamespaceDefault), Name: fmt.Sprintf("%s.%016x", component, r.lastStamp)},
 		InvolvedObject: about,
 		Type:           eventType, Reason: reason, Message: oneLine(message),
 		FirstTimestamp: metav1.NewTime(now), LastTimestamp: metav1.NewTime(now), Count: 1,

@@ -61,6 +61,8 @@ type Call struct {
 	provider.Request
 	// Source is the binding's spec that Request.Spec was made from. The allow list judges it.
 	Source *v1alpha1.LBBindingSpec
+	// Allow is the provider's allow list. It comes with each call because an LBProvider's can change.
+	Allow *Allow
 	// AllowedBefore skips the allow list, so that a balancer goes on following
 	// its peers, and can be deleted, after the list has been narrowed.
 	AllowedBefore bool
@@ -69,7 +71,7 @@ type Call struct {
 // Do makes a call. It returns a *provider.RefusedError if the allow list forbids it.
 func (c *Caller) Do(ctx context.Context, call Call) (provider.Status, error) {
 	if !call.AllowedBefore {
-		if err := c.Provider.Allow.Check(call.Namespace, call.Source); err != nil {
+		if err := call.Allow.Check(call.Namespace, call.Source); err != nil {
 			return provider.Status{}, err
 		}
 	}

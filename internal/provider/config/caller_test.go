@@ -69,7 +69,7 @@ func call(ctx context.Context, c *Caller, verb Verb, id string) (err error) {
 	case Report:
 		_, err = c.ReportBackends(ctx, ref)
 	default:
-		_, err = c.Do(ctx, Call{Verb: verb, Request: provider.Request{Balancer: provider.Balancer{Ref: ref}}, Source: &v1alpha1.LBBindingSpec{}})
+		_, err = c.Do(ctx, Call{Verb: verb, Request: provider.Request{Balancer: provider.Balancer{Ref: ref}}, Source: &v1alpha1.LBBindingSpec{}, Allow: &c.Provider.Allow})
 	}
 	return err
 }

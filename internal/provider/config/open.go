@@ -2,6 +2,7 @@ package config
 
 import (
 	"cmp"
+	"crypto/x509"
 	"fmt"
 	"io"
 	"sync"
@@ -37,7 +38,10 @@ var (
 type Provider struct {
 	// Provider is the implementation. Call it through a Caller.
 	Provider provider.Provider
-	Allow    Allow
+	// Kind is the key of its entry in the file, such as proxy.
+	Kind string
+	// Allow is that of the file. An LBProvider's is in Joined.
+	Allow Allow
 
 	// Workers bounds the bindings that are worked on at once. Zero means 32.
 	Workers int
@@ -60,6 +64,8 @@ type Environment struct {
 	HostCluster *rest.Config
 	// BalancerCAFile and ReplicaCredentialFile are the defaults of a remote provider.
 	BalancerCAFile, ReplicaCredentialFile string
+	// CheckRevoked returns an error for a balancer host's certificate that is revoked.
+	CheckRevoked func(*x509.Certificate) error
 }
 
 // Set is the providers of a running server.
@@ -68,11 +74,16 @@ type Set struct {
 	Default string
 	ByName  map[string]*Provider
 	Clouds  []*cloud.Provider
+
+	env Environment
+	mu  sync.Mutex
+	// joined has the providers that OpenJoined has opened and CloseJoined has not closed.
+	joined map[string]*remote.Provider
 }
 
 // Open starts the providers of a configuration that is valid.
 func Open(config *Configuration, env Environment) (*Set, error) {
-	set := &Set{Default: config.Default, ByName: map[string]*Provider{}}
+	set := &Set{Default: config.Default, ByName: map[string]*Provider{}, env: env, joined: map[string]*remote.Provider{}}
 	for _, warning := range config.Warnings {
 		klog.ErrorS(warning, "Check --provider-config")
 	}
@@ -99,22 +110,24 @@ func open(entry Entry, env Environment) (p *Provider, err error) {
 	case entry.Proxy != nil:
 		config := *entry.Proxy
 		config.AllowedAddresses = entry.Allow.Networks()
-		p.StartsEmpty = true
+		p.Kind, p.StartsEmpty = "proxy", true
 		p.Provider, err = proxy.New(config)
 	case entry.HAProxy != nil:
 		config := *entry.HAProxy
 		config.AllowedAddresses = entry.Allow.Networks()
-		p.Workers = batchWorkers
+		p.Kind, p.Workers = "haproxy", batchWorkers
 		p.Provider, err = haproxy.New(config)
 	case entry.Remote != nil:
 		config := *entry.Remote
 		config.CAFile, config.CertFile = cmp.Or(config.CAFile, env.BalancerCAFile), cmp.Or(config.CertFile, env.ReplicaCredentialFile)
-		p.Workers = batchWorkers
+		config.CheckRevoked = env.CheckRevoked
+		p.Kind, p.Workers = "remote", batchWorkers
 		p.Provider, err = remote.New(config)
 	case entry.Cloud != nil:
-		p.Workers, p.CallTimeout, p.TargetsInstances = entry.Cloud.Concurrency, cloudCallTimeout, true
+		p.Kind, p.Workers, p.CallTimeout, p.TargetsInstances = "cloud", entry.Cloud.Concurrency, cloudCallTimeout, true
 		p.Provider, err = cloud.New(*entry.Cloud, cloud.Cluster{Name: env.ClusterName, HostCluster: env.HostCluster})
 	default:
+		p.Kind = "service"
 		config := rest.CopyConfig(env.HostCluster)
 		config.ContentType = runtime.ContentTypeProtobuf
 		// Endpoints are deprecated, and the host cluster would say so at every write.

@@ -53,7 +53,7 @@ type Elector struct {
 	// Rank is how many of the control loops this replica can run. A leader gives
 	// way to a replica of higher rank, so that no kind goes unreconciled.
 	Rank int
-	// Providers names the providers that this replica has. A leader gives way to a replica of
+	// Providers names the providers of this replica's configuration. A leader gives way to a replica of
 	// its own rank that has every provider in use which it has, and another.
 	Providers []string
 	// ProvidersInUse is nil if this replica serves no bindings.

@@ -3,6 +3,7 @@ package election
 import (
 	"context"
 	"strconv"
+	"strings"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -14,6 +15,9 @@ type ProviderUse struct {
 	// Named are those that any binding names. Applied are those among them that have accepted a
 	// binding, which shows that some replica has had them.
 	Named, Applied sets.Set[string]
+	// Objects are the LBProviders that are no mirrors, which every replica has but those of the first release.
+	// Joined are those among them that have a host. The others are no match for a provider in a rival's file.
+	Objects, Joined sets.Set[string]
 }
 
 // rival is another candidate of the same rank.
@@ -65,10 +69,27 @@ func (e *Elector) missingProvider(ctx context.Context, rivals []rival) (string, 
 func (r rival) gainOver(own sets.Set[string], use ProviderUse) sets.Set[string] {
 	if r.providers == nil {
 		// It may have the provider that accepted a binding. It never gives way, so this cannot repeat.
-		return use.Applied.Difference(own)
+		if !own.IsSuperset(use.Named.Intersection(use.Joined)) {
+			return nil
+		}
+		return use.Applied.Difference(own).Difference(use.Objects)
 	}
-	if !r.providers.IsSuperset(use.Named.Intersection(own)) {
+	fromFiles := use.Named.Difference(use.Joined)
+	if !r.providers.IsSuperset(fromFiles.Intersection(own)) {
 		return nil
 	}
-	return use.Named.Intersection(r.providers).Difference(own)
+	return fromFiles.Intersection(r.providers).Difference(own)
+}
+
+// ConfiguredProviders returns the providers that any running replica has in its own configuration.
+func (e *Elector) ConfiguredProviders(ctx context.Context) (sets.Set[string], error) {
+	list, err := e.Client.Get(ctx, e.Prefix+"/providers/", clientv3.WithPrefix())
+	if err != nil {
+		return nil, err
+	}
+	names := sets.New[string]()
+	for _, kv := range list.Kvs {
+		names.Insert(strings.Fields(string(kv.Value))...)
+	}
+	return names, nil
 }

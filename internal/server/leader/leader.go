@@ -44,6 +44,7 @@ type Dependencies struct {
 
 type leader struct {
 	Dependencies
+	elector         *election.Elector
 	leading         *metrics.Gauge
 	livenessMetrics *liveness.Metrics
 	bindingMetrics  *binding.Metrics
@@ -62,6 +63,7 @@ func NewElector(ctx context.Context, deps Dependencies) (*election.Elector, erro
 		Client: deps.Store.Control, Prefix: deps.Store.Key("election"), Rank: deps.Config.ElectionRank(),
 		Lead: l.lead, Replaced: l.stopProxyBalancers, Address: deps.Config.PeerAddress(),
 	}
+	l.elector = elector
 	if deps.Config.ServesBindings() {
 		elector.Providers, elector.ProvidersInUse = slices.Collect(maps.Keys(deps.Providers.ByName)), l.providersInUse
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/events"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/flap"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/instance"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/lbprovider"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/liveness"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/service"
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/etcd"
@@ -60,7 +61,11 @@ func (l *loops) build(ctx context.Context) error {
 	}
 	keepsLostPeer := func(*v1alpha1.PeerEndpoint) bool { return false }
 	if l.Config.ServesBindings() {
-		bindings, err := binding.New(l.bindingConfig())
+		providers, err := lbprovider.New(l.lbProviderConfig())
+		if err := l.add(providers, err); err != nil {
+			return err
+		}
+		bindings, err := binding.New(l.bindingConfig(providers))
 		if err := l.add(bindings, err); err != nil {
 			return err
 		}
@@ -77,13 +82,14 @@ func (l *loops) build(ctx context.Context) error {
 	)
 }
 
-func (l *loops) bindingConfig() binding.Config {
+func (l *loops) bindingConfig(providers binding.LBProviders) binding.Config {
 	config := binding.Config{
 		Events:       l.events,
 		Client:       l.Client,
 		Peers:        l.informers.Peering().V1alpha1().PeerEndpoints(),
 		Bindings:     l.informers.Peering().V1alpha1().LBBindings(),
 		Providers:    l.Providers.ByName,
+		LBProviders:  providers,
 		ClusterName:  l.ClusterName,
 		ResyncPeriod: l.Config.ResyncPeriod,
 		Metrics:      l.bindingMetrics,
@@ -96,7 +102,8 @@ func (l *loops) bindingConfig() binding.Config {
 	// Terminating falls back on this cache when the host cluster does not answer.
 	namespaces := l.hostInformers.Core().V1().Namespaces().Lister()
 	config.HostCluster = &binding.HostCluster{
-		Nodes: l.hostInformers.Core().V1().Nodes(),
+		Nodes:      l.hostInformers.Core().V1().Nodes(),
+		Namespaces: l.hostInformers.Core().V1().Namespaces(),
 		Terminating: func(ctx context.Context, name string) bool {
 			namespace, err := core.Namespaces().Get(ctx, name, metav1.GetOptions{})
 			if err != nil {

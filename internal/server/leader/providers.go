@@ -7,7 +7,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/lbprovider"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -24,7 +26,44 @@ func (l *leader) providersInUse(ctx context.Context) (election.ProviderUse, erro
 			use.Applied.Insert(binding.Spec.Provider)
 		}
 	}
-	return use, nil
+	use.Objects, use.Joined, err = l.lbProviderNames(ctx)
+	return use, err
+}
+
+// lbProviderNames returns the LBProviders that are no mirrors, and those among them that have a host.
+func (l *leader) lbProviderNames(ctx context.Context) (objects, joined sets.Set[string], _ error) {
+	client := l.Client.PeeringV1alpha1()
+	providers, err := client.LBProviders().List(ctx, metav1.ListOptions{LabelSelector: "!" + v1alpha1.LabelMirror})
+	if err != nil {
+		return nil, nil, err
+	}
+	hosts, err := client.PeerEndpoints(options.SystemNamespace).List(ctx, metav1.ListOptions{LabelSelector: v1alpha1.LabelRole + "=" + v1alpha1.RoleBalancer})
+	if err != nil {
+		return nil, nil, err
+	}
+	objects, joined = sets.New[string](), sets.New[string]()
+	for _, provider := range providers.Items {
+		objects.Insert(provider.Name)
+	}
+	for _, host := range hosts.Items {
+		joined.Insert(host.Labels[v1alpha1.LabelProvider])
+	}
+	return objects, joined.Intersection(objects), nil
+}
+
+func (l *loops) lbProviderConfig() lbprovider.Config {
+	peering := l.informers.Peering().V1alpha1()
+	config := lbprovider.Config{
+		Client: l.Client, Objects: peering.LBProviders(), Peers: peering.PeerEndpoints(), Bindings: peering.LBBindings(),
+		HostNamespace: options.SystemNamespace, File: l.Config.ProviderConfigs, Providers: l.Providers, Events: l.events,
+		ConfiguredAnywhere: l.elector.ConfiguredProviders,
+		// A provider that has lost its hosts may be in another replica's file.
+		Changed: l.term.BindingsChanged,
+	}
+	if l.hostInformers != nil {
+		config.Namespaces = l.hostInformers.Core().V1().Namespaces()
+	}
+	return config
 }
 
 // reportProviderUse tells the elector of the changes after which another replica might serve more

@@ -13,7 +13,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
-	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
 )
 
@@ -58,11 +57,7 @@ func (c *collector) CollectWithStability(out chan<- metrics.Metric) {
 	for name, expiry := range c.certificateExpiries() {
 		out <- metrics.NewLazyConstMetric(c.expiry, metrics.GaugeValue, float64(expiry.Unix()), name)
 	}
-	for name, configured := range c.Providers.ByName {
-		p, ok := configured.Provider.(*remote.Provider)
-		if !ok {
-			continue
-		}
+	for name, p := range c.Providers.Remotes() {
 		for _, host := range p.Health() {
 			up := 0.0
 			if host.Up {

@@ -90,6 +90,26 @@ const (
 	ReasonProviderDegraded = "ProviderDegraded"
 	// ReasonDeleting means that the balancer is being removed.
 	ReasonDeleting = "Deleting"
+	// ReasonNoHosts means that no balancer host has joined the LBProvider. The LBProvider has this reason too.
+	ReasonNoHosts = "NoHosts"
+	// ReasonNoLongerAllowed means that the balancer goes on serving, although its provider's allow
+	// list no longer admits it. On an LBProvider it means that there are such balancers.
+	ReasonNoLongerAllowed = "NoLongerAllowed"
+)
+
+// The reasons of an LBProvider's Ready and Degraded conditions, besides ReasonReady, ReasonPending,
+// ReasonNoHosts and ReasonNoLongerAllowed. A host that is not ready has ReasonUnreachable if the
+// leader gets no answer from it, and otherwise the reason of its PeerEndpoint's Ready condition.
+const (
+	// ReasonNoReadyHosts means that the provider has hosts, and that none of them is ready.
+	ReasonNoReadyHosts = "NoReadyHosts"
+	// ReasonHostsFailing means that a host which is not drained is not ready, or that a balancer fails on it.
+	ReasonHostsFailing = "HostsFailing"
+	// ReasonShadowed means that the server's configuration has a provider of the same name, which is used instead.
+	ReasonShadowed = "Shadowed"
+	// ReasonNotConfigured means that the leader's configuration lacks the provider of a mirror. The mirror
+	// stays while a binding names it, or another replica has that provider.
+	ReasonNotConfigured = "NotConfigured"
 )
 
 // Why a backend is in a binding's status.skipped. Providers may give others.

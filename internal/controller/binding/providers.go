@@ -1,0 +1,136 @@
+package binding
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"reflect"
+	"slices"
+	"strings"
+
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+)
+
+// LBProviders has the providers that come and go during a term. None has the name of one in Config.Providers.
+type LBProviders interface {
+	// Notify has changed called with all providers, at the start and after each change.
+	Notify(changed func(map[string]providerconfig.Joined))
+	// HasSynced is true once the first such call has returned.
+	HasSynced() bool
+	// DrainWaitsFor says what the drain of a balancer host waits for. It returns "" if that is over, or if the peer is no such host.
+	DrainWaitsFor(ctx context.Context, peer cache.ObjectName) string
+}
+
+// providerQueue is the work queue for the bindings of one provider. Each has its
+// own workers, so a provider that hangs delays no other.
+type providerQueue struct {
+	worker.Queue
+	// verdicts has the bindings for whose verdicts the provider must be asked.
+	verdicts worker.Queue
+	caller   providerconfig.Caller
+
+	// Controller.mu guards these. stop ends the workers, and is nil until they have started.
+	env  *environment
+	stop context.CancelFunc
+}
+
+func (q *providerQueue) workers() int {
+	return cmp.Or(q.caller.Provider.Workers, defaultProviderWorkers)
+}
+
+func (c *Controller) newEnvironment(allow *providerconfig.Allow) *environment {
+	return &environment{allow: allow, standalone: c.config.HostCluster == nil, resyncPeriod: c.config.ResyncPeriod}
+}
+
+// queueOf returns the queue for the bindings that name a provider.
+func (c *Controller) queueOf(name string) *providerQueue {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return cmp.Or(c.queues[name], c.queues[unconfigured])
+}
+
+// setLBProviders adds, changes and removes queues, and moves the bindings between them.
+func (c *Controller) setLBProviders(all map[string]providerconfig.Joined) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for name, q := range c.queues {
+		if name != unconfigured && c.config.Providers[name] == nil && all[name].Provider != q.caller.Provider {
+			c.removeQueue(name)
+		}
+	}
+	for name, p := range all {
+		env := c.newEnvironment(p.Allow)
+		env.noHosts = p.Hosts == 0
+		if q := c.queues[name]; q != nil {
+			c.setEnvironment(q, env)
+		} else {
+			c.config.Metrics.addProvider(name)
+			c.addQueue(name, p.Provider, env)
+		}
+	}
+	c.listProviders()
+	for key, e := range c.entries {
+		if binding := e.binding; e.queue != cmp.Or(c.queues[binding.Spec.Provider], c.queues[unconfigured]) {
+			// It starts again from its status, as under a new leader.
+			c.forget(e)
+			c.bindingChanged(key, binding)
+		}
+	}
+}
+
+func (c *Controller) addQueue(name string, p *providerconfig.Provider, env *environment) {
+	q := &providerQueue{
+		Queue:  worker.NewQueue("binding/"+name, minRetryDelay, maxRetryDelay),
+		caller: providerconfig.Caller{Name: name, Provider: p, Leading: c.config.Leading, Observe: c.config.Metrics.observeCall},
+		env:    env,
+	}
+	if q.caller.ReportsBackends() {
+		q.verdicts = worker.NewQueue("binding_verdicts/"+name, minAskRetryDelay, maxAskRetryDelay)
+	}
+	if c.queues[name] = q; c.startQueue != nil {
+		c.startQueue(q)
+	}
+}
+
+func (c *Controller) removeQueue(name string) {
+	q := c.queues[name]
+	delete(c.queues, name)
+	c.config.Metrics.forgetProvider(name)
+	if q.stop != nil {
+		q.stop()
+		return
+	}
+	// It has no workers, which would shut its queues down.
+	if q.ShutDown(); q.verdicts != nil {
+		q.verdicts.ShutDown()
+	}
+}
+
+// setEnvironment gives a queue a new environment, and wakes its bindings if that differs.
+func (c *Controller) setEnvironment(q *providerQueue, env *environment) {
+	was := q.env
+	// equality.Semantic would not do: it takes an empty list, which allows nothing, for a missing one.
+	if reflect.DeepEqual(was, env) {
+		return
+	}
+	q.env = env
+	for _, e := range c.entries {
+		switch {
+		case e.queue != q:
+		case was.noHosts != env.noHosts:
+			e.resyncNow()
+		default:
+			e.recheckNow()
+		}
+	}
+}
+
+// listProviders tells the bindings that have no provider which ones there are.
+func (c *Controller) listProviders() {
+	env := c.newEnvironment(nil)
+	env.providers = strings.Join(slices.DeleteFunc(slices.Sorted(maps.Keys(c.queues)), func(name string) bool { return name == unconfigured }), ", ")
+	c.setEnvironment(c.queues[unconfigured], env)
+}
