@@ -67,8 +67,13 @@ func verifyPinned(chain []*x509.Certificate, caHash string) error {
 }
 
 // call makes one attempt at one of the two calls. It uses no http.Client, so it follows no redirect.
-func call(ctx context.Context, transport *failover.Transport, path string, body []byte) (*Grant, error) {
-	defer transport.CloseIdleConnections()
+func call(ctx context.Context, transport *failover.Transport, path string, body []byte) (_ *Grant, err error) {
+	defer func() {
+		// A busy server would only get busier with a handshake for each retry.
+		if !apierrors.IsTooManyRequests(err) {
+			transport.CloseIdleConnections()
+		}
+	}()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	timer := time.AfterFunc(failover.HandshakeTimeout, func() { cancel(errors.New("the server did not answer in time")) })

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -49,7 +50,7 @@ func (f Flags) read(role v1alpha1.CredentialRole) (*Token, error) {
 	case f.File != "":
 		flag = "--join-file"
 		var err error
-		if text, err = readText(f.File); err != nil {
+		if text, err = readFile(f.File); err != nil {
 			return nil, fmt.Errorf("%s: %w", flag, err)
 		}
 	}
@@ -71,15 +72,20 @@ func (f Flags) read(role v1alpha1.CredentialRole) (*Token, error) {
 		flag, token.Role, owner, role, programs[role])
 }
 
-// readText reads UTF-8, or UTF-16 with a byte order mark, which PowerShell writes.
-func readText(path string) (string, error) {
+// readFile returns the token in a file, which may hold the whole command that invite printed. The
+// file is in UTF-8, or in UTF-16 with a byte order mark, which PowerShell writes.
+func readFile(path string) (string, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return "", err
 	}
 	defer file.Close()
 	text, err := io.ReadAll(transform.NewReader(io.LimitReader(file, 4*maxTokenBytes), unicode.BOMOverride(transform.Nop)))
-	return string(text), err
+	tokens := slices.DeleteFunc(strings.Fields(string(text)), func(word string) bool { return !strings.HasPrefix(word, tokenVersion+".") })
+	if len(tokens) > 1 {
+		return "", fmt.Errorf("%s has more than one token", path)
+	}
+	return strings.Join(tokens, ""), err
 }
 
 // checkURLs refuses all but HTTPS, since only TLS verifies the server.

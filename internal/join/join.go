@@ -107,7 +107,7 @@ func (m *Machine) accept(ctx context.Context, key string, grant *Grant) error {
 	case <-m.unauthorized: // it was about the old certificate
 	default:
 	}
-	m.granted = true
+	m.granted, m.refused = true, false
 	m.save(ctx)
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/http"
 	"path/filepath"
 	"sync"
@@ -52,13 +53,16 @@ type Machine struct {
 	state   state
 	unsaved bool // state is newer than the file
 	granted bool // this process has joined or renewed
-	now     func() time.Time
+	refused bool // the server has said that it will not renew this key
+
+	now              func() time.Time
+	clockCheckPeriod time.Duration
 }
 
 // Open locks and reads the state directory, and checks the token. It contacts no server. Once the
 // machine has joined, a token that cannot be used is only logged.
 func Open(ctx context.Context, config Config) (_ *Machine, err error) {
-	m := &Machine{config: config, unauthorized: make(chan struct{}, 1), now: time.Now}
+	m := &Machine{config: config, unauthorized: make(chan struct{}, 1), now: time.Now, clockCheckPeriod: clockCheckPeriod}
 	token, tokenErr := config.read(config.Role)
 	if token == nil && !HasState(config.Dir) {
 		return nil, orNotJoined(tokenErr)
@@ -74,8 +78,10 @@ func Open(ctx context.Context, config Config) (_ *Machine, err error) {
 	if m.state, err = readState(config.Dir); err == nil && m.state.Grant != nil {
 		err = m.use(m.state)
 	}
-	if err != nil {
-		return nil, fmt.Errorf("cannot use %s: %w", filepath.Join(config.Dir, stateFile), err)
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, err
+	} else if err != nil {
+		return nil, fmt.Errorf("cannot use %s: %w; %s", stateFile, err, m.howToStartAfresh())
 	}
 
 	identity, joined := m.Identity()
@@ -138,7 +144,7 @@ func (m *Machine) Run(ctx context.Context, work func(ctx context.Context, identi
 			if refusal = m.runJoined(ctx, work); refusal == nil {
 				return nil
 			}
-			refusal = m.explainRefusal(refusal)
+			refusal, m.refused = explainRefusal(refusal), true
 		}
 		// The file may have a new token by now. A pipe can be read only once, so keep the old one otherwise.
 		if token, err := m.config.read(m.config.Role); err == nil {
@@ -159,8 +165,8 @@ func (m *Machine) Run(ctx context.Context, work func(ctx context.Context, identi
 
 // runJoined returns nil if ctx ends or work returns, and otherwise the refusal of a renewal.
 func (m *Machine) runJoined(ctx context.Context, work func(context.Context, pki.Machine)) error {
-	if c := m.current.Load(); c.expired(m.now()) {
-		klog.FromContext(ctx).Info("Renewing the certificate, which has expired", "notAfter", c.certificate.Leaf.NotAfter)
+	if c := m.current.Load(); m.refused || c.expired(m.now()) {
+		klog.FromContext(ctx).Info("Renewing the certificate before using it", "notAfter", c.certificate.Leaf.NotAfter)
 		if err := m.renew(ctx); err != nil || ctx.Err() != nil {
 			return err
 		}
@@ -177,7 +183,7 @@ func (m *Machine) runJoined(ctx context.Context, work func(context.Context, pki.
 	return m.keepRenewed(ctx)
 }
 
-func (m *Machine) explainRefusal(err error) error {
+func explainRefusal(err error) error {
 	what := "this machine's certificate can no longer be renewed"
 	if apierrors.ReasonForError(err) == ReasonRevoked {
 		what = "this machine was revoked"

@@ -29,7 +29,8 @@ const (
 )
 
 // age is the time since the grant, by the wall clock or the monotonic one, whichever says more. The
-// first counts a suspend, and the second cannot be set back. It is negative if the age is unknown.
+// first counts a suspend, and the second cannot be set back. It is negative if the clock was set back
+// before this process started.
 func (c *credentials) age(now time.Time) time.Duration {
 	return max(now.Round(0).Sub(c.grantTime), now.Sub(c.grantTime))
 }
@@ -73,7 +74,7 @@ func (m *Machine) waitUntilDue(ctx context.Context) bool {
 			if due = min(due, unauthorizedPause); !m.granted {
 				return true
 			}
-		case <-time.After(min(due-age, clockCheckPeriod)):
+		case <-time.After(min(due-age, m.clockCheckPeriod)):
 			if m.unsaved {
 				m.save(ctx)
 			}

@@ -22,7 +22,7 @@ func (s *sender) followTransport() {
 		return
 	}
 	s.generation, s.servers = generation, make([]backoff, len(s.transport.URLs()))
-	if i := slices.IndexFunc(s.links, func(l *link) bool { return l.stream != nil && l.lease != nil }); i >= 0 {
+	if i := slices.IndexFunc(s.links, func(l *link) bool { return l.stream != nil }); i >= 0 {
 		s.closeOutgoing()
 		s.outgoing = s.links[i]
 		s.outgoing.server = 0 // its number may be gone
@@ -49,6 +49,7 @@ func (s *sender) outgoingAnswered(answer leasestream.Answer, now time.Time) {
 	if answer.Error != nil {
 		l.sequence, l.retryAt = 0, now.Add(retryDelay(manyFailures, s.duration*2/3))
 	} else if answer.Lease != nil {
+		l.lease = answer.Lease
 		s.setDuration(answer.Lease.Status.DurationSeconds, now)
 	}
 	s.schedule(now)

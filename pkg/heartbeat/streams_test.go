@@ -26,6 +26,7 @@ type relay struct {
 	url      string
 	silent   atomic.Bool
 	accepted atomic.Int32
+	open     atomic.Int32
 
 	mu    sync.Mutex
 	conns []net.Conn
@@ -51,7 +52,8 @@ func startRelay(f *fixture) *relay {
 			r.mu.Lock()
 			r.conns = append(r.conns, client)
 			r.mu.Unlock()
-			go r.forward(client, server)
+			r.open.Add(1)
+			go func() { r.forward(client, server); r.open.Add(-1) }()
 			go r.forward(server, client)
 		}
 	}()
@@ -239,4 +241,29 @@ func TestAChangeGetsPastTwoSilentServers(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestTheOldStreamServesUntilANewTransportAnswers(t *testing.T) {
+	f, log := newFixture(t), &requestLog{}
+	old, next := []*relay{startRelay(f), startRelay(f), startRelay(f)}, startRelay(f)
+	transport, err := failover.New(log.config(), []string{old[0].url, old[1].url, old[2].url})
+	f.must(nil, err)
+	f.config.Client, err = transport.Client(f.config.Peer.Namespace)
+	f.must(nil, err)
+	beat, _, _ := f.run()
+	log.await(f, openedStream, 1)
+	f.report(beat, "before")
+	f.report(beat, "on the old stream")
+
+	next.silent.Store(true)
+	f.must(nil, transport.Replace(log.config(), []string{next.url}))
+	f.report(beat, "while the new server is silent")
+	f.await(func(*v1alpha1.PeerEndpoint) bool { return next.accepted.Load() > 0 })
+
+	next.silent.Store(false)
+	next.cut()
+	f.await(func(*v1alpha1.PeerEndpoint) bool {
+		return old[0].open.Load()+old[1].open.Load()+old[2].open.Load() == 0
+	})
+	f.report(beat, "after")
 }
