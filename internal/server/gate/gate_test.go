@@ -35,6 +35,10 @@ func TestWhichWritesChooseAFeature(t *testing.T) {
 		want        string
 	}{
 		"a peer":                  {&peering.PeerEndpoint{}, nil, ""},
+		"an invitation":           {&peering.Invitation{}, nil, "kind"},
+		"a use of an invitation":  {&peering.Invitation{}, &peering.Invitation{}, ""},
+		"a revocation":            {&peering.Revocation{}, nil, "kind"},
+		"a credential":            {&peering.Credential{}, nil, ""},
 		"a plain check":           {checking(exchange{}), nil, ""},
 		"trust":                   {&peering.LBBinding{Spec: bindingSpec{OnLivenessLoss: peering.LivenessLossTrustHealthCheck}}, nil, "spec.onLivenessLoss"},
 		"an exchange":             {checking(exchange{Send: "a", Expect: "b"}), &peering.LBBinding{}, socket + "send " + socket + "expect"},
