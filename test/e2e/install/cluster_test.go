@@ -56,6 +56,11 @@ func (c cluster) startPod(t *testing.T, env []string, moreArgs ...string) pod {
 		if ref := variable.ValueFrom.SecretKeyRef; ref != nil {
 			value = string(c.secret(t, ref.Name)[ref.Key])
 		}
+		if ref := variable.ValueFrom.ConfigMapKeyRef; ref != nil {
+			configMap, err := c.Kube.CoreV1().ConfigMaps(system).Get(t.Context(), ref.Name, metav1.GetOptions{})
+			framework.Must(t, err)
+			value = configMap.Data[ref.Key]
+		}
 		replacements = append(replacements, "$("+variable.Name+")", value)
 	}
 	for _, mount := range container.VolumeMounts {
