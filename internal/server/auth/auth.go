@@ -93,7 +93,7 @@ func Configure(server *genericapiserver.Config, config Config) error {
 			return decision, reason, err
 		}
 		if peer, ok := a.GetUser().(*peerUser); ok {
-			return verdict(peer.may(a), "a peer's certificate is good only to read, register and renew its own PeerEndpoint")
+			return peer.authorize(a)
 		}
 		return others(ctx, a)
 	})

@@ -70,6 +70,13 @@ func readsDiscovery(a authorizer.Attributes) bool {
 	return a.GetVerb() == "get" && slices.Contains([]string{"api", "apis", "openapi", "version"}, root)
 }
 
+func (p *peerUser) authorize(a authorizer.Attributes) (authorizer.Decision, string, error) {
+	if err := CheckJoinedName(p.Namespace, p.Peer.Name); err != nil && p.joined != nil {
+		return verdict(false, err.Error())
+	}
+	return verdict(p.may(a), "a peer's certificate is good only to read, register and renew its own PeerEndpoint")
+}
+
 // may allows a peer to read discovery, and to read, write and renew its own PeerEndpoint.
 func (p *peerUser) may(a authorizer.Attributes) bool {
 	if !a.IsResourceRequest() {

@@ -45,9 +45,6 @@ func machineOf(role pki.Role, cert *x509.Certificate) (*peerUser, error) {
 	case (role == pki.Balancer) != (m.Provider != ""), role == pki.Balancer && m.Namespace != systemNamespace:
 		return nil, fmt.Errorf("it does not describe a machine of the role %s", role)
 	default:
-		if err := CheckJoinedName(m.Namespace, m.Name); err != nil {
-			return nil, err
-		}
 		p.Peer, p.joined = pki.Peer{Namespace: m.Namespace, Name: m.Name, Labels: m.Labels}, &m
 	}
 	p.DefaultInfo = user.DefaultInfo{Name: "peer-apiserver:peer:" + p.Namespace + ":" + p.Peer.Name, Groups: []string{peerGroup, user.AllAuthenticated}}
