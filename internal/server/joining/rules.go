@@ -81,8 +81,7 @@ func (r *rules) checkName(wanted peering.PendingJoin, found occupants) error {
 		return checkHolder(invitation, wanted, found.holder)
 	case found.peer == nil:
 		return nil
-	case found.stored != nil, found.peer.DeletionTimestamp != nil,
-		r.revocations.Bars(pki.Role(invitation.Spec.Role), invitation.Namespace, wanted.Name, found.peer.CreationTimestamp.Time):
+	case found.peer.DeletionTimestamp != nil, r.revocations.AwaitsRemoval(found.peer):
 		// The new machine must not inherit what the revoked one wrote.
 		return apierrors.NewServiceUnavailable(fmt.Sprintf("the PeerEndpoint of an earlier %s was revoked or deleted, and has yet to go; try again", wanted.Name))
 	}
