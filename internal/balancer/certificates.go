@@ -40,9 +40,9 @@ func openCertificates(ctx context.Context, c config) (certs certificates, err er
 	certs.machine, err = join.Open(ctx, join.Config{Flags: c.join, Dir: c.stateDir, Role: v1alpha1.CredentialRoleBalancer, Name: c.name})
 	switch {
 	case err == nil:
-	case !join.HasState(c.stateDir) || certs.issued == nil && !c.hasDataPlaneState():
+	case !join.HasJoined(c.stateDir) || certs.issued == nil && !c.hasDataPlaneState():
 		return certs, usageError{err}
-	case certs.issued == nil || !errors.Is(err, join.ErrNotJoined):
+	default:
 		klog.FromContext(ctx).Error(err, "Cannot act as a joined host; serving the stored balancers")
 	}
 	return certs, nil

@@ -184,10 +184,7 @@ func (m *member) register(ctx context.Context, plane hostlb.Provider, identity p
 			}
 		}, retryPeriod)
 	})
-	if err := beat.Run(ctx); errors.Is(err, heartbeat.ErrSuperseded) {
-		// The watchers keep this call from returning. Another heartbeat would take the lease back.
-		logger.Error(err, "Another process has this host's lease; no longer renewing")
-	} else if err != nil {
+	if err := beat.Run(ctx); err != nil {
 		logger.Error(err, "Could not release this host's lease")
 	}
 }
@@ -197,7 +194,7 @@ func (m *member) newHeartbeat(identity pki.Machine, port int) (*heartbeat.Heartb
 	if err != nil {
 		return nil, err
 	}
-	return heartbeat.New(heartbeat.Config{Client: client, Peer: &v1alpha1.PeerEndpoint{
+	return heartbeat.New(heartbeat.Config{Client: client, YieldToClone: true, Peer: &v1alpha1.PeerEndpoint{
 		ObjectMeta: metav1.ObjectMeta{
 			Namespace: identity.Namespace, Name: identity.Name,
 			Labels: map[string]string{v1alpha1.LabelRole: v1alpha1.RoleBalancer, v1alpha1.LabelProvider: identity.Provider},

@@ -38,7 +38,7 @@ type options struct {
 type config struct {
 	options
 	allowed []netip.Prefix
-	// joins means that the host has a token, or has used one before.
+	// joins means that the host has a token, or has joined.
 	joins bool
 	// listenIP is the one in --listen, if that names one.
 	listenIP netip.Addr
@@ -67,7 +67,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 
 // config reports all mistakes at once.
 func (o *options) config() (config, error) {
-	c := config{options: *o, joins: o.join.Given() || o.stateDir != "" && join.HasState(o.stateDir)}
+	c := config{options: *o, joins: o.join.Given() || o.stateDir != "" && join.HasJoined(o.stateDir)}
 	var errs []error
 	complain := func(format string, args ...any) { errs = append(errs, fmt.Errorf(format, args...)) }
 
