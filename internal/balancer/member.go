@@ -24,7 +24,7 @@ import (
 const (
 	controlPortName = "control"
 	// rejoinPeriod is the pause after a refusal. Meanwhile --join-file may get a new token.
-	rejoinPeriod = 10 * time.Second
+	rejoinPeriod = 30 * time.Second
 )
 
 // errAddressChanged asks for a new start, because a data plane's bind address is fixed.

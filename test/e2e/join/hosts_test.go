@@ -121,7 +121,7 @@ func TestJoinARevokedHostIsOutUntilItIsInvitedAgain(t *testing.T) {
 	e.awaitTraffic(t, hosts[0], "a", "b")
 
 	t.Log("It serves what it had, also after a reboot.")
-	revoked.awaitLog(t, "was revoked", "kubectl peering invite balancer", "remove the state directory")
+	revoked.awaitLog(t, "was revoked", "new token", "remove the state directory")
 	switchOffHost(t, revoked)
 	revoked.Start(t)
 	e.awaitTraffic(t, revoked, "a")
@@ -149,7 +149,7 @@ func TestJoinAHostServesOneProvider(t *testing.T) {
 		if strings.Contains(status, host.host.Address) {
 			return errors.New(status)
 		}
-		return hasText(status, "no balancer hosts")
+		return hasText(status, v1alpha1.ReasonNoHosts)
 	})
 	host.SetFlags("--join=" + tokenIn(e.inviteHosts(t, "other")))
 	host.Restart(t)
@@ -163,8 +163,8 @@ func TestJoinAHostServesOneProvider(t *testing.T) {
 func TestJoinARebuiltInstallationAdoptsAHostsBalancers(t *testing.T) {
 	t.Parallel()
 	// It has the lower term, since it starts first.
-	rebuilt := edge{startStandalone(t, 1)}
-	_, hosts := startEdge(t, []string{"lb-1"})
+	rebuilt := edge{startStandalone(t, 1, "--cluster-name=site")}
+	_, hosts := startEdge(t, []string{"lb-1"}, "--cluster-name=site")
 	host := hosts[0]
 	load := framework.StartHTTPLoad(t, 20, host.url(edgePort))
 
