@@ -88,7 +88,11 @@ func TestInstallDefaultFromApplyToUninstall(t *testing.T) {
 		framework.AddAddress(t, address)
 		listen(t, framework.HostPort(address, 5432))
 	}
-	c.Kubectl(t, "apply", "--warnings-as-errors", "-f", filepath.Join(root, "examples", "manifests"))
+	examples := framework.Start(t, c.KubectlCommand(t, "apply", "-f", filepath.Join(root, "examples", "manifests")))
+	// Some examples are for providers that this server lacks. They may cause no other warning.
+	if code, log := examples.Wait(t), examples.Log(); code != 0 || strings.Count(log, "Warning: ") != strings.Count(log, "Warning: this spec will be refused") {
+		t.Fatalf("applying the examples exited with %d:\n%s", code, log)
+	}
 	// primary-replicas.yaml leaves the roles to the operator.
 	c.Kubectl(t, "label", "peerendpoint", "db-1", "role=primary")
 	c.Kubectl(t, "label", "peerendpoint", "db-2", "db-3", "role=replica")
