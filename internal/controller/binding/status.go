@@ -164,8 +164,6 @@ func (o *outcome) degraded() (reason, message string) {
 	case applied.Kept > 0:
 		return v1alpha1.ReasonLivenessLost, fmt.Sprintf(
 			"All monitored peers were lost, which is more often a fault of the monitoring, so %d of them still get traffic.", applied.Kept)
-	case o.disallowed != "":
-		return v1alpha1.ReasonNoLongerAllowed, o.disallowed
 	case applied.Trusted > 0 && o.verdicts == nil:
 		return v1alpha1.ReasonChecksUnknown, fmt.Sprintf(
 			"The balancer does not report its health check, so it is unknown whether the lost peers that it keeps (%d) get traffic.", applied.Trusted)
@@ -175,6 +173,9 @@ func (o *outcome) degraded() (reason, message string) {
 		return v1alpha1.ReasonProviderDegraded, "The provider does not report the health check's verdicts: " + o.silence.Err.Error()
 	case o.verdicts != nil && o.verdicts.Disagreement != "":
 		return v1alpha1.ReasonHostsDisagree, o.verdicts.Disagreement
+	case o.disallowed != "":
+		// It comes last because it can last for months, and must hide no fault.
+		return v1alpha1.ReasonNoLongerAllowed, o.disallowed
 	}
 	return "", ""
 }
