@@ -105,12 +105,16 @@ func simulate(t *testing.T, seed uint64) {
 
 // lead starts a term. stop ends it, and may leave calls running that ignore their deadline.
 func lead(w *world, p *providerconfig.Provider) (_ *Controller, stop func()) {
+	return leadWith(w, map[string]*providerconfig.Provider{"fake": p}, nil)
+}
+
+func leadWith(w *world, inFile map[string]*providerconfig.Provider, others LBProviders) (_ *Controller, stop func()) {
 	// The zero Logger discards the errors that the faults cause.
 	ctx, cancel := context.WithCancel(klog.NewContext(w.t.Context(), klog.Logger{}))
 	factory := informers.NewSharedInformerFactory(w.client, 0)
 	c, err := New(Config{
 		Client: w.client, Peers: factory.Peering().V1alpha1().PeerEndpoints(), Bindings: factory.Peering().V1alpha1().LBBindings(),
-		Providers: map[string]*providerconfig.Provider{"fake": p}, ResyncPeriod: simulatedResync, Events: eventLog{w: w},
+		Providers: inFile, LBProviders: others, ResyncPeriod: simulatedResync, Events: eventLog{w: w},
 		Metrics: NewMetrics(metrics.NewKubeRegistry().MustRegister, nil), Leading: func() bool { return ctx.Err() == nil },
 	})
 	if err != nil {
