@@ -137,6 +137,8 @@ func TestABindingFollowsItsLBProviderFromStartToEnd(t *testing.T) {
 	eventually(t, e.bindingGone("brief"))
 
 	stopHost := e.runHost()
+	e.bind("kept")
+	eventually(t, e.bindingIs("kept", "Ready", "True/Ready"))
 	eventually(t, e.bindingIs("web", "Ready", "True/Ready"))
 	must(t, answeredBy(port, "a")())
 	eventually(t, e.providerIs("edge", "Ready", "True/Ready"))
@@ -156,6 +158,12 @@ func TestABindingFollowsItsLBProviderFromStartToEnd(t *testing.T) {
 	eventually(t, e.bindingIs("web", "Ready", "False/Deleting", "waiting until every host"))
 	must(t, e.server.client.PeeringV1alpha1().PeerEndpoints(options.SystemNamespace).Delete(t.Context(), "lb", metav1.DeleteOptions{}))
 	eventually(t, e.bindingGone("web"))
+	eventually(t, e.bindingIs("kept", "Ready", "False/NoHosts"))
+	if status := e.binding("kept").Status; len(status.Ingress) > 0 || status.Backends.Ready > 0 {
+		t.Errorf("with no host, the status is %+v", status)
+	}
+	e.deleteBinding("kept")
+	eventually(t, e.bindingGone("kept"))
 	inDefault := &testNamespace{T: t, server: e.server, name: metav1.NamespaceDefault}
 	for _, reason := range []string{"HostJoined", "HostFailing", "HostLeft"} {
 		eventually(t, inDefault.eventsAre("involvedObject.kind=LBProvider,reason="+reason, reason))

@@ -52,7 +52,7 @@ func TestProvidersComeAndGoDuringATerm(t *testing.T) {
 		s.want(promptly, "1+1/2 Ready", "Recovered")
 
 		offer(first, 0)
-		s.want(time.Hour, "1+1/2 NoHosts", "NoHosts")
+		s.want(time.Hour, "0+0/2 NoHosts", "NoHosts")
 		offer(first, 1)
 		s.want(promptly, "1+1/2 Ready", "Ready")
 
