@@ -81,6 +81,7 @@ func TestTheLBProviderAPI(t *testing.T) {
 		"mirrors and status":   testMirrorsAndStatusAreTheServers,
 		"deletion":             testAProviderWithBindingsIsNotDeleted,
 		"deletion's finalizer": testAFinalizerDoesNotGetADeletionPastBindings,
+		"deletion's race":      testABindingMayRaceADeletion,
 		"default":              testTheDefaultFollowsAtOnce,
 		"warnings":             testABindingThatWillBeRefusedGetsAWarning,
 	} {
@@ -298,4 +299,26 @@ func testABindingThatWillBeRefusedGetsAWarning(s *testNamespace, c *warnedClient
 	eventually(s.T, s.bindingIs("web", "Accepted", "False/NotAllowed", refusal))
 	patch(`{"metadata":{"labels":{"a":"b"}}}`)
 	c.wantWarning("")
+}
+
+// A binding that slips past the check of a deletion must not be stuck: it waits for its provider, and can be deleted.
+func testABindingMayRaceADeletion(s *testNamespace, c *warnedClient) {
+	for round := range 5 {
+		name := fmt.Sprint("race-", round)
+		c.addProvider(name, v1alpha1.LBProviderSpec{})
+		deleted := make(chan error)
+		go func() {
+			deleted <- s.server.client.PeeringV1alpha1().LBProviders().Delete(s.Context(), name, metav1.DeleteOptions{})
+		}()
+		s.addBinding(name, naming(name))
+		if err := <-deleted; err != nil {
+			wantError(s.T, err, apierrors.IsForbidden, "1 binding")
+		} else {
+			eventually(s.T, s.bindingIs(name, "Accepted", "False/UnknownProvider"))
+			c.addProvider(name, v1alpha1.LBProviderSpec{})
+		}
+		eventually(s.T, s.bindingIs(name, "Ready", "False/NoHosts"))
+		s.deleteBinding(name)
+		eventually(s.T, s.bindingGone(name))
+	}
 }

@@ -132,7 +132,7 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 		"Name from which balancers' identities derive; it cannot change while bindings exist. Unset means the UID of the host cluster's kube-system namespace, or when standalone a random name kept in the data directory.")
 	fs.DurationVar(&o.ResyncPeriod, "resync-period", o.ResyncPeriod, "How often every balancer is checked for drift.")
 	fs.StringVar(&o.LoadBalancerClass, "load-balancer-class", o.LoadBalancerClass,
-		"Give each Service of type LoadBalancer with this class a balancer over the Nodes, from the default provider.")
+		"Give each Service of type LoadBalancer with this class a balancer over the Nodes, from the default provider, unless an LBProvider has the class.")
 	fs.BoolVar(&o.HandleUnclassedServices, "handle-unclassed-services", o.HandleUnclassedServices,
 		"Do the same for such Services with no class. Turn the cloud controller manager's service controller off first.")
 
