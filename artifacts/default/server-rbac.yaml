@@ -59,7 +59,7 @@ rules:
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [get, list, watch, create, update, delete]
-# An LBProvider's loadBalancerClass, --load-balancer-class and --handle-unclassed-services.
+# --load-balancer-class and --handle-unclassed-services.
 - apiGroups: [""]
   resources: [services/status]
   verbs: [update]

@@ -19,7 +19,7 @@ func (c *Configuration) DefaultProvider(objects []*v1alpha1.LBProvider) string {
 		return c.Default
 	}
 	for _, object := range c.claimants(objects) {
-		if object.Spec.Default {
+		if object.Spec.Default || isMirror(object) && object.Status.Default {
 			return object.Name
 		}
 	}
@@ -60,15 +60,21 @@ func (c *Configuration) ProvidersByClass(objects []*v1alpha1.LBProvider) map[str
 }
 
 // claimants returns the LBProviders that can be the default or have a class, oldest first. It leaves out
-// mirrors, those whose name the configuration has taken, and those that are being deleted.
+// those whose name the configuration has taken, those that are being deleted, and mirrors with no hosts.
+// A mirror with hosts counts once its provider has left the file, because it is about to become a real LBProvider.
 func (c *Configuration) claimants(objects []*v1alpha1.LBProvider) []*v1alpha1.LBProvider {
 	objects = slices.DeleteFunc(slices.Clone(objects), func(object *v1alpha1.LBProvider) bool {
-		_, mirror := object.Labels[v1alpha1.LabelMirror]
-		return mirror || object.DeletionTimestamp != nil || slices.ContainsFunc(c.Providers, func(e Entry) bool { return e.Name == object.Name })
+		return isMirror(object) && len(object.Status.Hosts) == 0 || object.DeletionTimestamp != nil ||
+			slices.ContainsFunc(c.Providers, func(e Entry) bool { return e.Name == object.Name })
 	})
 	// Creation times are in whole seconds, so the name breaks ties.
 	slices.SortFunc(objects, func(a, b *v1alpha1.LBProvider) int {
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
 	})
 	return objects
+}
+
+func isMirror(object *v1alpha1.LBProvider) bool {
+	_, ok := object.Labels[v1alpha1.LabelMirror]
+	return ok
 }

@@ -37,7 +37,11 @@ func TestWhoGetsTheDefaultAndAClass(t *testing.T) {
 		"none of the file's two":      {func(w *world) { noClaims(w); w.Providers = append(w.Providers, Entry{Name: "second"}) }, "", ""},
 		"not one that the file hides": {func(w *world) { w.Providers[0].Name = "older" }, "newer", "newer"},
 		"not a mirror":                {func(w *world) { w.older.Labels = map[string]string{v1alpha1.LabelMirror: "proxy"} }, "newer", "newer"},
-		"not one being deleted":       {func(w *world) { w.older.DeletionTimestamp = new(metav1.Now()) }, "newer", "newer"},
+		"a default on its way out of the file": {func(w *world) {
+			w.older.Labels, w.older.Spec = map[string]string{v1alpha1.LabelMirror: "remote"}, v1alpha1.LBProviderSpec{}
+			w.older.Status = v1alpha1.LBProviderStatus{Default: true, Hosts: []v1alpha1.ProviderHost{{Name: "lb-1"}}}
+		}, "older", "newer"},
+		"not one being deleted": {func(w *world) { w.older.DeletionTimestamp = new(metav1.Now()) }, "newer", "newer"},
 	} {
 		w := &world{Configuration{Providers: []Entry{{Name: "file"}}}, claiming("older", 1), claiming("newer", 2)}
 		test.edit(w)

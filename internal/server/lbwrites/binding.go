@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
@@ -83,6 +84,10 @@ func (p *Providers) checkBinding(ctx context.Context, namespace string, spec *v1
 func (p *Providers) allowLists(namespace string, objects []*v1alpha1.LBProvider) map[string]providerconfig.Allow {
 	allows := map[string]providerconfig.Allow{}
 	for _, object := range objects {
+		if ready := meta.FindStatusCondition(object.Status.Conditions, v1alpha1.ConditionReady); ready != nil && ready.Reason == v1alpha1.ReasonNotConfigured {
+			// This mirror has outlived its provider.
+			continue
+		}
 		allow := providerconfig.AllowFromAPI(&object.Spec.Allow, p.NamespaceLabels)
 		// A namespace that was made a moment ago may not be cached yet. The other rules can still be checked.
 		if err := allow.CheckNamespace(namespace, object.Name); err != nil && asRefusal(err) == nil {

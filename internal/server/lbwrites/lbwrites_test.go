@@ -64,6 +64,18 @@ func TestUnknownLabelsHideNoOtherRefusalAndCauseNone(t *testing.T) {
 	}
 }
 
+func TestAMirrorCountsWhileTheLeaderHasItsProvider(t *testing.T) {
+	for reason, want := range map[string]bool{v1alpha1.ReasonReady: true, v1alpha1.ReasonNotConfigured: false} {
+		mirror := &v1alpha1.LBProvider{
+			ObjectMeta: metav1.ObjectMeta{Name: "edge", Labels: map[string]string{v1alpha1.LabelMirror: "remote"}},
+			Status:     v1alpha1.LBProviderStatus{Conditions: []metav1.Condition{{Type: v1alpha1.ConditionReady, Reason: reason}}},
+		}
+		if _, known := aggregated().allowLists("team", []*v1alpha1.LBProvider{mirror})["edge"]; known != want {
+			t.Errorf("with the reason %s, known is %v", reason, known)
+		}
+	}
+}
+
 type failingLister struct{ rest.Lister }
 
 func (failingLister) List(context.Context, *metainternalversion.ListOptions) (runtime.Object, error) {

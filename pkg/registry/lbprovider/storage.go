@@ -71,6 +71,9 @@ type guardedResource struct {
 	guard guard
 }
 
+// Categories leaves providers out of "peering", so that "kubectl delete peering --all -n NAME" stays within its namespace.
+func (guardedResource) Categories() []string { return nil }
+
 func (r guardedResource) Delete(ctx context.Context, name string, admit rest.ValidateObjectFunc, options *metav1.DeleteOptions) (runtime.Object, bool, error) {
 	return r.Resource.Delete(ctx, name, r.guard.checkDeleteAfter(admit), options)
 }

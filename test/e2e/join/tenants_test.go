@@ -29,8 +29,9 @@ func TestJoinOpensProvidersToTenantsAndServices(t *testing.T) {
 	s := startSite(t, 1, framework.ServerOptions{Kube: kube, Flags: []string{
 		"--kubeconfig=" + kube.ServiceAccount(t, systemNamespace, "peer-apiserver").Kubeconfig, "--authorization-webhook-cache-unauthorized-ttl=0",
 	}})
+	host := s.join(t, s.invite(t, "balancer", "--provider", "edge"), "lb-1")[0]
 	t.Run("a tenant", func(t *testing.T) { checkWhatATenantIsTold(t, s) })
-	t.Run("a Service by class", func(t *testing.T) { checkServiceByClass(t, s) })
+	t.Run("a Service by class", func(t *testing.T) { checkServiceByClass(t, s, host) })
 	t.Run("a Service by default", func(t *testing.T) { checkServiceByDefault(t, s) })
 }
 
@@ -68,11 +69,14 @@ func checkWhatATenantIsTold(t *testing.T, s *site) {
 	const dryRun = "--dry-run=server"
 	awaitWarning("shared", 443, "", dryRun)
 	awaitWarning("shared", 22, "spec.ports: 22 is not among the ports that the provider shared allows, [443 8000-8999]", dryRun)
-	awaitWarning("shard", 443, "spec.provider: there is no provider named shard; open to the namespace team: service, shared\n", dryRun, "--server-side")
+	awaitWarning("shard", 443, "spec.provider: there is no provider named shard; open to the namespace team: edge, service, shared\n", dryRun, "--server-side")
 	awaitWarning("gold", 443, "spec.provider: gold may not be used from the namespace team, whose labels do not match tier=gold", dryRun)
 	s.Kubectl(t, "label", "namespace", "team", "tier=gold")
 	awaitWarning("gold", 443, "", dryRun)
 	awaitWarning("closed", 443, "spec.provider: closed may not be used from the namespace team")
+	if listed := tenant.Kubectl(t, "get", "peering", "-n", "team", "-o", "name"); strings.TrimSpace(listed) != "lbbinding.peering.peer-apiserver.io/web" {
+		t.Errorf("the category has more than the namespace's own objects:\n%s", listed)
+	}
 	s.Kubectl(t, "wait", "-n", "team", "lbb/web", "--for=condition=Accepted=False")
 }
 
@@ -97,7 +101,7 @@ func (s *site) awaitField(t *testing.T, object, path, want string) {
 	})
 }
 
-func checkServiceByClass(t *testing.T, s *site) {
+func checkServiceByClass(t *testing.T, s *site, host *machine) {
 	const class, ingress = "example.com/edge", ".status.loadBalancer.ingress[*].ip"
 	// The service provider reads Services too, but only those with its label.
 	readsAllServices := func() bool {
@@ -106,7 +110,6 @@ func checkServiceByClass(t *testing.T, s *site) {
 				strings.HasPrefix(event.RequestURI, "/api/v1/services?") && !strings.Contains(event.RequestURI, "labelSelector")
 		})
 	}
-	host := s.join(t, s.invite(t, "balancer", "--provider", "edge"), "lb-1")[0]
 	if readsAllServices() {
 		t.Error("the server reads all Services although no provider has a class")
 	}
@@ -142,6 +145,14 @@ func checkServiceByClass(t *testing.T, s *site) {
 	s.awaitField(t, "lbb/service-web", ".spec.provider", "core")
 	s.awaitField(t, "service/web", ingress, "")
 	s.Kubectl(t, "delete", "service", "web", "late")
+	s.awaitField(t, "service/foreign", ".metadata.finalizers", "")
+
+	t.Log("with no provider for its class, deleting the binding releases the Service")
+	s.Apply(t, lbProviderManifest("edge", "loadBalancerClass: example.com/other"))
+	s.awaitField(t, "service/foreign", ingress, host.host.Address)
+	s.Apply(t, lbProviderManifest("edge", ""))
+	s.Kubectl(t, "delete", "lbb", "service-foreign")
+	s.awaitField(t, "service/foreign", ingress, "")
 	s.awaitField(t, "service/foreign", ".metadata.finalizers", "")
 
 	framework.Eventually(t, "the warning of hosts that are left", func() error {
