@@ -20,7 +20,7 @@ import (
 
 // refusalPause is how long an agent that cannot exit waits after a final refusal. Then it tries
 // again, since --join-file may have a new token.
-const refusalPause = 30 * time.Second
+const refusalPause = 10 * time.Second
 
 // defaultStateDir is empty for a user with no home.
 func defaultStateDir(root bool, getenv func(string) string) string {

@@ -1,0 +1,258 @@
+//go:build e2e
+
+package join_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+)
+
+// exitRefused is the agent's status after a final refusal.
+const exitRefused = 77
+
+func (m *machine) stateFile() string { return filepath.Join(m.stateDir, "machine.json") }
+
+func (s *site) recordOf(t *testing.T, m *machine) *v1alpha1.PeerEndpoint {
+	t.Helper()
+	peer, err := s.Peering.PeerEndpoints(m.namespace).Get(t.Context(), m.name, metav1.GetOptions{})
+	framework.Must(t, err)
+	return peer
+}
+
+func (s *site) keyOf(t *testing.T, m *machine) string {
+	t.Helper()
+	return s.Kubectl(t, "get", "credential", m.name, "-o", "jsonpath={.spec.keyHash}")
+}
+
+// awaitMore waits until the machine has logged a text so many more times.
+func (m *machine) awaitMore(t *testing.T, more int, text string) {
+	t.Helper()
+	want := strings.Count(m.Log(), text) + more
+	m.Await(t, fmt.Sprintf("%s to log %q", m.name, text), func() error {
+		if got := strings.Count(m.Log(), text); got < want {
+			return fmt.Errorf("it has %d times, want %d", got, want)
+		}
+		return nil
+	})
+}
+
+func TestJoinRenewalUnderTrafficFailsNoRequest(t *testing.T) {
+	t.Parallel()
+	s := startAggregated(t, "--machine-certificate-lifetime=10s")
+	host := s.join(t, s.invite(t, "balancer", "--provider=edge"), "lb-1")[0]
+	peer := s.join(t, s.invite(t, "peer", "--labels=app=db"), "db-1")[0]
+	s.Apply(t, setUpBinding)
+	host.Await(t, "traffic", func() error { return framework.Reaches(host.url(5432), peer.name) })
+	machines := []*machine{peer, host}
+	before := []*v1alpha1.PeerEndpoint{s.recordOf(t, peer), s.recordOf(t, host)}
+
+	load := framework.StartHTTPLoad(t, 50, host.url(5432))
+	peer.awaitMore(t, 1, "Renewed the certificate")
+	s.kube.Kill(t)
+	// Four renewals take longer than any certificate from before lasts.
+	peer.awaitMore(t, 4, "Renewed the certificate")
+	host.awaitMore(t, 1, "Renewed the certificate")
+	s.kube.Start(t)
+	s.kube.WaitReady(t)
+	load.StopClean(t)
+
+	for i, m := range machines {
+		s.awaitReady(t, m)
+		if lease := s.recordOf(t, m).Status.Lease; !lease.AcquireTime.Equal(before[i].Status.Lease.AcquireTime) || strings.Contains(m.Log(), "Heartbeat failed") {
+			t.Errorf("the lease of %s went from %+v to %+v", m.name, before[i].Status.Lease, lease)
+		}
+	}
+}
+
+func TestJoinAMachineThatWasOffPastItsCertificateComesBack(t *testing.T) {
+	t.Parallel()
+	s := startStandalone(t, 1, "--machine-certificate-lifetime=4s")
+	printed := s.invite(t, "peer", "--uses=2")
+	// The first has only the flags that a user gives, and so the default state directory.
+	stopped := newMachine(t, "DB_1")
+	command := stopped.command(t, printed)
+	command.Args, command.Env = append(strings.Fields(printed)[1:], "--port", fmt.Sprint(servicePort)), []string{"XDG_STATE_HOME=" + stopped.stateDir}
+	stopped.Process, stopped.name, stopped.namespace = framework.Start(t, command), "db-1", namespace
+	suspended := newMachine(t, "db-2").run(t, printed, "--lease-duration=4s")
+	s.awaitReady(t, stopped, suspended)
+
+	stopped.Stop(t)
+	suspended.Freeze(t)
+	for _, m := range []*machine{stopped, suspended} {
+		framework.Eventually(t, "the certificate and the lease to end", func() error {
+			credential, err := s.Peering.Credentials(namespace).Get(t.Context(), m.name, metav1.GetOptions{})
+			if err == nil && (time.Since(credential.Status.ExpirationTime.Time) < time.Second || s.isReady(t, m) == nil) {
+				err = errors.New("not yet")
+			}
+			return err
+		})
+	}
+	stopped.Args = stopped.Args[2:] // no token
+	stopped.Start(t)
+	suspended.Resume(t)
+	s.awaitReady(t, stopped, suspended)
+	stopped.awaitLog(t, "Renewing the certificate before using it")
+}
+
+func TestJoinTellsOneInstallationFromAnother(t *testing.T) {
+	t.Parallel()
+	ours, other := startStandalone(t, 1), startStandalone(t, 1)
+	printed := ours.invite(t, "peer")
+	token, err := join.ParseToken(tokenIn(printed))
+	framework.Must(t, err)
+
+	t.Log("A wrong server never sees the secret.")
+	token.ServerURLs = []string{other.replicas[0].URL()}
+	m := newMachine(t, "db-1").run(t, "peer-agent --join "+token.Encode())
+	if status := m.Wait(t); status != exitRefused {
+		t.Errorf("the agent exited with %d", status)
+	}
+	m.awaitLog(t, "wrong server", "the secret was not sent")
+	if calls := other.replicas[0].Metric(t, "peer_apiserver_joins_total"); calls != 0 {
+		t.Errorf("the wrong server got %v calls", calls)
+	}
+	m.SetFlags("--join=" + tokenIn(printed))
+	m.Start(t)
+	ours.awaitReady(t, m)
+
+	t.Log("With a token for another installation, a machine stays where it is.")
+	m.Stop(t)
+	m.SetFlags("--join=" + tokenIn(other.invite(t, "peer")))
+	m.Start(t)
+	ours.awaitReady(t, m)
+	m.awaitLog(t, "the token is for another installation", "to start afresh, stop peer-agent, delete "+m.stateFile())
+
+	t.Log("The advice works.")
+	m.Stop(t)
+	framework.Must(t, os.Remove(m.stateFile()))
+	m.Start(t)
+	other.awaitReady(t, m)
+	if strings.Contains(m.Log(), token.Secret) {
+		t.Error("the agent logged the secret")
+	}
+}
+
+func TestJoinARevokedAgentSaysSoAndJoinsAgain(t *testing.T) {
+	t.Parallel()
+	s := startStandalone(t, 1)
+	printed := s.invite(t, "peer", "--uses=5")
+	beside := newMachine(t, "db-1").run(t, printed)
+
+	wrapping := newMachine(t, "db-2")
+	tokenFile, environment := framework.WriteFile(t, "token", "\ufeff"+tokenIn(printed)+"\r\n"), filepath.Join(framework.TempDir(t), "environment")
+	command := wrapping.command(t, printed, "--join-file="+tokenFile)
+	command.RemoveFlag("--join")
+	command.Args = append(command.Args, "--", "sh", "-c", "env >"+environment+"; exec sleep 600")
+	wrapping.Process, wrapping.namespace = framework.Start(t, command), namespace
+	s.awaitReady(t, beside, wrapping)
+	oldKeys := []string{s.keyOf(t, beside), s.keyOf(t, wrapping)}
+
+	s.Kubectl(t, "peering", "revoke", beside.name)
+	s.Kubectl(t, "peering", "revoke", wrapping.name)
+	if status := beside.Wait(t); status != exitRefused {
+		t.Errorf("the agent exited with %d", status)
+	}
+	beside.awaitLog(t, "this machine was revoked", "kubectl peering invite")
+	wrapping.awaitLog(t, "this machine was revoked", "the command keeps running")
+
+	fresh := tokenIn(s.invite(t, "peer", "--uses=2"))
+	beside.SetFlags("--join=" + fresh)
+	beside.Start(t)
+	// The agent with a command needs no restart.
+	framework.Must(t, os.WriteFile(tokenFile, []byte(fresh), 0o600))
+	s.awaitReady(t, beside, wrapping)
+	if slices.Contains(oldKeys, s.keyOf(t, beside)) || slices.Contains(oldKeys, s.keyOf(t, wrapping)) {
+		t.Error("a revoked key is in use again")
+	}
+	if seen, err := os.ReadFile(environment); err != nil || strings.Contains(string(seen), "pa1.") {
+		t.Errorf("the command's environment: %v\n%s", err, seen)
+	}
+}
+
+func TestJoinACloneReportsTheClashAndNothingFlaps(t *testing.T) {
+	t.Parallel()
+	s := startStandalone(t, 1)
+	printed := s.invite(t, "peer")
+	first := s.join(t, printed, "db-1")[0]
+	before := s.recordOf(t, first)
+
+	clone := newMachine(t, "db-1")
+	framework.Must(t, os.CopyFS(clone.stateDir, os.DirFS(first.stateDir)))
+	clone.run(t, printed).awaitLog(t, "Name clash", "the machine at "+first.host.Address)
+	if now := s.recordOf(t, first); now.ResourceVersion != before.ResourceVersion {
+		t.Errorf("the peer went from %+v to %+v", before, now)
+	}
+
+	s.replicas[0].Restart(t)
+	s.replicas[0].WaitReady(t)
+	first.Stop(t)
+	first.Start(t)
+	s.awaitReady(t, first)
+	framework.Consistently(t, 2*time.Second, "the first to keep its place", func() error {
+		// Any other address would have raised the generation.
+		if now := s.recordOf(t, first); now.Generation != before.Generation {
+			return fmt.Errorf("the peer is at %v", now.Spec.Addresses)
+		}
+		return s.isReady(t, first)
+	})
+
+	t.Log("Once the first has gone, the clone is only a machine whose address has changed.")
+	first.Stop(t)
+	s.awaitReady(t, clone)
+	if addresses := s.recordOf(t, clone).Spec.Addresses; !slices.Equal(addresses, []string{clone.host.Address}) {
+		t.Errorf("the peer is at %v", addresses)
+	}
+}
+
+func TestJoinACrashOfTheAgentIsMendedByRunningItAgain(t *testing.T) {
+	t.Parallel()
+	s := startStandalone(t, 1)
+	printed := s.invite(t, "peer", "--uses=2")
+
+	t.Log("It crashes while it writes its key, and then while it waits for the server.")
+	m := newMachine(t, "db-1")
+	framework.Must(t, os.WriteFile(filepath.Join(m.stateDir, ".machine.json.1.partial"), []byte(`{"vers`), 0o600))
+	s.replicas[0].Freeze(t)
+	m.run(t, printed)
+	var keyOnly []byte
+	m.Await(t, "the key to be stored", func() (err error) {
+		keyOnly, err = os.ReadFile(m.stateFile())
+		return err
+	})
+	m.Kill(t)
+	s.replicas[0].Resume(t)
+
+	t.Log("It crashes after the server has answered, and the answer never reaches the disk.")
+	m.Start(t)
+	m.awaitLog(t, "Joined")
+	m.Kill(t)
+	key := s.keyOf(t, m)
+	framework.Must(t, os.WriteFile(m.stateFile(), keyOnly, 0o600))
+	m.Start(t)
+	m.awaitMore(t, 1, "Holding the lease")
+	if s.keyOf(t, m) != key {
+		t.Error("the key has changed")
+	}
+
+	t.Log("Another is killed a little later at each start.")
+	other := newMachine(t, "db-2").run(t, printed)
+	for delay := range 30 {
+		time.Sleep(time.Duration(delay) * 3 * time.Millisecond)
+		other.Kill(t)
+		other.Start(t)
+	}
+	s.awaitReady(t, m, other)
+	framework.Must(t, hasText(s.Kubectl(t, "get", "invitations"), " 2/2 "))
+}
