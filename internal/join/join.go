@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/util/keyutil"
 	"k8s.io/klog/v2"
 
@@ -49,6 +50,9 @@ func (m *Machine) join(ctx context.Context) error {
 		}
 		return refusesJoin(err) || allWrong == maxWrongServerAttempts, err
 	})
+	if apierrors.ReasonForError(err) == ReasonNameNotAllowed || apierrors.ReasonForError(err) == ReasonNameTaken {
+		err = fmt.Errorf("%w; --name chooses another name", err)
+	}
 	if err != nil {
 		return fmt.Errorf("cannot join as %q: %w", m.config.Name, err)
 	}

@@ -144,7 +144,7 @@ func (m *Machine) Run(ctx context.Context, work func(ctx context.Context, identi
 			if refusal = m.runJoined(ctx, work); refusal == nil {
 				return nil
 			}
-			refusal, m.refused = explainRefusal(refusal), true
+			refusal, m.refused = m.explainRefusal(refusal), true
 		}
 		// The file may have a new token by now. A pipe can be read only once, so keep the old one otherwise.
 		if token, err := m.config.read(m.config.Role); err == nil {
@@ -183,12 +183,12 @@ func (m *Machine) runJoined(ctx context.Context, work func(context.Context, pki.
 	return m.keepRenewed(ctx)
 }
 
-func explainRefusal(err error) error {
+func (m *Machine) explainRefusal(err error) error {
 	what := "this machine's certificate can no longer be renewed"
 	if apierrors.ReasonForError(err) == ReasonRevoked {
 		what = "this machine was revoked"
 	}
-	return fmt.Errorf("%s, and needs a new token in --join or --join-file: %w", what, err)
+	return fmt.Errorf("%s (%w); to join again, give --join or --join-file a new token from \"kubectl peering invite %s\"", what, err, m.config.Role)
 }
 
 // use makes a state with a Grant the current one, in memory.
