@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/join"
@@ -18,9 +19,9 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// refusalPause is how long an agent that cannot exit waits after a final refusal. Then it tries
-// again, since --join-file may have a new token.
-const refusalPause = 10 * time.Second
+// refusalPause is how long an agent that cannot exit waits after a final refusal. It tries
+// again sooner if --join-file changes.
+const refusalPause = time.Minute
 
 // defaultStateDir is empty for a user with no home.
 func defaultStateDir(root bool, getenv func(string) string) string {
@@ -89,6 +90,7 @@ func (o *options) openMachine(ctx context.Context) (*join.Machine, error) {
 func (r *reporter) runJoined(ctx context.Context, mayExit bool) error {
 	machine := r.config.machine
 	for {
+		tokenTime := modTime(r.config.tokenFile)
 		err := machine.Run(ctx, func(ctx context.Context, identity pki.Machine) {
 			r.config.peer.Namespace, r.config.peer.Name = identity.Namespace, identity.Name
 			r.hold(ctx, &connection{Transport: machine.Transport()})
@@ -97,10 +99,17 @@ func (r *reporter) runJoined(ctx context.Context, mayExit bool) error {
 			return err
 		}
 		klog.FromContext(ctx).Error(err, "The peer gets no traffic; the command keeps running")
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(refusalPause):
-		}
+		_ = wait.PollUntilContextTimeout(ctx, time.Second, refusalPause, false, func(context.Context) (bool, error) {
+			return !modTime(r.config.tokenFile).Equal(tokenTime), nil
+		})
 	}
+}
+
+// modTime is zero if there is no such file.
+func modTime(path string) time.Time {
+	info, err := os.Stat(path)
+	if err != nil {
+		return time.Time{}
+	}
+	return info.ModTime()
 }

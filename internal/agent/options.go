@@ -85,6 +85,7 @@ type config struct {
 	// One of connection and machine is set: the first for a kubeconfig, and the second after joining.
 	connection *connection
 	machine    *join.Machine
+	tokenFile  string
 	// peer has no address if --address is unset. With leaseOnly it has only its namespace and name.
 	peer      *v1alpha1.PeerEndpoint
 	leaseOnly bool
@@ -95,7 +96,7 @@ type config struct {
 
 // config reports all mistakes at once.
 func (o *options) config(ctx context.Context) (*config, error) {
-	c := &config{leaseOnly: o.leaseOnly, drainTimeout: o.drainTimeout, stopTimeout: o.stopTimeout}
+	c := &config{tokenFile: o.join.File, leaseOnly: o.leaseOnly, drainTimeout: o.drainTimeout, stopTimeout: o.stopTimeout}
 	var peerErr, probeErr error
 	connectionErr := o.connect(ctx, c)
 	c.peer, peerErr = o.peer()

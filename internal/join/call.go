@@ -23,7 +23,7 @@ import (
 
 const (
 	// answerTimeout starts after the handshake, for which a busy server has a queue.
-	answerTimeout  = 20 * time.Second
+	answerTimeout  = 25 * time.Second
 	maxAnswerBytes = 1 << 20
 )
 

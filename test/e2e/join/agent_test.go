@@ -123,8 +123,15 @@ func TestJoinTellsOneInstallationFromAnother(t *testing.T) {
 	if calls := other.replicas[0].Metric(t, "peer_apiserver_joins_total"); calls != 0 {
 		t.Errorf("the wrong server got %v calls", calls)
 	}
+
+	t.Log("A proxy that is down is named, and is no reason to give up.")
+	proxy := framework.HostPort(ours.replicas[0].Address, framework.FreePort())
 	m.SetFlags("--join=" + tokenIn(printed))
+	m.Env = []string{"HTTPS_PROXY=http://" + proxy, "NO_PROXY=other.test"}
 	m.Start(t)
+	m.awaitLog(t, "Cannot join yet; retrying", "through the proxy "+proxy)
+	m.Env = nil
+	m.Restart(t)
 	ours.awaitReady(t, m)
 
 	t.Log("With a token for another installation, a machine stays where it is.")
