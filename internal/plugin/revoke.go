@@ -81,6 +81,9 @@ func (e *env) revoke(ctx context.Context, who holder) error {
 		return err
 	}
 	printLine(e.out, "revocation/%s created: every certificate issued so far to %s is refused", revocation.Name, who)
+	if who.Role == v1alpha1.CredentialRoleAdmin && who.Name == "admin" {
+		printLine(e.errOut, `Warning: that includes admin.kubeconfig; run "peer-apiserver issue admin", or restart the server, which writes a new one`)
+	}
 	switch found {
 	case machineUnknown:
 		printLine(e.errOut, `Warning: %s has no PeerEndpoint and has not joined, so this matters only if "peer-apiserver issue" gave it a certificate`, who)

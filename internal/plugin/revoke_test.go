@@ -31,6 +31,8 @@ func TestRevokeSaysWhatHappened(t *testing.T) {
 		{"credential/web-1", "peer-web-1-x", "the peer prod/web-1", "the peer prod/web-1 is removed\n"},
 		{"edge-1 --role balancer", "balancer-edge-1-x", "the balancer host edge-1", "the balancer host edge-1 is removed\n"},
 		{"alice@example.com --role viewer", "viewer-x", "the viewer alice@example.com", ""},
+		{"admin --role admin", "admin-admin-x", "the admin admin",
+			`Warning: that includes admin.kubeconfig; run "peer-apiserver issue admin", or restart the server, which writes a new one` + "\n"},
 		{"edge-1", "peer-edge-1-x", "the peer prod/edge-1", "Warning: the peer prod/edge-1" + unknown +
 			"  Did you mean: kubectl peering revoke edge-1 --role balancer\n  To undo it:   kubectl delete revocation peer-edge-1-x\n"},
 		{"db-1 -n test", "peer-db-1-x", "the peer test/db-1", "Warning: the peer test/db-1" + unknown +
