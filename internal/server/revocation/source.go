@@ -34,8 +34,17 @@ type Source struct {
 	Transformer value.Transformer
 	List        *List
 
-	// decoded has the Revocations by the etcd revision that wrote them, which writes only one.
-	decoded map[int64]*v1alpha1.Revocation
+	// decoded spares a load the decoding of what has not changed.
+	decoded map[version]*v1alpha1.Revocation
+}
+
+type version struct {
+	key      string
+	revision int64
+}
+
+func versionOf(stored *mvccpb.KeyValue) version {
+	return version{string(stored.Key), stored.ModRevision}
 }
 
 // Load reads all Revocations. If some cannot be decoded, it puts the others into force and returns an error.
@@ -46,14 +55,14 @@ func (s *Source) Load(ctx context.Context) error {
 	}
 	var all []*v1alpha1.Revocation
 	var errs []error
-	decoded := map[int64]*v1alpha1.Revocation{}
+	decoded := map[version]*v1alpha1.Revocation{}
 	for _, stored := range response.Kvs {
 		r, err := s.decode(ctx, stored)
 		if err != nil {
 			errs = append(errs, fmt.Errorf("decoding %s: %w", stored.Key, err))
 			continue
 		}
-		all, decoded[stored.ModRevision] = append(all, r), r
+		all, decoded[versionOf(stored)] = append(all, r), r
 	}
 	s.decoded = decoded
 	s.List.Replace(all)
@@ -61,7 +70,7 @@ func (s *Source) Load(ctx context.Context) error {
 }
 
 func (s *Source) decode(ctx context.Context, stored *mvccpb.KeyValue) (r *v1alpha1.Revocation, err error) {
-	if known := s.decoded[stored.ModRevision]; known != nil {
+	if known := s.decoded[versionOf(stored)]; known != nil {
 		return known, nil
 	}
 	data := stored.Value
