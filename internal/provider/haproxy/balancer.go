@@ -28,9 +28,10 @@ type balancer struct {
 	replaced map[serverKey]serverKey
 	// stored is the rest of its entry in the state file, besides that of the slots.
 	stored storedParts
-	// sections is its part of the configuration. static is the
-	// same without what the runtime API can change, so a change to it needs a reload.
-	sections, static string
+	// sectionHeads has each listener's section of the configuration, up to its servers.
+	sectionHeads []string
+	// static is its configuration without what the runtime API can change, so a change to it needs a reload.
+	static string
 	// heading is the comment above its sections.
 	heading string
 }
@@ -71,7 +72,7 @@ func newBalancer(snapshot hostlb.Balancer, previous *balancer) (*balancer, error
 	if b.stored, err = b.encodeParts(previous); err != nil {
 		return nil, err
 	}
-	b.sections, b.static, err = b.render()
+	b.sectionHeads, b.static, err = b.renderHeads()
 	return b, err
 }
 

@@ -90,7 +90,7 @@ func TestTheConfigurationDoesNotDependOnHistory(t *testing.T) {
 			}
 		})
 		b = mustBuild(t, b, request, epoch)
-		if diff := cmp.Diff(mustBuild(t, nil, request, epoch).sections, b.sections); diff != "" {
+		if diff := cmp.Diff(mustBuild(t, nil, request, epoch).sections(), b.sections()); diff != "" {
 			t.Fatalf("-new +old:\n%s", diff)
 		}
 	}

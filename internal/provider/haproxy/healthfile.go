@@ -52,8 +52,9 @@ func (d *driver) saveHealth() error {
 			}
 		}
 	}
-	d.healthUnsaved = false
-	return d.dir.write(healthFile, out)
+	err := d.dir.write(healthFile, out)
+	d.healthUnsaved = err != nil
+	return err
 }
 
 // handOverVerdicts writes the health file for the worker that is about to load the balancers.

@@ -38,6 +38,14 @@ func (d *directory) overflow(name string, content []byte) error {
 	return nil
 }
 
+// overflowError returns an error while any file is in memory.
+func (d *directory) overflowError() error {
+	if len(d.overflowed) > 0 {
+		return syscall.ENOSPC
+	}
+	return nil
+}
+
 // dropOverflow frees the memory behind a file that has been replaced or removed.
 func (d *directory) dropOverflow(name string) {
 	if target, ok := d.overflowed[name]; ok {

@@ -47,15 +47,13 @@ type driver struct {
 	inspectAt time.Time
 	// unsaved is true if the last save failed.
 	unsaved bool
-	// encoded and rendered are the buffers for the state file and the configuration, which each change writes whole.
-	encoded, rendered []byte
-	// layout is that of the last save.
-	layout layout
+	// patcher is nil if the files were last written whole.
+	patcher *patcher
 
 	// verdicts has those of each balancer that runs checks, by ID. Each load and adoption brings its IDs up to date.
 	verdicts map[string]verdicts
 	reading  lastReading
-	// healthUnsaved is true if a verdict has changed since the health file was written.
+	// healthUnsaved is true if a verdict has changed since the health file was written, or that write failed.
 	healthUnsaved bool
 
 	// rebuilding is set while a reload could drop a balancer that was only in a lost state file.

@@ -2,8 +2,8 @@ package haproxy
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"fmt"
-	"io"
 	"net/netip"
 	"slices"
 	"strings"
@@ -61,12 +61,31 @@ const (
 	logChecks    = "    log ring@" + checkLog + " local0 notice\n    option log-health-checks\n"
 )
 
-// render returns the whole configuration.
-func (all balancers) render() []byte { return all.appendConfig(nil, layoutOf(all)) }
+// fingerprint changes with everything that only a reload can change. HAProxy gives
+// it back as its description, which tells what a running worker has loaded.
+func fingerprint(all balancers) string {
+	sum := sha256.New()
+	sum.Write([]byte(preamble))
+	for _, b := range hostlb.Sorted(all) {
+		if b.Parked == nil {
+			sum.Write([]byte(b.static))
+		}
+	}
+	return fmt.Sprintf("%x", sum.Sum(nil)[:12])
+}
 
-// appendConfig is render for a caller that has a buffer, and the balancers' layout.
-func (all balancers) appendConfig(out []byte, l layout) []byte {
-	out = fmt.Appendf(out, preamble+keepOldWorkers, l.fingerprint)
+// render returns the whole configuration.
+func (all balancers) render() []byte {
+	out := all.configHead()
+	for _, b := range hostlb.Sorted(all) {
+		out = b.appendConfig(out)
+	}
+	return out
+}
+
+// configHead returns the configuration up to the first balancer.
+func (all balancers) configHead() []byte {
+	out := fmt.Appendf(nil, preamble+keepOldWorkers, fingerprint(all))
 	if checked := all.withChecks(); len(checked) > 0 {
 		servers := 0
 		for _, b := range checked {
@@ -75,49 +94,52 @@ func (all balancers) appendConfig(out []byte, l layout) []byte {
 		out = fmt.Appendf(out, spreadChecks, min(max(servers, minSpreadMillis), maxSpreadMillis))
 		out = append(out, checkLogRing...)
 	}
-	for _, b := range l.sorted {
-		out = append(out, b.heading...)
-		if b.Parked != nil {
-			out = append(out, "# is left out until its addresses and ports are free.\n"...)
-			continue
+	return out
+}
+
+// appendConfig adds the balancer's part of the configuration.
+func (b *balancer) appendConfig(out []byte) []byte {
+	out = append(out, b.heading...)
+	if b.Parked != nil {
+		return append(out, "# is left out until its addresses and ports are free.\n"...)
+	}
+	return b.appendSections(out)
+}
+
+// appendSections adds a section for each listener.
+func (b *balancer) appendSections(out []byte) []byte {
+	for i, listener := range b.Spec.Listeners {
+		out = append(out, b.sectionHeads[i]...)
+		if b.Spec.HealthCheck != nil {
+			out = append(out, logChecks...)
 		}
-		out = append(out, b.sections...)
+		for _, s := range b.slots {
+			if s.Listener == listener.Port && s.State != hostlb.Unlisted {
+				out = append(out, s.line...)
+			}
+		}
 	}
 	return out
 }
 
-// render returns a section for each listener, with and without its servers.
-func (b *balancer) render() (string, string, error) {
+// renderHeads returns each listener's section up to its servers, and the balancer's static text.
+func (b *balancer) renderHeads() (heads []string, static string, err error) {
 	settings, err := b.settings()
 	if err != nil {
-		return "", "", err
+		return nil, "", err
 	}
-	var sections, static strings.Builder
-	size := 0
-	for _, s := range b.slots {
-		size += len(s.line)
-	}
-	both := io.MultiWriter(&sections, &static)
 	for _, listener := range b.Spec.Listeners {
-		_, _ = fmt.Fprintf(both, "listen %s\n", b.proxyName(listener.Port))
+		head := fmt.Appendf(nil, "listen %s\n", b.proxyName(listener.Port))
 		for _, address := range b.Addresses {
-			_, _ = fmt.Fprintf(both, "    bind %s\n", bindWords(netip.AddrPortFrom(address, listener.Port)))
+			head = fmt.Appendf(head, "    bind %s\n", bindWords(netip.AddrPortFrom(address, listener.Port)))
 		}
 		for _, line := range settings {
-			_, _ = fmt.Fprintf(both, "    %s\n", line)
+			head = fmt.Appendf(head, "    %s\n", line)
 		}
-		if b.Spec.HealthCheck != nil {
-			sections.WriteString(logChecks)
-		}
-		static.WriteString(b.serverOptions())
-		sections.Grow(size / len(b.Spec.Listeners))
-		for _, s := range b.slots {
-			if s.Listener == listener.Port && s.State != hostlb.Unlisted {
-				sections.WriteString(s.line)
-			}
-		}
+		heads = append(heads, string(head))
 	}
-	return sections.String(), static.String(), nil
+	options := b.serverOptions()
+	return heads, strings.Join(heads, options) + options, nil
 }
 
 func bindWords(socket netip.AddrPort) string {

@@ -161,7 +161,7 @@ func FuzzTextNeverBecomesSyntax(f *testing.F) {
 	line := regexp.MustCompile(`^(listen|   )( ([\w.:/=?&,%!{}-]|\\x[0-9a-f]{2})+)+\n$`)
 	plain := strings.Count(mustBuild(f, nil, healthy(func(r *provider.Request) {
 		r.Spec.HealthCheck = &v1alpha1.Probe{HTTPGet: &v1alpha1.HTTPGetAction{}}
-	}), epoch).sections, "\n")
+	}), epoch).sections(), "\n")
 
 	f.Fuzz(func(t *testing.T, text, path, header, value, serverName string) {
 		request := healthy(func(r *provider.Request) {
@@ -180,13 +180,15 @@ func FuzzTextNeverBecomesSyntax(f *testing.F) {
 			}
 		}
 		constants := strings.NewReplacer(logChecks, "", peerHost, "host", expectGoodAnswer[0], "expect", expectGoodAnswer[1], "expect")
-		for got := range strings.Lines(constants.Replace(b.sections)) {
+		for got := range strings.Lines(constants.Replace(b.sections())) {
 			if !line.MatchString(got) {
 				t.Errorf("line %q", got)
 			}
 		}
-		if got := strings.Count(b.sections, "\n"); got != plain-len(b.Skipped) {
-			t.Errorf("%d lines, want %d:\n%s", got, plain-len(b.Skipped), b.sections)
+		if got := strings.Count(b.sections(), "\n"); got != plain-len(b.Skipped) {
+			t.Errorf("%d lines, want %d:\n%s", got, plain-len(b.Skipped), b.sections())
 		}
 	})
 }
+
+func (b *balancer) sections() string { return string(b.appendSections(nil)) }

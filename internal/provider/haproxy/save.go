@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"syscall"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -24,7 +23,7 @@ func (d *driver) restore(ctx context.Context) error {
 		return fmt.Errorf("read %s: %w", d.dir.path(stateFile), err)
 	}
 	d.rebuilding = err != nil
-	// The copy is not synced, so a loss of power may have damaged it. The next save replaces it.
+	// The copy is not always synced, so a loss of power may have damaged it. The next save replaces it.
 	if copied, copiedAt, err := d.dir.readState(copyFile); err == nil && !copiedAt.Before(savedAt) && !d.dir.wasRolledBack() {
 		all = copied
 		if d.rebuilding {
@@ -57,42 +56,55 @@ func (d *directory) readState(name string) (all balancers, savedAt time.Time, er
 	return all, info.ModTime(), nil
 }
 
-// save brings the files up to date after a change to some balancers. A failure stops
-// nothing: it shows in the status, and the engine retries the save until it succeeds.
+// save brings the files up to date after a change to some balancers that needed no reload.
 func (d *driver) save(ctx context.Context, changed balancers) {
+	// Only a whole save can use memory in place of a full disk, or make up for an earlier failure.
+	if d.rebuilding || d.unsaved || len(d.dir.overflowed) > 0 || d.patchFiles(changed) != nil {
+		d.saveAll(ctx)
+	}
+}
+
+func (d *driver) patchFiles(changed balancers) error {
+	err := d.dir.writeIncludes(changed)
+	// Before the configuration, so that a new server is never in that alone.
+	if err == nil && (d.healthUnsaved || len(changed.withChecks()) > 0) {
+		err = d.saveHealth()
+	}
+	if err = cmp.Or(err, d.dir.overflowError()); err != nil {
+		return err
+	}
+	if d.patcher == nil {
+		d.patcher = newPatcher(d.dir, d.state.All())
+	}
+	return d.patcher.save(changed)
+}
+
+// saveAll writes the files whole. A failure stops nothing: it shows in
+// the status, and the engine retries the save until it succeeds.
+func (d *driver) saveAll(ctx context.Context) {
 	if d.rebuilding {
 		// After a restart, the balancers that are known so far would be mistaken for all of them.
 		return
 	}
+	d.patcher = nil
 	d.state.Files.Save(ctx, d.dir.root, func() error {
-		if d.unsaved {
-			changed = d.state.All()
-		}
-		err := d.writeFiles(changed)
+		err := d.writeFiles()
 		d.unsaved = err != nil
 		return err
 	})
 }
 
-func (d *driver) saveAll(ctx context.Context) { d.save(ctx, d.state.All()) }
-
-func (d *driver) writeFiles(changed balancers) error {
+func (d *driver) writeFiles() error {
 	all := balancers(d.state.All())
-	d.layout.update(all)
-	d.encoded, d.rendered = appendState(d.encoded[:0], d.layout.sorted), all.appendConfig(d.rendered[:0], d.layout)
+	encoded := encodeState(all)
 	err := errors.Join(
-		d.dir.writeIncludes(changed),
-		// Before the configuration, so that a new server is never in that alone.
+		d.dir.writeIncludes(all),
+		// Before the configuration, as in patchFiles.
 		d.saveHealth(),
-		d.dir.write(configFile, d.rendered),
-		d.dir.write(copyFile, d.encoded),
-		d.dir.writeDurably(stateFile, d.encoded))
-	// Skip the tidying after a change to only some balancers, which leaves no unused file and should be quick.
-	if len(changed) == len(all) || len(d.dir.overflowed) > 0 {
-		err = errors.Join(err, d.process.restorePIDFile(), d.dir.prune(all))
-	}
-	if err == nil && len(d.dir.overflowed) > 0 {
-		return syscall.ENOSPC
-	}
-	return err
+		d.dir.write(configFile, all.render()),
+		d.dir.write(copyFile, encoded),
+		d.dir.writeDurably(stateFile, encoded),
+		d.process.restorePIDFile(),
+		d.dir.prune(all))
+	return cmp.Or(err, d.dir.overflowError())
 }

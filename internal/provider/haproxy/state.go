@@ -15,6 +15,9 @@ import (
 // later release must go on reading this version.
 const stateVersion = 1
 
+// stateHead and stateTail enclose the entries of the state file.
+var stateHead, stateTail = fmt.Sprintf(`{"version":%d,"balancers":[`, stateVersion), "\n]}\n"
+
 // storedParts is a balancer's JSON in pieces, so that a change encodes only the backends that it touches.
 type storedParts struct {
 	// head has the fields before the backends, and no closing brace.
@@ -75,15 +78,20 @@ func appendList(out []byte, field string, length int, item func(int) []byte) []b
 	return append(out, ']')
 }
 
-func appendState(out []byte, sorted []*balancer) []byte {
-	out = fmt.Appendf(out, `{"version":%d,"balancers":[`, stateVersion)
-	for i, b := range sorted {
-		if i > 0 {
-			out = append(out, ',')
-		}
-		out = b.appendEntry(append(out, '\n'))
+// beforeEntry returns what precedes an entry of the state file.
+func beforeEntry(index int) string {
+	if index == 0 {
+		return "\n"
 	}
-	return append(out, "\n]}\n"...)
+	return ",\n"
+}
+
+func encodeState(all balancers) []byte {
+	out := []byte(stateHead)
+	for i, b := range hostlb.Sorted(all) {
+		out = b.appendEntry(append(out, beforeEntry(i)...))
+	}
+	return append(out, stateTail...)
 }
 
 func decodeState(content []byte) (balancers, error) {

@@ -10,12 +10,9 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
-
-func encodeState(all balancers) []byte { return appendState(nil, hostlb.Sorted(all)) }
 
 func TestAReleasedStateFileOpensWhole(t *testing.T) {
 	content, err := os.ReadFile("testdata/state-v1.json")
@@ -66,7 +63,7 @@ func TestReusedTextEqualsTextMadeAfresh(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			if diff := cmp.Diff(string(whole)+fresh.sections, string(b.appendEntry(nil))+b.sections); diff != "" {
+			if diff := cmp.Diff(string(whole)+fresh.sections(), string(b.appendEntry(nil))+b.sections()); diff != "" {
 				t.Fatalf("seed %d, second %d (-afresh +reused):\n%s", seed, second, diff)
 			}
 		}

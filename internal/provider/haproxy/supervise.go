@@ -91,10 +91,10 @@ func (d *driver) repair(ctx context.Context, running bool) error {
 		d.worker = d.process.soleWorker()
 		return d.syncWithoutReload(ctx, all)
 	}
+	defer d.saveAll(ctx)
 	if err := d.park(ctx, loaded != ""); err != nil {
 		return err
 	}
-	defer d.saveAll(ctx)
 
 	if loaded == fingerprint(all) {
 		// If the runtime API refuses something, fall back to a reload.
