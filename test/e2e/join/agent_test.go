@@ -127,7 +127,7 @@ func TestJoinTellsOneInstallationFromAnother(t *testing.T) {
 	t.Log("A proxy that is down is named, and is no reason to give up.")
 	proxy := framework.HostPort(ours.replicas[0].Address, framework.FreePort())
 	m.SetFlags("--join=" + tokenIn(printed))
-	m.Env = []string{"HTTPS_PROXY=http://" + proxy, "NO_PROXY=other.test"}
+	m.Env = []string{"HTTPS_PROXY=http://" + proxy, "NO_PROXY=", "no_proxy="}
 	m.Start(t)
 	m.awaitLog(t, "Cannot join yet; retrying", "through the proxy "+proxy)
 	m.Env = nil
