@@ -106,6 +106,7 @@ func (c joinCalls) post(path string, body []byte, cert *tls.Certificate, m *join
 		}
 		return &refusal
 	}
+	m.grant = join.Grant{} // A copy of m may share its URLs.
 	if err := json.NewDecoder(response.Body).Decode(&m.grant); err != nil {
 		return err
 	}

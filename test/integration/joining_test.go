@@ -10,8 +10,10 @@ import (
 	"crypto/rsa"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -26,6 +28,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	genericoptions "k8s.io/apiserver/pkg/server/options"
+	"k8s.io/client-go/rest"
 	certutil "k8s.io/client-go/util/cert"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
@@ -256,20 +259,26 @@ func TestJoiningStopsAtSixteenHostsOfAProvider(t *testing.T) {
 }
 
 func TestJoiningGoesOnDuringAFloodOfGuesses(t *testing.T) {
+	t.Parallel()
 	c := joinCalls{newServer(t, nil).newNamespace(t)}
 	token := c.newToken(v1alpha1.InvitationSpec{Uses: 10})
 	m := c.joined(token, "first")
-	guess := token
-	guess.Secret = "wrong"
+	guess, err := json.Marshal(join.Request{Namespace: token.Namespace, Invitation: token.Invitation, Secret: "wrong"})
+	must(t, err)
+	// The guessers keep their connections, or the queue for handshakes would hold them back first.
+	config := rest.AnonymousClientConfig(c.server.config)
+	client, err := rest.HTTPClientFor(config)
+	must(t, err)
 	var flood sync.WaitGroup
 	defer flood.Wait()
 	var limited, done atomic.Bool
 	defer done.Store(true)
-	for range 60 {
+	for range 80 {
 		flood.Go(func() {
 			for tries := 0; tries < 100 && !done.Load(); tries++ {
-				if apierrors.IsTooManyRequests(c.join(guess, c.newJoiner("x"))) {
-					limited.Store(true)
+				if response, err := client.Post(config.Host+join.PathJoin, "application/json", bytes.NewReader(guess)); err == nil {
+					limited.CompareAndSwap(false, response.StatusCode == http.StatusTooManyRequests)
+					_ = response.Body.Close()
 				}
 			}
 		})
