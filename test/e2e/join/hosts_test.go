@@ -145,7 +145,11 @@ func TestJoinAHostServesOneProvider(t *testing.T) {
 	e.Kubectl(t, "peering", "revoke", "--role", "balancer", "lb-1")
 	e.awaitHosts(t, "")
 	framework.Eventually(t, "the binding to have no host", func() error {
-		return hasText(e.Kubectl(t, "get", "lbbinding", "web", "-o", "jsonpath={.status}"), v1alpha1.ReasonNoHosts)
+		status := e.Kubectl(t, "get", "lbbinding", "web", "-o", "jsonpath={.status}")
+		if strings.Contains(status, host.host.Address) {
+			return errors.New(status)
+		}
+		return hasText(status, v1alpha1.ReasonNoHosts)
 	})
 	host.SetFlags("--join=" + tokenIn(e.inviteHosts(t, "other")))
 	host.Restart(t)
