@@ -202,7 +202,7 @@ func TestJoinAHostRenewsUnderTrafficAndRebootsWithNoServer(t *testing.T) {
 	runIP(t, host.host, "route add unreachable "+server.Address)
 	host.Start(t)
 	e.awaitTraffic(t, host, "a", "b")
-	host.awaitLog(t, "which has expired")
+	host.awaitLog(t, "Renewing the certificate before using it", "Cannot renew")
 
 	runIP(t, host.host, "route del unreachable "+server.Address)
 	e.awaitHosts(t, "lb-1=true")
