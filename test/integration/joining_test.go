@@ -362,7 +362,7 @@ func TestJoiningHasAFreshCertificateOfItsOwnBesideTLSCertFile(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "tls.pem")
 	must(t, os.WriteFile(file, append(cert, key...), 0o600))
 	c := joinCalls{newServer(t, func(o *options.Options) {
-		o.API.SecureServing.ServerCert.CertKey, o.CertificateLifetime = genericoptions.CertKey{CertFile: file, KeyFile: file}, 9*time.Second
+		o.API.SecureServing.ServerCert.CertKey, o.CertificateLifetime = genericoptions.CertKey{CertFile: file, KeyFile: file}, 30*time.Second
 	}).newNamespace(t)}
 	c.joined(c.newToken(v1alpha1.InvitationSpec{}), "a")
 
