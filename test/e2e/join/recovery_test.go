@@ -190,3 +190,15 @@ func copyIf(to io.Writer, from io.Reader, passes func([]byte) bool) {
 		}
 	}
 }
+
+// Registering is admitted by the host cluster as usual, so only the certificate is expected.
+func TestJoinGivesACertificateWhileTheHostClusterIsFrozen(t *testing.T) {
+	t.Parallel()
+	s := startAggregated(t)
+	printed := s.invite(t, "peer")
+	s.kube.Freeze(t)
+	m := newMachine(t, "db-1").run(t, printed)
+	m.awaitLog(t, `"Joined"`)
+	s.kube.Resume(t)
+	s.awaitReady(t, m)
+}
