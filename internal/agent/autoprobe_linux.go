@@ -105,3 +105,12 @@ func isMySQLGreeting(data []byte) bool {
 	return len(data) > 4 && data[2] == 0 && data[3] == 0 && int(data[0])|int(data[1])<<8 >= len(data)-4 &&
 		(data[4] == protocolVersion || data[4] == errorMark)
 }
+
+// isLocal tells whether the address is on this machine.
+func isLocal(address netip.Addr) bool {
+	conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(address, 0)))
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err == nil
+}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"net/url"
 	"os"
@@ -14,6 +13,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/failover"
+	"github.com/peer-apiserver/peer-apiserver/internal/ownaddress"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 )
 
@@ -92,16 +92,10 @@ func contents(paths []string) string {
 func (c *connection) sourceAddress(ctx context.Context) (source, destination netip.Addr, err error) {
 	servers := c.URLs()
 	server := servers[int(c.unroutable.Load())%len(servers)]
-	// Connecting a UDP socket picks the route and sends nothing.
-	conn, err := (&net.Dialer{}).DialContext(ctx, "udp", net.JoinHostPort(server.Hostname(), "443"))
-	if err != nil {
+	if source, destination, err = ownaddress.Route(ctx, server.Hostname()); err != nil {
 		c.unroutable.Add(1)
 		c.Refresh(ctx)
 		return source, destination, fmt.Errorf("finding the route to the server, for lack of --address: %w", err)
 	}
-	defer conn.Close()
-	ip := func(address net.Addr) netip.Addr {
-		return address.(*net.UDPAddr).AddrPort().Addr().Unmap().WithZone("")
-	}
-	return ip(conn.LocalAddr()), ip(conn.RemoteAddr()), nil
+	return source, destination, nil
 }

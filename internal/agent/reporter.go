@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/ownaddress"
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
@@ -30,7 +31,7 @@ type reporter struct {
 	connection *connection
 	client     heartbeat.Client
 	// address is nil with --address or --lease-only.
-	address *addressTracker
+	address *ownaddress.Tracker
 
 	mu        sync.Mutex
 	heartbeat *heartbeat.Heartbeat // nil until the peer's address is known
@@ -61,7 +62,7 @@ func (r *reporter) hold(ctx context.Context, c *connection) {
 	}
 	r.connection, r.client = c, client
 	if !r.config.leaseOnly && len(r.config.peer.Spec.Addresses) == 0 {
-		r.address = &addressTracker{source: c.sourceAddress, inCertificate: c.identity.Addresses}
+		r.address = &ownaddress.Tracker{Source: c.sourceAddress, InCertificate: c.identity.Addresses, Flag: "--address", HowToMove: "restart the agent"}
 	}
 	r.update(func() { r.probed, r.failure = r.config.probe == nil, "" })
 	peer, prober := r.waitForPeer(ctx)
@@ -109,7 +110,7 @@ func (r *reporter) watch(ctx context.Context, beat *heartbeat.Heartbeat, prober 
 		probing, stopProbing := context.WithCancel(ctx)
 		var probes sync.WaitGroup
 		probes.Go(func() { r.runProber(probing, prober) })
-		address, err := r.address.waitForChange(ctx)
+		address, err := r.address.WaitForChange(ctx)
 		stopProbing()
 		probes.Wait()
 		if err != nil {
@@ -214,7 +215,7 @@ func (r *reporter) findPeer(ctx context.Context) (*v1alpha1.PeerEndpoint, *probe
 		}
 		peer.Spec.Addresses, peer.Spec.Ports, peer.Spec.Lease = declared.Spec.Addresses, declared.Spec.Ports, declared.Spec.Lease
 	case r.address != nil:
-		address, err := r.address.refresh(ctx)
+		address, err := r.address.Refresh(ctx)
 		if err != nil {
 			return nil, nil, err
 		}

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"time"
 
@@ -14,6 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/internal/ownaddress"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -25,6 +27,8 @@ const (
 	controlPortName = "control"
 	// rejoinPeriod is the pause after a refusal. Meanwhile --join-file may get a new token.
 	rejoinPeriod = 30 * time.Second
+	// routeTimeout allows for looking up one server's name.
+	routeTimeout = 5 * time.Second
 )
 
 // errAddressChanged asks for a new start, because a data plane's bind address is fixed.
@@ -34,7 +38,8 @@ var errAddressChanged = errors.New("the machine's address has changed")
 type member struct {
 	config config
 	certificates
-	record *record
+	record  *record
+	address ownaddress.Tracker
 }
 
 // prepare returns the address for balancers, which is empty only if ctx has ended. It needs a server only if
@@ -42,6 +47,10 @@ type member struct {
 func (m *member) prepare(ctx context.Context) (bindAddress string, err error) {
 	if m.config.listenIP.IsValid() {
 		m.record.Address = m.config.listenIP
+	}
+	m.address = ownaddress.Tracker{Source: m.route, Flag: "the IP in --listen", HowToMove: "remove host.json from the state directory and restart peer-balancer"}
+	if m.record.Address.IsValid() {
+		m.address.Resume(m.record.Address)
 	}
 	unknown := m.config.bindAddress == "" && !m.record.Address.IsValid()
 	identity, joined := m.identity()
@@ -74,18 +83,35 @@ func (m *member) awaitAddress(ctx context.Context) (address netip.Addr) {
 		return m.config.listenIP
 	}
 	var last string
-	_ = wait.PollUntilContextCancel(ctx, retryPeriod, true, func(ctx context.Context) (done bool, err error) {
+	_ = wait.PollUntilContextCancel(ctx, retryPeriod, true, func(ctx context.Context) (bool, error) {
 		if ctx.Err() != nil {
 			return false, nil
 		}
-		source := func() (netip.Addr, error) { return sourceAddress(ctx, m.machine.Transport().URLs()) }
-		if address, err = nextAddress(m.record.Address, localAddresses(), source); err != nil && err.Error() != last {
+		current, err := m.address.Refresh(ctx)
+		if err == nil {
+			address = current
+		} else if err.Error() != last {
 			last = err.Error()
-			klog.FromContext(ctx).Error(err, "Cannot tell this host's address; will keep trying")
+			klog.FromContext(ctx).Error(err, "Cannot tell this host's address; will keep trying", "lastAddress", m.record.Address)
 		}
 		return err == nil, nil
 	})
 	return address
+}
+
+// route returns the two ends of the route to the first server that has one.
+func (m *member) route(ctx context.Context) (source, destination netip.Addr, err error) {
+	var errs []error
+	for _, server := range m.machine.Transport().URLs() {
+		attempt, cancel := context.WithTimeout(ctx, routeTimeout)
+		source, destination, err = ownaddress.Route(attempt, server.Hostname())
+		cancel()
+		if err == nil {
+			return source, destination, nil
+		}
+		errs = append(errs, err)
+	}
+	return source, destination, fmt.Errorf("finding the route to the server: %w", errors.Join(errs...))
 }
 
 // run keeps the host registered until ctx ends. port is where it answers the server. A refusal is only

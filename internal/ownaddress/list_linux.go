@@ -1,24 +1,14 @@
-package agent
+package ownaddress
 
 import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
-	"net"
 	"net/netip"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 )
-
-// isLocal tells whether the address is on this machine.
-func isLocal(address netip.Addr) bool {
-	conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(address, 0)))
-	if err == nil {
-		_ = conn.Close()
-	}
-	return err == nil
-}
 
 // listAddresses asks the kernel directly, since net.InterfaceAddrs gives neither flags nor lifetimes.
 func listAddresses() ([]localAddress, error) {

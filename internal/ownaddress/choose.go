@@ -1,4 +1,4 @@
-package agent
+package ownaddress
 
 import (
 	"cmp"
@@ -18,6 +18,7 @@ type localAddress struct {
 	temporary  bool // an IPv6 privacy address
 	skippedDAD bool // it was added without duplicate address detection
 	isServer   bool // the server is on this machine, at this address
+	remembered bool // it is from Tracker.Resume, and nothing but the IP is known
 }
 
 const maxFloatingLifetimeSeconds = 10
@@ -27,7 +28,7 @@ func (a localAddress) ip() netip.Addr { return a.prefix.Addr() }
 func (a localAddress) transient() bool { return a.temporary || a.deprecated || a.shortLived }
 
 // origin is a guess at where an address came from. A floating address is a virtual IP that can move
-// to another machine, so the peer must not register it. The kernel does not mark one, hence the
+// to another machine, so it must not be registered. The kernel does not mark one, hence the
 // guess. Lower values are more likely to be the machine's own.
 type origin int
 
@@ -42,6 +43,8 @@ const (
 
 func (a localAddress) origin() origin {
 	switch {
+	case a.remembered:
+		return static
 	case a.deprecated, a.shortLived, !a.expires && a.prefix.IsSingleIP():
 		return floating
 	case a.expires:
@@ -50,10 +53,10 @@ func (a localAddress) origin() origin {
 	return static
 }
 
-// ownAddress returns the machine's own address. source is the address that the kernel sends from,
+// choose returns the machine's own address. source is the address that the kernel sends from,
 // which is not always right: the kernel prefers the IPv6 address that was added last, and that is
-// often a floating one. inCertificate is the addresses in the peer's certificate.
-func ownAddress(source localAddress, all []localAddress, inCertificate []netip.Addr) localAddress {
+// often a floating one. inCertificate is the addresses in the machine's certificate.
+func choose(source localAddress, all []localAddress, inCertificate []netip.Addr) localAddress {
 	if source.ip().IsLoopback() && len(inCertificate) == 0 {
 		return source
 	}
