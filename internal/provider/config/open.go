@@ -70,10 +70,8 @@ type Environment struct {
 
 // Set is the providers of a running server.
 type Set struct {
-	// Default is empty if each binding must name its provider.
-	Default string
-	ByName  map[string]*Provider
-	Clouds  []*cloud.Provider
+	ByName map[string]*Provider
+	Clouds []*cloud.Provider
 
 	env Environment
 	mu  sync.Mutex
@@ -83,12 +81,9 @@ type Set struct {
 
 // Open starts the providers of a configuration that is valid.
 func Open(config *Configuration, env Environment) (*Set, error) {
-	set := &Set{Default: config.Default, ByName: map[string]*Provider{}, env: env, joined: map[string]*remote.Provider{}}
+	set := &Set{ByName: map[string]*Provider{}, env: env, joined: map[string]*remote.Provider{}}
 	for _, warning := range config.Warnings {
 		klog.ErrorS(warning, "Check --provider-config")
-	}
-	if len(config.Providers) == 1 {
-		set.Default = config.Providers[0].Name
 	}
 	for _, entry := range config.Providers {
 		opened, err := open(entry, env)
