@@ -104,6 +104,7 @@ type Controller struct {
 	entries     map[cache.ObjectName]*entry
 	inNamespace membership.Index[string, *entry]
 	draining    map[cache.ObjectName]*drain.Drain
+	trackers    *drain.Index
 	// conflicted are the bindings that were refused a listener or a name that another has.
 	conflicted sets.Set[*entry]
 }
@@ -121,6 +122,7 @@ func New(config Config) (*Controller, error) {
 		entries:     map[cache.ObjectName]*entry{},
 		inNamespace: membership.Index[string, *entry]{},
 		draining:    map[cache.ObjectName]*drain.Drain{},
+		trackers:    drain.NewIndex(),
 		conflicted:  sets.New[*entry](),
 	}
 	for name, p := range config.Providers {

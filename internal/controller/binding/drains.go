@@ -63,11 +63,8 @@ func (c *Controller) unfinishedDrain(name cache.ObjectName) (d *drain.Drain, wai
 	if d = c.draining[name]; d == nil {
 		return nil, nil
 	}
-	now := time.Now()
-	for e := range c.inNamespace[name.Namespace] {
-		if p := e.tracker.ProgressOf(d); !p.Over(now) {
-			waits = append(waits, drainWait{p, e})
-		}
+	for binding, p := range c.trackers.Unfinished(d, time.Now()) {
+		waits = append(waits, drainWait{p, c.entries[binding]})
 	}
 	return d, waits
 }

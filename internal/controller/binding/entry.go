@@ -70,6 +70,7 @@ func (c *Controller) newEntry(key cache.ObjectName, binding *v1alpha1.LBBinding)
 	}
 	c.entries[key] = e
 	c.inNamespace.Add(key.Namespace, e)
+	c.trackers.Add(&e.tracker)
 	return e
 }
 
@@ -79,6 +80,7 @@ func (c *Controller) forget(e *entry) {
 	c.catalog.Leave(e, e.appliedGroup)
 	delete(c.entries, e.key)
 	c.inNamespace.Remove(e.key.Namespace, e)
+	c.trackers.Remove(&e.tracker)
 	c.conflicted.Delete(e)
 	c.config.Metrics.moveBinding(e.outcome, nil)
 	c.config.Metrics.forgetBackends(e.key)

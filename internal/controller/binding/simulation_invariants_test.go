@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/api/meta"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/drain"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -57,6 +58,9 @@ func checkNoStateLeaked(t *testing.T, c *Controller) {
 	defer c.mu.Unlock()
 	if len(c.entries)+len(c.inNamespace)+len(c.draining)+len(c.conflicted) > 0 || !reflect.DeepEqual(c.catalog, membership.NewCatalog[*entry]()) {
 		t.Errorf("leaked state: entries %v, by namespace %v, drains %v, conflicts %v, catalog %+v", c.entries, c.inNamespace, c.draining, c.conflicted, c.catalog)
+	}
+	if !reflect.DeepEqual(c.trackers, drain.NewIndex()) {
+		t.Errorf("leaked the trackers %+v", c.trackers)
 	}
 }
 

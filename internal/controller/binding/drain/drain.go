@@ -7,13 +7,13 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/tools/cache"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
@@ -96,6 +96,10 @@ func (d *Drain) Update(waitingFor string, now time.Time) *v1alpha1.PeerEndpoint 
 // Tracker knows which peers one balancer may be sending to or connected to, which
 // can be more than its binding selects.
 type Tracker struct {
+	binding cache.ObjectName
+	// index is nil unless the tracker is in one.
+	index *Index
+
 	// serving has the peers to which the balancer may send new connections. It is sorted as a plan's
 	// backends are, so that the two can be compared in one pass.
 	serving []string
@@ -123,7 +127,7 @@ type Tracker struct {
 
 // NewTracker starts from a binding's status. Set inherited if an earlier leader may have programmed the balancer.
 func NewTracker(binding *v1alpha1.LBBinding, inherited, reportsConnections bool) Tracker {
-	t, status := Tracker{stoppedAt: map[string]time.Time{}, inherited: inherited}, &binding.Status
+	t, status := Tracker{binding: cache.MetaObjectToName(binding), stoppedAt: map[string]time.Time{}, inherited: inherited}, &binding.Status
 	// The last leader may have applied the binding's spec, and been lost before it wrote status.
 	t.setSpec(cmp.Or(status.AppliedSpec, &binding.Spec))
 	// A provider that reports connections needs no resumed timeout: it cuts them by its own clock, and then reports none.
@@ -162,6 +166,7 @@ func (t *Tracker) Sending(backends []provider.Backend) {
 			before = before[1:]
 		} else {
 			delete(t.stoppedAt, name)
+			t.indexPeer(name)
 		}
 		t.serving = append(t.serving, name)
 	}
@@ -172,15 +177,21 @@ func (t *Tracker) Sending(backends []provider.Backend) {
 func (t *Tracker) Applied(p *plan.Applied, now time.Time) (stopped []string) {
 	t.setSpec(p.Source)
 	t.attempted, t.timeout = true, p.Spec.DrainTimeout()
+	t.inherited = t.inherited || p.Adopted
+	t.indexInherited()
 	if p.Adopted {
-		t.inherited = true
 		return nil
 	}
 	if t.firstApplied.IsZero() {
 		t.firstApplied = now
 		t.resumed = t.storedDraining > 0 && p.Counts().Draining <= t.storedDraining
 	}
-	maps.DeleteFunc(t.stoppedAt, func(_ string, since time.Time) bool { return now.Sub(since) > t.timeout })
+	for name, since := range t.stoppedAt {
+		if now.Sub(since) > t.timeout {
+			delete(t.stoppedAt, name)
+			t.unindexPeer(name)
+		}
+	}
 	rest := p.Backends
 	t.serving = slices.DeleteFunc(t.serving, func(name string) bool {
 		for len(rest) > 0 && rest[0].Name < name {
@@ -202,7 +213,10 @@ func (t *Tracker) Applied(p *plan.Applied, now time.Time) (stopped []string) {
 func (t *Tracker) CannotApply() { t.attempted = true }
 
 // NoBalancer notes that the balancer does not exist or is no longer ours, so that it delays no drain.
-func (t *Tracker) NoBalancer() { *t = Tracker{stoppedAt: map[string]time.Time{}, attempted: true} }
+func (t *Tracker) NoBalancer() {
+	t.unindexAll()
+	*t = Tracker{binding: t.binding, index: t.index, stoppedAt: map[string]time.Time{}, attempted: true}
+}
 
 // ProgressOf returns how far the balancer is with a drain.
 func (t *Tracker) ProgressOf(d *Drain) Progress {
