@@ -177,6 +177,6 @@ func TestAFailureInASetNamesItsPeerAndSparesTheRest(t *testing.T) {
 func TestTimeoutOfASetSaysHowToLiftIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(inRack("a"), inRack("b"))
-		expectError(t, f.drain(t.Context(), rack, drainOptions{wait: true, timeout: time.Second}), `until "kubectl peering undrain -l 'rack=1'"`)
+		expectError(t, f.drain(t.Context(), rack, drainOptions{wait: true, timeout: time.Second}), `until "kubectl peering undrain -l 'rack=1' -n prod"`)
 	})
 }

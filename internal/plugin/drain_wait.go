@@ -58,7 +58,7 @@ func (e *env) waitDrained(ctx context.Context, name string, among targets) error
 		return false, nil
 	})
 	if err != nil && ctx.Err() != nil {
-		return fmt.Errorf("%s is not drained yet: %w; the drain goes on until \"kubectl peering undrain %s\"", name, context.Cause(ctx), among)
+		return fmt.Errorf("%s is not drained yet: %w; the drain goes on until \"kubectl peering undrain %s -n %s\"", name, context.Cause(ctx), among, e.namespace)
 	}
 	if err != nil {
 		return err

@@ -58,6 +58,8 @@ const (
 	machineNotChecked lookupResult = iota
 	machineKnown
 	machineUnknown
+	// machineRevoked has no record, because an earlier Revocation has removed it.
+	machineRevoked
 )
 
 // lookUp fails only if the name belongs to something that revoking it as a peer would leave alone.
@@ -86,8 +88,16 @@ func (e *env) lookUp(ctx context.Context, who holder) (lookupResult, error) {
 		return machineKnown, nil
 	case recorded.Role == v1alpha1.CredentialRoleBalancer:
 		return machineNotChecked, fmt.Errorf("%s is a balancer host; run: kubectl peering revoke %s", who.Name, recorded.arguments())
+	case e.hasRevocation(ctx, who):
+		return machineRevoked, nil
 	}
 	return machineUnknown, nil
+}
+
+// hasRevocation is for a hint, and so says no if it cannot read them.
+func (e *env) hasRevocation(ctx context.Context, who holder) bool {
+	revocations, err := e.client.Revocations().List(ctx, metav1.ListOptions{})
+	return err == nil && slices.ContainsFunc(revocations.Items, func(r v1alpha1.Revocation) bool { return holder(r.Spec) == who })
 }
 
 // listMachines returns those that have a PeerEndpoint or a Credential. It is for hints, and so leaves

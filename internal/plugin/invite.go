@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -35,6 +36,8 @@ func newInviteCommand(connect connector) *cobra.Command {
 		Long: `Create an Invitation, and print the command to run on each machine. The token in it
 is shown only this once: the server keeps just a hash of its secret.`,
 		Args: cobra.ArbitraryArgs,
+		// With the role missing or mistyped, the flags are not the mistake to report.
+		FParseErrWhitelist: cobra.FParseErrWhitelist{UnknownFlags: true},
 		RunE: func(*cobra.Command, []string) error {
 			return errors.New(`say what to invite: "kubectl peering invite peer" or "kubectl peering invite balancer"`)
 		},
@@ -149,12 +152,24 @@ func (e *env) invite(ctx context.Context, spec v1alpha1.InvitationSpec, output s
 	}.Encode()
 	if output != formatToken {
 		printLine(e.errOut, "invitation/%s created in namespace %s. Within %s, run this on %s%s:",
-			invitation.Name, invitation.Namespace, time.Duration(invitation.Spec.TTLSeconds)*time.Second, machines(invitation.Spec.Uses), advice)
+			invitation.Name, invitation.Namespace, formatSeconds(invitation.Spec.TTLSeconds), machines(invitation.Spec.Uses), advice)
 		text = program + " --join " + text
 	}
 	// This is the only copy of the secret, so a failed write is an error.
 	_, err = fmt.Fprintln(e.out, printable(text))
 	return err
+}
+
+// formatSeconds leaves out trailing zero units, and so gives "1h" for "1h0m0s".
+func formatSeconds(seconds int32) string {
+	text := (time.Duration(seconds) * time.Second).String()
+	if seconds%60 == 0 {
+		text = strings.TrimSuffix(text, "0s")
+	}
+	if seconds%3600 == 0 {
+		text = strings.TrimSuffix(text, "0m")
+	}
+	return text
 }
 
 func machines(count int32) string {
@@ -168,17 +183,32 @@ func machines(count int32) string {
 // have the right to invite to a provider and not to create one.
 func (e *env) ensureProvider(ctx context.Context, name string) error {
 	provider, err := e.client.LBProviders().Get(ctx, name, metav1.GetOptions{})
-	if err == nil && metav1.HasLabel(provider.ObjectMeta, v1alpha1.LabelMirror) {
+	switch {
+	case apierrors.IsNotFound(err):
+		return e.createProvider(ctx, name)
+	case err != nil:
+		return err
+	case metav1.HasLabel(provider.ObjectMeta, v1alpha1.LabelMirror):
 		printLine(e.errOut, "Warning: lbprovider/%s mirrors a %s provider in the server's configuration; its bindings move to the hosts that join once it is removed from there",
 			name, provider.Labels[v1alpha1.LabelMirror])
+	case !provider.Status.Default:
+		e.explainNotDefault(name)
 	}
-	if !apierrors.IsNotFound(err) {
-		return err
-	}
-	_, err = e.client.LBProviders().Create(ctx, &v1alpha1.LBProvider{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{FieldManager: fieldManager})
+	return nil
+}
+
+// explainNotDefault heads off a mistake that shows no error: a binding that names no provider
+// works, but runs elsewhere and cannot be moved.
+func (e *env) explainNotDefault(provider string) {
+	printLine(e.errOut, `To use these hosts, give a binding "provider: %[1]s", or make that the default: kubectl patch lbprovider %[1]s -p '{"spec": {"default": true}}'`, provider)
+}
+
+func (e *env) createProvider(ctx context.Context, name string) error {
+	_, err := e.client.LBProviders().Create(ctx, &v1alpha1.LBProvider{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{FieldManager: fieldManager})
 	switch {
 	case err == nil:
 		printLine(e.errOut, "lbprovider/%s created", name)
+		e.explainNotDefault(name)
 	case isNotServed(err):
 		return errors.New("this server has no LBProviders, because its --runtime-config turns lbbindings off")
 	case !apierrors.IsAlreadyExists(err):

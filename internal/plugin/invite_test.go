@@ -75,13 +75,15 @@ func TestInvitePrintsTheOnlyCopyOfTheSecret(t *testing.T) {
 }
 
 func TestInviteBalancerCreatesAMissingProvider(t *testing.T) {
-	edge := func(labels map[string]string) []runtime.Object {
-		return []runtime.Object{&v1alpha1.LBProvider{ObjectMeta: metav1.ObjectMeta{Name: "edge", Labels: labels}}}
+	edge := func(labels map[string]string, isDefault bool) []runtime.Object {
+		return []runtime.Object{&v1alpha1.LBProvider{ObjectMeta: metav1.ObjectMeta{Name: "edge", Labels: labels}, Status: v1alpha1.LBProviderStatus{Default: isDefault}}}
 	}
+	const notDefault = `To use these hosts, give a binding "provider: edge", or make that the default: kubectl patch lbprovider edge -p '{"spec": {"default": true}}'`
 	for want, objects := range map[string][]runtime.Object{
-		"lbprovider/edge created": nil,
-		"":                        edge(nil),
-		"Warning: lbprovider/edge mirrors a remote provider in the server's configuration": edge(map[string]string{v1alpha1.LabelMirror: "remote"}),
+		"lbprovider/edge created\n" + notDefault: nil,
+		notDefault:                               edge(nil, false),
+		"":                                       edge(nil, true),
+		"Warning: lbprovider/edge mirrors a remote provider in the server's configuration": edge(map[string]string{v1alpha1.LabelMirror: "remote"}, false),
 	} {
 		f := newFixture(objects...)
 		err := f.run(t, "invite balancer --provider edge -o token")
@@ -97,6 +99,15 @@ func TestInviteBalancerCreatesAMissingProvider(t *testing.T) {
 	}
 }
 
+func TestInviteSaysHowLongTheTokenLasts(t *testing.T) {
+	for ttl, want := range map[string]string{"1h": "1h", "90m": "1h30m", "10m": "10m", "90s": "1m30s", "10s": "10s", "1h10s": "1h0m10s"} {
+		f := newFixture()
+		if err := f.run(t, "invite peer --ttl "+ttl); err != nil || !strings.Contains(f.stderr.String(), "Within "+want+",") {
+			t.Errorf("--ttl %s: got %q and %v, want %s", ttl, &f.stderr, err, want)
+		}
+	}
+}
+
 func TestAFailedInviteExplainsItselfAndLeavesNothing(t *testing.T) {
 	notServed := apierrors.NewGenericServerResponse(404, "POST", v1alpha1.Resource("any"), "", "", 0, true)
 	for _, tc := range []struct {
@@ -105,6 +116,7 @@ func TestAFailedInviteExplainsItselfAndLeavesNothing(t *testing.T) {
 		want          string
 	}{
 		{line: "invite replica", want: "say what to invite"},
+		{line: "invite --uses 3", want: "say what to invite"},
 		{line: "invite peer --uses 0", want: "--uses must be at least 1"},
 		{line: "invite peer --max-weight 0", want: "--max-weight must be at least 1"},
 		{line: "invite peer --ttl 500ms", want: "--ttl is 500ms"},

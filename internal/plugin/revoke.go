@@ -91,6 +91,8 @@ func (e *env) revoke(ctx context.Context, who holder) error {
 			printLine(e.errOut, "  Did you mean: kubectl peering revoke %s", similar.arguments())
 		}
 		printLine(e.errOut, "  To undo it:   kubectl delete revocation %s", revocation.Name)
+	case machineRevoked:
+		printLine(e.errOut, "%s was revoked before, and has not come back", who)
 	case machineKnown:
 		e.awaitRemoval(ctx, revocation.Name, who)
 	case machineNotChecked:

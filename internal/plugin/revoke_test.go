@@ -56,6 +56,19 @@ func TestRevokeSaysWhatHappened(t *testing.T) {
 	}
 }
 
+// Whoever followed a suggestion here would revoke a healthy machine.
+func TestRevokingAgainSuggestsNoOtherMachine(t *testing.T) {
+	f := newFleet()
+	earlier := &v1alpha1.Revocation{ObjectMeta: metav1.ObjectMeta{Name: "earlier"}, Spec: v1alpha1.RevocationSpec{Role: "balancer", Name: "edge-2"}}
+	if _, err := f.client.Revocations().Create(t.Context(), earlier, metav1.CreateOptions{}); err != nil {
+		t.Fatal(err)
+	}
+	err := f.run(t, "revoke edge-2 --role balancer")
+	if want := "the balancer host edge-2 was revoked before, and has not come back\n"; err != nil || f.stderr.String() != want {
+		t.Errorf("got %q and %v, want %q", &f.stderr, err, want)
+	}
+}
+
 func TestRevokeRefusesWhatWouldRevokeNothing(t *testing.T) {
 	for args, want := range map[string]string{
 		"edge-1 -n peer-system":  "run: kubectl peering revoke edge-1 --role balancer",
