@@ -178,6 +178,11 @@ func TestAMirrorFollowsTheFile(t *testing.T) {
 		"it leaves, and has a host":      {func(s *snapshot) { joinA(s); s.file = nil }, "real [theirs] a" + ready},
 		"but another replica has it":     {func(s *snapshot) { joinA(s); s.file, s.configuredElsewhere = nil, true }, mirror + " a" + ready},
 		"an old file returns after that": {func(s *snapshot) { joinA(s); s.file = nil; settle(t, s); s.file = inFile() }, "real [theirs] a Ready=False/Shadowed"},
+		"it was the default, and only a binding keeps it": {func(s *snapshot) {
+			s.isDefault = true
+			settle(t, s)
+			s.file, s.isDefault, s.bindings = nil, false, 1
+		}, mirror + " spec.default Ready=False/NotConfigured"},
 		"it was the default as the file's only provider": {func(s *snapshot) {
 			s.isDefault = true
 			joinA(s)

@@ -68,7 +68,7 @@ func (g guard) checkDeleteAfter(admit rest.ValidateObjectFunc) rest.ValidateObje
 			}
 		}
 		provider := obj.(*peering.LBProvider)
-		// A mirror goes with its entry in the file, bindings or not, to free the name for an LBProvider.
+		// The leader deletes a mirror once its provider has left the file and no binding names it.
 		if isMirror(provider) {
 			return g.onlyServer(ctx, provider, readOnly)
 		}
