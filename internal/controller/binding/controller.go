@@ -45,6 +45,7 @@ const (
 	// writeTimeout bounds one request to this server's own API.
 	writeTimeout = 15 * time.Second
 	// restoreTimeout bounds how long bindings that wait for Nodes delay the others after a restart.
+	// It is also the head start of applied specs on a provider's first host.
 	restoreTimeout = 3 * time.Second
 	// unconfigured names the queue for the bindings whose provider is not configured.
 	unconfigured = ""

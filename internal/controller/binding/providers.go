@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"time"
 
 	"k8s.io/client-go/tools/cache"
 
@@ -63,7 +64,7 @@ func (c *Controller) setLBProviders(all map[string]providerconfig.Joined) {
 	}
 	for name, p := range all {
 		env := c.newEnvironment(p.Allow)
-		env.noHosts = p.Hosts == 0
+		env.noHosts, env.restoreUntil = p.Hosts == 0, c.restoreDeadline(name, p.Hosts)
 		if q := c.queues[name]; q != nil {
 			c.setEnvironment(q, env)
 		} else {
@@ -79,6 +80,24 @@ func (c *Controller) setLBProviders(all map[string]providerconfig.Joined) {
 			c.bindingChanged(key, binding)
 		}
 	}
+}
+
+// restoreDeadline returns environment.restoreUntil for an LBProvider that now has this many hosts. A first host
+// may start empty, and gives a listener to the first binding that asks. So the balancers that ran before
+// get a head start, for the same reason as in restoreAfterRestart.
+func (c *Controller) restoreDeadline(name string, hosts int) time.Time {
+	q := c.queues[name]
+	if q != nil && !q.env.noHosts {
+		return q.env.restoreUntil
+	}
+	if hosts > 0 && c.started.Load() {
+		for _, e := range c.entries {
+			if e.binding.Spec.Provider == name && e.appliedSpec != nil {
+				return time.Now().Add(restoreTimeout)
+			}
+		}
+	}
+	return time.Time{}
 }
 
 func (c *Controller) addQueue(name string, p *providerconfig.Provider, env *environment) {

@@ -22,7 +22,9 @@ type environment struct {
 	allow     *providerconfig.Allow
 	providers string
 	// noHosts means that the provider is an LBProvider which no balancer host has joined.
-	noHosts      bool
+	noHosts bool
+	// restoreUntil is when specs other than the applied ones may be sent again, after a first host has joined.
+	restoreUntil time.Time
 	standalone   bool
 	resyncPeriod time.Duration
 }
@@ -116,7 +118,15 @@ func isA[E error](err error) bool {
 }
 
 // A pending error means that the provider is still at work, which is not a fault.
-var isPending, isRefusal = isA[*provider.RetryError], isA[*provider.RefusedError]
+var isPending = isA[*provider.RetryError]
+
+// isRefusal tells whether the provider does not accept a spec. Having no hosts says nothing about the spec.
+func isRefusal(err error) bool { return isA[*provider.RefusedError](err) && !isNoHosts(err) }
+
+func isNoHosts(err error) bool {
+	refusal, ok := errors.AsType[*provider.RefusedError](err)
+	return ok && refusal.Reason == v1alpha1.ReasonNoHosts
+}
 
 func asRefusal(err error) *provider.RefusedError {
 	if refusal, ok := errors.AsType[*provider.RefusedError](err); ok {

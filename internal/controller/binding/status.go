@@ -67,10 +67,6 @@ func (o *outcome) fault() error {
 	return o.failure
 }
 
-func (o *outcome) hasNoHosts() bool {
-	return o.failure != nil && asRefusal(o.failure).Reason == v1alpha1.ReasonNoHosts
-}
-
 // status returns the status to write over old.
 func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha1.LBBindingStatus {
 	status := *old
@@ -107,7 +103,7 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 		status.Backends = new(verdicts.Counts)
 	}
 
-	if o.hasNoHosts() && status.Backends != nil {
+	if isNoHosts(o.failure) && status.Backends != nil {
 		// The addresses and verdicts were those of hosts that have left.
 		status.Ingress, status.Backends = nil, &v1alpha1.BackendCounts{Total: status.Backends.Total, Draining: status.Backends.Draining}
 	}
@@ -176,7 +172,7 @@ func (o *outcome) degraded() (reason, message string) {
 	case applied.Trusted > 0 && o.verdicts == nil:
 		return v1alpha1.ReasonChecksUnknown, fmt.Sprintf(
 			"The balancer does not report its health check, so it is unknown whether the lost peers that it keeps (%d) get traffic.", applied.Trusted)
-	case applied.Status.Degraded != "" && !o.hasNoHosts():
+	case applied.Status.Degraded != "" && !isNoHosts(o.failure):
 		return v1alpha1.ReasonProviderDegraded, applied.Status.Degraded
 	case o.silence != nil && o.silence.Err != nil && o.fault() == nil:
 		return v1alpha1.ReasonProviderDegraded, "The provider does not report the health check's verdicts: " + o.silence.Err.Error()

@@ -84,7 +84,7 @@ func step(s state, in *input) (state, decision) {
 	d := after[in.last.Verb](&s, in)
 	d.call.Allow = s.allow(in)
 	d.cannotApply = s.env.allow == nil || deleting(in.binding) || in.last.Verb == providerconfig.Ensure && in.err != nil
-	d.noBalancer = s.deleted || d.call.Verb == "" && (s.refusal != nil && s.appliedSpec == nil || s.env.noHosts)
+	d.noBalancer = s.deleted || d.call.Verb == "" && (s.refusal != nil && s.appliedSpec == nil || s.env.noHosts || isNoHosts(s.failure))
 	return s, d
 }
 
@@ -114,6 +114,10 @@ func (s *state) start(in *input) decision {
 	}
 	if in.recheck {
 		s.refusalRetry.until = time.Time{}
+	}
+	if in.now.Before(s.env.restoreUntil) {
+		// Treat the spec like a refused one, so that only the applied spec is sent until then.
+		s.refusalRetry.until = s.env.restoreUntil
 	}
 	s.usingApplied = false
 	switch {

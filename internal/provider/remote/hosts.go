@@ -12,11 +12,9 @@ import (
 	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
-
-// noHostsRetry can be long, because Watch asks for every balancer as soon as there is a host.
-const noHostsRetry = 30 * time.Second
 
 var errRemoved = errors.New("the host was removed")
 
@@ -115,7 +113,7 @@ func (p *Provider) announceHosts() {
 	p.hostsChanged = make(chan struct{})
 }
 
-// currentHosts returns the hosts that get calls, and a RetryError if there are none.
+// currentHosts returns the hosts that get calls, and an error if there are none.
 func (p *Provider) currentHosts() ([]*balancerHost, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -132,11 +130,12 @@ func (p *Provider) currentHosts() ([]*balancerHost, error) {
 }
 
 // noHostsError means that the provider is known to have no hosts, and so no balancers.
+// It is no RetryError, because a binding stays Ready while its provider asks for retries.
 type noHostsError struct{ message string }
 
 func (e *noHostsError) Error() string { return e.message }
 func (e *noHostsError) Unwrap() error {
-	return &provider.RetryError{After: noHostsRetry, Message: e.message}
+	return &provider.RefusedError{Reason: v1alpha1.ReasonNoHosts, Message: e.message}
 }
 
 // unlessNoHosts is for the calls that succeed on a provider with no hosts.

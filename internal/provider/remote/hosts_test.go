@@ -81,11 +81,16 @@ func TestNothingIsDeletedBeforeTheHostsAreKnown(t *testing.T) {
 	}
 }
 
+func saysNoHosts(err error) bool {
+	refusal, ok := errors.AsType[*provider.RefusedError](err)
+	return ok && refusal.Reason == v1alpha1.ReasonNoHosts
+}
+
 func TestAProviderWithNoHosts(t *testing.T) {
 	f, a, _ := newJoinedFixture(t)
 	f.SetHosts(nil)
 	_, err := f.Ensure(t.Context(), request(80, "x"))
-	if _, retry := errors.AsType[*provider.RetryError](err); !retry || !strings.Contains(err.Error(), "invite balancer --provider edge") {
+	if !saysNoHosts(err) || !strings.Contains(err.Error(), "invite balancer --provider edge") {
 		t.Errorf("Ensure: %v", err)
 	}
 	if _, err := f.Get(t.Context(), provider.Balancer{Ref: ref}); err == nil || errors.Is(err, provider.ErrNotFound) {
@@ -229,6 +234,18 @@ func TestARevokedHostOfTheFileIsOutUntilItHasANewCertificate(t *testing.T) {
 	f.certify(t, f.a, "127.0.0.1")
 	awaitStatus(t, status, "", f.a, f.b)
 	f.a.await(t, "80 x")
+}
+
+// A RetryError would mean work under way, during which a binding stays Ready.
+func TestAnEnsureFailsOnceEveryHostOfTheFileIsRevoked(t *testing.T) {
+	f := newFixture(t)
+	awaitStatus(t, f.follow(t, request(80, "x")), "", f.a, f.b)
+	f.revoke(f.a)
+	f.revoke(f.b)
+	eventually(t, "Ensure to say that there are no hosts", func() bool {
+		_, err := f.Ensure(t.Context(), provider.Request{Balancer: provider.Balancer{Ref: provider.Ref{ID: "other"}}})
+		return saysNoHosts(err)
+	})
 }
 
 func TestARevokedHostIsSentNothing(t *testing.T) {
