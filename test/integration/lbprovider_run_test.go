@@ -68,7 +68,9 @@ func (e edgeSite) providerGone() error {
 }
 
 // runHost runs a peer-balancer with the built-in proxy, which joins edge as lb.
-func (e edgeSite) runHost() (stop func()) {
+func (e edgeSite) runHost() (stop func()) { return e.runHostIn(e.TempDir()) }
+
+func (e edgeSite) runHostIn(stateDir string) (stop func()) {
 	e.Helper()
 	secret := join.NewSecret()
 	invitation, err := e.server.client.PeeringV1alpha1().Invitations(options.SystemNamespace).Create(e.Context(), &v1alpha1.Invitation{
@@ -80,7 +82,7 @@ func (e edgeSite) runHost() (stop func()) {
 		Role: invitation.Spec.Role, Namespace: invitation.Namespace, Invitation: invitation.Name, Secret: secret,
 		CAHash: invitation.Status.CAHash, ServerURLs: invitation.Status.ServerURLs,
 	}
-	args := []string{"--join", token.Encode(), "--name", "lb", "--provider", "proxy", "--state-dir", e.TempDir(), "--listen", fmt.Sprint("127.0.0.1:", e.freePort())}
+	args := []string{"--join", token.Encode(), "--name", "lb", "--provider", "proxy", "--state-dir", stateDir, "--listen", fmt.Sprint("127.0.0.1:", e.freePort())}
 	ctx, cancel := context.WithCancel(e.Context())
 	var running sync.WaitGroup
 	running.Go(func() {
@@ -174,6 +176,33 @@ func TestABindingFollowsItsLBProviderFromStartToEnd(t *testing.T) {
 	eventually(t, e.bindingIs("late", "Accepted", "False/UnknownProvider", "one of: fake, proxy"))
 	e.create(v1alpha1.LBProviderSpec{})
 	eventually(t, e.bindingIs("late", "Ready", "False/NoHosts"))
+}
+
+func TestABalancerThatARevokedHostKeptIsRemovedThroughABindingOfItsName(t *testing.T) {
+	t.Parallel()
+	e := edgeSite{newServer(t, nil).newNamespace(t)}
+	e.addServer("a")
+	e.create(v1alpha1.LBProviderSpec{})
+	stateDir := t.TempDir()
+	stopHost := e.runHostIn(stateDir)
+	port := e.bind("web")
+	eventually(t, answeredBy(port, "a"))
+	eventually(t, e.bindingIs("web", "Ready", "True/Ready"))
+	stopHost()
+	_, err := e.server.client.PeeringV1alpha1().Revocations().Create(t.Context(), &v1alpha1.Revocation{
+		ObjectMeta: metav1.ObjectMeta{GenerateName: "lb-"},
+		Spec:       v1alpha1.RevocationSpec{Role: v1alpha1.CredentialRoleBalancer, Name: "lb"},
+	}, metav1.CreateOptions{})
+	must(t, err)
+	e.deleteBinding("web")
+	eventually(t, e.bindingGone("web"))
+
+	e.runHostIn(stateDir)
+	e.addBinding("next", func(spec *v1alpha1.LBBindingSpec) { spec.Provider, spec.Ports[0].Port = "edge", port })
+	eventually(t, e.bindingIs("next", "Accepted", "False/Conflict"))
+	e.bind("web")
+	e.deleteBinding("web")
+	eventually(t, e.bindingIs("next", "Ready", "True/Ready"))
 }
 
 func TestAnLBProvidersAllowListAppliesAtOnce(t *testing.T) {
