@@ -29,8 +29,8 @@ func newRevokeCommand(connect connector) *cobra.Command {
 		Use:   "revoke NAME",
 		Short: "Shut a machine or a user out, and take a peer out of its balancers",
 		Long: `Create a Revocation, which refuses every certificate that has been issued so far to
-NAME, by joining or by "peer-apiserver issue". It acts on every replica and on open
-connections. A peer or balancer host is removed at once, with no drain.
+NAME, by joining or by "peer-apiserver issue". It acts on every replica, and on open
+connections to the server. A peer or balancer host is removed at once, even if it is the last.
 
 To come back, a machine needs an invitation made after the revocation.`,
 		Example: "  kubectl peering revoke db-1 -n prod\n  kubectl peering revoke lb-1 --role balancer\n  kubectl peering revoke alice --role viewer",

@@ -176,7 +176,7 @@ func startNodePort(t *testing.T, port int) string {
 func checkServiceByDefault(t *testing.T, s *site) {
 	const class = "example.com/flag"
 	server := s.replicas[0]
-	server.Command.SetFlags("--load-balancer-class=" + class)
+	server.SetFlags("--load-balancer-class=" + class)
 	server.Restart(t)
 	server.WaitReady(t)
 	s.Apply(t, serviceManifest("waiting", class, 83, 30083))
