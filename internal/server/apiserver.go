@@ -32,6 +32,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server/overload"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/shutdown"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
@@ -125,6 +126,9 @@ func (s *Server) buildAPIServer(context.Context) error {
 	leases := s.streams.Offering()
 	resources[options.PeerEndpoints+"/lease"] = leases
 
+	listener := &shutdown.Listener{Listener: config.SecureServing.Listener}
+	config.SecureServing.Listener = listener
+
 	// Each line wraps the one before, so a request passes the last line first.
 	config.BuildHandlerChainFunc = func(handler http.Handler, config *genericapiserver.Config) http.Handler {
 		handler = bodylimit.WithBudget(s.replica.Proxy.WrapHandler(s.withLeaderRouting(handler)))
@@ -132,7 +136,8 @@ func (s *Server) buildAPIServer(context.Context) error {
 		handler = heartbeat.BuildHandlerChain(handler, config, leases, s.config.API.Traces.ConfigFile != "")
 		// Half, because a request can wait in a fairness queue for a quarter of its timeout before its body is read.
 		handler = bodylimit.WithDeadline(s.shares.DelayErrors(handler), config.RequestTimeout/2)
-		return s.withJoining(certificates.ExplainRefusals(s.streams.WithCredentials(handler)), resources)
+		handler = s.withJoining(certificates.ExplainRefusals(s.streams.WithCredentials(handler)), resources)
+		return listener.EndLateConnections(handler)
 	}
 	if s.generic, err = completed.New("peer-apiserver", genericapiserver.NewEmptyDelegate()); err != nil {
 		return err

@@ -153,13 +153,13 @@ func TestJoinRevokesWithinTwoSecondsOnEveryReplicaAndForGood(t *testing.T) {
 	s.revokeInTime(t, "peer", "db-1", effects)
 	s.revokeInTime(t, "balancer", "lb-2", s.effectsOnCopies(t, hosts[1]))
 
-	// The machine's own token has uses left, and each replica crashes and starts again under requests with the old key.
+	// The machine's own token has uses left, and each replica stops and starts again under requests with the old key.
 	peers[0].awaitLog(t, "revoked")
 	newMachine(t, "db-1").run(t, printed).awaitLog(t, "revoked after this token was made")
 	for _, replica := range s.replicas {
 		copied := copyKey(t, peers[0], replica)
 		load := framework.StartLoad(t, 50, func(ctx context.Context) (string, error) { return "", readsVersion(ctx, copied) })
-		replica.Kill(t)
+		replica.Stop(t)
 		replica.Start(t)
 		replica.WaitReady(t)
 		if admitted := load.Stop().Succeeded; admitted > 0 {
