@@ -25,9 +25,10 @@ func newIssue() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "issue",
 		Short: "Issue credentials for an admin, a viewer, a peer or a balancer host",
-		Long:  "Issue credentials from the certificate authorities in a data directory. The server may be running or not.",
-		Args:  cobra.NoArgs,
-		RunE:  func(command *cobra.Command, _ []string) error { return command.Help() },
+		Long: `Issue credentials from the certificate authorities in a data directory. The server may be running or not.
+Nothing renews them. A peer or balancer host that joins with "kubectl peering invite" needs none.`,
+		Args: cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
 	}
 	addDataDir(command.PersistentFlags(), &i.dataDir)
 	command.PersistentFlags().DurationVar(&i.lifetime, "lifetime", 365*24*time.Hour, "How long the certificate is good for. \"kubectl peering revoke\" ends it sooner.")

@@ -52,7 +52,7 @@ func (r *rules) decide(wanted peering.PendingJoin, found occupants) error {
 	}
 	// This comes before the name, so that a spent token cannot be used to find out which names exist.
 	if !r.uses.hasRoomFor(wanted.Name) {
-		return refuse(join.ReasonTokenUsedUp, "the token is used up (it had %d); make a new one with: kubectl peering invite", invitation.Spec.Uses)
+		return refuse(join.ReasonTokenUsedUp, "the token is used up (it was made with --uses %d); make a new one with: kubectl peering invite", invitation.Spec.Uses)
 	}
 	if err := r.checkName(wanted, found); err != nil {
 		return err

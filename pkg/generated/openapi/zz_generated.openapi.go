@@ -1262,7 +1262,7 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingSpec(ref common.ReferenceCallback
 				Properties: map[string]spec.Schema{
 					"provider": {
 						SchemaProps: spec.SchemaProps{
-							Description: "provider names the configured provider that runs the balancer, in at most 63 characters. The server fills in its default; after that it cannot change.",
+							Description: "provider names the provider that runs the balancer, in at most 63 characters. \"kubectl get lbproviders\" lists them. The server fills in its default; after that it cannot change.",
 							Type:        []string{"string"},
 							Format:      "",
 						},

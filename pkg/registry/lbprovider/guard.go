@@ -76,7 +76,7 @@ func (g guard) checkDeleteAfter(admit rest.ValidateObjectFunc) rest.ValidateObje
 			return err
 		}
 		if hosts := provider.Status.Hosts; len(hosts) > 0 {
-			warning.AddWarning(ctx, "", fmt.Sprintf("the hosts of %s (%s) stay joined, and would serve a new LBProvider of that name; remove them with kubectl peering revoke",
+			warning.AddWarning(ctx, "", fmt.Sprintf("the hosts of %s (%s) stay joined, and would serve a new LBProvider of that name; remove each with: kubectl peering revoke --role balancer NAME",
 				provider.Name, table.Join(hosts, hostName)))
 		}
 		return nil

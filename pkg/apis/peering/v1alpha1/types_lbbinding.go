@@ -32,8 +32,9 @@ type LBBinding struct {
 
 // LBBindingSpec describes a load balancer and selects its backends.
 type LBBindingSpec struct {
-	// provider names the configured provider that runs the balancer, in at most 63
-	// characters. The server fills in its default; after that it cannot change.
+	// provider names the provider that runs the balancer, in at most 63 characters.
+	// "kubectl get lbproviders" lists them. The server fills in its default; after
+	// that it cannot change.
 	// +optional
 	Provider string `json:"provider,omitempty" protobuf:"bytes,1,opt,name=provider"`
 

@@ -12,8 +12,9 @@ import (
 //
 // LBBindingSpec describes a load balancer and selects its backends.
 type LBBindingSpecApplyConfiguration struct {
-	// provider names the configured provider that runs the balancer, in at most 63
-	// characters. The server fills in its default; after that it cannot change.
+	// provider names the provider that runs the balancer, in at most 63 characters.
+	// "kubectl get lbproviders" lists them. The server fills in its default; after
+	// that it cannot change.
 	Provider *string `json:"provider,omitempty"`
 	// peerSelector chooses the backends among the PeerEndpoints of this namespace;
 	// an empty selector takes them all. Set either this or nodeSelector. At most
