@@ -1,5 +1,5 @@
 # Balances over the host cluster's kube-apiservers, which the server discovers.
-# "edge" is a haproxy or remote provider in the server's --provider-config.
+# "edge" is a provider that runs HAProxy, as from: kubectl peering invite balancer --provider edge
 apiVersion: peering.peer-apiserver.io/v1alpha1
 kind: LBBinding
 metadata:

@@ -4,9 +4,9 @@
 #
 #   CREATE USER balancer@'192.0.2.1';
 #
-# Each member runs:
+# Each member runs, with a token from "kubectl peering invite peer --labels app=mariadb":
 #
-#   peer-agent --labels app=mariadb --port mariadb=3306
+#   peer-agent --join TOKEN --port mariadb=3306
 apiVersion: peering.peer-apiserver.io/v1alpha1
 kind: LBBinding
 metadata:

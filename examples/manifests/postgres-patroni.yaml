@@ -1,7 +1,7 @@
 # PostgreSQL under Patroni: port 5432 leads to the primary, and 5433 to the replicas.
-# Each member runs:
+# Each member runs, with a token from "kubectl peering invite peer --labels app=postgres":
 #
-#   peer-agent --labels app=postgres --port postgres=5432 --port patroni=8008
+#   peer-agent --join TOKEN --port postgres=5432 --port patroni=8008
 apiVersion: peering.peer-apiserver.io/v1alpha1
 kind: LBBinding
 metadata:

@@ -1,6 +1,7 @@
-# Redis with replicas: port 6379 leads to the primary. Each member runs:
+# Redis with replicas: port 6379 leads to the primary. Each member runs, with a token
+# from "kubectl peering invite peer --labels app=redis":
 #
-#   peer-agent --labels app=redis --port redis=6379
+#   peer-agent --join TOKEN --port redis=6379
 apiVersion: peering.peer-apiserver.io/v1alpha1
 kind: LBBinding
 metadata:
