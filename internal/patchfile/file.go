@@ -60,6 +60,9 @@ func Save(files ...*File) (err error) {
 	return err
 }
 
+// RemoveSpare frees the space of the spare that an earlier File left beside path. No new File reuses it.
+func RemoveSpare(path string) { _ = os.Remove(path + spareSuffix) }
+
 func (f *File) update() error {
 	sparePath := f.path + spareSuffix
 	written, err := f.writeSpare(sparePath)

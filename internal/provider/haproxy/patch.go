@@ -38,6 +38,14 @@ func newPatcher(dir *directory, all balancers) *patcher {
 	return p
 }
 
+// dropPatcher also removes its spares, since on a full disk a whole save needs their space.
+func (d *driver) dropPatcher() {
+	d.patcher = nil
+	for _, name := range []string{configFile, copyFile, stateFile} {
+		patchfile.RemoveSpare(d.dir.path(name))
+	}
+}
+
 func (p *patcher) save(changed balancers) error {
 	for id, b := range changed {
 		p.buffer = b.appendConfig(p.buffer[:0])

@@ -86,7 +86,7 @@ func (d *driver) saveAll(ctx context.Context) {
 		// After a restart, the balancers that are known so far would be mistaken for all of them.
 		return
 	}
-	d.patcher = nil
+	d.dropPatcher()
 	d.state.Files.Save(ctx, d.dir.root, func() error {
 		err := d.writeFiles()
 		d.unsaved = err != nil

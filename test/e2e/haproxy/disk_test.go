@@ -161,6 +161,29 @@ func TestHAProxyStartsAfterARebootWithAFullDisk(t *testing.T) {
 	awaitReaches(t, address, "a")
 }
 
+// It is not parallel, for the same reason.
+func TestSparesGiveWayOnAFullDisk(t *testing.T) {
+	dir := framework.TempDir(t)
+	mountSmallDisk(t, dir)
+	mountSmallDisk(t, "/dev/shm")
+	l := &local{HAProxy: framework.HAProxyIn(t, dir)}
+	l.open(t)
+	request, _ := newRequest()
+	for _, name := range []string{"a", "b", "c"} {
+		l.ensure(t, request, startBackend(t, name))
+	}
+	if err := os.WriteFile(filepath.Join(dir, "filler"), make([]byte, 1<<20), 0o600); !errors.Is(err, syscall.ENOSPC) {
+		t.Fatalf("filling the disk gave error %v", err)
+	}
+
+	// A start writes the files whole, without the room that patching added.
+	framework.Must(t, l.Close())
+	l.open(t)
+	if status, err := l.Get(t.Context(), provider.Balancer{Ref: request.Ref}); err != nil || status.Degraded != "" {
+		t.Errorf("Get = %+v, %v", status, err)
+	}
+}
+
 func onlyOnDisk(e *framework.Balancer) error {
 	if left, err := os.ReadDir("/dev/shm"); err != nil || len(left) > 0 {
 		return fmt.Errorf("/dev/shm contains %v, %w", left, err)
