@@ -59,8 +59,13 @@ func Main(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	if err != nil {
 		return fail(cli.ExitUsage, err)
 	}
-	for err = errAddressChanged; errors.Is(err, errAddressChanged); {
+	for {
 		err = run(ctx, config)
+		changed, again := errors.AsType[addressChangedError](err)
+		if !again {
+			break
+		}
+		config.newAddress = changed.address
 	}
 	if _, lasting := errors.AsType[usageError](err); lasting {
 		return fail(cli.ExitUsage, err)

@@ -31,8 +31,13 @@ const (
 	routeTimeout = 5 * time.Second
 )
 
-// errAddressChanged asks for a new start, because a data plane's bind address is fixed.
-var errAddressChanged = errors.New("the machine's address has changed")
+// addressChangedError asks for a new start, because a data plane's bind address is fixed. It carries
+// the address, which a full disk may have kept out of the record.
+type addressChangedError struct{ address netip.Addr }
+
+func (e addressChangedError) Error() string {
+	return "the machine's address is now " + e.address.String()
+}
 
 // member is a host that has joined or is about to.
 type member struct {
@@ -47,8 +52,14 @@ type member struct {
 func (m *member) prepare(ctx context.Context) (bindAddress string, err error) {
 	if m.config.listenIP.IsValid() {
 		m.record.Address = m.config.listenIP
+	} else if m.config.newAddress.IsValid() {
+		m.record.Address = m.config.newAddress
 	}
-	m.address = ownaddress.Tracker{Source: m.route, Flag: "the IP in --listen", HowToMove: "remove host.json from the state directory and restart peer-balancer"}
+	m.address = ownaddress.Tracker{
+		Source: m.route, Flag: "the IP in --listen",
+		HowToMove: "remove host.json from the state directory and restart peer-balancer; " +
+			"if this machine is a clone, empty that directory and join it under its own name",
+	}
 	if m.record.Address.IsValid() {
 		m.address.Resume(m.record.Address)
 	}
@@ -116,7 +127,7 @@ func (m *member) route(ctx context.Context) (source, destination netip.Addr, err
 
 // run keeps the host registered until ctx ends. port is where it answers the server. A refusal is only
 // logged, since the balancers do not need the server. It calls restart if they must move to a new address.
-func (m *member) run(ctx context.Context, h *handler, port int, restart func()) {
+func (m *member) run(ctx context.Context, h *handler, port int, restart func(cause error)) {
 	var last string
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		err := m.machine.Run(ctx, func(ctx context.Context, identity pki.Machine) {
@@ -133,35 +144,38 @@ func (m *member) run(ctx context.Context, h *handler, port int, restart func()) 
 
 // takeOver deals with what the host has on disk from another installation or provider than it has now joined.
 func (m *member) takeOver(ctx context.Context, h *handler, identity pki.Machine) {
-	logger := klog.FromContext(ctx)
 	installation, before := m.machine.Certificate().Leaf.AuthorityKeyId, m.record.Installation
 	if before == nil && m.issued != nil {
 		before = m.issued.Certificate().AuthorityKeyId
 	}
-	if !bytes.Equal(installation, before) {
-		// The terms of two installations cannot be compared.
+	switch {
+	case !bytes.Equal(installation, before):
+		// The terms of two installations cannot be compared. The balancers stay, for a rebuilt installation to adopt.
 		h.fence.forgetTerm(ctx)
-	}
-	// Balancers are kept under the same provider name, for the bindings of a rebuilt installation to adopt.
-	// They are also kept beside --cert-dir, since they may be those of the file's provider.
-	if m.record.Provider != "" && m.record.Provider != identity.Provider && m.issued == nil {
-		refs, _ := h.plane.List(ctx) // An engine lists from memory.
-		logger.Info("Removing the balancers of the provider that this host has left", "provider", m.record.Provider, "balancers", len(refs))
-		for _, ref := range refs {
-			err := h.plane.Delete(ctx, provider.Balancer{Ref: ref})
-			if ctx.Err() != nil {
-				return
-			}
-			logChange(ctx, "Delete", ref, err)
+	case m.record.Provider != "" && m.record.Provider != identity.Provider && m.issued == nil:
+		// Beside --cert-dir the balancers would stay, since they may be those of the file's provider.
+		klog.FromContext(ctx).Info("Removing the balancers of the provider that this host has left", "provider", m.record.Provider)
+		if removeBalancers(ctx, h.plane); ctx.Err() != nil {
+			return
 		}
 	}
 	m.record.Provider, m.record.Installation = identity.Provider, installation
 	m.record.save(ctx)
 }
 
+// removeBalancers deletes them all at once, so that they share HAProxy's reloads.
+func removeBalancers(ctx context.Context, plane hostlb.Provider) {
+	refs, _ := plane.List(ctx) // An engine lists from memory.
+	var deletions wait.Group
+	for _, ref := range refs {
+		deletions.Start(func() { logChange(ctx, "Delete", ref, plane.Delete(ctx, provider.Balancer{Ref: ref})) })
+	}
+	deletions.Wait()
+}
+
 // register holds the host's lease until ctx ends. It does not drain the host at the end: under HAProxy
 // the balancers go on, and the bindings should not change for a restart.
-func (m *member) register(ctx context.Context, plane hostlb.Provider, identity pki.Machine, port int, restart func()) {
+func (m *member) register(ctx context.Context, plane hostlb.Provider, identity pki.Machine, port int, restart func(cause error)) {
 	logger := klog.FromContext(ctx)
 	// follow returns false if the lease should not be held with the address that the host has now.
 	follow := func(ctx context.Context) bool {
@@ -174,7 +188,7 @@ func (m *member) register(ctx context.Context, plane hostlb.Provider, identity p
 		m.record.save(ctx)
 		m.machine.Transport().CloseIdleConnections()
 		if m.config.bindAddress == "" {
-			restart()
+			restart(addressChangedError{address})
 			return false
 		}
 		return true

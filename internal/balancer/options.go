@@ -42,6 +42,8 @@ type config struct {
 	joins bool
 	// listenIP is the one in --listen, if that names one.
 	listenIP netip.Addr
+	// newAddress is set for the new start after an addressChangedError.
+	newAddress netip.Addr
 }
 
 func (c config) dataPlaneDir() string { return filepath.Join(c.stateDir, c.provider) }

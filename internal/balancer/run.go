@@ -93,12 +93,13 @@ func run(ctx context.Context, c config) error {
 	}
 	klog.FromContext(ctx).Info("Serving", "address", listener.Addr(), "provider", c.provider, "bindAddress", bindAddress, "version", version.String())
 	if certs.machine != nil {
-		background.Go(func() { m.run(ctx, h, listener.Addr().(*net.TCPAddr).Port, func() { stop(errAddressChanged) }) })
+		background.Go(func() { m.run(ctx, h, listener.Addr().(*net.TCPAddr).Port, stop) })
 	}
-	if err := serve(ctx, listener, certs, h.routes()); err != nil || !errors.Is(context.Cause(ctx), errAddressChanged) {
-		return err
+	err = serve(ctx, listener, certs, h.routes())
+	if changed, ok := errors.AsType[addressChangedError](context.Cause(ctx)); ok && err == nil {
+		return changed
 	}
-	return errAddressChanged
+	return err
 }
 
 func openDataPlane(c config, bindAddress string, files *statefile.Tracker) (hostlb.Provider, error) {

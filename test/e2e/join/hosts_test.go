@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -172,13 +173,62 @@ func TestJoinARebuiltInstallationAdoptsAHostsBalancers(t *testing.T) {
 	host.Restart(t)
 	host.awaitLog(t, "another installation", "machine.json")
 	host.Stop(t)
-	framework.Must(t, os.Remove(filepath.Join(host.stateDir, "machine.json")))
+	framework.Must(t, os.Remove(host.stateFile()))
 	host.Start(t)
 	rebuilt.awaitHosts(t, "lb-1=true")
 	rebuilt.addPeer(t, "b")
 	rebuilt.bind(t, "web", edgePort)
 	rebuilt.awaitTraffic(t, host, "b")
 	load.StopClean(t)
+}
+
+func TestJoinAnotherInstallationRemovesNoBalancer(t *testing.T) {
+	t.Parallel()
+	other := edge{startStandalone(t, 1)}
+	_, hosts := startEdge(t, []string{"lb-1"})
+	host := hosts[0]
+	host.Stop(t)
+	framework.Must(t, os.Remove(host.stateFile()))
+	host.SetFlags("--join=" + tokenIn(other.inviteHosts(t, "other")))
+	host.Start(t)
+	other.awaitReady(t, host)
+	framework.Must(t, framework.Reaches(host.url(edgePort), "a"))
+}
+
+func TestJoinAClonedHostReportsTheClashAndNothingFlaps(t *testing.T) {
+	t.Parallel()
+	e, hosts := startEdge(t, []string{"lb-1"})
+	first, clients := hosts[0], e.startClients(t)
+	before := e.recordOf(t, first)
+
+	clone := newMachine(t, "lb-1")
+	framework.Must(t, os.Mkdir(filepath.Join(clone.stateDir, "haproxy"), 0o700))
+	for _, name := range []string{"machine.json", "host.json", "term", "haproxy/state.json"} {
+		content, err := os.ReadFile(filepath.Join(first.stateDir, name))
+		framework.Must(t, errors.Join(err, os.WriteFile(filepath.Join(clone.stateDir, name), content, 0o600)))
+	}
+	clone.run(t, e.inviteHosts(t, "edge")).awaitLog(t, "on another network", "a clone")
+
+	t.Log("In the subnet of the first, the clone gets as far as the lease.")
+	runIP(t, clone.host, "address del "+clone.host.Address+"/30 dev eth0")
+	runIP(t, clone.host, "address add "+clone.host.Address+"/24 dev eth0")
+	runIP(t, clone.host, "route replace default via "+netip.MustParseAddr(clone.host.Address).Prev().String())
+	clone.awaitLog(t, "Name clash", "the machine at "+first.host.Address)
+
+	first.Restart(t)
+	e.addPeer(t, "b")
+	e.awaitTraffic(t, first, "a", "b")
+	e.awaitServedBy(t, first)
+	// Any other address would have raised the generation.
+	if now := e.recordOf(t, first); now.Generation != before.Generation {
+		t.Errorf("the host went from %+v to %+v", before.Spec, now.Spec)
+	}
+	clients.StopClean(t)
+
+	t.Log("Once the first has gone, the clone is only a host whose address has changed.")
+	first.Stop(t)
+	e.awaitServedBy(t, clone)
+	e.awaitTraffic(t, clone, "a", "b")
 }
 
 func TestJoinAHostRenewsUnderTrafficAndRebootsWithNoServer(t *testing.T) {
@@ -218,6 +268,9 @@ func TestJoinAHostFollowsItsAddressAndReportsItsDataPlane(t *testing.T) {
 		runIP(t, host.host, "route replace "+e.replicas[0].Address+" dev eth0 src "+address)
 	}
 	useAddress("192.0.2.241")
+	t.Log("The kernel sends from a floating address, which the host passes over.")
+	runIP(t, host.host, "address add 192.0.2.246/32 dev eth0")
+	runIP(t, host.host, "route replace "+e.replicas[0].Address+" dev eth0 src 192.0.2.246")
 	binary := filepath.Join(framework.TempDir(t), "haproxy")
 	install := func() { framework.Must(t, os.Symlink(framework.Tool(t, "haproxy", ""), binary)) }
 	install()
@@ -227,13 +280,19 @@ func TestJoinAHostFollowsItsAddressAndReportsItsDataPlane(t *testing.T) {
 	e.bind(t, "web", edgePort)
 	framework.Eventually(t, "the first address", func() error { return e.servesAt(t, "192.0.2.241") })
 
+	t.Log("It moves even while it cannot save the new address: a mount point cannot be replaced.")
+	record := filepath.Join(host.stateDir, "host.json")
+	framework.Must(t, syscall.Mount(record, record, "", syscall.MS_BIND, ""))
+	t.Cleanup(func() { _ = syscall.Unmount(record, syscall.MNT_DETACH) })
 	host.Freeze(t)
 	runIP(t, host.host, "address del 192.0.2.241/29 dev eth0")
 	useAddress("192.0.2.242")
 	host.Resume(t)
 	framework.Eventually(t, "the second address", func() error {
-		return errors.Join(e.servesAt(t, "192.0.2.242"), framework.Reaches("http://"+framework.HostPort("192.0.2.242", edgePort), "a"))
+		return framework.Reaches("http://"+framework.HostPort("192.0.2.242", edgePort), "a")
 	})
+	framework.Must(t, syscall.Unmount(record, syscall.MNT_DETACH))
+	framework.Eventually(t, "the binding's status", func() error { return e.servesAt(t, "192.0.2.242") })
 
 	framework.Must(t, errors.Join(os.Remove(binary), host.haproxy().Signal(syscall.SIGKILL)))
 	e.awaitCondition(t, host, v1alpha1.ConditionReady, metav1.ConditionFalse, "HAProxy cannot be started")
