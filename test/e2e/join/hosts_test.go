@@ -128,8 +128,7 @@ func TestJoinARevokedHostIsOutUntilItIsInvitedAgain(t *testing.T) {
 	e.awaitTraffic(t, revoked, "a")
 	e.awaitHosts(t, "lb-1=true")
 
-	revoked.SetFlags("--join=" + tokenIn(e.inviteHosts(t, "edge")))
-	revoked.Restart(t)
+	revoked.restartWith(t, e.inviteHosts(t, "edge"))
 	e.awaitServedBy(t, hosts...)
 	e.awaitTraffic(t, revoked, "a", "b")
 }
@@ -138,8 +137,7 @@ func TestJoinAHostServesOneProvider(t *testing.T) {
 	t.Parallel()
 	e, hosts := startEdge(t, []string{"lb-1"})
 	host := hosts[0]
-	host.SetFlags("--join=" + tokenIn(e.inviteHosts(t, "other")))
-	host.Restart(t)
+	host.restartWith(t, e.inviteHosts(t, "other"))
 	host.awaitLog(t, "A host serves one provider", "revoke --role balancer lb-1")
 	e.awaitHosts(t, "lb-1=true")
 
@@ -152,8 +150,7 @@ func TestJoinAHostServesOneProvider(t *testing.T) {
 		}
 		return hasText(status, v1alpha1.ReasonNoHosts)
 	})
-	host.SetFlags("--join=" + tokenIn(e.inviteHosts(t, "other")))
-	host.Restart(t)
+	host.restartWith(t, e.inviteHosts(t, "other"))
 	e.awaitReady(t, host)
 	if framework.Dial(framework.HostPort(host.host.Address, edgePort)) == nil {
 		t.Error("the host still runs a balancer of the provider that it has left")
@@ -169,8 +166,7 @@ func TestJoinARebuiltInstallationAdoptsAHostsBalancers(t *testing.T) {
 	host := hosts[0]
 	load := framework.StartHTTPLoad(t, 20, host.url(edgePort))
 
-	host.SetFlags("--join=" + tokenIn(rebuilt.inviteHosts(t, "edge")))
-	host.Restart(t)
+	host.restartWith(t, rebuilt.inviteHosts(t, "edge"))
 	host.awaitLog(t, "another installation", "machine.json")
 	host.Stop(t)
 	framework.Must(t, os.Remove(host.stateFile()))

@@ -120,7 +120,7 @@ func (s *site) isReady(t *testing.T, m *machine) error {
 
 // machine is a peer or a balancer host.
 type machine struct {
-	// Process is nil until run. To give the machine another token, set the flag --join and restart it.
+	// Process is nil until run.
 	*framework.Process
 	// name is the hostname, and so the name that it joins with.
 	name string
@@ -179,6 +179,13 @@ func (m *machine) run(t *testing.T, printed string, flags ...string) *machine {
 		m.namespace = parts[2]
 	}
 	return m
+}
+
+// restartWith restarts the machine's program with the token in another printed command.
+func (m *machine) restartWith(t *testing.T, printed string) {
+	t.Helper()
+	m.SetFlags("--join=" + tokenIn(printed))
+	m.Restart(t)
 }
 
 // join runs the printed command on a new machine for each name, and waits until all are Ready.

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -35,7 +34,7 @@ func copyKey(t *testing.T, m *machine, replica *framework.Server) *framework.Cli
 		Key   string
 		Grant join.Grant
 	}
-	data, err := os.ReadFile(filepath.Join(m.stateDir, "machine.json"))
+	data, err := os.ReadFile(m.stateFile())
 	framework.Must(t, err)
 	framework.Must(t, json.Unmarshal(data, &state))
 	return framework.NewClient(t, &rest.Config{Host: replica.URL(), WarningHandler: rest.NoWarnings{}, TLSClientConfig: rest.TLSClientConfig{
@@ -105,8 +104,7 @@ func (s *site) revokeInTime(t *testing.T, role, name string, effects map[string]
 // effectsOnCopies opens a stream with a copy of the machine's key at each replica, and holds its lease there.
 func (s *site) effectsOnCopies(t *testing.T, m *machine) map[string]func(context.Context) error {
 	t.Helper()
-	record, err := s.Peering.PeerEndpoints(m.namespace).Get(t.Context(), m.name, metav1.GetOptions{})
-	framework.Must(t, err)
+	record := s.recordOf(t, m)
 	effects := map[string]func(context.Context) error{"the record is gone": func(ctx context.Context) error {
 		return pollUntilNil(ctx, func() error {
 			if _, err := s.Peering.PeerEndpoints(m.namespace).Get(ctx, m.name, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
