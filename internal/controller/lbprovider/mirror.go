@@ -40,20 +40,21 @@ func (s *snapshot) nextWrite() (mirrorAction, *v1alpha1.LBProvider) {
 		if mirror := s.file.mirrorOver(s.object); !reflect.DeepEqual(mirror, s.object) {
 			return update, mirror
 		}
-	case !s.leftFile():
-	case s.object.Status.Default && !s.object.Spec.Default:
-		// It was the default as the file's only provider. Keep that in the spec, for when it becomes a real LBProvider.
-		object := s.object.DeepCopy()
-		object.Spec.Default = true
-		return update, object
-	case s.configuredElsewhere:
+	case !s.leftFile() || s.configuredElsewhere:
 	case len(s.hosts) > 0:
 		object := s.object.DeepCopy()
 		delete(object.Labels, v1alpha1.LabelMirror)
+		// status.default is also true of a file's only provider, which needs no setting to be the default.
+		object.Spec.Default = object.Spec.Default || object.Status.Default
 		return convert, object
 	case s.bindings == 0:
 		// Until then the mirror keeps the allow list, for hosts that may yet join.
 		return remove, s.object
+	case s.object.Status.Default && !s.object.Spec.Default:
+		// It is not the default now, which status must show. The spec remembers that it was.
+		object := s.object.DeepCopy()
+		object.Spec.Default = true
+		return update, object
 	}
 	return leave, s.object
 }

@@ -17,6 +17,10 @@ import (
 func (s *snapshot) status(now metav1.Time) v1alpha1.LBProviderStatus {
 	old := &s.object.Status
 	status := v1alpha1.LBProviderStatus{ObservedGeneration: s.object.Generation, Default: s.isDefault, Conditions: slices.Clone(old.Conditions)}
+	if s.leftFile() && !s.object.Spec.Default {
+		// This leader cannot tell, and nextWrite needs the answer of the last one that could.
+		status.Default = old.Default
+	}
 	for _, peer := range s.hosts {
 		status.Hosts = append(status.Hosts, s.hostStatus(peer))
 	}
