@@ -2,6 +2,7 @@ package integration
 
 import (
 	"bytes"
+	"context"
 	"crypto"
 	"crypto/ecdsa"
 	"crypto/ed25519"
@@ -13,6 +14,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"net/http"
 	"net/netip"
 	"os"
@@ -265,10 +268,12 @@ func TestJoiningGoesOnDuringAFloodOfGuesses(t *testing.T) {
 	m := c.joined(token, "first")
 	guess, err := json.Marshal(join.Request{Namespace: token.Namespace, Invitation: token.Invitation, Secret: "wrong"})
 	must(t, err)
-	// The guessers keep their connections, or the queue for handshakes would hold them back first.
+	// Over HTTP/1.1 the guessers keep their connections, or the queue for handshakes would hold them back first.
 	config := rest.AnonymousClientConfig(c.server.config)
-	client, err := rest.HTTPClientFor(config)
+	tlsConfig, err := rest.TLSConfigFor(config)
 	must(t, err)
+	client := &http.Client{Transport: &http.Transport{TLSClientConfig: tlsConfig, MaxIdleConnsPerHost: 80}}
+	defer client.CloseIdleConnections()
 	var flood sync.WaitGroup
 	defer flood.Wait()
 	var limited, done atomic.Bool
@@ -278,6 +283,7 @@ func TestJoiningGoesOnDuringAFloodOfGuesses(t *testing.T) {
 			for tries := 0; tries < 100 && !done.Load(); tries++ {
 				if response, err := client.Post(config.Host+join.PathJoin, "application/json", bytes.NewReader(guess)); err == nil {
 					limited.CompareAndSwap(false, response.StatusCode == http.StatusTooManyRequests)
+					_, _ = io.Copy(io.Discard, response.Body)
 					_ = response.Body.Close()
 				}
 			}
@@ -295,6 +301,42 @@ func TestJoiningGoesOnDuringAFloodOfGuesses(t *testing.T) {
 	}
 }
 
+func TestJoiningClosesAStrangersHTTP2Connection(t *testing.T) {
+	t.Parallel()
+	for _, path := range []string{join.PathJoin, join.PathRenew} {
+		config := rest.AnonymousClientConfig(shared.config)
+		var dials atomic.Int32
+		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			dials.Add(1)
+			return new(net.Dialer).DialContext(ctx, network, address)
+		}
+		client, err := rest.HTTPClientFor(config)
+		must(t, err)
+		for range 3 {
+			response, err := client.Post(config.Host+path, "application/json", strings.NewReader("{}"))
+			must(t, err)
+			_, _ = io.Copy(io.Discard, response.Body)
+			_ = response.Body.Close()
+			if response.ProtoMajor != 2 || response.StatusCode == http.StatusOK {
+				t.Fatalf("%s: got %s over %s", path, response.Status, response.Proto)
+			}
+		}
+		if dials.Load() == 1 {
+			t.Errorf("%s: one connection carried three refused requests", path)
+		}
+	}
+}
+
+func TestJoiningRefusesAReplicasNameAndTakesNoUse(t *testing.T) {
+	t.Parallel()
+	c := joinCalls{&testNamespace{T: t, server: shared, name: options.SystemNamespace}}
+	for _, spec := range []v1alpha1.InvitationSpec{{}, {Role: v1alpha1.CredentialRoleBalancer, Provider: "reserved"}} {
+		token := c.newToken(spec)
+		c.wantRefusal(c.join(token, c.newJoiner("peer-apiserver-1")), join.ReasonNameNotAllowed, "reserved for replicas")
+		c.wantUsed(token, 0)
+	}
+}
+
 func TestRenewalGoesByTheCertificateAndTheLaterJoin(t *testing.T) {
 	t.Parallel()
 	const day = 24 * time.Hour
@@ -308,6 +350,8 @@ func TestRenewalGoesByTheCertificateAndTheLaterJoin(t *testing.T) {
 	c.wantRefusal(c.renew(c.endedAgo(earlier, time.Minute)), join.ReasonNotRenewable, "no Credential")
 	later := c.joined(token, "a")
 	c.wantRefusal(c.renew(earlier), join.ReasonNotRenewable, "later join")
+	// The advice for a long absence would take the later machine out.
+	c.wantRefusal(c.renew(c.endedAgo(earlier, 31*day)), join.ReasonNotRenewable, "later join")
 
 	// A restore can bring back the earlier holder too.
 	for _, m := range []*joiner{later, c.endedAgo(later, day)} {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/bodylimit"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
@@ -97,6 +98,9 @@ func checkRoleAndName(invitation *peering.Invitation, request join.Request) erro
 	}
 	if !strings.HasPrefix(request.Name, spec.NamePrefix) {
 		return refuse(join.ReasonNameNotAllowed, "the token allows only names that start with %q", spec.NamePrefix)
+	}
+	if err := auth.CheckJoinedName(invitation.Namespace, request.Name); err != nil {
+		return refuse(join.ReasonNameNotAllowed, "%v", err)
 	}
 	return nil
 }

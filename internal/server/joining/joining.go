@@ -103,6 +103,11 @@ func (s *service) serve(w http.ResponseWriter, req *http.Request, results *metri
 	}
 	if err != nil {
 		status := s.report(ctx, c, results, err)
+		// One HTTP/2 connection can carry hundreds of requests at once, so k8s.io/apiserver closes a
+		// stranger's after the first. Only a known machine that is told to wait keeps its own.
+		if req.ProtoMajor == 2 && (c.machine == "" || status.Code != http.StatusTooManyRequests) {
+			w.Header().Set("Connection", "close")
+		}
 		pause(ctx, refusalDelay-time.Since(began))
 		writeStatus(w, status)
 		return

@@ -75,17 +75,22 @@ func (s *service) verifyCaller(c *call) (*x509.Certificate, pki.Role, error) {
 func checkRenewable(claimed, stored *peering.Credential, end, now time.Time) error {
 	expired := end.UTC().Format(time.RFC3339)
 	switch {
+	case stored != nil && supersedes(stored, claimed):
+		return refuse(join.ReasonNotRenewable, "a later join has taken the name %s", claimed.Name)
 	case now.After(end.Add(join.RenewalGrace)):
 		return refuse(join.ReasonNotRenewable, "the certificate expired at %s, over %d days ago; %q frees its name",
 			expired, join.RenewalGrace/(24*time.Hour), revokeCommand(claimed))
 	case stored == nil && now.After(end):
+		// A restore may have lost the Credential. But a deletion looks the same, and after the certificate's end it must be final.
 		return refuse(join.ReasonNotRenewable, "the certificate expired at %s, and the server has no Credential for %s", expired, claimed.Name)
-	case stored == nil:
-		return nil
-	case stored.Spec.JoinTime.Before(&claimed.Spec.JoinTime):
-		return nil // A restore has brought back the name's previous holder.
-	case stored.Spec.JoinTime.Equal(&claimed.Spec.JoinTime) && stored.Spec.KeyHash == claimed.Spec.KeyHash:
-		return nil
 	}
-	return refuse(join.ReasonNotRenewable, "a later join has taken the name %s", claimed.Name)
+	return nil
+}
+
+// supersedes is false for a stored Credential from an earlier join, which a restore can bring back.
+func supersedes(stored, claimed *peering.Credential) bool {
+	if stored.Spec.JoinTime.Equal(&claimed.Spec.JoinTime) {
+		return stored.Spec.KeyHash != claimed.Spec.KeyHash
+	}
+	return claimed.Spec.JoinTime.Before(&stored.Spec.JoinTime)
 }
