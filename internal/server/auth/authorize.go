@@ -14,9 +14,9 @@ import (
 // adminsAndViewers allows admins everything, viewers to read, and everyone else nothing.
 func adminsAndViewers(_ context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
 	if inGroup(a.GetUser(), viewerGroup) {
-		return verdict(viewerMay(a), "a viewer's certificate is good only to read peers, bindings, Events and /metrics")
+		return verdict(viewerMay(a), "a viewer's certificate is good only to read peers, bindings, LBProviders, Credentials, Revocations, Events and /metrics")
 	}
-	return verdict(inGroup(a.GetUser(), adminGroup), "a standalone server admits only admin, viewer and peer certificates")
+	return verdict(inGroup(a.GetUser(), adminGroup), "a standalone server admits only the certificates of admins, viewers, peers and joined balancer hosts")
 }
 
 // askHostCluster authorizes with SubjectAccessReviews, except for users in the privileged groups.
