@@ -15,7 +15,7 @@ func TestAHandshakeThatEndsDuringShutdownDoesNotHoldItUp(t *testing.T) {
 	server := httptest.NewUnstartedServer(nil)
 	listener := &Listener{Listener: server.Listener}
 	server.Listener, server.EnableHTTP2, server.Config.Handler = listener, true, listener.EndLateConnections(http.NotFoundHandler())
-	// k8s.io/apiserver sets HTTP/2 up in this way.
+	//nolint:staticcheck // deprecated, but it is how k8s.io/apiserver sets HTTP/2 up
 	if err := http2.ConfigureServer(server.Config, nil); err != nil {
 		t.Fatal(err)
 	}
