@@ -49,6 +49,8 @@ func (o *options) connect(ctx context.Context, c *config) (err error) {
 	if o.stateDir == "" {
 		o.stateDir = defaultStateDir(os.Geteuid() == 0, os.Getenv)
 	}
+	// A script's --join "$TOKEN" may be empty, and must not fall back on an admin's $KUBECONFIG.
+	joins = joins || !hasKubeconfig && (o.flags.Changed("join") || o.flags.Changed("join-file"))
 	if !joins {
 		c.connection, err = newConnection(o.kubeconfig, o.context, o.servers)
 		// A kubeconfig that no flag names is there for kubectl, unless it was issued to a peer.

@@ -73,6 +73,7 @@ func TestWhichCredentialsTheAgentUses(t *testing.T) {
 		"after a join that failed":         {`{"version": 1, "joiningKey": "a"}`, admin, "--name a", "kubeconfig db/a"},
 		"with nothing":                     {"", writeFile(t, "", "{}"), "", "give --join"},
 		"an empty --state-dir":             {"", admin, "--state-dir " + t.TempDir(), "has not joined"},
+		"an empty token":                   {"", admin, "--join=", "has not joined"},
 		"both":                             {"", admin, "--kubeconfig " + admin + " --join " + token, "do not go with --join"},
 		"another namespace than the token": {"", admin, "-n other --join " + token, `the invitation is for "invited"`},
 		"a name that is not valid":         {"", admin, "--name A_ --join " + token, "--name: Invalid"},
