@@ -4,6 +4,7 @@ package failover
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -15,6 +16,10 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 )
+
+// ErrCertificateRefused is the cause with which a context ends when no server will accept the
+// Transport's certificate again. Its users then skip their last requests, such as a lease's release.
+var ErrCertificateRefused = errors.New("the certificate is refused for good")
 
 // Transport sends each request to the current server, and turns to the next after a failure. It
 // shares no connection with another Transport.

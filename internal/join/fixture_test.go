@@ -53,6 +53,8 @@ type faultyServer struct {
 
 	mu       sync.Mutex
 	lifetime time.Duration
+	// announcesNoURL is how a replica answers until it has listed the others.
+	announcesNoURL bool
 	// fault answers a request in the server's place if it returns true.
 	fault func(http.ResponseWriter, *http.Request) bool
 	// paths has those of all requests, and keys the hash of the key in each request to join.
@@ -93,7 +95,11 @@ func (s *faultyServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	certificate, _ := s.ca.Certify(identity.Subject(), key, s.lifetime)
-	_ = json.NewEncoder(w).Encode(Grant{Certificate: string(certificate), ServerCA: string(s.ca.Cert), ServerURLs: []string{s.URL}})
+	grant := Grant{Certificate: string(certificate), ServerCA: string(s.ca.Cert)}
+	if !s.announcesNoURL {
+		grant.ServerURLs = []string{s.URL}
+	}
+	_ = json.NewEncoder(w).Encode(grant)
 }
 
 func (s *faultyServer) setFault(fault func(http.ResponseWriter, *http.Request) bool) {

@@ -24,8 +24,16 @@ const maxWrongServerAttempts = 3
 
 // join gets a certificate for a new key with the token.
 func (m *Machine) join(ctx context.Context) error {
-	if err := m.storeJoiningKey(); err != nil {
-		return fmt.Errorf("cannot store a key in %s: %w", m.config.Dir, err)
+	joinDelay := func() time.Duration { return maxJoinDelay }
+	// A full disk is no refusal, so wait for it as for a server.
+	err := m.retry(ctx, "Cannot join yet; retrying", joinDelay, func() (final bool, err error) {
+		if err := m.storeJoiningKey(); err != nil {
+			return false, fmt.Errorf("cannot store a key in %s: %w", m.config.Dir, err)
+		}
+		return true, nil
+	})
+	if err != nil {
+		return err
 	}
 	request, err := m.joinRequest()
 	if err != nil {
@@ -39,11 +47,11 @@ func (m *Machine) join(ctx context.Context) error {
 	}
 
 	allWrong := 0
-	err = m.retry(ctx, "Cannot join yet; retrying", func() time.Duration { return maxJoinDelay }, func() (final bool, err error) {
+	err = m.retry(ctx, "Cannot join yet; retrying", joinDelay, func() (final bool, err error) {
 		wrongServers.Store(0)
 		grant, err := call(ctx, transport, PathJoin, request)
 		if err == nil {
-			return false, m.accept(ctx, m.state.JoiningKey, grant)
+			return false, m.accept(ctx, m.state.JoiningKey, grant, m.token.ServerURLs)
 		}
 		if allWrong++; wrongServers.Load() < int64(len(servers)) {
 			allWrong = 0
@@ -97,12 +105,10 @@ func (m *Machine) joinRequest() ([]byte, error) {
 	})
 }
 
-// accept checks a grant for key, and starts to use it.
-func (m *Machine) accept(ctx context.Context, key string, grant *Grant) error {
-	if c := m.current.Load(); len(grant.ServerURLs) == 0 && c != nil {
-		grant.ServerURLs = c.serverURLs
-	} else if len(grant.ServerURLs) == 0 {
-		grant.ServerURLs = m.token.ServerURLs
+// accept checks a grant for key, and starts to use it. If the grant has no URLs, the machine keeps knownURLs.
+func (m *Machine) accept(ctx context.Context, key string, grant *Grant, knownURLs []string) error {
+	if len(grant.ServerURLs) == 0 {
+		grant.ServerURLs = knownURLs
 	}
 	if err := m.use(state{Version: stateVersion, Key: key, Grant: grant, GrantTime: m.now()}); err != nil {
 		return fmt.Errorf("the server's answer cannot be used: %w", err)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/http"
+	"os"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
@@ -122,6 +123,20 @@ func (m *Machine) setToken(ctx context.Context, token *Token, err error) {
 	}
 }
 
+// rereadToken looks for a new token in --join-file, and keeps the old one if there is none.
+func (m *Machine) rereadToken(ctx context.Context) {
+	// A second read of a pipe or a terminal would wait for ever.
+	if info, err := os.Stat(m.config.File); err != nil || !info.Mode().IsRegular() {
+		return
+	}
+	token, err := m.config.read(m.config.Role)
+	if err != nil {
+		klog.FromContext(ctx).Error(err, "Ignoring the token")
+		return
+	}
+	m.setToken(ctx, token, nil)
+}
+
 func (m *Machine) howToStartAfresh() string {
 	return fmt.Sprintf("to start afresh, stop %s, delete %s and run it with the token", programs[m.config.Role], filepath.Join(m.config.Dir, stateFile))
 }
@@ -146,10 +161,7 @@ func (m *Machine) Run(ctx context.Context, work func(ctx context.Context, identi
 			}
 			refusal, m.refused = m.explainRefusal(refusal), true
 		}
-		// The file may have a new token by now. A pipe can be read only once, so keep the old one otherwise.
-		if token, err := m.config.read(m.config.Role); err == nil {
-			m.setToken(ctx, token, nil)
-		}
+		m.rereadToken(ctx)
 		if m.token == nil {
 			return orNotJoined(refusal)
 		}
@@ -171,16 +183,20 @@ func (m *Machine) runJoined(ctx context.Context, work func(context.Context, pki.
 			return err
 		}
 	}
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := context.WithCancelCause(ctx)
 	var worker sync.WaitGroup
 	defer worker.Wait()
-	defer cancel()
+	defer cancel(nil)
 	identity, _ := m.Identity()
 	worker.Go(func() {
-		defer cancel()
+		defer cancel(nil)
 		work(ctx, identity)
 	})
-	return m.keepRenewed(ctx)
+	refusal := m.keepRenewed(ctx)
+	if apierrors.ReasonForError(refusal) == ReasonRevoked || refusal != nil && m.current.Load().expired(m.now()) {
+		cancel(failover.ErrCertificateRefused)
+	}
+	return refusal
 }
 
 func (m *Machine) explainRefusal(err error) error {

@@ -248,3 +248,58 @@ func TestARefusedRequestLeadsToJoiningAgainWithANewKey(t *testing.T) {
 		t.Errorf("the keys were %q", keys)
 	}
 }
+
+func TestAGrantWithNoURLsKeepsThoseThatWereAsked(t *testing.T) {
+	f := newFixture(t)
+	must(t, f.runOnce(f.open()))
+	f.server.Close()
+	starting := startServer(t, f.server.ca, f.server.ca, ServerName)
+	starting.announcesNoURL = true
+	f.config.Token = peerToken(f.token.CAHash, starting.URL).Encode()
+	m := f.open()
+	m.now = func() time.Time { return time.Now().Add(48 * time.Hour) }
+	must(t, f.runOnce(m))
+	stored, err := readState(f.config.Dir)
+	must(t, err)
+	if urls := stored.Grant.ServerURLs; len(urls) != 2 || !slices.Contains(urls, starting.URL) {
+		t.Errorf("the machine has the URLs %q", urls)
+	}
+}
+
+func TestJoiningWaitsUntilTheKeyCanBeStored(t *testing.T) {
+	f := newFixture(t)
+	m := f.open()
+	must(t, os.Rename(f.config.Dir, f.config.Dir+".away"))
+	done := make(chan error, 1)
+	go func() { done <- f.runOnce(m) }()
+	await(t, "a failed write", func() bool { return len(done) > 0 || f.logged("cannot store a key") })
+	if f.server.count(PathJoin) > 0 {
+		t.Error("the server saw a key that was not stored")
+	}
+	must(t, os.Rename(f.config.Dir+".away", f.config.Dir))
+	must(t, <-done)
+}
+
+func TestAMistakeInANewTokenFileIsLogged(t *testing.T) {
+	f := newFixture(t)
+	f.config.Flags = Flags{File: fileWith(t, f.token.Encode())}
+	m := f.open()
+	must(t, os.WriteFile(f.config.File, []byte(f.token.Encode()[:40]), 0o600))
+	must(t, f.runOnce(m))
+	if !f.logged("mistyped or cut short") {
+		t.Error("the mistake was not logged")
+	}
+}
+
+func TestAMachineWhoseCAWasReplacedIsToldHowToStartAfresh(t *testing.T) {
+	f := newFixture(t)
+	f.server.lifetime = 2 * time.Second
+	f.server.setFault(func(w http.ResponseWriter, r *http.Request) bool {
+		return r.URL.Path == PathRenew && refuse(w, http.StatusUnauthorized, "Unauthorized")
+	})
+	f.start(f.open())
+	await(t, "a failed renewal", func() bool { return f.logged("Cannot renew") })
+	if !f.logged("to start afresh") {
+		t.Error("the log does not say what to do")
+	}
+}

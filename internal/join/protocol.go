@@ -45,7 +45,7 @@ type Grant struct {
 	ServerCA string `json:"serverCA"`
 	// ReplicaCA verifies the replicas that call a balancer host. Peers do not get it.
 	ReplicaCA string `json:"replicaCA,omitempty"`
-	// ServerURLs replace those that the machine has.
+	// ServerURLs replace those that the machine has. A replica that does not yet know the others sends none.
 	ServerURLs []string `json:"serverURLs"`
 }
 

@@ -2,11 +2,13 @@ package join
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
 	"net/http"
 	"slices"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
@@ -100,10 +102,13 @@ func (m *Machine) renew(ctx context.Context) error {
 	}
 	err = m.retry(ctx, "Cannot renew the certificate yet; retrying", maxDelay, func() (final bool, err error) {
 		grant, err := call(ctx, transport, PathRenew, nil)
-		if err != nil {
+		if apierrors.IsUnauthorized(err) {
+			// This is not final, since only one replica may have another CA.
+			return false, fmt.Errorf("%w; if the CA of this machine's role was replaced, revoke its name and invite it again; %s", err, m.howToStartAfresh())
+		} else if err != nil {
 			return mustJoinAgain(err), err
 		}
-		return false, m.accept(ctx, m.state.Key, grant)
+		return false, m.accept(ctx, m.state.Key, grant, servers)
 	})
 	if ctx.Err() != nil {
 		return nil

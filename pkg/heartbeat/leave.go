@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/failover"
 	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -69,7 +70,7 @@ func (h *Heartbeat) checkDrained(ctx context.Context) error {
 // release gives the lease up after ctx has ended.
 func (h *Heartbeat) release(ctx context.Context, s *sender) error {
 	h.setState(v1alpha1.LeaseStateReleased, "")
-	if !h.sent.Load() {
+	if !h.sent.Load() || errors.Is(context.Cause(ctx), failover.ErrCertificateRefused) {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), h.config.ReleaseTimeout)

@@ -173,6 +173,9 @@ func TestJoinARevokedAgentSaysSoAndJoinsAgain(t *testing.T) {
 	}
 	beside.awaitLog(t, "this machine was revoked", "kubectl peering invite")
 	wrapping.awaitLog(t, "this machine was revoked", "the command keeps running")
+	if strings.Contains(beside.Log()+wrapping.Log(), "releasing the lease") {
+		t.Error("a revoked agent spent time on releasing its lease")
+	}
 
 	fresh := tokenIn(s.invite(t, "peer", "--uses=2"))
 	beside.SetFlags("--join=" + fresh)
