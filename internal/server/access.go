@@ -14,14 +14,11 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/revocation"
 )
 
-// joinURLs returns the URLs that go into tokens and Grants.
-func (s *Server) joinURLs() []string { return s.replica.JoinURLs.Current() }
-
 // addAccessResources adds the storage of Invitations, Credentials and Revocations. It needs the authorizer.
 func (s *Server) addAccessResources(resources map[string]registry.Storage) error {
 	getter := s.genericConfig.RESTOptionsGetter
 	invitations, invitationsErr := invitation.NewStorage(scheme.Scheme, getter, invitation.Options{
-		ServerURLs: s.joinURLs, URLWarning: s.config.JoinURLWarning(), CAHash: s.credentials.CAs[pki.Serving].KeyHash(),
+		ServerURLs: s.replica.JoinURLs.Current, URLWarning: s.config.JoinURLWarning(), CAHash: s.credentials.CAs[pki.Serving].KeyHash(),
 		Authorizer: s.genericConfig.Authorization.Authorizer, IsServer: auth.IsServer,
 	})
 	credentials, credentialsErr := credential.NewStorage(scheme.Scheme, getter, credential.Options{IsServer: auth.IsServer})

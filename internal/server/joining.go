@@ -12,7 +12,7 @@ import (
 // withJoining puts the calls to join and renew ahead of a handler chain.
 func (s *Server) withJoining(chain http.Handler, resources map[string]registry.Storage) http.Handler {
 	return joining.WithCalls(chain, joining.Config{
-		CAs: s.credentials.CAs, Lifetime: s.config.MachineCertificateLifetime, ServerURLs: s.joinURLs,
+		CAs: s.credentials.CAs, Lifetime: s.config.MachineCertificateLifetime, ServerURLs: s.replica.JoinURLs.Complete,
 		Invitations:      resources[options.Invitations].(registry.Getter),
 		InvitationStatus: resources[options.Invitations+"/status"].(registry.Updater),
 		Credentials:      resources[options.Credentials].(registry.StandardStorage),

@@ -117,7 +117,7 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 	fs.StringSliceVar(&o.AllowedPeerCIDRs, "allowed-peer-cidrs", o.AllowedPeerCIDRs,
 		"The only networks that peers' addresses may be in. Unset allows all but loopback, which a standalone server bound to loopback allows too. The replicas' own records are exempt.")
 	fs.StringSliceVar(&o.JoinURLs, "join-urls", o.JoinURLs,
-		"URLs at which machines reach the server itself, with nothing that ends TLS on the way. They go into tokens, and to joined machines at each renewal. Unset means the live replicas' --peer-advertise-ip and port.")
+		"URLs at which machines reach the server itself, with nothing that ends TLS on the way. They go into tokens, and to joined machines at each renewal. Unset means the replicas' --peer-advertise-ip and port.")
 	fs.StringVar(&o.ProbeCertFile, "probe-client-cert-file", o.ProbeCertFile,
 		"Client certificate that the server presents in the HTTPS probes of peers. Whoever may write a peer can aim those probes, so give it no other rights.")
 	fs.StringVar(&o.ProbeKeyFile, "probe-client-key-file", o.ProbeKeyFile, "Private key for --probe-client-cert-file.")

@@ -4,6 +4,7 @@ import (
 	"net"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -13,7 +14,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-func TestJoinURLsListOnlyReplicasThatCanAnswer(t *testing.T) {
+func TestJoinURLsListLiveReplicasAndThoseThatMayBeRestarting(t *testing.T) {
 	replica := func(address, level string, lease *v1alpha1.LeaseRecord) v1alpha1.PeerEndpoint {
 		return v1alpha1.PeerEndpoint{
 			ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{apilevel.Annotation: level}},
@@ -22,19 +23,27 @@ func TestJoinURLsListOnlyReplicasThatCanAnswer(t *testing.T) {
 		}
 	}
 	live := &v1alpha1.LeaseRecord{Holder: "h", State: v1alpha1.LeaseStateReady}
+	ended := func(state v1alpha1.LeaseState, ago time.Duration) *v1alpha1.LeaseRecord {
+		return &v1alpha1.LeaseRecord{Holder: "h", State: state, EndTime: new(metav1.NewMicroTime(time.Now().Add(-ago)))}
+	}
 	others := []v1alpha1.PeerEndpoint{
 		replica("2001:db8::2", "2/h", live),
 		replica("192.0.2.3", "3/h", live),
 		replica("192.0.2.4", "", live),
 		replica("192.0.2.5", "2/before-a-rollback", live),
-		replica("192.0.2.6", "2/h", &v1alpha1.LeaseRecord{Holder: "h", EndTime: new(metav1.NowMicro())}),
-		replica("192.0.2.7", "2/h", &v1alpha1.LeaseRecord{Holder: "h", State: v1alpha1.LeaseStateReleased}),
+		replica("192.0.2.1", "2/h", ended(v1alpha1.LeaseStateReady, 30*time.Minute)),
+		replica("192.0.2.6", "2/h", ended(v1alpha1.LeaseStateReady, time.Minute)),
+		replica("192.0.2.7", "2/h", ended(v1alpha1.LeaseStateReleased, time.Second)),
 		replica("192.0.2.8", "", nil),
 	}
 	config := &options.Config{Options: options.Options{PeerAdvertiseIP: net.ParseIP("192.0.2.9"), PeerAdvertisePort: 443}}
 	urls := NewJoinURLs(config)
+	if token, grant := urls.Current(), urls.Complete(); len(token) != 1 || grant != nil {
+		t.Errorf("a replica that is starting puts %q in a token and %q in a grant", token, grant)
+	}
 	urls.SetOthers(others)
-	if diff := cmp.Diff([]string{"https://192.0.2.9:443", "https://192.0.2.3:8443", "https://[2001:db8::2]:8443"}, urls.Current()); diff != "" {
+	want := []string{"https://192.0.2.9:443", "https://192.0.2.3:8443", "https://[2001:db8::2]:8443", "https://192.0.2.6:8443", "https://192.0.2.7:8443"}
+	if diff := cmp.Diff(want, urls.Complete()); diff != "" {
 		t.Error(diff)
 	}
 	urls.SetOthers(slices.Repeat(others, 20))

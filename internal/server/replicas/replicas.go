@@ -27,7 +27,8 @@ import (
 const (
 	leaseSeconds = 15
 	// lingerSeconds is how long the PeerEndpoint of a stopped replica is kept, so that
-	// a resource which only it served answers 503 and not 404 while it restarts.
+	// a resource which only it served answers 503 and not 404 while it restarts, and so that
+	// machines keep its URL.
 	lingerSeconds = 3600
 )
 
@@ -98,9 +99,9 @@ func (r *Replica) WatchOthers(ctx context.Context, changed func([]v1alpha1.PeerE
 	}
 }
 
-// CheckSynced is a readiness check, which fails until Proxy has listed the other replicas.
+// CheckSynced is a readiness check, which fails until Proxy and JoinURLs know the other replicas.
 func (r *Replica) CheckSynced(*http.Request) error {
-	if !r.Proxy.HasSynced() {
+	if !r.Proxy.HasSynced() || r.JoinURLs.Complete() == nil {
 		return errors.New("the other replicas have yet to be listed")
 	}
 	return nil

@@ -1,0 +1,21 @@
+//go:build e2e
+
+package join_test
+
+import "testing"
+
+func TestJoinAMachineKeepsAReplicaThatWasDownWhenItGotItsCertificate(t *testing.T) {
+	t.Parallel()
+	s := startStandalone(t, 2)
+	staying, restarting := s.replicas[0], s.replicas[1]
+	restarting.Stop(t)
+	m := s.join(t, s.invite(t, "peer"), "db-1")[0]
+	restarting.Start(t)
+	restarting.WaitReady(t)
+
+	m.Stop(t)
+	staying.Stop(t)
+	m.Start(t)
+	s.Client = restarting.Client
+	s.awaitReady(t, m)
+}
