@@ -8,6 +8,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/credential"
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/invitation"
@@ -22,9 +23,14 @@ func (s *Server) addAccessResources(resources map[string]registry.Storage) error
 		Authorizer: s.genericConfig.Authorization.Authorizer, IsServer: auth.IsServer,
 	})
 	credentials, credentialsErr := credential.NewStorage(scheme.Scheme, getter, credential.Options{IsServer: auth.IsServer})
-	revocations, revocationsErr := revocation.NewStorage(scheme.Scheme, getter, revocation.Options{IsServer: auth.IsServer})
+	if err := errors.Join(invitationsErr, credentialsErr); err != nil {
+		return err
+	}
+	revocations, err := revocation.NewStorage(scheme.Scheme, getter, revocation.Options{
+		IsServer: auth.IsServer, Credentials: credentials[options.Credentials].(registry.Getter), HostNamespace: options.SystemNamespace,
+	})
 	maps.Copy(resources, invitations)
 	maps.Copy(resources, credentials)
 	maps.Copy(resources, revocations)
-	return errors.Join(invitationsErr, credentialsErr, revocationsErr)
+	return err
 }

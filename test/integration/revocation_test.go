@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -245,6 +246,38 @@ func TestARevocationRemovesAHostAndNeverAReplica(t *testing.T) {
 	s.revokeAndAwait(pki.Balancer, name)
 	if s.peer(name).UID != uid {
 		t.Error("the replica's record was deleted")
+	}
+}
+
+func TestARevocationCoversAMachineInvitedByAClockThatWasAhead(t *testing.T) {
+	t.Parallel()
+	server := newServer(t, nil)
+	invited := time.Now().Add(time.Hour).Truncate(time.Second)
+	for role, s := range map[pki.Role]*testNamespace{
+		pki.PeerRole: server.newNamespace(t),
+		pki.Balancer: {T: t, server: server, name: options.SystemNamespace},
+	} {
+		machine := pki.Machine{Namespace: s.name, Name: "a", MaxWeight: 1, InviteTime: invited, JoinTime: invited}
+		if role == pki.Balancer {
+			machine.Provider = "edge"
+		}
+		// Only the server writes Credentials, and this one's clock is right.
+		credential, err := json.Marshal(v1alpha1.Credential{
+			TypeMeta:   metav1.TypeMeta{APIVersion: v1alpha1.SchemeGroupVersion.String(), Kind: "Credential"},
+			ObjectMeta: metav1.ObjectMeta{Namespace: s.name, Name: "a", UID: "a"},
+			Spec:       v1alpha1.CredentialSpec{Role: v1alpha1.CredentialRole(role), Provider: machine.Provider, InviteTime: metav1.NewMicroTime(invited)},
+		})
+		must(t, err)
+		key := strings.Join([]string{options.New().API.Etcd.StorageConfig.Prefix, v1alpha1.GroupName, "credentials", s.name, "a"}, "/")
+		_, err = server.etcd(t).Put(t.Context(), key, string(credential))
+		must(t, err)
+		holder := s.asCertified(role, machine.Subject())
+		must(t, holder.tryApply(machineRecord("a")))
+
+		s.revokeAndAwait(role, "a")
+		eventually(t, holder.isToldItIsRevoked)
+		must(t, s.peerGone("a")())
+		must(t, s.credentialGone("a")())
 	}
 }
 

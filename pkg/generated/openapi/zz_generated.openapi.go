@@ -2848,7 +2848,7 @@ func schema_pkg_apis_peering_v1alpha1_RevocationStatus(ref common.ReferenceCallb
 				Properties: map[string]spec.Schema{
 					"revocationTime": {
 						SchemaProps: spec.SchemaProps{
-							Description: "revocationTime is when the revocation was created. Certificates and invitations from after it are not affected.",
+							Description: "revocationTime is when the revocation was created, or when the machine was invited if a wrong clock made that later. Certificates and invitations from after it are not affected.",
 							Ref:         ref(v1.MicroTime{}.OpenAPIModelName()),
 						},
 					},

@@ -12,7 +12,6 @@ import (
 	"k8s.io/apiserver/pkg/registry/generic"
 	"k8s.io/apiserver/pkg/registry/generic/registry"
 	"k8s.io/apiserver/pkg/registry/rest"
-	"k8s.io/utils/clock"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
@@ -24,14 +23,18 @@ var resource = peering.Resource("revocations")
 type Options struct {
 	// IsServer reports whether a request was made by the server itself.
 	IsServer func(context.Context) bool
+	// Credentials is the storage of credentials.
+	Credentials rest.Getter
+	// HostNamespace has the Credentials of balancer hosts.
+	HostNamespace string
 }
 
 // NewStorage returns the storage for revocations and its subresource, by path.
 func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, options Options) (map[string]rest.Storage, error) {
-	if options.IsServer == nil {
-		return nil, errors.New("the storage of revocations needs IsServer")
+	if options.IsServer == nil || options.Credentials == nil {
+		return nil, errors.New("the storage of revocations needs IsServer and Credentials")
 	}
-	main := strategy{Strategy: restbase.Strategy{ObjectTyper: scheme}, clock: clock.RealClock{}}
+	main := strategy{restbase.Strategy{ObjectTyper: scheme}}
 	store := &registry.Store{
 		NewFunc:                   func() runtime.Object { return &peering.Revocation{} },
 		NewListFunc:               func() runtime.Object { return &peering.RevocationList{} },
@@ -40,6 +43,7 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 		CreateStrategy:            main,
 		UpdateStrategy:            main,
 		DeleteStrategy:            main,
+		BeginCreate:               options.setRevocationTime,
 		TableConvertor:            columns,
 	}
 	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter, AttrFunc: attributes}); err != nil {

@@ -2,12 +2,10 @@ package revocation
 
 import (
 	"context"
-	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/validation/field"
-	"k8s.io/utils/clock"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
@@ -16,15 +14,13 @@ import (
 
 type strategy struct {
 	restbase.Strategy
-	clock clock.PassiveClock
 }
 
 func (strategy) NamespaceScoped() bool { return false }
 
-func (s strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
-	revocation := obj.(*peering.Revocation)
-	revocation.Generation = 1
-	revocation.Status = peering.RevocationStatus{RevocationTime: &metav1.MicroTime{Time: s.clock.Now().Truncate(time.Microsecond)}}
+// PrepareForCreate leaves the status alone, because setRevocationTime has replaced it.
+func (strategy) PrepareForCreate(_ context.Context, obj runtime.Object) {
+	obj.(*peering.Revocation).Generation = 1
 }
 
 func (strategy) PrepareForUpdate(_ context.Context, obj, old runtime.Object) {

@@ -42,8 +42,9 @@ type RevocationSpec struct {
 
 // RevocationStatus says from when a revocation applies, and whether it has been carried out.
 type RevocationStatus struct {
-	// revocationTime is when the revocation was created. Certificates and
-	// invitations from after it are not affected.
+	// revocationTime is when the revocation was created, or when the machine was
+	// invited if a wrong clock made that later. Certificates and invitations from
+	// after it are not affected.
 	// +optional
 	RevocationTime *metav1.MicroTime `json:"revocationTime,omitempty" protobuf:"bytes,1,opt,name=revocationTime"`
 

@@ -11,8 +11,9 @@ import (
 //
 // RevocationStatus says from when a revocation applies, and whether it has been carried out.
 type RevocationStatusApplyConfiguration struct {
-	// revocationTime is when the revocation was created. Certificates and
-	// invitations from after it are not affected.
+	// revocationTime is when the revocation was created, or when the machine was
+	// invited if a wrong clock made that later. Certificates and invitations from
+	// after it are not affected.
 	RevocationTime *v1.MicroTime `json:"revocationTime,omitempty"`
 	// removalTime is when the holder's PeerEndpoint and Credential were found to be
 	// gone. It is unset until then. The certificates are refused either way.
