@@ -49,8 +49,7 @@ func (l *laggingReads) RoundTrip(r *http.Request) (*http.Response, error) {
 	if err != nil {
 		return nil, err
 	}
-	r.Body = io.NopCloser(bytes.NewReader(request))
-	response, err := http.DefaultTransport.RoundTrip(r)
+	response, err := askMoto(r, string(request))
 	if err != nil || response.StatusCode != http.StatusOK && response.StatusCode != http.StatusBadRequest {
 		return response, err
 	}

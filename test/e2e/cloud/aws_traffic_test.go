@@ -50,6 +50,7 @@ func TestCloudAWSTrafficMatchesStatus(t *testing.T) {
 		{"IPv6SourceRanges", ipv6SourceRanges},
 		{"ClassicBalancer", classicBalancer},
 		{"ExampleInTheDocs", exampleInTheDocs},
+		{"BindingBeforeItsPeers", bindingBeforeItsPeers},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			test.run(awsCase{T: t, server: s, aws: aws, app: strings.ToLower(test.name), port: int32(6000 + 10*i)})
@@ -206,6 +207,17 @@ func targets(port int32, instances ...string) []string {
 		all = append(all, fmt.Sprintf("%s:%d", id, port))
 	}
 	return all
+}
+
+// A named targetPort has no number until a peer gives it one, so the first peer moves the listener.
+func bindingBeforeItsPeers(c awsCase) {
+	name := c.addBinding("lb", nil)
+	balancer := c.awaitBinding(c.T, name, "Programmed=True/Programmed").Status.LoadBalancerID
+	a := c.addPeer("a")
+	c.aws.awaitListeners(c.T, balancer, map[int][]string{80: targets(c.port, a)})
+	b := c.addPeer("b")
+	c.aws.awaitListeners(c.T, balancer, map[int][]string{80: targets(c.port, a, b)})
+	c.deleteBinding(c.T, name)
 }
 
 func listenersOnOneBackendPort(c awsCase) {

@@ -111,6 +111,40 @@ func likeAWS(body []byte) []byte {
 	return body
 }
 
+// askMoto sends r with the given body. moto forgets which balancer a target group belongs to if a
+// listener was moved to it, so a balancer's groups are looked up through its listeners.
+func askMoto(r *http.Request, body string) (*http.Response, error) {
+	send := func(body string) (*http.Response, error) {
+		request := r.Clone(r.Context())
+		request.Body, request.ContentLength = io.NopCloser(strings.NewReader(body)), int64(len(body))
+		return http.DefaultTransport.RoundTrip(request)
+	}
+	form, _ := url.ParseQuery(body)
+	if form.Get("Action") != "DescribeTargetGroups" || !form.Has("LoadBalancerArn") {
+		return send(body)
+	}
+	form.Set("Action", "DescribeListeners")
+	response, err := send(form.Encode())
+	if err != nil || response.StatusCode != http.StatusOK {
+		return response, err
+	}
+	defer func() { _ = response.Body.Close() }()
+	var listeners struct {
+		Groups []string `xml:"DescribeListenersResult>Listeners>member>DefaultActions>member>TargetGroupArn"`
+	}
+	if err := xml.NewDecoder(response.Body).Decode(&listeners); err != nil {
+		return nil, err
+	}
+	if len(listeners.Groups) == 0 {
+		return send(body)
+	}
+	form = url.Values{"Action": {"DescribeTargetGroups"}, "Version": {elbv2.version}}
+	for i, group := range slices.Compact(slices.Sorted(slices.Values(listeners.Groups))) {
+		form.Set(fmt.Sprint("TargetGroupArns.member.", i+1), group)
+	}
+	return send(form.Encode())
+}
+
 // query makes a request, and returns the answer's XML.
 func (m *moto) query(t *testing.T, api awsAPI, action string) []byte {
 	t.Helper()
