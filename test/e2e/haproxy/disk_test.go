@@ -140,13 +140,19 @@ func TestBalancerHostWorksWithAFullDisk(t *testing.T) {
 	}
 }
 
-// It is not parallel, because it mounts over /dev/shm as the test above does.
-func TestHAProxyStartsAfterARebootWithAFullDisk(t *testing.T) {
+// openOnSmallDisk also mounts over /dev/shm, so a test that calls it must not be parallel.
+func openOnSmallDisk(t *testing.T) (*local, string) {
+	t.Helper()
 	dir := framework.TempDir(t)
 	mountSmallDisk(t, dir)
 	mountSmallDisk(t, "/dev/shm")
 	l := &local{HAProxy: framework.HAProxyIn(t, dir)}
 	l.open(t)
+	return l, dir
+}
+
+func TestHAProxyStartsAfterARebootWithAFullDisk(t *testing.T) {
+	l, dir := openOnSmallDisk(t)
 	request, address := newRequest()
 	l.ensure(t, request, startBackend(t, "a"))
 	defer fillDisk(t, dir)()
@@ -161,13 +167,8 @@ func TestHAProxyStartsAfterARebootWithAFullDisk(t *testing.T) {
 	awaitReaches(t, address, "a")
 }
 
-// It is not parallel, for the same reason.
 func TestSparesGiveWayOnAFullDisk(t *testing.T) {
-	dir := framework.TempDir(t)
-	mountSmallDisk(t, dir)
-	mountSmallDisk(t, "/dev/shm")
-	l := &local{HAProxy: framework.HAProxyIn(t, dir)}
-	l.open(t)
+	l, dir := openOnSmallDisk(t)
 	request, _ := newRequest()
 	for _, name := range []string{"a", "b", "c"} {
 		l.ensure(t, request, startBackend(t, name))
