@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/netip"
 	"strings"
 	"sync/atomic"
 
@@ -114,7 +115,13 @@ func (h *handler) delete(ctx context.Context, c protocol.Delete) (struct{}, erro
 
 func (h *handler) list(ctx context.Context, _ struct{}) (protocol.ListReply, error) {
 	refs, err := h.plane.List(ctx)
-	return protocol.ListReply{Balancers: append([]provider.Ref{}, refs...)}, err
+	reply := protocol.ListReply{Balancers: append([]provider.Ref{}, refs...), Addresses: map[string][]netip.Addr{}}
+	for _, ref := range refs {
+		if spec := h.plane.Spec(ref.ID); spec != nil && len(spec.Addresses) > 0 {
+			reply.Addresses[ref.ID] = spec.Addresses
+		}
+	}
+	return reply, err
 }
 
 func (h *handler) connected(ctx context.Context, ref provider.Ref) (protocol.ConnectedReply, error) {

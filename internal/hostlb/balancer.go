@@ -39,6 +39,9 @@ func (b *Balancer) Base() *Balancer { return b }
 // Sockets returns all that the balancer listens on, or would if it were not parked.
 func (b *Balancer) Sockets() []Socket { return socketsOf(b.Spec.Listeners, b.Addresses) }
 
+// Floats reports whether the balancer listens on the address even while the machine does not have it.
+func (b *Balancer) Floats(address netip.Addr) bool { return slices.Contains(b.Spec.Floating, address) }
+
 // Next returns what a balancer becomes after a request. For a new balancer, old is nil.
 func (h Host) Next(old *Balancer, request *provider.Request, now time.Time) Balancer {
 	next := Balancer{Ref: request.Ref, Spec: request.Spec, Addresses: h.addresses(request.Spec), Backends: request.Backends}

@@ -125,7 +125,7 @@ func (b *Balancer) CanListen(open []Socket) error {
 		if slices.Contains(open, socket) {
 			continue
 		}
-		if err := tryBind(socket, slices.ContainsFunc(open, socket.Overlaps)); err != nil {
+		if err := tryBind(socket, slices.ContainsFunc(open, socket.Overlaps), b.Floats(socket.Addr())); err != nil {
 			return ListenError(socket, err)
 		}
 	}
@@ -135,7 +135,7 @@ func (b *Balancer) CanListen(open []Socket) error {
 // tryBind binds without listening, and so never takes anyone's connection. It sets SO_REUSEPORT
 // only to get past the balancer's own listener. HAProxy always sets it, and so would
 // silently share a port's traffic with any other program that does the same.
-func tryBind(socket Socket, reusePort bool) (err error) {
+func tryBind(socket Socket, reusePort, floating bool) (err error) {
 	family, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Port: int(socket.Port()), Addr: socket.Addr().As16()})
 	if socket.Addr().Is4() {
 		family, address = unix.AF_INET, &unix.SockaddrInet4{Port: int(socket.Port()), Addr: socket.Addr().As4()}
@@ -152,6 +152,9 @@ func tryBind(socket Socket, reusePort bool) (err error) {
 	err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
 	if reusePort {
 		err = errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1))
+	}
+	if floating {
+		err = errors.Join(err, AllowForeignAddress(fd))
 	}
 	if family == unix.AF_INET6 {
 		err = errors.Join(err, unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 0))

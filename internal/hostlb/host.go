@@ -56,7 +56,7 @@ func (h Host) Check(spec provider.Spec) error {
 	}
 	for _, address := range spec.Addresses {
 		address = address.Unmap()
-		if address != h.bind && !slices.ContainsFunc(h.allowed, func(p netip.Prefix) bool { return p.Contains(address) }) {
+		if address != h.bind && !slices.Contains(spec.Floating, address) && !slices.ContainsFunc(h.allowed, func(p netip.Prefix) bool { return p.Contains(address) }) {
 			return provider.NotAllowed("spec.addresses: this provider listens on %s, and its operator has not allowed %s", h.bind, address)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -35,6 +36,9 @@ type Provider interface {
 	Observe(ctx context.Context, id string) ([]Observation, error)
 	Spec(id string) *provider.Spec
 	Trouble() Trouble
+	Floating() []netip.Addr
+	// Answers returns an error unless the data plane shows that it runs. It waits for no other call.
+	Answers() error
 	Close() error
 }
 
@@ -66,6 +70,19 @@ func (e *Engine[B]) Spec(id string) *provider.Spec {
 		return &b.Spec
 	}
 	return nil
+}
+
+// Floating returns the floating addresses that balancers listen on, sorted and each once.
+func (e *Engine[B]) Floating() (addresses []netip.Addr) {
+	e.state.mu.RLock()
+	defer e.state.mu.RUnlock()
+	for _, snapshot := range e.state.all {
+		if b := snapshot.Base(); b.Parked == nil {
+			addresses = append(addresses, slices.DeleteFunc(slices.Clone(b.Addresses), func(a netip.Addr) bool { return !b.Floats(a) })...)
+		}
+	}
+	slices.SortFunc(addresses, netip.Addr.Compare)
+	return slices.Compact(addresses)
 }
 
 // List implements provider.Lister. It is in order of ID.

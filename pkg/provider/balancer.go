@@ -46,6 +46,10 @@ type Spec struct {
 	DrainTimeoutSeconds *int32                   `json:"drainTimeoutSeconds,omitempty"`
 	Parameters          map[string]string        `json:"parameters,omitempty"`
 	Service             *v1alpha1.ServiceOrigin  `json:"service,omitempty"`
+
+	// Floating are those of Addresses that are from an LBProvider's pool. A balancer listens on
+	// them whether or not its machine has them now. Only joined balancer hosts are given any.
+	Floating []netip.Addr `json:"floating,omitempty"`
 }
 
 // DrainTimeout is how long a backend that is not Ready keeps its connections.

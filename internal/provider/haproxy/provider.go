@@ -20,8 +20,12 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// tickPeriod is how long a dead HAProxy can go unnoticed.
-const tickPeriod = 100 * time.Millisecond
+const (
+	// tickPeriod is how long a dead HAProxy can go unnoticed.
+	tickPeriod = 100 * time.Millisecond
+	// answerTimeout lets an answer count that a reload or a busy machine has delayed.
+	answerTimeout = time.Second
+)
 
 // Provider runs balancers in one HAProxy. Close releases the state directory, and HAProxy goes on serving.
 type Provider struct {
@@ -110,6 +114,15 @@ func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.
 		return p.WithProblems(status), nil
 	}
 	return status, err
+}
+
+// Answers implements hostlb.Provider. It asks the worker that takes new connections.
+func (p *Provider) Answers() error {
+	reply, err := p.driver.process.runtime.askWithin(answerTimeout, "show version")
+	if err == nil && reply == "" {
+		err = errors.New("HAProxy closed its socket with no reply")
+	}
+	return err
 }
 
 func (d *driver) Tick(ctx context.Context) bool {

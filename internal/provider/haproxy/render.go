@@ -131,7 +131,12 @@ func (b *balancer) renderHeads() (heads []string, static string, err error) {
 	for _, listener := range b.Spec.Listeners {
 		head := fmt.Appendf(nil, "listen %s\n", b.proxyName(listener.Port))
 		for _, address := range b.Addresses {
-			head = fmt.Appendf(head, "    bind %s\n", bindWords(netip.AddrPortFrom(address, listener.Port)))
+			words := bindWords(netip.AddrPortFrom(address, listener.Port))
+			if b.Floats(address) {
+				// This binds an address that the machine does not have, and needs no privilege.
+				words += " transparent"
+			}
+			head = fmt.Appendf(head, "    bind %s\n", words)
 		}
 		for _, line := range settings {
 			head = fmt.Appendf(head, "    %s\n", line)

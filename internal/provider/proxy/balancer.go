@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -45,9 +47,9 @@ func (b *balancer) apply(desired *hostlb.Balancer) error {
 	missing := slices.DeleteFunc(slices.Clone(wanted), func(s hostlb.Socket) bool { return b.sockets[s] != nil })
 	// In a move between a wildcard and a single address, the old socket must close before the new one can open.
 	displaced := b.closeSockets(func(s hostlb.Socket) bool { return slices.ContainsFunc(missing, s.Overlaps) })
-	opened, err := listen(missing)
+	opened, err := listen(missing, desired.Floats)
 	if err != nil {
-		restored, restoreErr := listen(displaced)
+		restored, restoreErr := listen(displaced, func(netip.Addr) bool { return true })
 		b.serve(restored)
 		return errors.Join(err, restoreErr)
 	}
@@ -60,14 +62,16 @@ func (b *balancer) apply(desired *hostlb.Balancer) error {
 	return nil
 }
 
-// listen opens all the sockets, or none.
-func listen(addresses []hostlb.Socket) (map[hostlb.Socket]*net.TCPListener, error) {
-	// relay turns keep-alives on for the connections that last.
-	config := net.ListenConfig{KeepAlive: -1}
-	config.SetMultipathTCP(false)
-
+// listen opens all the sockets, or none. mayBeAbsent tells which addresses the machine need not have.
+func listen(addresses []hostlb.Socket, mayBeAbsent func(netip.Addr) bool) (map[hostlb.Socket]*net.TCPListener, error) {
 	opened := map[hostlb.Socket]*net.TCPListener{}
 	for _, address := range addresses {
+		// relay turns keep-alives on for the connections that last.
+		config := net.ListenConfig{KeepAlive: -1}
+		config.SetMultipathTCP(false)
+		if mayBeAbsent(address.Addr()) {
+			config.Control = allowForeignAddress
+		}
 		network := "tcp"
 		if address.Addr().Is4() {
 			// With "tcp", 0.0.0.0 would accept IPv6 too.
@@ -83,6 +87,11 @@ func listen(addresses []hostlb.Socket) (map[hostlb.Socket]*net.TCPListener, erro
 		opened[address] = socket.(*net.TCPListener)
 	}
 	return opened, nil
+}
+
+func allowForeignAddress(_, _ string, conn syscall.RawConn) (optionErr error) {
+	err := conn.Control(func(fd uintptr) { optionErr = hostlb.AllowForeignAddress(int(fd)) })
+	return errors.Join(err, optionErr)
 }
 
 func (b *balancer) serve(sockets map[hostlb.Socket]*net.TCPListener) {

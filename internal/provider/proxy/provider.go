@@ -73,6 +73,9 @@ func newWithLimit(config Config, maxConnections int64) (*Provider, error) {
 	return &Provider{hostlb.Start(ctx, state, d, tickPeriod)}, nil
 }
 
+// Answers implements hostlb.Provider. The proxy runs whenever its caller does.
+func (*Provider) Answers() error { return nil }
+
 // Ensure works even if ctx has ended. If it gave up while the engine applied the change, the change
 // would not be saved, and a replica that has stopped leading could miss the balancer and go on listening.
 func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {

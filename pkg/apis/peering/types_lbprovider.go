@@ -20,7 +20,18 @@ type LBProviderSpec struct {
 	Default           bool
 	LoadBalancerClass string
 	Allow             ProviderAllow
+	Addresses         []string
+	Announce          AnnounceMode
 }
+
+// AnnounceMode says how balancer hosts draw the traffic for an address.
+type AnnounceMode string
+
+// The ways to announce an address.
+const (
+	AnnounceLayer2 AnnounceMode = "Layer2"
+	AnnounceRouted AnnounceMode = "Routed"
+)
 
 // ProviderAllow limits what bindings may ask of a provider.
 type ProviderAllow struct {

@@ -2,7 +2,11 @@
 // of docs/remote-protocol.md, and the credentials that protect them.
 package protocol
 
-import "github.com/peer-apiserver/peer-apiserver/pkg/provider"
+import (
+	"net/netip"
+
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
+)
 
 // The calls. Each is a POST of one JSON object, answered by another.
 const (
@@ -14,6 +18,8 @@ const (
 	PathConnected = "/v1/connected" // provider.Ref → ConnectedReply
 	PathBackends  = "/v1/backends"  // provider.Ref → BackendsReply
 	PathChanges   = "/v1/changes"   // Changes → ChangesReply
+	PathAnnounce  = "/v1/announce"  // Announce → {}
+	PathAddresses = "/v1/addresses" // Addresses → AddressesReply
 )
 
 // MaxMessageBytes limits the size of a request or a reply. It is enough for about 50,000
@@ -54,6 +60,8 @@ type Delete struct {
 // ListReply lists every balancer of a balancer host.
 type ListReply struct {
 	Balancers []provider.Ref `json:"balancers"`
+	// Addresses has the spec.addresses of each balancer that names any, by ID.
+	Addresses map[string][]netip.Addr `json:"addresses,omitempty"`
 }
 
 // ConnectedReply names the backends that have open connections.

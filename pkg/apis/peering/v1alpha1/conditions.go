@@ -112,6 +112,22 @@ const (
 	ReasonNotConfigured = "NotConfigured"
 )
 
+// Why a balancer host cannot hold an address of its LBProvider's pool.
+const (
+	// ReasonAddressInUse means that another machine answers for the address, or that another program has added it to the host.
+	ReasonAddressInUse = "AddressInUse"
+	// ReasonNotOnSubnet means that the host has no interface on the address's subnet.
+	ReasonNotOnSubnet = "NotOnSubnet"
+	// ReasonMissingCapability means that peer-balancer lacks CAP_NET_ADMIN or CAP_NET_RAW.
+	ReasonMissingCapability = "MissingCapability"
+	// ReasonLinkDown means that the host's interface on the address's subnet has no link.
+	ReasonLinkDown = "LinkDown"
+	// ReasonDataPlaneDown means that the host's HAProxy does not answer.
+	ReasonDataPlaneDown = "DataPlaneDown"
+	// ReasonCannotAnnounce is any other cause, such as a sysctl that Routed needs.
+	ReasonCannotAnnounce = "CannotAnnounce"
+)
+
 // Why a backend is in a binding's status.skipped. Providers may give others.
 const (
 	// ReasonNoTargetPort means that the peer has no port to match a targetPort.

@@ -45,7 +45,31 @@ type LBProviderSpec struct {
 	// narrowed list no longer admits goes on serving, and its binding says so.
 	// +optional
 	Allow ProviderAllow `json:"allow,omitzero" protobuf:"bytes,3,opt,name=allow"`
+
+	// addresses is the pool from which each binding gets an address of its own. An entry
+	// is an IP, a range such as 192.0.2.100-192.0.2.120, or a CIDR. With no pool, balancers
+	// listen on each host's own address.
+	// +listType=atomic
+	// +optional
+	Addresses []string `json:"addresses,omitempty" protobuf:"bytes,4,rep,name=addresses"`
+
+	// announce is how the hosts draw the traffic for the pool's addresses: Layer2 or
+	// Routed. Unset announces nothing, and leaves that to another program.
+	// +optional
+	Announce AnnounceMode `json:"announce,omitempty" protobuf:"bytes,5,opt,name=announce,casttype=AnnounceMode"`
 }
+
+// AnnounceMode says how balancer hosts draw the traffic for an address.
+// +enum
+type AnnounceMode string
+
+// The ways to announce an address.
+const (
+	// AnnounceLayer2 has one host hold each address, and answer ARP or neighbour discovery for it.
+	AnnounceLayer2 AnnounceMode = "Layer2"
+	// AnnounceRouted has every healthy host hold every address, for a routing daemon to advertise.
+	AnnounceRouted AnnounceMode = "Routed"
+)
 
 // ProviderAllow limits what bindings may ask of a provider. A list that is left
 // out allows everything, and an empty one nothing.
