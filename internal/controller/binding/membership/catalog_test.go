@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -44,7 +45,7 @@ func TestCatalogAgreesWithMatchingEverything(t *testing.T) {
 			default:
 				set := labels.Set{"a": fmt.Sprint(random.IntN(3)), "b": fmt.Sprint(random.IntN(2))}
 				delete(set, []string{"a", "b", "", ""}[random.IntN(4)])
-				backend := provider.Backend{Name: name.Name, Weight: random.Int32N(2), Addresses: ParseAddresses([]string{fmt.Sprint("192.0.2.", random.IntN(3))})}
+				backend := provider.Backend{Name: name.Name, Weight: random.Int32N(2), Addresses: convert.Addresses([]string{fmt.Sprint("192.0.2.", random.IntN(3))})}
 				changed = c.Put(name, &Member{labels: set, excluded: random.IntN(9) == 0, Backend: backend, Liveness: Liveness{Signal: Signal(random.IntN(3))}}, time.Time{})
 			}
 

@@ -16,6 +16,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/backends"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -86,31 +87,9 @@ func SameBackends(a, b []provider.Backend) bool {
 	return true
 }
 
-// ParseAddresses parses a list of addresses that has passed validation.
-func ParseAddresses(texts []string) []netip.Addr {
-	var addresses []netip.Addr
-	for _, text := range texts {
-		if address, err := netip.ParseAddr(text); err == nil {
-			addresses = append(addresses, address.Unmap())
-		}
-	}
-	return addresses
-}
-
 // ForPeer returns the member for a peer.
 func ForPeer(peer *v1alpha1.PeerEndpoint) *Member {
-	spec := &peer.Spec
-	m := &Member{labels: peer.Labels, Created: peer.CreationTimestamp.Time, Backend: provider.Backend{
-		Name: peer.Name, State: provider.BackendNotReady, Weight: ptr.Deref(spec.Weight, 1),
-		Addresses: ParseAddresses(spec.Addresses), Ports: slices.Clone(spec.Ports),
-		Hostname: spec.Hostname, Zone: spec.Zone, NodeName: spec.NodeName, ProviderID: spec.ProviderID,
-	}}
-	for i, port := range spec.Ports {
-		m.Backend.Ports[i].Protocol = cmp.Or(port.Protocol, v1alpha1.ProtocolTCP)
-	}
-	if instance := peer.Status.Instance; instance != nil {
-		m.Backend.Zone = cmp.Or(spec.Zone, instance.Zone)
-	}
+	m := &Member{labels: peer.Labels, Created: peer.CreationTimestamp.Time, Backend: convert.Peer(peer)}
 	ready := meta.FindStatusCondition(peer.Status.Conditions, v1alpha1.ConditionReady)
 	switch {
 	case ready == nil:

@@ -10,8 +10,8 @@ import (
 
 	"github.com/google/uuid"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -170,30 +170,5 @@ func RefOf(clusterName, namespace, name string) provider.Ref {
 	return provider.Ref{ID: id.String(), Namespace: namespace, Name: name}
 }
 
-// ProviderSpec converts a validated spec to the form that providers take. A setting
-// of the balancer reaches the provider only if it is copied here.
-func ProviderSpec(in *v1alpha1.LBBindingSpec) provider.Spec {
-	spec := provider.Spec{
-		Addresses:           membership.ParseAddresses(in.Addresses),
-		SessionAffinity:     in.SessionAffinity,
-		Algorithm:           in.Algorithm,
-		ProxyProtocol:       in.ProxyProtocol,
-		HealthCheck:         in.HealthCheck,
-		IdleTimeoutSeconds:  in.IdleTimeoutSeconds,
-		DrainTimeoutSeconds: in.DrainTimeoutSeconds,
-		Parameters:          in.Parameters,
-		Service:             in.Service,
-	}
-	for _, port := range in.Ports {
-		spec.Listeners = append(spec.Listeners, provider.Listener{
-			Name: port.Name, Port: uint16(port.Port), Protocol: cmp.Or(port.Protocol, v1alpha1.ProtocolTCP), TargetPort: port.TargetPort,
-		})
-	}
-	for _, text := range in.SourceRanges {
-		// Keep a range that does not parse, as one that matches no client. Dropping
-		// it could leave the list empty, which admits every client.
-		prefix, _ := cidr.Parse(text)
-		spec.SourceRanges = append(spec.SourceRanges, prefix)
-	}
-	return spec
-}
+// ProviderSpec converts a validated spec to the form that providers take.
+func ProviderSpec(in *v1alpha1.LBBindingSpec) provider.Spec { return convert.Spec(in) }
