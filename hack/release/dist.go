@@ -52,7 +52,7 @@ func (r release) archive(p platform) (name string, data []byte, err error) {
 	commands, texts := []string{"kubectl-peering"}, []string{"LICENSE"}
 	if p.os == "linux" {
 		commands = []string{"peer-apiserver", "peer-agent", "peer-balancer", "kubectl-peering"}
-		texts = append(texts, "artifacts/systemd/peer-agent.service", "artifacts/systemd/peer-balancer.service")
+		texts = append(texts, "artifacts/systemd/peer-agent.service", "artifacts/systemd/peer-balancer.service", "artifacts/systemd/60-peer-balancer-routed.conf")
 	}
 	programs, err := r.build(p, commands...)
 	if err != nil {

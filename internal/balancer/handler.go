@@ -23,14 +23,15 @@ import (
 
 // handler answers the remote protocol. TLS has already checked the caller.
 type handler struct {
-	plane   hostlb.Provider
-	fence   *fence
-	epoch   atomic.Pointer[string]
-	changes *changeLog
+	plane     hostlb.Provider
+	fence     *fence
+	epoch     atomic.Pointer[string]
+	changes   *changeLog
+	addresses *addresses
 }
 
-func newHandler(plane hostlb.Provider, fence *fence) *handler {
-	h := &handler{plane: plane, fence: fence, changes: newChangeLog()}
+func newHandler(plane hostlb.Provider, fence *fence, addresses *addresses) *handler {
+	h := &handler{plane: plane, fence: fence, changes: newChangeLog(), addresses: addresses}
 	h.newEpoch()
 	return h
 }
@@ -48,6 +49,8 @@ func (h *handler) routes() http.Handler {
 	mux.Handle("POST "+protocol.PathConnected, call(h.connected))
 	mux.Handle("POST "+protocol.PathBackends, call(h.backends))
 	mux.Handle("POST "+protocol.PathChanges, call(h.changes.poll))
+	mux.Handle("POST "+protocol.PathAnnounce, call(h.announce))
+	mux.Handle("POST "+protocol.PathAddresses, call(h.addresses.poll))
 	mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) {
 		fail(w, &protocol.Error{Code: protocol.CodeUnimplemented, Message: "no such call; this host speaks version 1 of the remote protocol, by POST"})
 	})
@@ -88,6 +91,9 @@ func (h *handler) ensure(ctx context.Context, c ensureCall) (status provider.Sta
 		if err == nil {
 			status, err = h.plane.Ensure(ctx, c.Request)
 		}
+		if err == nil {
+			h.addresses.applied(c.Stamp)
+		}
 		if _, refused := errors.AsType[*provider.RefusedError](err); refused {
 			refusal := protocol.ErrorFor(err)
 			refusal.AcceptedSpec = h.plane.Spec(c.ID)
@@ -111,6 +117,16 @@ func (h *handler) delete(ctx context.Context, c protocol.Delete) (struct{}, erro
 	err := h.fence.pass(ctx, c.ID, c.Stamp, func() error { return h.plane.Delete(ctx, c.Balancer) })
 	logChange(ctx, "Delete", c.Ref, err)
 	return struct{}{}, err
+}
+
+func (h *handler) announce(ctx context.Context, c protocol.Announce) (struct{}, error) {
+	if err := validateOrders(&c); err != nil {
+		return struct{}{}, err
+	}
+	return struct{}{}, h.fence.pass(ctx, announceGate, c.Stamp, func() error {
+		h.addresses.setOrders(ctx, c)
+		return nil
+	})
 }
 
 func (h *handler) list(ctx context.Context, _ struct{}) (protocol.ListReply, error) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -34,6 +35,13 @@ func (r *recorder) Delete(context.Context, provider.Balancer) error {
 	return nil
 }
 
+func (r *recorder) Floating() []netip.Addr {
+	if r.last == nil {
+		return nil
+	}
+	return r.last.Spec.Floating
+}
+
 func (r *recorder) Spec(string) *provider.Spec {
 	if r.last == nil {
 		return nil
@@ -55,7 +63,13 @@ func newTestHandler(t testing.TB, dir string) (http.Handler, *recorder) {
 	fence, err := openFence(t.Context(), filepath.Join(dir, "term"), files)
 	must(t, err)
 	plane := &recorder{}
-	return newHandler(plane, fence).routes(), plane
+	return newHandler(plane, fence, newTestAddresses(t, dir, plane)).routes(), plane
+}
+
+func newTestAddresses(t testing.TB, dir string, plane hostlb.Provider) *addresses {
+	addresses, err := openAddresses(t.Context(), config{options: options{stateDir: dir}}, plane, &statefile.Tracker{}, false)
+	must(t, err)
+	return addresses
 }
 
 type reply struct {
@@ -178,7 +192,7 @@ func FuzzEnsure(f *testing.F) {
 	dir := f.TempDir()
 	f.Fuzz(func(t *testing.T, body string) {
 		plane, files := &recorder{}, &statefile.Tracker{}
-		h := newHandler(plane, &fence{file: filepath.Join(dir, "term"), files: files, term: 5, gates: map[string]*gate{}}).routes()
+		h := newHandler(plane, &fence{file: filepath.Join(dir, "term"), files: files, term: 5, gates: map[string]*gate{}}, newTestAddresses(t, dir, plane)).routes()
 		got := send(t, h, protocol.PathEnsure, body)
 		if got.Code == protocol.CodeFailed || (plane.last != nil) != (got.Code == "") {
 			t.Fatalf("got %+v; applied: %v", got.Error, plane.last != nil)

@@ -10,13 +10,16 @@ import (
 	"net/netip"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/ownaddress"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
@@ -134,6 +137,10 @@ func (m *member) run(ctx context.Context, h *handler, port int, restart func(cau
 			m.takeOver(ctx, h, identity)
 			m.register(ctx, h.plane, identity, port, restart)
 		})
+		if apierrors.ReasonForError(err) == join.ReasonRevoked {
+			// Its balancers no longer follow their peers, and the other hosts no longer hear it.
+			h.addresses.setOrders(ctx, protocol.Announce{})
+		}
 		if err != nil && err.Error() != last {
 			last = err.Error()
 			klog.FromContext(ctx).Error(err, "The server refuses this host, which goes on serving its stored balancers. "+

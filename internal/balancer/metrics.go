@@ -48,8 +48,9 @@ func backendDesc(name, help string, moreLabels ...string) *prometheus.Desc {
 }
 
 // serveMonitoring serves /metrics and /healthz until ctx ends. credentials are those of --cert-dir, or nil.
-func serveMonitoring(ctx context.Context, listener net.Listener, plane hostlb.Provider, credentials *protocol.Credentials) {
+func serveMonitoring(ctx context.Context, listener net.Listener, plane hostlb.Provider, credentials *protocol.Credentials, more ...prometheus.Collector) {
 	registry := prometheus.NewRegistry()
+	registry.MustRegister(more...)
 	registry.MustRegister(backendCollector{plane}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	if credentials != nil {
 		registry.MustRegister(prometheus.NewGaugeFunc(

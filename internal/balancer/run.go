@@ -71,16 +71,21 @@ func run(ctx context.Context, c config) error {
 	}
 	defer plane.Close()
 
-	h := newHandler(plane, fence)
+	addresses, err := openAddresses(ctx, c, plane, files, false)
+	if err != nil {
+		return err
+	}
+	h := newHandler(plane, fence, addresses)
 	ctx, stop := context.WithCancelCause(ctx)
 	var background sync.WaitGroup
+	background.Go(func() { addresses.run(ctx) })
 	background.Go(func() { plane.Watch(ctx, func(provider.Ref) { h.newEpoch() }) })
 	background.Go(func() { plane.WatchBackends(ctx, h.changes.add) })
 	background.Go(func() { logVerdicts(ctx, plane, h.changes) })
 	if c.metricsAddress != "" {
 		background.Go(func() {
 			if listener := listen(ctx, c.metricsAddress, "metrics"); listener != nil {
-				serveMonitoring(ctx, listener, plane, certs.issued)
+				serveMonitoring(ctx, listener, plane, certs.issued, addresses)
 			}
 		})
 	}
