@@ -28,6 +28,8 @@ mariadbd | mariadb | mariadb-install-db) : "${version:=10.11}" && packages=("mar
 patroni) : "${version:=4.0}" && packages=("patroni=$version" python3-etcd postgresql) from=debian ;;
 redis-server) : "${version:=7.0}" && packages=("redis-server=$version") from=debian ;;
 haproxy) : "${version:=${HAPROXY_VERSION:-}}" && packages=("haproxy=${version:-2.6}") version_flag=-v from=debian ;;
+keepalived) : "${version:=2.2}" && packages=("keepalived=$version") from=debian ;;
+bird | birdc) : "${version:=2.0}" && packages=("bird2=$version") from=debian ;;
 ip | nft) packages=() ;;
 *) die "unknown program $name" ;;
 esac
@@ -84,7 +86,7 @@ unpack_debian() {
   loader=$(find "$installed" -name 'ld-linux*.so.*' -type f -print -quit)
   # Patch the programs to use the unpacked libraries. A wrapper script would not work, because HAProxy
   # re-executes itself at a reload.
-  for program in "$installed"/usr/{bin,sbin}/{haproxy,mariadbd,mariadb,my_print_defaults,resolveip,redis-server,redis-cli} \
+  for program in "$installed"/usr/{bin,sbin}/{haproxy,mariadbd,mariadb,my_print_defaults,resolveip,redis-server,redis-cli,keepalived,bird,birdc} \
     "$installed"/usr/lib/postgresql/*/bin/{postgres,initdb,psql,pg_ctl,pg_basebackup,pg_controldata,pg_isready,pg_rewind,pg_waldump}; do
     [[ -f $program ]] || continue
     "$loader" --library-path "$libraries" "$installed/usr/bin/patchelf" --set-interpreter "$loader" --force-rpath --set-rpath "$libraries" "$program"
