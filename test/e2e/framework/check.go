@@ -3,8 +3,10 @@
 package framework
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 )
@@ -50,6 +52,16 @@ func Consistently(t testing.TB, period time.Duration, what string, check func() 
 			t.Fatalf("expected %s for %v: %v", what, period, err)
 		}
 	}
+}
+
+// HasText returns an error unless text contains all the parts.
+func HasText(text string, parts ...string) error {
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			return fmt.Errorf("%q is missing from:\n%s", part, text)
+		}
+	}
+	return nil
 }
 
 // TempDir is like t.TempDir, but its path is short enough for the length limit on unix socket paths.

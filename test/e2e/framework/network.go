@@ -3,14 +3,18 @@
 package framework
 
 import (
+	"context"
 	"fmt"
 	"net"
+	"net/http"
 	"os"
 	"os/exec"
 	"runtime"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -33,7 +37,7 @@ func HostPort(address string, port int) string {
 }
 
 // AddAddress puts an IP on lo until the test ends. 192.0.2.0/24 and
-// 2001:db8::/32 are left for tests to choose from.
+// 2001:db8::/32 are left for tests to choose from, in packages that make no Segment.
 func AddAddress(t testing.TB, address string) {
 	t.Helper()
 	requireIsolation(t)
@@ -71,6 +75,20 @@ func NewHost(t testing.TB) *Host {
 		Address: fmt.Sprintf("203.0.113.%d", 4*n+2),
 		link:    fmt.Sprintf("veth%d", n),
 	}
+	h.create(t)
+	Must(t, ip("address", "add", h.gateway+"/30", "dev", h.link))
+	Must(t, ip("link", "set", h.link, "up"))
+	Must(t, h.ip("address", "add", h.Address+"/30", "dev", "eth0"))
+	Must(t, h.ip("link", "set", "lo", "up"))
+	Must(t, h.ip("link", "set", "eth0", "up"))
+	Must(t, h.ip("route", "add", "default", "via", h.gateway))
+	Must(t, os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0o600))
+	return h
+}
+
+// create makes the namespace, and the veth pair whose end in it is eth0.
+func (h *Host) create(t testing.TB) {
+	t.Helper()
 	Must(t, onThrowawayThread(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return err
@@ -83,14 +101,6 @@ func NewHost(t testing.TB) *Host {
 		_ = h.namespace.Close()
 	})
 	Must(t, h.ip("link", "add", "name", "eth0", "type", "veth", "peer", "name", h.link, "netns", "1"))
-	Must(t, ip("address", "add", h.gateway+"/30", "dev", h.link))
-	Must(t, ip("link", "set", h.link, "up"))
-	Must(t, h.ip("address", "add", h.Address+"/30", "dev", "eth0"))
-	Must(t, h.ip("link", "set", "lo", "up"))
-	Must(t, h.ip("link", "set", "eth0", "up"))
-	Must(t, h.ip("route", "add", "default", "via", h.gateway))
-	Must(t, os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0o600))
-	return h
 }
 
 // unusedMAC belongs to no interface, so packets sent to it are silently dropped.
@@ -137,6 +147,42 @@ func (h *Host) Do(f func() error) error {
 		}
 		return f()
 	})
+}
+
+// IP runs ip with these space-separated arguments on h, or with a nil h in the tests' own namespace, and
+// returns its output.
+func (h *Host) IP(t testing.TB, args string) string {
+	t.Helper()
+	out, err := Run(Command{Path: Tool(t, "ip", ""), Args: strings.Fields(args), Host: h}, "")
+	Must(t, err)
+	return out
+}
+
+// Sysctl changes a setting of h's network namespace, such as net.ipv4.ip_forward.
+func (h *Host) Sysctl(t testing.TB, name, value string) {
+	t.Helper()
+	requireIsolation(t)
+	if !strings.HasPrefix(name, "net.") {
+		t.Fatalf("%s does not belong to a network namespace, and would change the machine", name)
+	}
+	Must(t, h.Do(func() error {
+		return os.WriteFile("/proc/sys/"+strings.ReplaceAll(name, ".", "/"), []byte(value), 0o600)
+	}))
+}
+
+// Dial opens a TCP connection from h.
+func (h *Host) Dial(hostPort string, timeout time.Duration) (conn net.Conn, err error) {
+	err = h.Do(func() (err error) {
+		conn, err = net.DialTimeout("tcp", hostPort, timeout)
+		return err
+	})
+	return conn, err
+}
+
+// Get is the package's Get from h, on a new connection. It gives up after a second if it cannot connect.
+func (h *Host) Get(url string) (string, error) {
+	dial := func(_ context.Context, _, address string) (net.Conn, error) { return h.Dial(address, time.Second) }
+	return Get(&http.Client{Timeout: requestTimeout, Transport: &http.Transport{DisableKeepAlives: true, DialContext: dial}}, url)
 }
 
 func (h *Host) ip(args ...string) error {

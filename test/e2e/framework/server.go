@@ -212,6 +212,11 @@ func (s *Server) Metric(t testing.TB, name string, labels ...string) float64 {
 	t.Helper()
 	text, err := s.Direct.Raw(t.Context(), "/metrics")
 	Must(t, err)
+	return sumSeries(t, text, name, labels)
+}
+
+func sumSeries(t testing.TB, text, name string, labels []string) float64 {
+	t.Helper()
 	var sum float64
 series:
 	for line := range strings.Lines(text) {

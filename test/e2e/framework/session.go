@@ -36,8 +36,22 @@ func OpenSessionFrom(t testing.TB, client, address string) *Session {
 	t.Helper()
 	conn, err := dialerFrom(client).Dial("tcp", address)
 	Must(t, err)
+	return newSession(t, conn)
+}
+
+// OpenSession is the package's OpenSession from h.
+func (h *Host) OpenSession(t testing.TB, address string) *Session {
+	t.Helper()
+	conn, err := h.Dial(address, Timeout)
+	Must(t, err)
+	return newSession(t, conn)
+}
+
+func newSession(t testing.TB, conn net.Conn) *Session {
+	t.Helper()
 	t.Cleanup(func() { _ = conn.Close() })
 	s := &Session{Conn: conn, reader: bufio.NewReader(conn)}
+	var err error
 	s.Backend, err = s.get()
 	Must(t, err)
 	return s
