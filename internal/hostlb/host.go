@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
@@ -17,7 +18,8 @@ const defaultBindAddress = "127.0.0.1"
 
 // Host says where on this machine balancers may listen.
 type Host struct {
-	bind    netip.Addr
+	// bind is shared by the copies of a Host. See Engine.SetBindAddress.
+	bind    *atomic.Pointer[netip.Addr]
 	allowed []netip.Prefix
 	// local lists the addresses of the machine's interfaces.
 	local func() []netip.Addr
@@ -29,7 +31,9 @@ func NewHost(bindAddress string, allowed []netip.Prefix) (Host, error) {
 	if err != nil || bind.Zone() != "" || bind.IsMulticast() {
 		return Host{}, fmt.Errorf("bind address %q is not a unicast IP address without a zone", bindAddress)
 	}
-	return Host{bind: bind.Unmap(), allowed: allowed, local: localAddresses()}, nil
+	h := Host{bind: &atomic.Pointer[netip.Addr]{}, allowed: allowed, local: localAddresses()}
+	h.bind.Store(new(bind.Unmap()))
+	return h, nil
 }
 
 // ValidateBindAddress checks the bindAddress of a provider's configuration.
@@ -56,8 +60,8 @@ func (h Host) Check(spec provider.Spec) error {
 	}
 	for _, address := range spec.Addresses {
 		address = address.Unmap()
-		if address != h.bind && !slices.Contains(spec.Floating, address) && !slices.ContainsFunc(h.allowed, func(p netip.Prefix) bool { return p.Contains(address) }) {
-			return provider.NotAllowed("spec.addresses: this provider listens on %s, and its operator has not allowed %s", h.bind, address)
+		if address != *h.bind.Load() && !slices.Contains(spec.Floating, address) && !slices.ContainsFunc(h.allowed, func(p netip.Prefix) bool { return p.Contains(address) }) {
+			return provider.NotAllowed("spec.addresses: this provider listens on %s, and its operator has not allowed %s", h.bind.Load(), address)
 		}
 	}
 	return checkOwnSockets(spec.Listeners, h.addresses(spec))
@@ -66,7 +70,7 @@ func (h Host) Check(spec provider.Spec) error {
 // addresses returns the addresses that a balancer listens on, each once.
 func (h Host) addresses(spec provider.Spec) []netip.Addr {
 	if len(spec.Addresses) == 0 {
-		return []netip.Addr{h.bind}
+		return []netip.Addr{*h.bind.Load()}
 	}
 	var addresses []netip.Addr
 	for _, address := range spec.Addresses {

@@ -37,6 +37,7 @@ type Provider interface {
 	Spec(id string) *provider.Spec
 	Trouble() Trouble
 	Floating() []netip.Addr
+	SetBindAddress(netip.Addr)
 	// Answers returns an error unless the data plane shows that it runs. It waits for no other call.
 	Answers() error
 	Close() error
@@ -84,6 +85,9 @@ func (e *Engine[B]) Floating() (addresses []netip.Addr) {
 	slices.SortFunc(addresses, netip.Addr.Compare)
 	return slices.Compact(addresses)
 }
+
+// SetBindAddress is for a host that learns its address while it serves. It applies to later requests.
+func (e *Engine[B]) SetBindAddress(address netip.Addr) { e.state.host.bind.Store(&address) }
 
 // List implements provider.Lister. It is in order of ID.
 func (e *Engine[B]) List(context.Context) ([]provider.Ref, error) {
