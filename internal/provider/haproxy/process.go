@@ -1,6 +1,7 @@
 package haproxy
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -71,6 +72,13 @@ func (p *process) command(ctx context.Context, args ...string) *exec.Cmd {
 	return cmd
 }
 
+func combinedOutput(cmd *exec.Cmd) ([]byte, error) {
+	var output bytes.Buffer
+	cmd.Stdout, cmd.Stderr = &output, &output
+	err := runWithoutNetworkCapabilities(cmd)
+	return output.Bytes(), err
+}
+
 // errRejected marks a configuration that HAProxy read and found wrong.
 var errRejected = errors.New("HAProxy rejects the configuration")
 
@@ -82,7 +90,7 @@ func (p *process) validate(ctx context.Context, all balancers) error {
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
 	cmd := p.command(ctx, "-c", "-f", candidateFile)
-	output, err := cmd.CombinedOutput()
+	output, err := combinedOutput(cmd)
 	switch cmd.ProcessState.ExitCode() {
 	case 0, 2: // 2 means valid, with no listener.
 		return nil
@@ -122,7 +130,7 @@ func (p *process) start(ctx context.Context) error {
 	defer cancel()
 	cmd := p.command(ctx, "-W", "-D", "-f", configFile, "-p", pidFile, "-S", "unix@"+masterSocket+",mode,600")
 	cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = log, log, []*os.File{alive}
-	if err := cmd.Run(); err != nil {
+	if err := runWithoutNetworkCapabilities(cmd); err != nil {
 		output, _ := os.ReadFile(log.Name())
 		return fmt.Errorf("start HAProxy: %w: %s", err, alerts(output))
 	}
