@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -47,11 +48,12 @@ func (c *Controller) reportOrphans(ctx context.Context, q *providerQueue) {
 type stray struct{ place, owner string }
 
 // strayBalancers groups the balancers that a provider listed, and that no binding of that provider owns.
+// It leaves out those of a host's --bootstrap file, which owns them until they are adopted.
 func strayBalancers(name string, listed map[string][]provider.Ref, owners map[string]string) map[stray][]provider.Ref {
 	strays := map[stray][]provider.Ref{}
 	for place, refs := range listed {
 		for _, ref := range refs {
-			if at := (stray{place, owners[ref.ID]}); at.owner != name {
+			if at := (stray{place, owners[ref.ID]}); at.owner != name && !protocol.IsBootstrapID(ref.ID) {
 				strays[at] = append(strays[at], ref)
 			}
 		}

@@ -4,6 +4,7 @@ package protocol
 
 import (
 	"net/netip"
+	"strings"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -56,6 +57,13 @@ type Delete struct {
 	Stamp             `json:",inline"`
 	provider.Balancer `json:",inline"`
 }
+
+// BootstrapIDPrefix begins the ID under which a host lists a balancer from its --bootstrap file, until
+// a binding of the same namespace and name adopts it.
+const BootstrapIDPrefix = "bootstrap-"
+
+// IsBootstrapID tells such an ID from the server's, which are UUIDs.
+func IsBootstrapID(id string) bool { return strings.HasPrefix(id, BootstrapIDPrefix) }
 
 // ListReply lists every balancer of a balancer host.
 type ListReply struct {
