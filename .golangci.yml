@@ -39,20 +39,24 @@ linters:
           deny:
             - pkg: github.com/peer-apiserver/peer-apiserver/internal/controller
             - pkg: github.com/peer-apiserver/peer-apiserver/internal/discovery
+        bootstrap:
+          files: ["!$test", "!${config-path}/{test,internal/balancer}/**"]
+          deny:
+            - pkg: github.com/peer-apiserver/peer-apiserver/internal/bootstrap
         registry:
           files: ["!$test", "!${config-path}/{test,internal/server,pkg/registry}/**"]
           deny:
             - pkg: github.com/peer-apiserver/peer-apiserver/pkg/registry
         providers:
-          files: ["!$test", "!${config-path}/{test,cmd,internal/server,internal/balancer,internal/controller,internal/provider}/**"]
+          files: ["!$test", "!${config-path}/{test,cmd,internal/server,internal/balancer,internal/bootstrap,internal/controller,internal/provider}/**"]
           deny:
             - pkg: github.com/peer-apiserver/peer-apiserver/internal/provider
         host-engine:
-          files: ["!$test", "!${config-path}/{test,internal/balancer,internal/provider,internal/hostlb}/**"]
+          files: ["!$test", "!${config-path}/{test,internal/balancer,internal/bootstrap,internal/provider,internal/hostlb}/**"]
           deny:
             - pkg: github.com/peer-apiserver/peer-apiserver/internal/hostlb
         public-libraries:
-          files: ["!$test", "!${config-path}/{test,examples,internal/server,internal/agent,internal/balancer,internal/controller,internal/provider,internal/hostlb,pkg/heartbeat,pkg/peerproxy,pkg/provider}/**"]
+          files: ["!$test", "!${config-path}/{test,examples,internal/server,internal/agent,internal/balancer,internal/bootstrap,internal/controller,internal/provider,internal/hostlb,pkg/heartbeat,pkg/peerproxy,pkg/provider}/**"]
           deny:
             - pkg: github.com/peer-apiserver/peer-apiserver/pkg/heartbeat
             - pkg: github.com/peer-apiserver/peer-apiserver/pkg/peerproxy

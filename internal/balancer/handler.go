@@ -28,10 +28,12 @@ type handler struct {
 	epoch     atomic.Pointer[string]
 	changes   *changeLog
 	addresses *addresses
+	// joined tells whether the host is one of an LBProvider's.
+	joined func() bool
 }
 
 func newHandler(plane hostlb.Provider, fence *fence, addresses *addresses) *handler {
-	h := &handler{plane: plane, fence: fence, changes: newChangeLog(), addresses: addresses}
+	h := &handler{plane: plane, fence: fence, changes: newChangeLog(), addresses: addresses, joined: func() bool { return false }}
 	h.newEpoch()
 	return h
 }
@@ -88,6 +90,10 @@ func (h *handler) ensure(ctx context.Context, c ensureCall) (status provider.Sta
 	c.Backends = backends
 	err = h.fence.pass(ctx, c.ID, c.Stamp, func() error {
 		err := validateSpec(c.Spec, c.unknown)
+		if err == nil && len(c.Spec.Floating) > 0 && !h.joined() {
+			// It would get past --allowed-addresses.
+			err = provider.NotAllowed("spec.floating: only a host that has joined an LBProvider takes the addresses of a pool")
+		}
 		if err == nil {
 			status, err = h.plane.Ensure(ctx, c.Request)
 		}

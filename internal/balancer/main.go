@@ -25,6 +25,7 @@ It serves them from its state directory while no server is in reach.
 Usage:
   peer-balancer --join TOKEN [flags]
   peer-balancer --cert-dir DIR --bind-address IP [flags]
+  peer-balancer --bootstrap FILE [--join-file FILE] [flags]
 
 Example:
   kubectl peering invite balancer --provider edge    # prints the command to run here

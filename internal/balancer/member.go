@@ -4,6 +4,7 @@ package balancer
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -45,19 +46,20 @@ func (e addressChangedError) Error() string {
 // member is a host that has joined or is about to.
 type member struct {
 	config config
-	certificates
+	*certificates
 	record  *record
 	address ownaddress.Tracker
+}
+
+// knownAddress returns the host's address, or the zero address if only the route to a server can tell.
+func (m *member) knownAddress() netip.Addr {
+	return cmp.Or(m.config.listenIP, m.config.newAddress, m.record.Address)
 }
 
 // prepare returns the address for balancers, which is empty only if ctx has ended. It needs a server only if
 // that address is unknown, or if there is nothing to serve yet, so that a bad token ends a first start.
 func (m *member) prepare(ctx context.Context) (bindAddress string, err error) {
-	if m.config.listenIP.IsValid() {
-		m.record.Address = m.config.listenIP
-	} else if m.config.newAddress.IsValid() {
-		m.record.Address = m.config.newAddress
-	}
+	m.record.Address = m.knownAddress()
 	m.address = ownaddress.Tracker{
 		Source: m.route, Flag: "the IP in --listen",
 		HowToMove: "remove host.json from the state directory and restart peer-balancer; " +
@@ -74,7 +76,7 @@ func (m *member) prepare(ctx context.Context) (bindAddress string, err error) {
 	case joined && m.config.join.Given():
 		klog.FromContext(ctx).Info("This host has joined already, so the token is used only if the host is revoked. A host serves one provider: to move it to another, "+
 			"run `kubectl peering revoke --role balancer "+identity.Name+"`, and start it with a token made after that", "provider", identity.Provider)
-	case m.machine != nil && !joined && (unknown || m.issued == nil && !m.config.hasDataPlaneState()):
+	case m.machine != nil && !joined && (unknown || m.issued == nil && (m.config.bootstraps || !m.config.hasDataPlaneState())):
 		if err := m.machine.Run(ctx, func(context.Context, pki.Machine) {}); err != nil {
 			return "", usageError{err}
 		}
@@ -89,6 +91,34 @@ func (m *member) prepare(ctx context.Context) (bindAddress string, err error) {
 	}
 	m.record.save(ctx)
 	return m.record.Address.String(), nil
+}
+
+// joinWhileServing is prepare for a host whose balancers run already. Nothing ends it but success or
+// ctx: it waits for the token's file, and after a refusal for a new token in that file.
+func (m *member) joinWhileServing(ctx context.Context) (bindAddress string) {
+	var last string
+	for ctx.Err() == nil {
+		var err error
+		pause := retryPeriod
+		if m.machine == nil {
+			m.machine, err = openMachine(ctx, m.config)
+		}
+		if err == nil {
+			if bindAddress, err = m.prepare(ctx); err == nil {
+				return bindAddress
+			}
+			pause = rejoinPeriod
+		}
+		if err.Error() != last {
+			last = err.Error()
+			klog.FromContext(ctx).Info("Cannot join yet; serving the balancers of --bootstrap, and will keep trying", "reason", err)
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(pause):
+		}
+	}
+	return ""
 }
 
 // awaitAddress returns the address that the host has now, or the zero address once ctx has ended.
@@ -170,12 +200,15 @@ func (m *member) takeOver(ctx context.Context, h *handler, identity pki.Machine)
 	m.record.save(ctx)
 }
 
-// removeBalancers deletes them all at once, so that they share HAProxy's reloads.
+// removeBalancers deletes them all at once, so that they share HAProxy's reloads. Those that
+// are still the --bootstrap file's belong to no provider, and stay.
 func removeBalancers(ctx context.Context, plane hostlb.Provider) {
 	refs, _ := plane.List(ctx) // An engine lists from memory.
 	var deletions wait.Group
 	for _, ref := range refs {
-		deletions.Start(func() { logChange(ctx, "Delete", ref, plane.Delete(ctx, provider.Balancer{Ref: ref})) })
+		if !protocol.IsBootstrapID(ref.ID) {
+			deletions.Start(func() { logChange(ctx, "Delete", ref, plane.Delete(ctx, provider.Balancer{Ref: ref})) })
+		}
 	}
 	deletions.Wait()
 }

@@ -3,6 +3,7 @@ package balancer
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bootstrap"
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/internal/join"
@@ -32,6 +34,7 @@ type options struct {
 	certDir, stateDir       string
 	join                    join.Flags
 	name                    string
+	bootstrapFile           string
 }
 
 // config is options that have been checked.
@@ -40,6 +43,9 @@ type config struct {
 	allowed []netip.Prefix
 	// joins means that the host has a token, or has joined.
 	joins bool
+	// bootstraps means that the host has a manifest, or has had one. The server may then be reachable
+	// only through this host's balancers, so nothing may keep it from serving them.
+	bootstraps bool
 	// listenIP is the one in --listen, if that names one.
 	listenIP netip.Addr
 	// newAddress is set for the new start after an addressChangedError.
@@ -54,10 +60,17 @@ func (c config) hasDataPlaneState() bool {
 	return err == nil
 }
 
+// usesCertDir is false if the host needs no certificate from there, and has been given none.
+func (c config) usesCertDir() bool {
+	_, err := os.Stat(filepath.Join(c.certDir, "tls.crt"))
+	return !c.joins && !c.bootstraps || c.certDir != defaultCertDir || !errors.Is(err, fs.ErrNotExist)
+}
+
 func (o *options) addFlags(flags *pflag.FlagSet) {
 	o.join.AddFlags(flags)
+	flags.StringVar(&o.bootstrapFile, "bootstrap", "", "A manifest `file` with LBBindings and PeerEndpoints, which are served and announced with no server, until bindings of the same names adopt them. It is read again when it changes. With it, the file of --join-file need not exist yet.")
 	flags.StringVar(&o.name, "name", "", "The `name` to join with, a DNS label. Unset means the one that the host has joined with, or else its hostname.")
-	flags.StringVar(&o.bindAddress, "bind-address", "", "The `IP` that a balancer listens on, unless its binding names addresses. On a host that joins, unset means the IP in --listen, or else the one from which it reaches the server. Required on other hosts.")
+	flags.StringVar(&o.bindAddress, "bind-address", "", "The `IP` that a balancer listens on, unless its binding names addresses. On a host that joins, unset means the IP in --listen, or else the one from which it reaches the server. Required with --cert-dir.")
 	flags.StringSliceVar(&o.allowedAddresses, "allowed-addresses", nil, "The other `IPs` or CIDRs that a binding may name in spec.addresses. The provider's allow list must admit them too.")
 	flags.StringVar(&o.provider, "provider", providerHAProxy, "What carries the traffic: haproxy, or proxy, which is built in and stops with this process.")
 	flags.StringVar(&o.haproxyBinary, "haproxy-binary", "", "The `path` of HAProxy 2.6 or later. Unset means the one on PATH, or else in /usr/sbin.")
@@ -70,6 +83,7 @@ func (o *options) addFlags(flags *pflag.FlagSet) {
 // config reports all mistakes at once.
 func (o *options) config() (config, error) {
 	c := config{options: *o, joins: o.join.Given() || o.stateDir != "" && join.HasJoined(o.stateDir)}
+	c.bootstraps = o.bootstrapFile != "" || o.stateDir != "" && bootstrap.HasState(o.stateDir)
 	var errs []error
 	complain := func(format string, args ...any) { errs = append(errs, fmt.Errorf(format, args...)) }
 
@@ -78,7 +92,7 @@ func (o *options) config() (config, error) {
 	} else if o.name != "" && len(validation.IsDNS1123Label(o.name)) > 0 {
 		complain("--name must be at most 63 lower-case letters, digits and hyphens, such as lb1, not %q", o.name)
 	}
-	if o.bindAddress == "" && !c.joins {
+	if o.bindAddress == "" && !c.joins && c.usesCertDir() {
 		complain("--bind-address is required without --join: the IP where clients reach the balancers, or 0.0.0.0 for all")
 	} else if _, err := hostlb.NewHost(o.bindAddress, nil); err != nil {
 		complain("--bind-address: %w", err)
@@ -114,6 +128,12 @@ func (o *options) config() (config, error) {
 	}
 	if o.stateDir == "" {
 		complain("--state-dir must not be empty")
+	}
+	// A host that has run before goes on with the balancers that it has, and logs the file's mistakes.
+	if o.bootstrapFile != "" && !c.hasDataPlaneState() {
+		if _, err := bootstrap.Load(o.bootstrapFile); err != nil {
+			complain("--bootstrap: %w", err)
+		}
 	}
 	return c, errors.Join(errs...)
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"sync"
@@ -16,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/bootstrap"
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/haproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
@@ -61,21 +63,31 @@ func run(ctx context.Context, c config) error {
 		if m.record, err = openRecord(ctx, c.stateDir, files); err != nil {
 			return err
 		}
-		if bindAddress, err = m.prepare(ctx); err != nil || ctx.Err() != nil {
-			return err
+		if !c.bootstraps {
+			if bindAddress, err = m.prepare(ctx); err != nil || ctx.Err() != nil {
+				return err
+			}
+		} else if known := m.knownAddress(); known.IsValid() && bindAddress == "" {
+			bindAddress = known.String()
 		}
 	}
-	plane, err := openDataPlane(c, bindAddress, files)
+	engine, err := openDataPlane(c, bindAddress, files)
 	if err != nil {
 		return err
 	}
-	defer plane.Close()
+	defer engine.Close()
+	plane, err := bootstrap.Open(ctx, engine, c.stateDir, files)
+	if err != nil {
+		return err
+	}
+	addresses, err := openAddresses(ctx, c, plane, files, c.bootstrapFile != "")
+	if err != nil {
+		return err
+	}
+	plane.AnnounceWith(ctx, bootstrap.Announcer{ProviderMode: addresses.mode, SetBootstrapped: addresses.setBootstrapped})
 
-	addresses, err := openAddresses(ctx, c, plane, files, false)
-	if err != nil {
-		return err
-	}
 	h := newHandler(plane, fence, addresses)
+	h.joined = certs.joined
 	ctx, stop := context.WithCancelCause(ctx)
 	var background sync.WaitGroup
 	background.Go(func() { addresses.run(ctx) })
@@ -89,9 +101,23 @@ func run(ctx context.Context, c config) error {
 			}
 		})
 	}
+	if c.bootstrapFile != "" {
+		background.Go(func() { plane.Follow(ctx, c.bootstrapFile, retryPeriod) })
+	}
 	defer background.Wait()
 	defer stop(nil)
 
+	switch {
+	case c.bootstraps && c.joins:
+		if bindAddress = m.joinWhileServing(ctx); ctx.Err() != nil {
+			return nil
+		}
+		plane.SetBindAddress(netip.MustParseAddr(bindAddress).Unmap()) // It is from a checked flag, or from an address.
+	case !c.joins && certs.issued == nil:
+		klog.FromContext(ctx).Info("Serving the balancers of --bootstrap, and no server", "provider", c.provider, "version", version.String())
+		<-ctx.Done()
+		return nil
+	}
 	listener := listen(ctx, c.listen, "the server")
 	if listener == nil {
 		return nil
@@ -132,7 +158,7 @@ func listen(ctx context.Context, address, purpose string) (listener net.Listener
 
 type openedKey struct{}
 
-func serve(ctx context.Context, listener net.Listener, certs certificates, handler http.Handler) error {
+func serve(ctx context.Context, listener net.Listener, certs *certificates, handler http.Handler) error {
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if time.Since(r.Context().Value(openedKey{}).(time.Time)) > connectionLifetime {
