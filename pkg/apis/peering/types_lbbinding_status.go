@@ -11,6 +11,7 @@ type LBBindingStatus struct {
 	Backends           *BackendCounts
 	Skipped            []SkippedBackend
 	Conditions         []metav1.Condition
+	Addresses          []string
 }
 
 // Ingress is a place where clients reach a balancer.

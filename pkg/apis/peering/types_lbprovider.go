@@ -49,12 +49,28 @@ type AllowedValues []string
 // AllowedPorts is like AllowedValues, for port numbers and ranges.
 type AllowedPorts []intstr.IntOrString
 
-// LBProviderStatus shows a provider's hosts.
+// LBProviderStatus shows a provider's hosts and addresses.
 type LBProviderStatus struct {
 	ObservedGeneration int64
 	Default            bool
 	Hosts              []ProviderHost
 	Conditions         []metav1.Condition
+	Pool               *PoolStatus
+}
+
+// PoolStatus shows how a provider's pool is used.
+type PoolStatus struct {
+	Total     int64
+	Free      int64
+	Addresses []PoolAddress
+}
+
+// PoolAddress is an address of a pool that is in use.
+type PoolAddress struct {
+	IP      string
+	Holders []string
+	Reason  string
+	Message string
 }
 
 // ProviderHost is one balancer host of a provider.

@@ -76,6 +76,10 @@ func ForKind(kind schema.GroupVersionKind) interface{} {
 		return &peeringv1alpha1.PeerPortApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("PendingJoin"):
 		return &peeringv1alpha1.PendingJoinApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("PoolAddress"):
+		return &peeringv1alpha1.PoolAddressApplyConfiguration{}
+	case v1alpha1.SchemeGroupVersion.WithKind("PoolStatus"):
+		return &peeringv1alpha1.PoolStatusApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("Probe"):
 		return &peeringv1alpha1.ProbeApplyConfiguration{}
 	case v1alpha1.SchemeGroupVersion.WithKind("ProbeStatus"):

@@ -59,6 +59,8 @@ func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenA
 		v1alpha1.PeerLimits{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_PeerLimits(ref),
 		v1alpha1.PeerPort{}.OpenAPIModelName():            schema_pkg_apis_peering_v1alpha1_PeerPort(ref),
 		v1alpha1.PendingJoin{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_PendingJoin(ref),
+		v1alpha1.PoolAddress{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_PoolAddress(ref),
+		v1alpha1.PoolStatus{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_PoolStatus(ref),
 		v1alpha1.Probe{}.OpenAPIModelName():               schema_pkg_apis_peering_v1alpha1_Probe(ref),
 		v1alpha1.ProbeStatus{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_ProbeStatus(ref),
 		v1alpha1.ProviderAllow{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_ProviderAllow(ref),
@@ -1304,7 +1306,7 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingSpec(ref common.ReferenceCallback
 							},
 						},
 						SchemaProps: spec.SchemaProps{
-							Description: "addresses are the IPs that the balancer should listen on, at most 8. Unset leaves the choice to the provider.",
+							Description: "addresses are the IPs that the balancer should listen on, at most 8. Unset leaves the choice to the provider, which takes them from its pool if it has one. Bindings of one namespace may share an address of a pool by naming it.",
 							Type:        []string{"array"},
 							Items: &spec.SchemaOrArray{
 								Schema: &spec.Schema{
@@ -1518,6 +1520,25 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingStatus(ref common.ReferenceCallba
 							},
 						},
 					},
+					"addresses": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "addresses are the IPs that the binding has from its provider's pool. They are recorded before the balancer is made, and stay for as long as it listens on them.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
 				},
 			},
 		},
@@ -1563,7 +1584,7 @@ func schema_pkg_apis_peering_v1alpha1_LBProvider(ref common.ReferenceCallback) c
 					},
 					"status": {
 						SchemaProps: spec.SchemaProps{
-							Description: "status shows the provider's hosts.",
+							Description: "status shows the provider's hosts and addresses.",
 							Default:     map[string]interface{}{},
 							Ref:         ref(v1alpha1.LBProviderStatus{}.OpenAPIModelName()),
 						},
@@ -1654,6 +1675,33 @@ func schema_pkg_apis_peering_v1alpha1_LBProviderSpec(ref common.ReferenceCallbac
 							Ref:         ref(v1alpha1.ProviderAllow{}.OpenAPIModelName()),
 						},
 					},
+					"addresses": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "addresses is the pool from which each binding gets an address of its own. An entry is an IP, a range such as 192.0.2.100-192.0.2.120, or a CIDR. At most 256 entries. With no pool, balancers listen on each host's own address.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+					"announce": {
+						SchemaProps: spec.SchemaProps{
+							Description: "announce is how the hosts draw the traffic for the pool's addresses: Layer2 or Routed. Unset announces nothing, and leaves that to another program.\n\nPossible enum values:\n - `\"Layer2\"` has one host hold each address, and answer ARP or neighbour discovery for it.\n - `\"Routed\"` has every healthy host hold every address, for a routing daemon to advertise.",
+							Type:        []string{"string"},
+							Format:      "",
+							Enum:        []interface{}{"Layer2", "Routed"},
+						},
+					},
 				},
 			},
 		},
@@ -1666,7 +1714,7 @@ func schema_pkg_apis_peering_v1alpha1_LBProviderStatus(ref common.ReferenceCallb
 	return common.OpenAPIDefinition{
 		Schema: spec.Schema{
 			SchemaProps: spec.SchemaProps{
-				Description: "LBProviderStatus shows a provider's hosts.",
+				Description: "LBProviderStatus shows a provider's hosts and addresses.",
 				Type:        []string{"object"},
 				Properties: map[string]spec.Schema{
 					"observedGeneration": {
@@ -1716,7 +1764,7 @@ func schema_pkg_apis_peering_v1alpha1_LBProviderStatus(ref common.ReferenceCallb
 							},
 						},
 						SchemaProps: spec.SchemaProps{
-							Description: "conditions has Ready, and Degraded while a host is failing or the allow list no longer admits a balancer. At most 16.",
+							Description: "conditions has Ready, and Degraded while a host is failing, something is wrong with the pool, or the allow list no longer admits a balancer. At most 16.",
 							Type:        []string{"array"},
 							Items: &spec.SchemaOrArray{
 								Schema: &spec.Schema{
@@ -1727,11 +1775,17 @@ func schema_pkg_apis_peering_v1alpha1_LBProviderStatus(ref common.ReferenceCallb
 							},
 						},
 					},
+					"pool": {
+						SchemaProps: spec.SchemaProps{
+							Description: "pool shows the addresses that are in use, and how many are left. It is set if the provider has a pool.",
+							Ref:         ref(v1alpha1.PoolStatus{}.OpenAPIModelName()),
+						},
+					},
 				},
 			},
 		},
 		Dependencies: []string{
-			v1alpha1.ProviderHost{}.OpenAPIModelName(), v1.Condition{}.OpenAPIModelName()},
+			v1alpha1.PoolStatus{}.OpenAPIModelName(), v1alpha1.ProviderHost{}.OpenAPIModelName(), v1.Condition{}.OpenAPIModelName()},
 	}
 }
 
@@ -2437,6 +2491,113 @@ func schema_pkg_apis_peering_v1alpha1_PendingJoin(ref common.ReferenceCallback) 
 				Required: []string{"name", "keyHash"},
 			},
 		},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_PoolAddress(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "PoolAddress is an address of a pool that is in use.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"ip": {
+						SchemaProps: spec.SchemaProps{
+							Description: "ip is the address.",
+							Default:     "",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"holders": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "holders are the hosts that have the address, in order of name: one with Layer2, every healthy one with Routed, and none if spec.announce is unset.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+					"reason": {
+						SchemaProps: spec.SchemaProps{
+							Description: "reason says in one word what is wrong with the address, if anything is.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"message": {
+						SchemaProps: spec.SchemaProps{
+							Description: "message says more, in at most 1024 bytes.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+				},
+				Required: []string{"ip"},
+			},
+		},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_PoolStatus(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "PoolStatus shows how a provider's pool is used.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"total": {
+						SchemaProps: spec.SchemaProps{
+							Description: "total is the number of addresses that the pool can give out. That leaves out the hosts' own, and the network and broadcast addresses of their subnets. A number too large for this field is shown as the largest that fits.",
+							Default:     0,
+							Type:        []string{"integer"},
+							Format:      "int64",
+						},
+					},
+					"free": {
+						SchemaProps: spec.SchemaProps{
+							Description: "free is how many of those are not in use. At most 1024 can be in use at once, however many are free.",
+							Default:     0,
+							Type:        []string{"integer"},
+							Format:      "int64",
+						},
+					},
+					"addresses": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-map-keys": []interface{}{
+									"ip",
+								},
+								"x-kubernetes-list-type": "map",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "addresses are those in use, in order.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.PoolAddress{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.PoolAddress{}.OpenAPIModelName()},
 	}
 }
 

@@ -112,6 +112,22 @@ const (
 	ReasonNotConfigured = "NotConfigured"
 )
 
+// What is wrong with an LBProvider's pool. The bindings that it concerns have the same reason.
+const (
+	// ReasonPoolExhausted means that a binding waits for an address, and that the pool has none left.
+	ReasonPoolExhausted = "PoolExhausted"
+	// ReasonPoolsOverlap means that an older LBProvider has some of the same addresses. Only that one gives them out.
+	ReasonPoolsOverlap = "PoolsOverlap"
+	// ReasonAddressNotInPool means that an address was taken out of the pool while in use. Its balancer keeps it.
+	ReasonAddressNotInPool = "AddressNotInPool"
+	// ReasonAddressNotHeld means that no host holds an address, and that none says why.
+	ReasonAddressNotHeld = "AddressNotHeld"
+	// ReasonSeveralHolders means that more than one host holds a Layer2 address.
+	ReasonSeveralHolders = "SeveralHolders"
+	// ReasonHostsUnheard means that ready hosts do not get each other's heartbeats.
+	ReasonHostsUnheard = "HostsUnheard"
+)
+
 // Why a balancer host cannot hold an address of its LBProvider's pool.
 const (
 	// ReasonAddressInUse means that another machine answers for the address, or that another program has added it to the host.

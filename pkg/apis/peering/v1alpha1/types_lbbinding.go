@@ -56,7 +56,8 @@ type LBBindingSpec struct {
 	Ports []BindingPort `json:"ports" protobuf:"bytes,4,rep,name=ports"`
 
 	// addresses are the IPs that the balancer should listen on, at most 8. Unset
-	// leaves the choice to the provider.
+	// leaves the choice to the provider, which takes them from its pool if it has one.
+	// Bindings of one namespace may share an address of a pool by naming it.
 	// +listType=atomic
 	// +optional
 	Addresses []string `json:"addresses,omitempty" protobuf:"bytes,5,rep,name=addresses"`

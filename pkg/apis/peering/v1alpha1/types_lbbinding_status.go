@@ -43,6 +43,12 @@ type LBBindingStatus struct {
 	// +patchMergeKey=type
 	// +optional
 	Conditions []metav1.Condition `json:"conditions,omitempty" patchStrategy:"merge" patchMergeKey:"type" protobuf:"bytes,7,rep,name=conditions"`
+
+	// addresses are the IPs that the binding has from its provider's pool. They are
+	// recorded before the balancer is made, and stay for as long as it listens on them.
+	// +listType=atomic
+	// +optional
+	Addresses []string `json:"addresses,omitempty" protobuf:"bytes,8,rep,name=addresses"`
 }
 
 // Ingress is a place where clients reach a balancer.

@@ -24,7 +24,7 @@ type LBProvider struct {
 	// +optional
 	Spec LBProviderSpec `json:"spec,omitempty" protobuf:"bytes,2,opt,name=spec"`
 
-	// status shows the provider's hosts.
+	// status shows the provider's hosts and addresses.
 	// +optional
 	Status LBProviderStatus `json:"status,omitempty" protobuf:"bytes,3,opt,name=status"`
 }
@@ -47,8 +47,8 @@ type LBProviderSpec struct {
 	Allow ProviderAllow `json:"allow,omitzero" protobuf:"bytes,3,opt,name=allow"`
 
 	// addresses is the pool from which each binding gets an address of its own. An entry
-	// is an IP, a range such as 192.0.2.100-192.0.2.120, or a CIDR. With no pool, balancers
-	// listen on each host's own address.
+	// is an IP, a range such as 192.0.2.100-192.0.2.120, or a CIDR. At most 256
+	// entries. With no pool, balancers listen on each host's own address.
 	// +listType=atomic
 	// +optional
 	Addresses []string `json:"addresses,omitempty" protobuf:"bytes,4,rep,name=addresses"`
@@ -115,7 +115,7 @@ type AllowedValues []string
 // +protobuf.options.(gogoproto.goproto_stringer)=false
 type AllowedPorts []intstr.IntOrString
 
-// LBProviderStatus shows a provider's hosts.
+// LBProviderStatus shows a provider's hosts and addresses.
 type LBProviderStatus struct {
 	// observedGeneration is the generation of the spec that the status reflects.
 	// +optional
@@ -131,14 +131,60 @@ type LBProviderStatus struct {
 	// +optional
 	Hosts []ProviderHost `json:"hosts,omitempty" protobuf:"bytes,3,rep,name=hosts"`
 
-	// conditions has Ready, and Degraded while a host is failing or the allow list
-	// no longer admits a balancer. At most 16.
+	// conditions has Ready, and Degraded while a host is failing, something is wrong
+	// with the pool, or the allow list no longer admits a balancer. At most 16.
 	// +listType=map
 	// +listMapKey=type
 	// +patchStrategy=merge
 	// +patchMergeKey=type
 	// +optional
 	Conditions []metav1.Condition `json:"conditions,omitempty" patchStrategy:"merge" patchMergeKey:"type" protobuf:"bytes,4,rep,name=conditions"`
+
+	// pool shows the addresses that are in use, and how many are left. It is set if
+	// the provider has a pool.
+	// +optional
+	Pool *PoolStatus `json:"pool,omitempty" protobuf:"bytes,5,opt,name=pool"`
+}
+
+// PoolStatus shows how a provider's pool is used.
+type PoolStatus struct {
+	// total is the number of addresses that the pool can give out. That leaves out the
+	// hosts' own, and the network and broadcast addresses of their subnets. A number
+	// too large for this field is shown as the largest that fits.
+	// +optional
+	Total int64 `json:"total" protobuf:"varint,1,opt,name=total"`
+
+	// free is how many of those are not in use. At most 1024 can be in use at once,
+	// however many are free.
+	// +optional
+	Free int64 `json:"free" protobuf:"varint,2,opt,name=free"`
+
+	// addresses are those in use, in order.
+	// +listType=map
+	// +listMapKey=ip
+	// +optional
+	Addresses []PoolAddress `json:"addresses,omitempty" protobuf:"bytes,3,rep,name=addresses"`
+}
+
+// PoolAddress is an address of a pool that is in use.
+type PoolAddress struct {
+	// ip is the address.
+	// +required
+	IP string `json:"ip" protobuf:"bytes,1,opt,name=ip"`
+
+	// holders are the hosts that have the address, in order of name: one with Layer2,
+	// every healthy one with Routed, and none if spec.announce is unset.
+	// +listType=atomic
+	// +optional
+	Holders []string `json:"holders,omitempty" protobuf:"bytes,2,rep,name=holders"`
+
+	// reason says in one word what is wrong with the address, if anything is.
+	// +optional
+	Reason string `json:"reason,omitempty" protobuf:"bytes,3,opt,name=reason"`
+
+	// message says more, in at most 1024 bytes.
+	// +optional
+	Message string `json:"message,omitempty" protobuf:"bytes,4,opt,name=message"`
 }
 
 // ProviderHost is one balancer host of a provider.

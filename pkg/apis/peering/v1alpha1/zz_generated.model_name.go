@@ -211,6 +211,16 @@ func (in PendingJoin) OpenAPIModelName() string {
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
+func (in PoolAddress) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PoolAddress"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in PoolStatus) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PoolStatus"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
 func (in Probe) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Probe"
 }

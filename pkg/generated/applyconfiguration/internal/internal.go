@@ -376,6 +376,12 @@ var schemaYAML = typed.YAMLObject(`types:
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingStatus
   map:
     fields:
+    - name: addresses
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
     - name: appliedSpec
       type:
         namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBBindingSpec
@@ -432,10 +438,19 @@ var schemaYAML = typed.YAMLObject(`types:
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LBProviderSpec
   map:
     fields:
+    - name: addresses
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
     - name: allow
       type:
         namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ProviderAllow
       default: {}
+    - name: announce
+      type:
+        scalar: string
     - name: default
       type:
         scalar: boolean
@@ -467,6 +482,9 @@ var schemaYAML = typed.YAMLObject(`types:
     - name: observedGeneration
       type:
         scalar: numeric
+    - name: pool
+      type:
+        namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PoolStatus
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LeasePolicy
   map:
     fields:
@@ -657,6 +675,44 @@ var schemaYAML = typed.YAMLObject(`types:
       type:
         scalar: string
       default: ""
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PoolAddress
+  map:
+    fields:
+    - name: holders
+      type:
+        list:
+          elementType:
+            scalar: string
+          elementRelationship: atomic
+    - name: ip
+      type:
+        scalar: string
+      default: ""
+    - name: message
+      type:
+        scalar: string
+    - name: reason
+      type:
+        scalar: string
+- name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PoolStatus
+  map:
+    fields:
+    - name: addresses
+      type:
+        list:
+          elementType:
+            namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PoolAddress
+          elementRelationship: associative
+          keys:
+          - ip
+    - name: free
+      type:
+        scalar: numeric
+      default: 0
+    - name: total
+      type:
+        scalar: numeric
+      default: 0
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Probe
   map:
     fields:

@@ -27,7 +27,8 @@ type LBBindingSpecApplyConfiguration struct {
 	// ports are the ports that the balancer listens on: from 1 to 100.
 	Ports []BindingPortApplyConfiguration `json:"ports,omitempty"`
 	// addresses are the IPs that the balancer should listen on, at most 8. Unset
-	// leaves the choice to the provider.
+	// leaves the choice to the provider, which takes them from its pool if it has one.
+	// Bindings of one namespace may share an address of a pool by naming it.
 	Addresses []string `json:"addresses,omitempty"`
 	// sourceRanges admits only clients within these CIDRs, at most 256. Unset
 	// admits everyone.

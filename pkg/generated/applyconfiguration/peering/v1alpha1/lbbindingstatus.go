@@ -31,6 +31,9 @@ type LBBindingStatusApplyConfiguration struct {
 	// (it has applied this generation) and Ready (programmed, with a ready backend), and
 	// Degraded and Stalled while they are true. At most 16.
 	Conditions []v1.ConditionApplyConfiguration `json:"conditions,omitempty"`
+	// addresses are the IPs that the binding has from its provider's pool. They are
+	// recorded before the balancer is made, and stay for as long as it listens on them.
+	Addresses []string `json:"addresses,omitempty"`
 }
 
 // LBBindingStatusApplyConfiguration constructs a declarative configuration of the LBBindingStatus type for use with
@@ -106,6 +109,16 @@ func (b *LBBindingStatusApplyConfiguration) WithConditions(values ...*v1.Conditi
 			panic("nil value passed to WithConditions")
 		}
 		b.Conditions = append(b.Conditions, *values[i])
+	}
+	return b
+}
+
+// WithAddresses adds the given value to the Addresses field in the declarative configuration
+// and returns the receiver, so that objects can be build by chaining "With" function invocations.
+// If called multiple times, values provided by each call will be appended to the Addresses field.
+func (b *LBBindingStatusApplyConfiguration) WithAddresses(values ...string) *LBBindingStatusApplyConfiguration {
+	for i := range values {
+		b.Addresses = append(b.Addresses, values[i])
 	}
 	return b
 }

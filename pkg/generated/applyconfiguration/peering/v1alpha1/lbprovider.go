@@ -25,7 +25,7 @@ type LBProviderApplyConfiguration struct {
 	*v1.ObjectMetaApplyConfiguration `json:"metadata,omitempty"`
 	// spec says who may use the provider, and for what.
 	Spec *LBProviderSpecApplyConfiguration `json:"spec,omitempty"`
-	// status shows the provider's hosts.
+	// status shows the provider's hosts and addresses.
 	Status *LBProviderStatusApplyConfiguration `json:"status,omitempty"`
 }
 

@@ -2,6 +2,10 @@
 
 package v1alpha1
 
+import (
+	peeringv1alpha1 "github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+)
+
 // LBProviderSpecApplyConfiguration represents a declarative configuration of the LBProviderSpec type for use
 // with apply.
 //
@@ -16,6 +20,13 @@ type LBProviderSpecApplyConfiguration struct {
 	// allow limits what bindings may ask of the provider. A balancer that a
 	// narrowed list no longer admits goes on serving, and its binding says so.
 	Allow *ProviderAllowApplyConfiguration `json:"allow,omitempty"`
+	// addresses is the pool from which each binding gets an address of its own. An entry
+	// is an IP, a range such as 192.0.2.100-192.0.2.120, or a CIDR. At most 256
+	// entries. With no pool, balancers listen on each host's own address.
+	Addresses []string `json:"addresses,omitempty"`
+	// announce is how the hosts draw the traffic for the pool's addresses: Layer2 or
+	// Routed. Unset announces nothing, and leaves that to another program.
+	Announce *peeringv1alpha1.AnnounceMode `json:"announce,omitempty"`
 }
 
 // LBProviderSpecApplyConfiguration constructs a declarative configuration of the LBProviderSpec type for use with
@@ -45,5 +56,23 @@ func (b *LBProviderSpecApplyConfiguration) WithLoadBalancerClass(value string) *
 // If called multiple times, the Allow field is set to the value of the last call.
 func (b *LBProviderSpecApplyConfiguration) WithAllow(value *ProviderAllowApplyConfiguration) *LBProviderSpecApplyConfiguration {
 	b.Allow = value
+	return b
+}
+
+// WithAddresses adds the given value to the Addresses field in the declarative configuration
+// and returns the receiver, so that objects can be build by chaining "With" function invocations.
+// If called multiple times, values provided by each call will be appended to the Addresses field.
+func (b *LBProviderSpecApplyConfiguration) WithAddresses(values ...string) *LBProviderSpecApplyConfiguration {
+	for i := range values {
+		b.Addresses = append(b.Addresses, values[i])
+	}
+	return b
+}
+
+// WithAnnounce sets the Announce field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the Announce field is set to the value of the last call.
+func (b *LBProviderSpecApplyConfiguration) WithAnnounce(value peeringv1alpha1.AnnounceMode) *LBProviderSpecApplyConfiguration {
+	b.Announce = &value
 	return b
 }

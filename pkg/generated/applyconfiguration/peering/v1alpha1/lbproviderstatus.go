@@ -9,7 +9,7 @@ import (
 // LBProviderStatusApplyConfiguration represents a declarative configuration of the LBProviderStatus type for use
 // with apply.
 //
-// LBProviderStatus shows a provider's hosts.
+// LBProviderStatus shows a provider's hosts and addresses.
 type LBProviderStatusApplyConfiguration struct {
 	// observedGeneration is the generation of the spec that the status reflects.
 	ObservedGeneration *int64 `json:"observedGeneration,omitempty"`
@@ -17,9 +17,12 @@ type LBProviderStatusApplyConfiguration struct {
 	Default *bool `json:"default,omitempty"`
 	// hosts are the balancer hosts that have joined, in order of name.
 	Hosts []ProviderHostApplyConfiguration `json:"hosts,omitempty"`
-	// conditions has Ready, and Degraded while a host is failing or the allow list
-	// no longer admits a balancer. At most 16.
+	// conditions has Ready, and Degraded while a host is failing, something is wrong
+	// with the pool, or the allow list no longer admits a balancer. At most 16.
 	Conditions []v1.ConditionApplyConfiguration `json:"conditions,omitempty"`
+	// pool shows the addresses that are in use, and how many are left. It is set if
+	// the provider has a pool.
+	Pool *PoolStatusApplyConfiguration `json:"pool,omitempty"`
 }
 
 // LBProviderStatusApplyConfiguration constructs a declarative configuration of the LBProviderStatus type for use with
@@ -67,5 +70,13 @@ func (b *LBProviderStatusApplyConfiguration) WithConditions(values ...*v1.Condit
 		}
 		b.Conditions = append(b.Conditions, *values[i])
 	}
+	return b
+}
+
+// WithPool sets the Pool field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the Pool field is set to the value of the last call.
+func (b *LBProviderStatusApplyConfiguration) WithPool(value *PoolStatusApplyConfiguration) *LBProviderStatusApplyConfiguration {
+	b.Pool = value
 	return b
 }

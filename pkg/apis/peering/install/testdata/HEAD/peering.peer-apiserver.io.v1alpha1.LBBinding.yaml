@@ -100,6 +100,8 @@ spec:
   sourceRanges:
   - sourceRangesValue
 status:
+  addresses:
+  - addressesValue
   appliedSpec:
     addresses:
     - addressesValue
