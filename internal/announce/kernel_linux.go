@@ -71,8 +71,8 @@ func (k *kernel) survey() (s *survey, err error) {
 		own := ownAddress{netip.PrefixFrom(ip, bits), a.LinkIndex}
 		if own.IsSingleIP() && a.Flags&ourFlags == ourFlags {
 			s.ours[ip] = a.LinkIndex
-		} else if s.others[ip] = own; !own.IsSingleIP() && ip.IsGlobalUnicast() {
-			s.subnets = append(s.subnets, own)
+		} else {
+			s.addOther(own)
 		}
 	}
 	return s, nil

@@ -29,6 +29,12 @@ type survey struct {
 	arpIgnore, arpAnnounce int
 }
 
+func (s *survey) addOther(a ownAddress) {
+	if s.others[a.Addr()] = a; !a.IsSingleIP() && a.Addr().IsGlobalUnicast() {
+		s.subnets = append(s.subnets, a)
+	}
+}
+
 type link struct {
 	net.Interface
 	// speaksARP is false on a tunnel, for example.

@@ -23,6 +23,8 @@ const (
 	settledAfter = 100 * time.Millisecond
 	// defendPeriod is how often a holder announces against a stranger, as in RFC 5227.
 	defendPeriod = 10 * time.Second
+	// refreshPeriod is how often a holder announces for no reason. It may have been cut off when it took the address, and cannot tell.
+	refreshPeriod = 30 * time.Second
 
 	// activeFor is how long a client counts as active, and how long a count of clients is used.
 	activeFor = time.Second
@@ -43,6 +45,8 @@ type tenure struct {
 	// announceAt is when the next announcement is due, or zero. announced counts those before it.
 	announceAt time.Time
 	announced  int
+	// refreshAt is when to begin again, once announceAt is zero.
+	refreshAt time.Time
 
 	// contestedSince is when another machine began to answer, or zero. answers counts its answers.
 	contestedSince, answeredAt time.Time
@@ -59,7 +63,7 @@ func (s *step) take(a *address) {
 }
 
 func (s *step) announce(a *address) {
-	s.Announce, a.announceAt = append(s.Announce, a.ip), time.Time{}
+	s.Announce, a.announceAt, a.refreshAt = append(s.Announce, a.ip), time.Time{}, s.now.Add(refreshPeriod)
 	if a.announced < len(announcePauses) {
 		a.announceAt = s.now.Add(announcePauses[a.announced])
 		s.due(a.announceAt)
@@ -83,6 +87,10 @@ func (s *step) hold(a *address) {
 	contested := !a.contestedSince.IsZero()
 	if contested && a.unanswered >= probeCount && s.due(a.answeredAt.Add(settledAfter)) {
 		a.tenure, a.answeredBy, contested = tenure{renew: a.renew, announceAt: s.now}, MAC{}, false
+	}
+	if a.announceAt.IsZero() && !contested && s.due(a.refreshAt) {
+		a.announceAfterProbe(s.now)
+		a.announced = len(announcePauses)
 	}
 	if a.suspect || contested && s.now.Sub(a.contestedSince) < briskFor {
 		if s.probeAfter(a, contestPeriod, MAC{}) {
