@@ -8,6 +8,9 @@ import "strings"
 const (
 	Ingress = 64 // a binding's status.ingress
 	Skipped = 16 // a binding's status.skipped
+
+	PoolEntries   = 256  // an LBProvider's spec.addresses
+	PoolAddresses = 1024 // an LBProvider's status.pool.addresses
 )
 
 // The most characters in a string.

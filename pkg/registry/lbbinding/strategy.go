@@ -105,9 +105,13 @@ type statusStrategy struct {
 	strategy
 }
 
-func (statusStrategy) PrepareForUpdate(_ context.Context, obj, oldObj runtime.Object) {
+func (s statusStrategy) PrepareForUpdate(ctx context.Context, obj, oldObj runtime.Object) {
 	binding, old := obj.(*peering.LBBinding), oldObj.(*peering.LBBinding)
 	binding.Spec = old.Spec
+	// Hosts announce whatever is recorded here. This is no refusal, because an older client drops the field unawares.
+	if !s.options.IsServer(ctx) {
+		binding.Status.Addresses = old.Status.Addresses
+	}
 	metav1.ResetObjectMetaForStatus(binding, old)
 }
 

@@ -23,9 +23,10 @@ import (
 
 const readOnly = "it is a read-only mirror of a provider in the server's configuration: change --provider-config instead"
 
-// guard keeps mirrors and status for the server, and refuses to delete a provider that has bindings.
+// guard keeps mirrors and status for the server, refuses to delete a provider that has bindings, and protects pools (pool.go).
 type guard struct {
 	Options
+	providers rest.Lister
 }
 
 func isMirror(provider *peering.LBProvider) bool {
@@ -34,11 +35,14 @@ func isMirror(provider *peering.LBProvider) bool {
 }
 
 func (g guard) beginCreate(ctx context.Context, obj runtime.Object, _ *metav1.CreateOptions) (registry.FinishFunc, error) {
-	provider := obj.(*peering.LBProvider)
-	if !isMirror(provider) {
-		return restbase.NoFinish, nil
+	return restbase.NoFinish, g.checkWrite(ctx, obj.(*peering.LBProvider), &peering.LBProvider{})
+}
+
+func (g guard) checkWrite(ctx context.Context, provider, old *peering.LBProvider) error {
+	if isMirror(provider) {
+		return g.onlyServer(ctx, provider, "only the server may set the label "+v1alpha1.LabelMirror)
 	}
-	return restbase.NoFinish, g.onlyServer(ctx, provider, "only the server may set the label "+v1alpha1.LabelMirror)
+	return g.checkPool(ctx, provider, old)
 }
 
 func (g guard) beginUpdate(ctx context.Context, obj, oldObj runtime.Object, _ *metav1.UpdateOptions) (registry.FinishFunc, error) {
@@ -52,7 +56,7 @@ func (g guard) beginUpdate(ctx context.Context, obj, oldObj runtime.Object, _ *m
 			return restbase.NoFinish, err
 		}
 	}
-	return g.beginCreate(ctx, obj, nil)
+	return restbase.NoFinish, g.checkWrite(ctx, provider, old)
 }
 
 func (g guard) beginStatusUpdate(ctx context.Context, _, old runtime.Object, _ *metav1.UpdateOptions) (registry.FinishFunc, error) {
@@ -86,12 +90,10 @@ func (g guard) checkDeleteAfter(admit rest.ValidateObjectFunc) rest.ValidateObje
 // checkUnused reads the bindings as etcd has them now. One that is created during the deletion can still
 // slip past. It is then like any binding that names an unknown provider, and waits for that to be created.
 func (g guard) checkUnused(ctx context.Context, provider *peering.LBProvider) error {
-	list, err := g.Bindings.List(request.WithNamespace(ctx, metav1.NamespaceAll),
-		&metainternalversion.ListOptions{FieldSelector: fields.OneTermEqualSelector("spec.provider", provider.Name)})
+	bindings, err := g.bindingsOf(ctx, provider)
 	if err != nil {
 		return apierrors.NewServiceUnavailable(fmt.Sprintf("cannot tell whether the provider %s has bindings: %v", provider.Name, err))
 	}
-	bindings := list.(*peering.LBBindingList).Items
 	if len(bindings) == 0 {
 		return nil
 	}
@@ -102,6 +104,15 @@ func (g guard) checkUnused(ctx context.Context, provider *peering.LBProvider) er
 	names := table.Join(bindings, func(b peering.LBBinding) string { return b.Namespace + "/" + b.Name })
 	return apierrors.NewForbidden(resource, provider.Name, fmt.Errorf(
 		"it still has %s (%s), to be deleted first; list them with: kubectl get lbbindings -A --field-selector spec.provider=%s", count, names, provider.Name))
+}
+
+func (g guard) bindingsOf(ctx context.Context, provider *peering.LBProvider) ([]peering.LBBinding, error) {
+	list, err := g.Bindings.List(request.WithNamespace(ctx, metav1.NamespaceAll),
+		&metainternalversion.ListOptions{FieldSelector: fields.OneTermEqualSelector("spec.provider", provider.Name)})
+	if err != nil {
+		return nil, err
+	}
+	return list.(*peering.LBBindingList).Items, nil
 }
 
 func (g guard) onlyServer(ctx context.Context, provider *peering.LBProvider, reason string) error {

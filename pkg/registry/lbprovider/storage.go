@@ -43,7 +43,6 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 	restOptions.Decorator = generic.UndecoratedStorage
 
 	main := strategy{restbase.Strategy{ObjectTyper: scheme}, options}
-	guard := guard{options}
 	store := &registry.Store{
 		NewFunc:                   func() runtime.Object { return &peering.LBProvider{} },
 		NewListFunc:               func() runtime.Object { return &peering.LBProviderList{} },
@@ -52,10 +51,10 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 		CreateStrategy:            main,
 		UpdateStrategy:            main,
 		DeleteStrategy:            main,
-		BeginCreate:               guard.beginCreate,
-		BeginUpdate:               guard.beginUpdate,
 		TableConvertor:            columns,
 	}
+	guard := guard{options, store}
+	store.BeginCreate, store.BeginUpdate = guard.beginCreate, guard.beginUpdate
 	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: restOptions}); err != nil {
 		return nil, fmt.Errorf("setting up the storage of lbproviders: %w", err)
 	}

@@ -3,7 +3,9 @@ package lbprovider
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"strconv"
+	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
@@ -32,6 +34,8 @@ var columns = table.Convertor[*peering.LBProvider]{
 	{Name: "Host-Names", AfterAge: true, Description: "The balancer hosts, each with the reason if it is not ready.", Cell: func(p *peering.LBProvider) string {
 		return table.Join(p.Status.Hosts, formatHost)
 	}},
+	{Name: "Free", AfterAge: true, Description: "The free addresses of the pool, out of all.", Cell: formatFree},
+	{Name: "Holders", AfterAge: true, Description: "The pool's addresses that are in use, each with the hosts that hold it.", Cell: formatHolders},
 	{Name: "Class", Wide: true, Description: "The class of the Services that the provider serves.", Cell: func(p *peering.LBProvider) string {
 		return p.Spec.LoadBalancerClass
 	}},
@@ -57,6 +61,33 @@ func formatHostCount(provider *peering.LBProvider) string {
 		}
 	}
 	return fmt.Sprintf("%d/%d", ready, len(hosts))
+}
+
+func formatFree(provider *peering.LBProvider) string {
+	pool := provider.Status.Pool
+	switch {
+	case pool == nil:
+		return table.None
+	case pool.Total == math.MaxInt64:
+		return "many"
+	}
+	return fmt.Sprintf("%d/%d", pool.Free, pool.Total)
+}
+
+func formatHolders(provider *peering.LBProvider) string {
+	if provider.Status.Pool == nil {
+		return table.None
+	}
+	return table.Join(provider.Status.Pool.Addresses, func(address peering.PoolAddress) string {
+		text := address.IP
+		if len(address.Holders) > 0 {
+			text += "=" + strings.Join(address.Holders, "+")
+		}
+		if address.Reason != "" {
+			text += "(" + address.Reason + ")"
+		}
+		return text
+	})
 }
 
 func hostName(host peering.ProviderHost) string { return host.Name }

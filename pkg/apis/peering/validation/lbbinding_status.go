@@ -21,6 +21,7 @@ func ValidateLBBindingStatusUpdate(binding, _ *peering.LBBinding) field.ErrorLis
 		each(status.Ingress, bounds.Ingress, path.Child("ingress"), ingress),
 		each(status.Skipped, bounds.Skipped, path.Child("skipped"), skippedBackend),
 		conditions(status.Conditions, path.Child("conditions")),
+		each(status.Addresses, bounds.Ingress, path.Child("addresses"), anyIP),
 	)
 	if status.AppliedSpec != nil {
 		errs = append(errs, bindingSpec(status.AppliedSpec, path.Child("appliedSpec"))...)
@@ -45,9 +46,7 @@ func ingress(in peering.Ingress, path *field.Path) field.ErrorList {
 		each(in.Ports, maxBindingPorts, path.Child("ports"), ingressPort),
 	)
 	if in.IP != "" {
-		if _, err := parseIP(in.IP, path.Child("ip")); err != nil {
-			errs = append(errs, err)
-		}
+		errs = append(errs, anyIP(in.IP, path.Child("ip"))...)
 	}
 	return errs
 }

@@ -28,6 +28,8 @@ func ValidateLBProvider(provider *peering.LBProvider) field.ErrorList {
 		apivalidation.ValidateObjectMeta(&provider.ObjectMeta, false, apivalidation.NameIsDNSLabel, field.NewPath("metadata")),
 		loadBalancerClass(provider.Spec.LoadBalancerClass, path.Child("loadBalancerClass")),
 		ValidateProviderAllow(&provider.Spec.Allow, path.Child("allow")),
+		each(provider.Spec.Addresses, bounds.PoolEntries, path.Child("addresses"), poolEntry),
+		optionalOneOf(provider.Spec.Announce, path.Child("announce"), peering.AnnounceLayer2, peering.AnnounceRouted),
 	)
 }
 
@@ -67,6 +69,7 @@ func ValidateLBProviderStatus(provider *peering.LBProvider) field.ErrorList {
 	errs := slices.Concat(
 		apivalidation.ValidateNonnegativeField(status.ObservedGeneration, path.Child("observedGeneration")),
 		conditions(status.Conditions, path.Child("conditions")),
+		poolStatus(status.Pool, path.Child("pool")),
 	)
 	names := sets.New[string]()
 	for i, host := range status.Hosts {
