@@ -37,6 +37,15 @@ func (ca *CA) derive(role Role) (*CA, error) {
 	}
 }
 
+// DeriveKey returns 32 secret bytes that depend only on the purpose and on this CA's key, so every replica gets the same.
+func (ca *CA) DeriveKey(purpose string) ([]byte, error) {
+	secret, err := secretOf(ca.signer)
+	if err != nil {
+		return nil, err
+	}
+	return hkdf.Key(sha256.New, secret, nil, "peer-apiserver derived key/"+purpose, sha256.Size)
+}
+
 // secretOf returns the private part of a key, which is the same whichever format its file has.
 func secretOf(key crypto.Signer) ([]byte, error) {
 	switch key := key.(type) {

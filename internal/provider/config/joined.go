@@ -4,6 +4,7 @@ import (
 	"iter"
 	"maps"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/pool"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
 )
 
@@ -15,6 +16,9 @@ type Joined struct {
 	Allow *Allow
 	// Hosts is how many balancer hosts have joined, alive or not.
 	Hosts int
+	// Addresses is the LBProvider's spec.addresses. Pool is set even if that is empty, and stays the same as Provider does.
+	Addresses []string
+	Pool      pool.Source
 }
 
 // OpenJoined returns a provider for the hosts that have joined under a name, and its implementation, to
@@ -22,6 +26,7 @@ type Joined struct {
 func (s *Set) OpenJoined(name string) (*Provider, *remote.Provider, error) {
 	hosts, err := remote.NewJoined(remote.JoinedConfig{
 		Name: name, CAFile: s.env.BalancerCAFile, CredentialFile: s.env.ReplicaCredentialFile, CheckRevoked: s.env.CheckRevoked,
+		DeriveKey: s.env.DeriveKey,
 	})
 	if err != nil {
 		return nil, nil, err

@@ -66,6 +66,8 @@ type Environment struct {
 	BalancerCAFile, ReplicaCredentialFile string
 	// CheckRevoked returns an error for a balancer host's certificate that is revoked.
 	CheckRevoked func(*x509.Certificate) error
+	// DeriveKey is that of the balancer CA.
+	DeriveKey func(purpose string) ([]byte, error)
 }
 
 // Set is the providers of a running server.

@@ -43,7 +43,7 @@ func (p *Provider) arbitrate(ctx context.Context, hosts []*balancerHost, request
 
 	message := protocol.Ensure{Stamp: p.stamp(ctx), Request: request}
 	offer := arbiter.submit(request.Ref, &change{send: func(ctx context.Context) (provider.Status, error) {
-		return arbiter.postForStatus(ctx, protocol.PathEnsure, message)
+		return p.ensureOn(ctx, arbiter, message)
 	}})
 	_, failed := gather(ctx, []*pendingReply[provider.Status]{offer})
 	if refused, ok := errors.AsType[*provider.RefusedError](failed.combined()); ok {

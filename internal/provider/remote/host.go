@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -26,6 +29,9 @@ type balancerHost struct {
 	*client
 	// name is that of a joined host, or else its URL.
 	name string
+	// uid and address are set for a joined host.
+	uid     types.UID
+	address netip.AddrPort
 	// period is the time between pings, and the first retry delay after a failure.
 	period time.Duration
 	grace  time.Duration
@@ -50,6 +56,8 @@ type balancerHost struct {
 	// reportWatcher is the callback of WatchBackends while that runs, and pollErr is why its last poll failed.
 	reportWatcher func(provider.Ref)
 	pollErr       error
+
+	addresses addressState
 }
 
 // changeQueue sends one balancer's changes to one host, one at a time. Each change has the
@@ -104,7 +112,7 @@ type change struct {
 func (p *Provider) newHost(name, url, serverName string) *balancerHost {
 	h := &balancerHost{
 		client: newClient(url, serverName, p.credentials, p.checkRevoked),
-		name:   name, period: p.period, grace: p.grace, queues: map[string]*changeQueue{},
+		name:   name, period: p.period, grace: p.grace, queues: map[string]*changeQueue{}, addresses: newAddressState(),
 	}
 	h.reachable, h.markUnreachable = context.WithCancelCause(h.lifetime)
 	return h

@@ -11,6 +11,8 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -21,9 +23,11 @@ var errRemoved = errors.New("the host was removed")
 // Host is a balancer host that has joined a provider.
 type Host struct {
 	Name string
+	// UID is that of its PeerEndpoint.
+	UID types.UID
 	// Address is where the host answers the remote protocol.
 	Address netip.AddrPort
-	// Drained takes the host's addresses out of the bindings' status. It still gets every change.
+	// Drained takes the host's addresses out of the bindings' status, and has it hand over the floating ones. It still gets every change.
 	Drained bool
 }
 
@@ -35,6 +39,8 @@ type JoinedConfig struct {
 	CAFile, CredentialFile string
 	// CheckRevoked is as in Config.
 	CheckRevoked func(*x509.Certificate) error
+	// DeriveKey makes the keys of the heartbeats between hosts. Every replica must get the same for a purpose.
+	DeriveKey func(purpose string) ([]byte, error)
 }
 
 // NewJoined returns a provider whose hosts are given by SetHosts. Until the first call of that, it
@@ -44,7 +50,7 @@ func NewJoined(config JoinedConfig) (*Provider, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.name = config.Name
+	p.name, p.deriveKey = config.Name, config.DeriveKey
 	return p, nil
 }
 
@@ -58,7 +64,7 @@ func (p *Provider) SetHosts(wanted []Host) {
 	var hosts []*balancerHost
 	var added []Host
 	for _, w := range wanted {
-		if i := slices.IndexFunc(p.hosts, func(h *balancerHost) bool { return h.name == w.Name && h.url == urlOf(w) }); i < 0 {
+		if i := slices.IndexFunc(p.hosts, func(h *balancerHost) bool { return h.name == w.Name && h.uid == w.UID && h.address == w.Address }); i < 0 {
 			added = append(added, w)
 		} else {
 			hosts = append(hosts, p.hosts[i])
@@ -78,6 +84,7 @@ func (p *Provider) SetHosts(wanted []Host) {
 			continue
 		}
 		h := p.newHost(w.Name, urlOf(w), pki.BalancerServerName(p.name, w.Name))
+		h.uid, h.address = w.UID, w.Address
 		h.drained.Store(w.Drained)
 		if p.hostsKnown {
 			// It does not have the balancers yet, so it must not arbitrate their ports.
@@ -106,7 +113,7 @@ func (p *Provider) Close() error {
 	return nil
 }
 
-// announceHosts wakes the watchers after a host was added, drained, revoked or removed. The caller holds p.mu.
+// announceHosts wakes the watchers after a host was added, drained, revoked or removed, or the mode has changed. The caller holds p.mu.
 func (p *Provider) announceHosts() {
 	p.version++
 	close(p.hostsChanged)

@@ -18,6 +18,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -27,15 +28,18 @@ type Provider struct {
 	name         string
 	credentials  *protocol.Credentials
 	checkRevoked func(*x509.Certificate) error
+	deriveKey    func(purpose string) ([]byte, error)
 	// period and grace are given to each new host.
 	period, grace time.Duration
-	healthWatcher atomic.Pointer[func()]
+
+	healthWatcher, addressWatcher atomic.Pointer[func()]
 
 	// mu is taken before that of a host.
 	mu sync.Mutex
 	// hosts is replaced, never changed. Before hostsKnown is set, that it is empty means nothing.
 	hosts      []*balancerHost
 	hostsKnown bool
+	mode       v1alpha1.AnnounceMode
 	// surplus names the joined hosts for which there is no room.
 	surplus []string
 	// version counts the changes of the hosts. hostsChanged is closed at the next.
@@ -125,7 +129,7 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	for _, h := range hosts {
 		calls = append(calls, h.submit(request.Ref, &change{
 			send: func(ctx context.Context) (provider.Status, error) {
-				return h.postForStatus(ctx, protocol.PathEnsure, message)
+				return p.ensureOn(ctx, h, message)
 			},
 			// If this host refuses a spec that another host accepts, send it the new backends
 			// with the spec that it already has, so that they do not go stale.
@@ -140,7 +144,7 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 				fallback := protocol.Ensure{Stamp: fallbackStamp, Request: request}
 				fallback.Spec, fallback.Previous = *refusal.AcceptedSpec, nil
 				// A failure needs no retry here, because Watch retries a host that refused.
-				_, err = h.postForStatus(ctx, protocol.PathEnsure, fallback)
+				_, err = p.ensureOn(ctx, h, fallback)
 				return err == nil
 			},
 		}))
@@ -150,6 +154,14 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 		return provider.Status{}, failed.combined()
 	}
 	return p.publish(request.ID, hosts), nil
+}
+
+func (p *Provider) ensureOn(ctx context.Context, h *balancerHost, message protocol.Ensure) (provider.Status, error) {
+	status, err := h.postForStatus(ctx, protocol.PathEnsure, message)
+	if err == nil {
+		p.recordBalancer(h, message.Ref, message.Spec.Addresses)
+	}
+	return status, err
 }
 
 // Delete succeeds only once every host has confirmed. Until then the binding keeps its
@@ -171,10 +183,11 @@ func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error
 	for _, h := range hosts {
 		calls = append(calls, h.submit(balancer.Ref, &change{deletes: true, send: func(ctx context.Context) (provider.Status, error) {
 			_, err := post[struct{}](ctx, h.client, protocol.PathDelete, message)
-			if errors.Is(err, provider.ErrNotFound) {
-				err = nil
+			if err != nil && !errors.Is(err, provider.ErrNotFound) {
+				return provider.Status{}, err
 			}
-			return provider.Status{}, err
+			p.recordBalancer(h, balancer.Ref, nil)
+			return provider.Status{}, nil
 		}}))
 	}
 	if _, failed := gather(ctx, calls); len(failed) > 0 {

@@ -66,10 +66,7 @@ func (h *balancerHost) watchBackends(ctx context.Context, changed func(provider.
 }
 
 func (h *balancerHost) pollChanges(ctx context.Context, cursor string) (protocol.ChangesReply, error) {
-	callCtx, cancel := h.callContext()
-	defer cancel()
-	defer context.AfterFunc(ctx, cancel)()
-	reply, err := post[protocol.ChangesReply](callCtx, h.client, protocol.PathChanges, protocol.Changes{Cursor: cursor})
+	reply, err := postUntil[protocol.ChangesReply](ctx, h, protocol.PathChanges, protocol.Changes{Cursor: cursor})
 	switch {
 	case lacksCall(err) || errors.Is(err, provider.ErrNotFound):
 		return protocol.ChangesReply{}, errNoReports

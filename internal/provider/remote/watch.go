@@ -62,6 +62,7 @@ func (h *balancerHost) watch(ctx context.Context, changed func(provider.Ref), he
 		lastHealth         HostHealth
 	)
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		started := time.Now()
 		reply, err := h.ping(ctx)
 		if ctx.Err() != nil {
 			return
@@ -69,6 +70,7 @@ func (h *balancerHost) watch(ctx context.Context, changed func(provider.Ref), he
 		// The first epoch seen is not a restart. A new leader ensures every balancer anyway.
 		stateChanged := down != (err != nil) || pingedBefore && reply.Epoch != epoch
 		h.setReachable(err, stateChanged)
+		h.recordPing(started, err == nil, stateChanged)
 		epoch, down, pingedBefore = reply.Epoch, err != nil, true
 		if stateChanged && down {
 			logger.Error(err, "Lost a balancer host")
