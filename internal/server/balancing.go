@@ -31,7 +31,7 @@ func (s *Server) newBalancingResources() (map[string]rest.Storage, error) {
 	if err != nil {
 		return nil, err
 	}
-	known.Objects = providers[options.LBProviders].(rest.Lister)
+	known.Objects, known.Bindings = providers[options.LBProviders].(rest.Lister), resources[options.LBBindings].(rest.Lister)
 	maps.Copy(resources, providers)
 	return resources, nil
 }

@@ -99,6 +99,7 @@ func (s *Server) openProviders(context.Context) (err error) {
 		ClusterName:           s.clusterName,
 		BalancerCAFile:        pki.CertPath(datadir.PKI(s.config.DataDir), pki.Balancer),
 		ReplicaCredentialFile: datadir.ReplicaCredential(s.config.DataDir),
+		DeriveKey:             s.credentials.CAs[pki.Balancer].DeriveKey,
 		CheckRevoked:          func(cert *x509.Certificate) error { return s.revocations.Check(pki.Balancer, cert) },
 	}
 	if s.config.HostCluster != nil {

@@ -71,6 +71,10 @@ func (e edgeSite) providerGone() error {
 func (e edgeSite) runHost() (stop func()) { return e.runHostIn(e.TempDir()) }
 
 func (e edgeSite) runHostIn(stateDir string) (stop func()) {
+	return e.runHostAt(stateDir, e.freePort())
+}
+
+func (e edgeSite) runHostAt(stateDir string, controlPort int32) (stop func()) {
 	e.Helper()
 	secret := join.NewSecret()
 	invitation, err := e.server.client.PeeringV1alpha1().Invitations(options.SystemNamespace).Create(e.Context(), &v1alpha1.Invitation{
@@ -82,7 +86,7 @@ func (e edgeSite) runHostIn(stateDir string) (stop func()) {
 		Role: invitation.Spec.Role, Namespace: invitation.Namespace, Invitation: invitation.Name, Secret: secret,
 		CAHash: invitation.Status.CAHash, ServerURLs: invitation.Status.ServerURLs,
 	}
-	args := []string{"--join", token.Encode(), "--name", "lb", "--provider", "proxy", "--state-dir", stateDir, "--listen", fmt.Sprint("127.0.0.1:", e.freePort())}
+	args := []string{"--join", token.Encode(), "--name", "lb", "--provider", "proxy", "--state-dir", stateDir, "--listen", fmt.Sprint("127.0.0.1:", controlPort)}
 	ctx, cancel := context.WithCancel(e.Context())
 	var running sync.WaitGroup
 	running.Go(func() {

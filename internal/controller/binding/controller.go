@@ -7,6 +7,7 @@
 // provider, or write the binding. Separate workers add what package verdict makes of the
 // balancer's health check (verdicts.go), turn the outcome into status (status.go, report.go), and
 // tell peers when package drain finds them drained (drains.go). Package view makes the live view (backends.go).
+// A binding's addresses from a pool are allocated before its plan is made (addresses.go).
 // Each provider has its own queue and workers, which come and go with it (providers.go).
 package binding
 
@@ -127,9 +128,9 @@ func New(config Config) (*Controller, error) {
 		conflicted:  sets.New[*entry](),
 	}
 	for name, p := range config.Providers {
-		c.addQueue(name, p, c.newEnvironment(&p.Allow))
+		c.addQueue(name, p, nil, c.newEnvironment(&p.Allow))
 	}
-	c.addQueue(unconfigured, &providerconfig.Provider{Workers: 1}, c.newEnvironment(nil))
+	c.addQueue(unconfigured, &providerconfig.Provider{Workers: 1}, nil, c.newEnvironment(nil))
 	c.listProviders()
 	return c, c.watch()
 }

@@ -11,6 +11,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/verdict"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/pool"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -48,7 +50,7 @@ type entry struct {
 	changedAt time.Time
 	// resync makes the next sync call Ensure, even during a backoff or with an unchanged plan.
 	resync bool
-	// recheck makes the next sync apply the allow list again, even to a spec that was accepted or refused just now.
+	// recheck makes the next sync apply the allow list and the pool again, even to a spec that was accepted or refused just now.
 	recheck bool
 	// latest is the outcome of the last sync, and outcome is the one for status, which may lag
 	// while the provider is asked for verdicts. Each is nil until there is one.
@@ -68,6 +70,7 @@ func (c *Controller) newEntry(key cache.ObjectName, binding *v1alpha1.LBBinding)
 	if binding.Status.AppliedSpec != nil {
 		e.appliedGroup = c.switchGroup(e, nil, binding.Status.AppliedSpec)
 	}
+	q.claims[e.owner()] = pool.Claim{Has: convert.Addresses(binding.Status.Addresses)}
 	c.entries[key] = e
 	c.inNamespace.Add(key.Namespace, e)
 	c.trackers.Add(&e.tracker)
@@ -82,6 +85,8 @@ func (c *Controller) forget(e *entry) {
 	c.inNamespace.Remove(e.key.Namespace, e)
 	c.trackers.Remove(&e.tracker)
 	c.conflicted.Delete(e)
+	e.queue.waiting.Delete(e)
+	c.setClaim(e, nil)
 	c.config.Metrics.moveBinding(e.outcome, nil)
 	c.config.Metrics.forgetBackends(e.key)
 	c.retryConflicts()

@@ -41,7 +41,7 @@ func (c *Controller) sync(ctx context.Context, e *entry, restore bool) time.Time
 		in.now, in.jitter = time.Now(), c.jitter()
 		next, d := step(e.state, in)
 		if next.applied != e.state.applied || d.cannotApply || d.noBalancer {
-			c.record(e, next.applied, d)
+			c.record(e, &next, d)
 		}
 		e.state = next
 		if in.last = d.call; d.call.Verb != "" {
@@ -79,10 +79,13 @@ func (c *Controller) executeAndAnnounce(ctx context.Context, e *entry, in *input
 // execute makes the call in.last, and stores in the input what it yields besides an error.
 func (c *Controller) execute(ctx context.Context, e *entry, in *input) (err error) {
 	switch in.last.Verb {
+	case allocate:
+		in.floating, err = c.allocate(ctx, e, in.last.Source)
 	case makePlan, updateHistory:
 		if in.plan, in.planAt = c.planBackends(e, in); in.plan != nil {
 			// This needs no lock, and takes long for a large group.
 			in.plan = in.plan.For(in.last.Source, e.queue.caller.Provider.TargetsInstances)
+			in.plan.Spec = withFloating(in.plan.Spec, in.last.Spec.Floating)
 		}
 	case recordOwnership, removeFinalizer:
 		return c.updateBinding(ctx, e, in.last.Verb)
@@ -137,7 +140,7 @@ func (c *Controller) planBackends(e *entry, in *input) (_ *plan.Plan, retryAt ti
 }
 
 // record shares with the other workers what a step has found: a newly applied plan, or that drains need not wait.
-func (c *Controller) record(e *entry, applied *plan.Applied, d decision) {
+func (c *Controller) record(e *entry, next *state, d decision) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if d.noBalancer {
@@ -145,16 +148,20 @@ func (c *Controller) record(e *entry, applied *plan.Applied, d decision) {
 	} else if d.cannotApply {
 		e.tracker.CannotApply()
 	}
-	was := e.state.applied
+	was, applied := e.state.applied, next.applied
 	if applied == was || e.binding == nil {
 		return
 	}
 	*e.history, e.plannedChange = applied.History, time.Time{}
 	if applied.Source != e.state.appliedSpec {
 		e.appliedSpec, e.appliedGroup = applied.Source, c.switchGroup(e, e.appliedGroup, applied.Source)
-		if was != nil && !reflect.DeepEqual(was.Spec, applied.Spec) {
-			c.retryConflicts()
-		}
+	}
+	if was != nil && (applied.Source != was.Source || !slices.Equal(applied.Spec.Floating, was.Spec.Floating)) && !reflect.DeepEqual(was.Spec, applied.Spec) {
+		c.retryConflicts()
+	}
+	if !next.usingApplied && !slices.Equal(applied.Spec.Floating, e.queue.claims[e.owner()].Has) {
+		// The balancer has left the addresses of its earlier spec.
+		c.setClaim(e, applied.Spec.Floating)
 	}
 	for _, peer := range e.tracker.Applied(applied, time.Now()) {
 		if name := cache.NewObjectName(e.key.Namespace, peer); c.draining[name] != nil {
@@ -183,11 +190,16 @@ func (c *Controller) updateBinding(ctx context.Context, e *entry, verb providerc
 
 // write updates an object. It logs a failure with the message, unless the cache was behind or the term is over.
 func write[T metav1.Object](ctx context.Context, c *Controller, message string, update func(context.Context, T, metav1.UpdateOptions) (T, error), object T) error {
+	_, err := writeAndGet(ctx, c, message, update, object)
+	return err
+}
+
+func writeAndGet[T metav1.Object](ctx context.Context, c *Controller, message string, update func(context.Context, T, metav1.UpdateOptions) (T, error), object T) (T, error) {
 	writeCtx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
-	_, err := update(writeCtx, object, metav1.UpdateOptions{})
+	written, err := update(writeCtx, object, metav1.UpdateOptions{})
 	if err != nil && !isStaleWrite(err) && ctx.Err() == nil && c.config.Leading() {
 		klog.FromContext(ctx).Error(err, message, "object", klog.KObj(object))
 	}
-	return err
+	return written, err
 }

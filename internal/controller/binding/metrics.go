@@ -135,7 +135,7 @@ func (o *outcome) metricState() string {
 	switch {
 	case o == nil:
 		return ""
-	case o.fault() != nil:
+	case o.fault() != nil || o.reach.None:
 		return "failing"
 	case o.refusal != nil:
 		return "stalled"

@@ -9,10 +9,12 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/worker"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/pool"
 )
 
 // LBProviders has the providers that come and go during a term. None has the name of one in Config.Providers.
@@ -32,10 +34,17 @@ type providerQueue struct {
 	// verdicts has the bindings for whose verdicts the provider must be asked.
 	verdicts worker.Queue
 	caller   providerconfig.Caller
+	// pool is nil unless the provider is an LBProvider.
+	pool pool.Source
 
 	// Controller.mu guards these. stop ends the workers, and is nil until they have started.
 	env  *environment
 	stop context.CancelFunc
+	// claims has an entry for each binding, and waiting has those that lack an address.
+	claims  pool.Claims
+	waiting sets.Set[*entry]
+	// lastPool is the snapshot for which those were last woken.
+	lastPool *pool.Pool
 }
 
 func (q *providerQueue) workers() int {
@@ -65,11 +74,12 @@ func (c *Controller) setLBProviders(all map[string]providerconfig.Joined) {
 	for name, p := range all {
 		env := c.newEnvironment(p.Allow)
 		env.noHosts, env.restoreUntil = p.Hosts == 0, c.restoreDeadline(name, p.Hosts)
+		env.hasPool, env.poolEntries = p.Pool != nil, p.Addresses
 		if q := c.queues[name]; q != nil {
 			c.setEnvironment(q, env)
 		} else {
 			c.config.Metrics.addProvider(name)
-			c.addQueue(name, p.Provider, env)
+			c.addQueue(name, p.Provider, p.Pool, env)
 		}
 	}
 	c.listProviders()
@@ -100,11 +110,14 @@ func (c *Controller) restoreDeadline(name string, hosts int) time.Time {
 	return time.Time{}
 }
 
-func (c *Controller) addQueue(name string, p *providerconfig.Provider, env *environment) {
+func (c *Controller) addQueue(name string, p *providerconfig.Provider, addresses pool.Source, env *environment) {
 	q := &providerQueue{
 		Queue:  worker.NewQueue("binding/"+name, minRetryDelay, maxRetryDelay),
 		caller: providerconfig.Caller{Name: name, Provider: p, Leading: c.config.Leading, Observe: c.config.Metrics.observeCall},
-		env:    env,
+		env:    env, pool: addresses, claims: pool.Claims{}, waiting: sets.New[*entry](),
+	}
+	if addresses != nil {
+		addresses.OnChange(func() { c.poolChanged(q) })
 	}
 	if q.caller.ReportsBackends() {
 		q.verdicts = worker.NewQueue("binding_verdicts/"+name, minAskRetryDelay, maxAskRetryDelay)

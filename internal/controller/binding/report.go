@@ -52,6 +52,10 @@ func (c *Controller) publish(ctx context.Context, e *entry, o *outcome) {
 
 // show hands an outcome to the workers that write status. It needs Controller.mu.
 func (c *Controller) show(e *entry, o *outcome) {
+	if reach := e.queue.reachOf(o); reach != o.reach {
+		o = new(*o)
+		o.reach = reach
+	}
 	was := e.outcome
 	e.outcome = o
 	c.config.Metrics.moveBinding(was, o)
@@ -68,7 +72,7 @@ func (c *Controller) show(e *entry, o *outcome) {
 
 func onlyCountsDiffer(a, b *outcome) bool {
 	healthy := func(o *outcome) bool { return o != nil && o.applied != nil && o.refusal == nil && o.failure == nil }
-	return healthy(a) && healthy(b) && a.generation == b.generation && a.applied.Kept == b.applied.Kept && a.applied.Adopted == b.applied.Adopted &&
+	return healthy(a) && healthy(b) && a.generation == b.generation && a.reach == b.reach && a.applied.Kept == b.applied.Kept && a.applied.Adopted == b.applied.Adopted &&
 		a.applied.AnyReady() == b.applied.AnyReady() && reflect.DeepEqual(&a.applied.Status, &b.applied.Status)
 }
 
@@ -76,10 +80,11 @@ func onlyCountsDiffer(a, b *outcome) bool {
 func (c *Controller) report(ctx context.Context, key cache.ObjectName) error {
 	var binding *v1alpha1.LBBinding
 	var o *outcome
+	var addresses []string
 	c.mu.Lock()
 	e := c.entries[key]
 	if e != nil {
-		binding, o, e.reportDelayed = e.binding, e.outcome, false
+		binding, o, addresses, e.reportDelayed = e.binding, e.outcome, e.addresses(), false
 	}
 	c.mu.Unlock()
 	if o == nil {
@@ -87,6 +92,10 @@ func (c *Controller) report(ctx context.Context, key cache.ObjectName) error {
 	}
 	updated := *binding
 	updated.Status = o.status(&binding.Status, metav1.Now())
+	updated.Status.Addresses = addresses
+	if o.awaitsHolder(&binding.Status, &updated.Status) {
+		return nil
+	}
 	c.mu.Lock()
 	// Under the lock, so that the series of a binding that has just gone do not come back.
 	if e.binding != nil {

@@ -2,6 +2,7 @@ package binding
 
 import (
 	"errors"
+	"net/netip"
 	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
@@ -23,6 +24,9 @@ type environment struct {
 	providers string
 	// noHosts means that the provider is an LBProvider which no balancer host has joined.
 	noHosts bool
+	// hasPool means that the provider is an LBProvider, and poolEntries is its spec.addresses, which may be empty.
+	hasPool     bool
+	poolEntries []string
 	// restoreUntil is when specs other than the applied ones may be sent again, after a first host has joined.
 	restoreUntil time.Time
 	standalone   bool
@@ -52,6 +56,10 @@ type state struct {
 
 	// appliedSpec is the last spec that the provider accepted, in this term or an earlier one.
 	appliedSpec *v1alpha1.LBBindingSpec
+	// floating has the pool's addresses for spec, and appliedFloating those for appliedSpec.
+	floating, appliedFloating []netip.Addr
+	// awaitsAddresses means that the last attempt to get floating did not succeed.
+	awaitsAddresses bool
 	// usingApplied means that the calls under way are for appliedSpec, and not for spec.
 	usingApplied bool
 	// applied is nil until an Ensure has succeeded in this term. It is stale after one that may have half worked.
@@ -77,7 +85,7 @@ const (
 
 // newState picks up from the status that earlier leaders wrote.
 func newState(env *environment, ref provider.Ref, binding *v1alpha1.LBBinding) state {
-	s := state{env: env, ref: ref, appliedSpec: binding.Status.AppliedSpec}
+	s := state{env: env, ref: ref, appliedSpec: binding.Status.AppliedSpec, appliedFloating: appliedFloating(&binding.Status)}
 	if !degradedSince(binding, v1alpha1.ReasonAdopted).IsZero() {
 		s.adoption = adoptionPending
 	} else if ensureAttempted(binding) {

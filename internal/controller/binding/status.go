@@ -14,6 +14,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/bounds"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/verdict"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/pool"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -27,6 +28,8 @@ type outcome struct {
 	failure    error
 	// awaitsLabels means that the allow list cannot judge the spec, because its namespace's labels are unknown.
 	awaitsLabels bool
+	// awaitsAddresses means that the spec lacks addresses from the pool.
+	awaitsAddresses bool
 	// disallowed says why the allow list no longer admits the applied spec, if it does not.
 	disallowed string
 
@@ -40,6 +43,8 @@ type outcome struct {
 	verdicts *verdict.Summary
 	// silence takes the place of verdicts while a provider that can report them does not.
 	silence *verdict.Silence
+	// reach says who holds the applied plan's floating addresses. Controller.show sets it.
+	reach pool.Reach
 	// serial orders the outcomes of one binding. Controller.publish sets it.
 	serial uint64
 }
@@ -125,13 +130,28 @@ func (o *outcome) status(old *v1alpha1.LBBindingStatus, now metav1.Time) v1alpha
 		return status
 	}
 	set(v1alpha1.ConditionProgrammed, metav1.ConditionTrue, v1alpha1.ReasonProgrammed, "")
-	if status.Backends.Ready > 0 {
+	switch {
+	case o.reach.None || o.reach.Pending && status.Backends.Ready > 0:
+		set(v1alpha1.ConditionReady, metav1.ConditionFalse, o.reach.Reason, o.reach.Message)
+	case status.Backends.Ready > 0:
 		set(v1alpha1.ConditionReady, metav1.ConditionTrue, v1alpha1.ReasonReady, "")
-	} else {
+	default:
 		reason, message := o.whyNoneReady(&status)
 		set(v1alpha1.ConditionReady, metav1.ConditionFalse, reason, message)
 	}
 	return status
+}
+
+// awaitsHolder tells whether writing a status would make a Ready binding Pending, only for the moment
+// that a host needs to take its new address. The write follows once one has, or is known not to.
+func (o *outcome) awaitsHolder(old, status *v1alpha1.LBBindingStatus) bool {
+	return o.reach.Pending && meta.IsStatusConditionTrue(old.Conditions, v1alpha1.ConditionReady) &&
+		conditionOf(status, v1alpha1.ConditionReady).Message == o.reach.Message
+}
+
+// lacksAddress tells whether the balancer runs the binding's spec, but without an address that the pool should add.
+func (o *outcome) lacksAddress() bool {
+	return o.awaitsAddresses && o.refusal != nil && o.applied != nil && o.current
 }
 
 // notProgrammed returns no reason if the provider has applied this generation.
@@ -140,7 +160,7 @@ func (o *outcome) notProgrammed() (reason, message string) {
 	case o.fault() != nil:
 		// Even the applied spec can be refused, as when its port has been taken.
 		return asRefusal(o.failure).Reason, o.failure.Error()
-	case o.disallowed != "" && o.applied != nil && o.current && !o.deleting:
+	case (o.disallowed != "" || o.lacksAddress()) && o.applied != nil && o.current && !o.deleting:
 		// The provider runs this very spec, although it would not accept it today.
 		return "", ""
 	case o.refusal != nil:
@@ -154,6 +174,8 @@ func (o *outcome) notProgrammed() (reason, message string) {
 		return "", ""
 	case pending:
 		return v1alpha1.ReasonPending, o.failure.Error()
+	case o.awaitsAddresses:
+		return v1alpha1.ReasonPending, "Waiting for an address from the provider's pool."
 	case o.awaitsLabels:
 		return v1alpha1.ReasonPending, "Waiting for the host cluster to give the namespace's labels, which the provider's allow list looks at."
 	default:
@@ -174,10 +196,14 @@ func (o *outcome) degraded() (reason, message string) {
 			"The balancer does not report its health check, so it is unknown whether the lost peers that it keeps (%d) get traffic.", applied.Trusted)
 	case applied.Status.Degraded != "" && !isNoHosts(o.failure):
 		return v1alpha1.ReasonProviderDegraded, applied.Status.Degraded
+	case o.reach.Reason != "" && !o.reach.None && !o.reach.Pending:
+		return o.reach.Reason, o.reach.Message
 	case o.silence != nil && o.silence.Err != nil && o.fault() == nil:
 		return v1alpha1.ReasonProviderDegraded, "The provider does not report the health check's verdicts: " + o.silence.Err.Error()
 	case o.verdicts != nil && o.verdicts.Disagreement != "":
 		return v1alpha1.ReasonHostsDisagree, o.verdicts.Disagreement
+	case o.lacksAddress() && o.disallowed == "":
+		return o.refusal.Reason, "The balancer goes on serving at its earlier addresses: " + o.refusal.Message
 	case o.disallowed != "":
 		// It comes last because it can last for months, and must hide no fault.
 		return v1alpha1.ReasonNoLongerAllowed, o.disallowed

@@ -2,6 +2,7 @@ package binding
 
 import (
 	"errors"
+	"net/netip"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -15,6 +16,8 @@ import (
 
 // The calls that step can ask of the executor, besides a provider's Check, Get, Ensure and Delete.
 const (
+	// allocate gets the addresses for the call's Source from the provider's pool, and records them in status.
+	allocate providerconfig.Verb = "allocate"
 	// makePlan plans for the call's Source, which is the applied spec if AllowedBefore is
 	// set. It also tells the drain tracker that the plan is about to be sent.
 	makePlan providerconfig.Verb = "plan"
@@ -36,7 +39,7 @@ type input struct {
 	binding *v1alpha1.LBBinding
 	// resync asks for an Ensure at once, whatever the backoff.
 	resync bool
-	// recheck says that the allow list, or the labels that it looks at, may have changed.
+	// recheck says that the allow list, the labels that it looks at, or the pool may have changed.
 	recheck bool
 	// namespaceLabels is nil unless the allow list looks at them and they are known.
 	namespaceLabels labels.Set
@@ -47,6 +50,8 @@ type input struct {
 	last   providerconfig.Call
 	status provider.Status
 	err    error
+	// floating is the result of the latest allocate.
+	floating []netip.Addr
 	// plan is the result of the latest makePlan. If it is nil, planAt is when to try again.
 	plan   *plan.Plan
 	planAt time.Time
@@ -73,7 +78,7 @@ type decision struct {
 // and reads no clock. A sync is a series of steps, each given the result of the call
 // that the one before asked for. A new binding goes through
 //
-//	Check, makePlan, Get (if no backend is Ready), recordOwnership, Ensure
+//	Check, allocate (if there is a pool), makePlan, Get (if no backend is Ready), recordOwnership, Ensure
 //
 // and a change of peers through makePlan and Ensure alone.
 func step(s state, in *input) (state, decision) {
@@ -93,6 +98,7 @@ func step(s state, in *input) (state, decision) {
 var after = map[providerconfig.Verb]func(*state, *input) decision{
 	"":                    (*state).start,
 	providerconfig.Check:  (*state).afterCheck,
+	allocate:              (*state).afterAllocate,
 	makePlan:              (*state).afterPlan,
 	updateHistory:         (*state).afterPlan,
 	providerconfig.Get:    (*state).afterGet,
@@ -108,6 +114,7 @@ func (s *state) start(in *input) decision {
 		// An edit may fix whatever failed, so it ends every backoff. Deletion raises the generation too.
 		s.generation, s.spec = in.binding.Generation, &in.binding.Spec
 		s.refusal, s.refusalRetry, s.failure, s.retry = nil, backoff{}, nil, backoff{}
+		s.floating = nil
 	}
 	if in.resync {
 		s.refusalRetry.until, s.retry.until, s.resyncAt = time.Time{}, time.Time{}, time.Time{}
@@ -136,7 +143,7 @@ func (s *state) start(in *input) decision {
 		return s.useAppliedSpec(in)
 	case s.spec.NodeSelector != nil && s.env.standalone:
 		return s.refuse(in, provider.Unsupported("spec.nodeSelector: a standalone server has no Nodes; use spec.peerSelector"))
-	case s.spec == s.appliedSpec && s.refusal == nil && in.now.Before(s.resyncAt) && !in.recheck:
+	case s.spec == s.appliedSpec && s.refusal == nil && in.now.Before(s.resyncAt) && !in.recheck && !s.awaitsAddresses:
 		// Only the backends can have changed, and Check does not look at them.
 		return s.askForPlan(in, s.spec)
 	}
@@ -150,7 +157,7 @@ func unknownProvider(message string) *provider.RefusedError {
 // callWithSpec asks for a call that needs no backends.
 func (s *state) callWithSpec(verb providerconfig.Verb, spec *v1alpha1.LBBindingSpec) decision {
 	call := providerconfig.Call{Verb: verb, Source: spec, AllowedBefore: s.usingApplied}
-	call.Ref, call.Spec = s.ref, plan.ProviderSpec(spec)
+	call.Ref, call.Spec = s.ref, withFloating(plan.ProviderSpec(spec), s.floatingInUse())
 	return decision{call: call}
 }
 
@@ -160,6 +167,10 @@ func (s *state) afterCheck(in *input) decision {
 	if in.err != nil {
 		return s.refuse(in, in.err)
 	}
+	if s.needsAddresses(in) {
+		return decision{call: providerconfig.Call{Verb: allocate, Source: s.spec}}
+	}
+	s.floating, s.awaitsAddresses = nil, false
 	return s.askForPlan(in, s.spec)
 }
 
@@ -220,7 +231,7 @@ func earliest(floor time.Time, times ...time.Time) (first time.Time) {
 
 func (s *state) outcome(in *input) *outcome {
 	return &outcome{
-		awaitsLabels: s.awaitsLabels(in), disallowed: s.disallowed(in),
+		awaitsLabels: s.awaitsLabels(in), awaitsAddresses: s.awaitsAddresses, disallowed: s.disallowed(in),
 		generation: s.generation, deleting: deleting(in.binding), refusal: s.refusal, failure: s.failure, applied: s.applied, id: s.ref.ID,
 		current: s.appliedSpec == s.spec || equality.Semantic.DeepEqual(s.appliedSpec, s.spec),
 	}

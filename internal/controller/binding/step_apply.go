@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"reflect"
+	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -24,6 +25,7 @@ const (
 
 func (s *state) askForPlan(in *input, spec *v1alpha1.LBBindingSpec) decision {
 	call := providerconfig.Call{Verb: makePlan, Source: spec, AllowedBefore: s.usingApplied}
+	call.Spec.Floating = s.floatingInUse()
 	if in.now.Before(s.retry.until) {
 		call.Verb = updateHistory
 	}
@@ -120,8 +122,8 @@ func (s *state) ensure(in *input) decision {
 		Resync:           !in.now.Before(s.resyncAt),
 		PreserveBackends: s.adoption == adoptionPending,
 	}
-	if s.appliedSpec != nil && s.appliedSpec != in.plan.Source {
-		if previous := plan.ProviderSpec(s.appliedSpec); !reflect.DeepEqual(&previous, &in.plan.Spec) {
+	if s.appliedSpec != nil && (s.appliedSpec != in.plan.Source || !slices.Equal(s.appliedFloating, in.plan.Spec.Floating)) {
+		if previous := withFloating(plan.ProviderSpec(s.appliedSpec), s.appliedFloating); !reflect.DeepEqual(&previous, &in.plan.Spec) {
 			request.Previous = &previous
 		}
 	}
@@ -143,7 +145,7 @@ func (s *state) afterEnsure(in *input) decision {
 // accept makes the plan the applied one.
 func (s *state) accept(in *input, status provider.Status) decision {
 	s.applied = &plan.Applied{Plan: in.plan, Status: status, Adopted: s.adoption == adoptionPending}
-	s.appliedSpec, s.stale = in.plan.Source, false
+	s.appliedSpec, s.appliedFloating, s.stale = in.plan.Source, in.plan.Spec.Floating, false
 	return s.endAttempt(in, nil)
 }
 

@@ -58,7 +58,7 @@ func (s *state) afterDelete(in *input) decision {
 	if in.err != nil && (s.usingApplied || !isRefusal(in.err)) {
 		return s.finish(in, in.err, time.Time{})
 	}
-	if s.usingApplied && !reflect.DeepEqual(plan.ProviderSpec(s.spec), in.last.Spec) {
+	if s.usingApplied && !reflect.DeepEqual(plan.ProviderSpec(s.spec), plan.ProviderSpec(s.appliedSpec)) {
 		s.usingApplied = false
 		return s.callDelete(s.spec)
 	}

@@ -130,6 +130,8 @@ func (c *Controller) bindingChanged(name cache.ObjectName, binding *v1alpha1.LBB
 		return
 	}
 	e.binding, e.group = binding, c.switchGroup(e, e.group, &binding.Spec)
+	// The claim has what the spec names, too.
+	c.setClaim(e, e.queue.claims[e.owner()].Has)
 	e.queue.Add(name)
 }
 

@@ -3,6 +3,7 @@
 // One goroutine makes a provider of each LBProvider and its joined hosts, and hands those to the binding
 // controller (running.go). A worker keeps the objects up to date (sync.go): pure functions decide on
 // the mirrors of the file's providers (mirror.go), on status (status.go) and on Events (events.go).
+// Each provider has one more goroutine, which follows the addresses of its pool (addresses.go).
 package lbprovider
 
 import (
@@ -55,6 +56,7 @@ type Config struct {
 	// Changed is called after LBProviders or their hosts have changed. It must not block.
 	Changed func()
 	Events  record.EventRecorder
+	Metrics *Metrics
 }
 
 // Controller serves one term of leadership.
@@ -95,6 +97,9 @@ func New(config Config) (*Controller, error) {
 		follow(config.Peers.Informer(), c.peerChanged),
 		follow(config.Bindings.Informer(), func(binding *v1alpha1.LBBinding) {
 			c.queue.AddAfter(cache.ObjectName{Name: binding.Spec.Provider}, recountDelay)
+			if p := (*c.running.Load())[binding.Spec.Provider]; p != nil && p.addresses != nil && len(binding.Status.Addresses) > 0 {
+				signal(p.addresses.outdated)
+			}
 		}),
 	)
 	if config.Namespaces != nil {
@@ -133,9 +138,12 @@ func (c *Controller) peerChanged(peer *v1alpha1.PeerEndpoint) {
 	}
 }
 
-func (c *Controller) markOutdated() {
+func (c *Controller) markOutdated() { signal(c.outdated) }
+
+// signal wakes the reader of a channel that has room for one value.
+func signal(wake chan<- struct{}) {
 	select {
-	case c.outdated <- struct{}{}:
+	case wake <- struct{}{}:
 	default:
 	}
 }

@@ -16,8 +16,8 @@ const (
 	leave mirrorAction = iota
 	create
 	update
-	// convert is the update that makes a real LBProvider of a mirror.
-	convert
+	// makeReal is the update that makes a real LBProvider of a mirror.
+	makeReal
 	remove
 )
 
@@ -46,7 +46,7 @@ func (s *snapshot) nextWrite() (mirrorAction, *v1alpha1.LBProvider) {
 		delete(object.Labels, v1alpha1.LabelMirror)
 		// status.default is also true of a file's only provider, which needs no setting to be the default.
 		object.Spec.Default = object.Spec.Default || object.Status.Default
-		return convert, object
+		return makeReal, object
 	case s.bindings == 0:
 		// Until then the mirror keeps the allow list, for hosts that may yet join.
 		return remove, s.object

@@ -30,8 +30,10 @@ const (
 type runningProvider struct {
 	provider *providerconfig.Provider
 	hosts    *remote.Provider
-	// stopPings is set if the file has the name. The hosts then get no balancers, and are pinged only for status.
-	stopPings func()
+	// addresses is nil if the file has the name. The hosts then get no balancers, and are pinged only for status.
+	addresses *addressWatch
+	// stop ends those pings, or else the watch of the addresses.
+	stop func()
 }
 
 // Notify has changed called with all LBProviders that bindings can use, at the start and after each change. Call it before Run.
@@ -71,15 +73,18 @@ func (c *Controller) refresh(ctx context.Context) (failure error) {
 		p := before[name]
 		if p == nil {
 			var err error
-			if p, err = c.open(ctx, name, inFile); err != nil {
+			if p, err = c.open(ctx, object, hosts, inFile); err != nil {
 				failure = fmt.Errorf("%s: %w", name, err)
 				continue
 			}
 		}
 		after[name] = p
-		p.hosts.SetHosts(remoteHosts(hosts))
+		p.update(object, hosts)
 		if !inFile {
-			usable[name] = providerconfig.Joined{Provider: p.provider, Allow: new(providerconfig.AllowFromAPI(&object.Spec.Allow, nil)), Hosts: len(hosts)}
+			usable[name] = providerconfig.Joined{
+				Provider: p.provider, Allow: new(providerconfig.AllowFromAPI(&object.Spec.Allow, nil)), Hosts: len(hosts),
+				Addresses: object.Spec.Addresses, Pool: p.addresses,
+			}
 		}
 	}
 	c.notify(usable)
@@ -89,23 +94,36 @@ func (c *Controller) refresh(ctx context.Context) (failure error) {
 	return failure
 }
 
-func (c *Controller) open(ctx context.Context, name string, inFile bool) (*runningProvider, error) {
-	opened, hosts, err := c.config.Providers.OpenJoined(name)
+func (c *Controller) open(ctx context.Context, object *v1alpha1.LBProvider, peers []*v1alpha1.PeerEndpoint, inFile bool) (*runningProvider, error) {
+	opened, hosts, err := c.config.Providers.OpenJoined(object.Name)
 	if err != nil {
 		return nil, err
 	}
-	p := &runningProvider{provider: opened, hosts: hosts}
-	hosts.OnHealthChange(func() { c.queue.Add(cache.ObjectName{Name: name}) })
+	ctx, cancel := context.WithCancel(ctx)
+	var watching sync.WaitGroup
+	p := &runningProvider{provider: opened, hosts: hosts, stop: func() {
+		cancel()
+		watching.Wait()
+	}}
+	hosts.OnHealthChange(func() { c.queue.Add(cache.ObjectName{Name: object.Name}) })
 	if inFile {
-		ctx, cancel := context.WithCancel(ctx)
-		var pinging sync.WaitGroup
-		pinging.Go(func() { hosts.Watch(ctx, func(provider.Ref) {}) })
-		p.stopPings = func() {
-			cancel()
-			pinging.Wait()
-		}
+		watching.Go(func() { hosts.Watch(ctx, func(provider.Ref) {}) })
+		return p, nil
 	}
+	p.addresses = c.newAddressWatch(object, hosts)
+	// The first observation must not find a provider with no hosts.
+	p.update(object, peers)
+	watching.Go(func() { hosts.WatchAddresses(ctx) })
+	watching.Go(func() { p.addresses.run(ctx) })
 	return p, nil
+}
+
+func (p *runningProvider) update(object *v1alpha1.LBProvider, peers []*v1alpha1.PeerEndpoint) {
+	p.hosts.SetAnnounce(object.Spec.Announce)
+	p.hosts.SetHosts(remoteHosts(peers))
+	if p.addresses != nil {
+		p.addresses.invalidate()
+	}
 }
 
 // closeAllBut makes keep the running providers.
@@ -115,9 +133,7 @@ func (c *Controller) closeAllBut(keep map[string]*runningProvider) {
 		if keep[name] != nil {
 			continue
 		}
-		if p.stopPings != nil {
-			p.stopPings()
-		}
+		p.stop()
 		c.config.Providers.CloseJoined(name)
 	}
 	for name := range keep {
@@ -136,10 +152,15 @@ func (c *Controller) providerOf(peer *v1alpha1.PeerEndpoint) string {
 	return peer.Labels[v1alpha1.LabelProvider]
 }
 
+// balancerHosts returns those of all providers.
+func (c *Controller) balancerHosts() []*v1alpha1.PeerEndpoint {
+	peers, _ := c.config.Peers.Lister().PeerEndpoints(c.config.HostNamespace).List(labels.Everything()) // A cache cannot fail.
+	return slices.DeleteFunc(peers, func(peer *v1alpha1.PeerEndpoint) bool { return c.providerOf(peer) == "" })
+}
+
 // hostsOf returns a provider's hosts in order of name. One that is being deleted has left.
 func (c *Controller) hostsOf(name string) []*v1alpha1.PeerEndpoint {
-	peers, _ := c.config.Peers.Lister().PeerEndpoints(c.config.HostNamespace).List(labels.Everything()) // A cache cannot fail.
-	peers = slices.DeleteFunc(peers, func(peer *v1alpha1.PeerEndpoint) bool {
+	peers := slices.DeleteFunc(c.balancerHosts(), func(peer *v1alpha1.PeerEndpoint) bool {
 		return c.providerOf(peer) != name || peer.DeletionTimestamp != nil
 	})
 	slices.SortFunc(peers, func(a, b *v1alpha1.PeerEndpoint) int { return cmp.Compare(a.Name, b.Name) })
@@ -154,7 +175,7 @@ func remoteHosts(peers []*v1alpha1.PeerEndpoint) (hosts []remote.Host) {
 		if i := slices.IndexFunc(peer.Spec.Ports, func(p v1alpha1.PeerPort) bool { return p.Name == controlPort }); i >= 0 {
 			port = uint16(peer.Spec.Ports[i].Port)
 		}
-		hosts = append(hosts, remote.Host{Name: peer.Name, Address: netip.AddrPortFrom(address, port), Drained: peer.Spec.Drain})
+		hosts = append(hosts, remote.Host{Name: peer.Name, UID: peer.UID, Address: netip.AddrPortFrom(address, port), Drained: peer.Spec.Drain})
 	}
 	return hosts
 }
@@ -167,6 +188,12 @@ func (c *Controller) DrainWaitsFor(ctx context.Context, name cache.ObjectName) s
 		return ""
 	}
 	providerName := c.providerOf(peer)
+	running := (*c.running.Load())[providerName]
+	if running != nil && running.addresses != nil {
+		if waitingFor := running.addresses.drainWaitsFor(peer.Name); waitingFor != "" {
+			return waitingFor
+		}
+	}
 	bindings := c.bindingsOf(providerName)
 	if len(bindings) == 0 {
 		return ""
@@ -174,8 +201,8 @@ func (c *Controller) DrainWaitsFor(ctx context.Context, name cache.ObjectName) s
 	if c.config.Providers.ByName[providerName] != nil {
 		return fmt.Sprintf("Waiting for the provider %s to leave the server's configuration. Until then, its hosts cannot be drained.", providerName)
 	}
-	if p := (*c.running.Load())[providerName]; p != nil {
-		return p.hosts.DrainWaitsFor(ctx, peer.Name, bindings)
+	if running != nil {
+		return running.hosts.DrainWaitsFor(ctx, peer.Name, bindings)
 	}
 	return fmt.Sprintf("Waiting for the LBProvider %s, which bindings name.", providerName)
 }

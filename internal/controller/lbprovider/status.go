@@ -24,6 +24,7 @@ func (s *snapshot) status(now metav1.Time) v1alpha1.LBProviderStatus {
 	for _, peer := range s.hosts {
 		status.Hosts = append(status.Hosts, s.hostStatus(peer))
 	}
+	status.Pool = s.poolStatus()
 	if s.file != nil && s.file.awaitsPings() && isMirror(s.object) && old.ObservedGeneration == s.object.Generation {
 		// A new leader has yet to ping the file's hosts, and must not change the conditions on a guess.
 		return status
@@ -39,7 +40,7 @@ func (s *snapshot) status(now metav1.Time) v1alpha1.LBProviderStatus {
 	} else {
 		set(v1alpha1.ConditionReady, metav1.ConditionTrue, v1alpha1.ReasonReady, "")
 	}
-	if reason, message := s.degraded(status.Hosts); reason != "" {
+	if reason, message := s.degraded(&status); reason != "" {
 		set(v1alpha1.ConditionDegraded, metav1.ConditionTrue, reason, message)
 	} else {
 		meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionDegraded)
@@ -109,9 +110,9 @@ func (s *snapshot) notReady(hosts []v1alpha1.ProviderHost) (reason, message stri
 }
 
 // degraded has one reason, and a message with all that is wrong.
-func (s *snapshot) degraded(hosts []v1alpha1.ProviderHost) (reason, message string) {
+func (s *snapshot) degraded(status *v1alpha1.LBProviderStatus) (reason, message string) {
 	var failing, problems []string
-	for _, host := range hosts {
+	for _, host := range status.Hosts {
 		if isFailing(host) {
 			failing = append(failing, host.Name)
 		}
@@ -120,6 +121,9 @@ func (s *snapshot) degraded(hosts []v1alpha1.ProviderHost) (reason, message stri
 		reason = v1alpha1.ReasonNoLongerAllowed
 		problems = append(problems, fmt.Sprintf("The allow list no longer admits %d of the balancers, which go on serving. "+
 			"Find them with: kubectl get lbbindings -A -o wide --field-selector spec.provider=%s", s.disallowed, s.name))
+	}
+	for _, problem := range slices.Backward(s.poolProblems(status)) {
+		reason, problems = problem.Reason, append(problems, problem.Message)
 	}
 	if len(failing) > 0 {
 		reason = v1alpha1.ReasonHostsFailing

@@ -1,8 +1,10 @@
 package lbprovider
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -41,6 +43,12 @@ type snapshot struct {
 	health []remote.HostHealth
 	// bindings name the provider. disallowed of them have a balancer that the allow list in force does not admit.
 	bindings, disallowed int
+
+	// pool is nil unless the provider's hosts get its balancers. waiting counts the bindings for which it is exhausted.
+	pool    *poolState
+	waiting int
+	// others are the other LBProviders, in order of name.
+	others []*v1alpha1.LBProvider
 }
 
 // fileProvider is a provider of the leader's own configuration.
@@ -79,7 +87,7 @@ func (c *Controller) write(ctx context.Context, s *snapshot) (err error) {
 		_, err = client.Create(ctx, object, metav1.CreateOptions{})
 	case update:
 		_, err = client.Update(ctx, object, metav1.UpdateOptions{})
-	case convert:
+	case makeReal:
 		if _, err = client.Update(ctx, object, metav1.UpdateOptions{}); err != nil {
 			// The gate refuses this while an older replica runs, and status must not stand still meanwhile.
 			return errors.Join(err, c.writeStatus(ctx, s))
@@ -96,6 +104,10 @@ func (c *Controller) write(ctx context.Context, s *snapshot) (err error) {
 }
 
 func (c *Controller) writeStatus(ctx context.Context, s *snapshot) error {
+	if s.pool != nil && s.pool.generation != s.object.Generation {
+		// The pool has yet to be observed with this spec, which then queues the name again.
+		return nil
+	}
 	updated := *s.object
 	if updated.Status = s.status(metav1.Now()); equality.Semantic.DeepEqual(&updated.Status, &s.object.Status) {
 		return nil
@@ -103,7 +115,7 @@ func (c *Controller) writeStatus(ctx context.Context, s *snapshot) error {
 	if _, err := c.config.Client.PeeringV1alpha1().LBProviders().UpdateStatus(ctx, &updated, metav1.UpdateOptions{}); err != nil {
 		return err
 	}
-	for _, e := range hostEvents(s.object.Status.Hosts, updated.Status.Hosts) {
+	for _, e := range statusEvents(&s.object.Status, &updated.Status) {
 		c.config.Events.Event(s.object, e.kind, e.reason, e.message)
 	}
 	return nil
@@ -119,11 +131,18 @@ func (c *Controller) snapshot(ctx context.Context, name string) (*snapshot, erro
 		s.file, allow = c.fileProvider(name, configured), configured.Allow
 	}
 	if p := (*c.running.Load())[name]; p != nil {
-		s.health = p.hosts.Health()
+		if s.health = p.hosts.Health(); p.addresses != nil {
+			s.pool = p.addresses.latest.Load()
+		}
 	}
+	s.others = slices.DeleteFunc(c.objects(), func(other *v1alpha1.LBProvider) bool { return other.Name == name })
+	slices.SortFunc(s.others, func(a, b *v1alpha1.LBProvider) int { return cmp.Compare(a.Name, b.Name) })
 	for _, binding := range c.bindingsOf(name) {
 		if s.bindings++; isDisallowed(&allow, binding) {
 			s.disallowed++
+		}
+		if accepted := meta.FindStatusCondition(binding.Status.Conditions, v1alpha1.ConditionAccepted); accepted != nil && accepted.Reason == v1alpha1.ReasonPoolExhausted {
+			s.waiting++
 		}
 	}
 	if s.leftFile() {

@@ -31,9 +31,11 @@ func (p *Providers) WarningsForBinding(ctx context.Context, binding *peering.LBB
 	var spec v1alpha1.LBBindingSpec
 	err := scheme.Scheme.Convert(&binding.Spec, &spec, nil)
 	if err == nil {
-		err = p.checkBinding(ctx, binding.Namespace, &spec)
+		err = p.checkBinding(ctx, binding, &spec)
 	}
-	if refusal := asRefusal(err); refusal != nil {
+	if refusal := asRefusal(err); refusal != nil && refusal.Reason == v1alpha1.ReasonPoolExhausted {
+		return []string{"this binding may have to wait: " + refusal.Message}
+	} else if refusal != nil {
 		return []string{"this spec will be refused: " + refusal.Message}
 	}
 	if err != nil {
@@ -48,7 +50,8 @@ func asRefusal(err error) (refusal *provider.RefusedError) {
 }
 
 // checkBinding makes the checks of the binding controller, in the same order.
-func (p *Providers) checkBinding(ctx context.Context, namespace string, spec *v1alpha1.LBBindingSpec) error {
+func (p *Providers) checkBinding(ctx context.Context, binding *peering.LBBinding, spec *v1alpha1.LBBindingSpec) error {
+	namespace := binding.Namespace
 	var objects []*v1alpha1.LBProvider
 	opened := p.Opened[spec.Provider]
 	if opened == nil {
@@ -65,8 +68,11 @@ func (p *Providers) checkBinding(ctx context.Context, namespace string, spec *v1
 	if spec.NodeSelector != nil && p.standalone() {
 		return provider.Unsupported("spec.nodeSelector: a standalone server has no Nodes; use spec.peerSelector")
 	}
-	if err := allow.Check(namespace, spec); err != nil || opened == nil {
+	if err := allow.Check(namespace, spec); err != nil {
 		return err
+	}
+	if opened == nil {
+		return p.checkAddresses(ctx, named(objects, spec.Provider), binding, spec)
 	}
 	// A provider's Check changes nothing and does no I/O, so a replica that does not lead may call it.
 	caller := providerconfig.Caller{

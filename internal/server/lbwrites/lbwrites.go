@@ -5,6 +5,7 @@ package lbwrites
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metainternalversion "k8s.io/apimachinery/pkg/apis/meta/internalversion"
@@ -22,8 +23,8 @@ type Providers struct {
 	File *providerconfig.Configuration
 	// Opened are the providers of File, by name.
 	Opened map[string]*providerconfig.Provider
-	// Objects is the storage of lbproviders.
-	Objects rest.Lister
+	// Objects is the storage of lbproviders, and Bindings that of lbbindings.
+	Objects, Bindings rest.Lister
 	// NamespaceLabels is nil on a standalone server.
 	NamespaceLabels providerconfig.NamespaceLabels
 }
@@ -58,4 +59,12 @@ func (p *Providers) list(ctx context.Context) ([]*v1alpha1.LBProvider, error) {
 		objects[i] = &list.Items[i]
 	}
 	return objects, nil
+}
+
+// named returns nil if no object has the name.
+func named(objects []*v1alpha1.LBProvider, name string) *v1alpha1.LBProvider {
+	if i := slices.IndexFunc(objects, func(object *v1alpha1.LBProvider) bool { return object.Name == name }); i >= 0 {
+		return objects[i]
+	}
+	return nil
 }

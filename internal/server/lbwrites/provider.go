@@ -13,7 +13,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// WarningsForProvider names the settings of a valid LBProvider that will have no effect.
+// WarningsForProvider names the settings of a valid LBProvider that will have no effect, or that will move balancers.
 func (p *Providers) WarningsForProvider(ctx context.Context, provider *peering.LBProvider) []string {
 	ctx, cancel := context.WithTimeout(ctx, warningTimeout)
 	defer cancel()
@@ -26,8 +26,9 @@ func (p *Providers) WarningsForProvider(ctx context.Context, provider *peering.L
 		klog.FromContext(ctx).Error(err, "Cannot compare an LBProvider with the others", "provider", provider.Name)
 		return nil
 	}
+	moves := p.firstPoolWarnings(ctx, written, named(stored, written.Name))
 	others := slices.DeleteFunc(stored, func(other *v1alpha1.LBProvider) bool { return other.Name == written.Name })
-	return p.ineffective(written, append(others, written))
+	return append(p.ineffective(written, append(others, written)), moves...)
 }
 
 // ineffective compares a provider with all the LBProviders, of which it is one.
@@ -43,6 +44,9 @@ func (p *Providers) ineffective(provider *v1alpha1.LBProvider, all []*v1alpha1.L
 		warn("spec.default has no effect: the server's configuration names %s as the default", winner)
 	default:
 		warn("spec.default has no effect: the older LBProvider %s has it too", winner)
+	}
+	if provider.Spec.Announce != "" && len(provider.Spec.Addresses) == 0 {
+		warn("spec.announce has no effect without spec.addresses: only the addresses of a pool are announced")
 	}
 	switch class := provider.Spec.LoadBalancerClass; {
 	case class == "":

@@ -11,6 +11,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding"
+	"github.com/peer-apiserver/peer-apiserver/internal/controller/lbprovider"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/liveness"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
@@ -48,6 +49,7 @@ type leader struct {
 	leading         *metrics.Gauge
 	livenessMetrics *liveness.Metrics
 	bindingMetrics  *binding.Metrics
+	providerMetrics *lbprovider.Metrics
 }
 
 // NewElector returns an elector whose Run campaigns, and runs the control loops during each term that it wins.
@@ -57,6 +59,7 @@ func NewElector(ctx context.Context, deps Dependencies) (*election.Elector, erro
 		leading:         metrics.NewGauge(&metrics.GaugeOpts{Name: "peer_apiserver_leader", Help: "1 on the replica that runs the control loops, and 0 on the others."}),
 		livenessMetrics: liveness.NewMetrics(deps.RegisterMetrics),
 		bindingMetrics:  binding.NewMetrics(deps.RegisterMetrics, slices.Collect(maps.Keys(deps.Providers.ByName))),
+		providerMetrics: lbprovider.NewMetrics(deps.RegisterMetrics),
 	}
 	deps.RegisterMetrics(l.leading)
 	elector := &election.Elector{

@@ -56,7 +56,7 @@ func (l *loops) lbProviderConfig() lbprovider.Config {
 	config := lbprovider.Config{
 		Client: l.Client, Objects: peering.LBProviders(), Peers: peering.PeerEndpoints(), Bindings: peering.LBBindings(),
 		HostNamespace: options.SystemNamespace, File: l.Config.ProviderConfigs, Providers: l.Providers, Events: l.events,
-		ConfiguredAnywhere: l.elector.ConfiguredProviders,
+		ConfiguredAnywhere: l.elector.ConfiguredProviders, Metrics: l.providerMetrics,
 		// A provider that has lost its hosts may be in another replica's file.
 		Changed: l.term.BindingsChanged,
 	}
