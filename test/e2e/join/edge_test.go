@@ -26,7 +26,7 @@ type edge struct{ *site }
 
 func (e edge) inviteHosts(t *testing.T, provider string) string {
 	t.Helper()
-	return e.invite(t, "balancer", "--provider", provider, "--uses", "5")
+	return e.Invite(t, "balancer", "--provider", provider, "--uses", "5")
 }
 
 // addPeer declares a peer for the binding web.
@@ -68,15 +68,15 @@ func (e edge) servesAt(t *testing.T, want ...string) error {
 	return nil
 }
 
-func (e edge) isServedBy(t *testing.T, hosts ...*machine) error {
+func (e edge) isServedBy(t *testing.T, hosts ...*framework.Machine) error {
 	var addresses []string
 	for _, h := range hosts {
-		addresses = append(addresses, h.host.Address)
+		addresses = append(addresses, h.Host.Address)
 	}
 	return e.servesAt(t, addresses...)
 }
 
-func (e edge) awaitServedBy(t *testing.T, hosts ...*machine) {
+func (e edge) awaitServedBy(t *testing.T, hosts ...*framework.Machine) {
 	t.Helper()
 	framework.Eventually(t, "the binding's status", func() error { return e.isServedBy(t, hosts...) })
 }
@@ -100,21 +100,6 @@ func (e edge) awaitHosts(t *testing.T, want string) {
 	})
 }
 
-// awaitCondition waits until a condition of a host's PeerEndpoint has this status and text.
-func (e edge) awaitCondition(t *testing.T, host *machine, kind string, status metav1.ConditionStatus, text string) {
-	t.Helper()
-	framework.Eventually(t, "the condition "+kind+" of "+host.name, func() error {
-		peer, err := e.Peering.PeerEndpoints(systemNamespace).Get(t.Context(), host.name, metav1.GetOptions{})
-		if err != nil {
-			return err
-		}
-		if got := meta.FindStatusCondition(peer.Status.Conditions, kind); got == nil || got.Status != status || !strings.Contains(got.Message, text) {
-			return fmt.Errorf("it is %+v", got)
-		}
-		return nil
-	})
-}
-
 // startClients sends requests to each address in the binding's status in turn, as clients that follow it would.
 func (e edge) startClients(t *testing.T) *framework.Load {
 	var turn atomic.Int64
@@ -128,7 +113,7 @@ func (e edge) startClients(t *testing.T) *framework.Load {
 	})
 }
 
-func (e edge) awaitTraffic(t *testing.T, host *machine, peers ...string) {
+func (e edge) awaitTraffic(t *testing.T, host *framework.Machine, peers ...string) {
 	t.Helper()
-	host.Await(t, "traffic through "+host.name, func() error { return framework.Reaches(host.url(edgePort), peers...) })
+	host.Await(t, "traffic through "+host.Name, func() error { return framework.Reaches(host.URL(edgePort), peers...) })
 }

@@ -15,7 +15,7 @@ func TestJoinFollowsTheHostClustersRules(t *testing.T) {
 	t.Parallel()
 	// Without the cache, a right counts as soon as the host cluster has seen it.
 	s := startAggregated(t, "--authorization-webhook-cache-unauthorized-ttl=0")
-	s.kube.StartControllerManager(t, "namespace", "garbagecollector", "resourcequota")
+	s.HostCluster.StartControllerManager(t, "namespace", "garbagecollector", "resourcequota")
 	t.Run("roles", func(t *testing.T) { checkRolesForJoining(t, s) })
 	t.Run("quota and namespace deletion", func(t *testing.T) { checkNamespaceOfJoinedPeer(t, s) })
 }
@@ -26,7 +26,7 @@ func awaitKubectl(t *testing.T, user *framework.Client, line string, refusal ...
 	framework.Eventually(t, "kubectl "+line, func() error {
 		_, err := user.TryKubectl(t, "", strings.Fields(line)...)
 		if len(refusal) > 0 {
-			return hasText(fmt.Sprint(err), refusal...)
+			return framework.HasText(fmt.Sprint(err), refusal...)
 		}
 		return err
 	})
@@ -70,20 +70,20 @@ rules:
 		if step.refusal != "" {
 			refusal = append(refusal, step.refusal)
 		}
-		awaitKubectl(t, s.kube.User(t, step.user), step.line, refusal...)
+		awaitKubectl(t, s.HostCluster.User(t, step.user), step.line, refusal...)
 	}
 
 	t.Log("a server-side apply is no way around the check")
-	_, err := s.kube.User(t, "inviter").TryKubectl(t, fmt.Sprintf(
+	_, err := s.HostCluster.User(t, "inviter").TryKubectl(t, fmt.Sprintf(
 		`{"apiVersion": "peering.peer-apiserver.io/v1alpha1", "kind": "Invitation", "metadata": {"name": "a"}, "spec": {"role": "peer", "secretHash": "%064d"}}`, 0),
 		"apply", "--server-side", "--validate=false", "-f", "-")
-	framework.Must(t, hasText(fmt.Sprint(err), "needs the right to create and update peerendpoints"))
+	framework.Must(t, framework.HasText(fmt.Sprint(err), "needs the right to create and update peerendpoints"))
 }
 
 func checkNamespaceOfJoinedPeer(t *testing.T, s *site) {
 	awaitKubectl(t, s.Client, "peering invite peer -n team", `namespaces "team" not found`)
-	s.kube.CreateNamespace(t, "team")
-	s.join(t, s.invite(t, "peer", "-n", "team", "--uses", "2"), "db-1", "db-2")
+	s.HostCluster.CreateNamespace(t, "team")
+	s.join(t, s.Invite(t, "peer", "-n", "team", "--uses", "2"), "db-1", "db-2")
 
 	s.Kubectl(t, "create", "quota", "invitations", "-n", "team", "--hard=count/invitations.peering.peer-apiserver.io=1")
 	awaitKubectl(t, s.Client, "peering invite peer -n team", "exceeded quota")

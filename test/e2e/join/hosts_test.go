@@ -21,7 +21,7 @@ import (
 )
 
 // startEdge starts a site whose binding web leads through the named hosts to the peer a.
-func startEdge(t *testing.T, names []string, flags ...string) (edge, []*machine) {
+func startEdge(t *testing.T, names []string, flags ...string) (edge, []*framework.Machine) {
 	t.Helper()
 	e := edge{startStandalone(t, 1, flags...)}
 	hosts := e.join(t, e.inviteHosts(t, "edge"), names...)
@@ -31,48 +31,37 @@ func startEdge(t *testing.T, names []string, flags ...string) (edge, []*machine)
 	return e, hosts
 }
 
-func (m *machine) haproxy() framework.HAProxy {
-	return framework.HAProxy(filepath.Join(m.stateDir, "haproxy"))
-}
-
 // switchOffHost ends a balancer host's processes as a loss of power would.
-func switchOffHost(t *testing.T, m *machine) {
+func switchOffHost(t *testing.T, m *framework.Machine) {
 	t.Helper()
 	m.Kill(t)
-	framework.Must(t, m.haproxy().Signal(syscall.SIGKILL))
-}
-
-// runIP runs ip in a machine's network namespace, or with a nil host in that of the tests.
-func runIP(t *testing.T, host *framework.Host, args string) {
-	t.Helper()
-	_, err := framework.Run(framework.Command{Path: framework.Tool(t, "ip", ""), Args: strings.Fields(args), Host: host}, "")
-	framework.Must(t, err)
+	framework.Must(t, m.HAProxy().Signal(syscall.SIGKILL))
 }
 
 func TestJoinAHostIsAddedDrainedAndRemovedUnderTraffic(t *testing.T) {
 	t.Parallel()
 	e, hosts := startEdge(t, []string{"lb-1"})
 	first, clients := hosts[0], e.startClients(t)
-	conn, err := net.Dial("tcp", framework.HostPort(first.host.Address, edgePort))
+	conn, err := net.Dial("tcp", framework.HostPort(first.Host.Address, edgePort))
 	framework.Must(t, err)
 	defer conn.Close()
 
 	t.Log("The only host stays in the status, and its drain waits for another.")
 	e.Kubectl(t, "patch", "-n", systemNamespace, "peerendpoint", "lb-1", "--type=merge", "-p", `{"spec": {"drain": true}}`)
-	e.awaitCondition(t, first, v1alpha1.ConditionDrained, metav1.ConditionFalse, "another host")
+	e.AwaitCondition(t, first, v1alpha1.ConditionDrained, metav1.ConditionFalse, "another host")
 	framework.Must(t, e.isServedBy(t, first))
 	e.Kubectl(t, "peering", "undrain", "-n", systemNamespace, "lb-1")
 
 	second := e.join(t, e.inviteHosts(t, "edge"), "lb-2")[0]
 	e.awaitServedBy(t, first, second)
 	e.awaitHosts(t, "lb-1=true lb-2=true")
-	framework.Must(t, hasText(e.Kubectl(t, "get", "lbproviders", "edge"), "2/2"))
-	framework.Must(t, hasText(e.Kubectl(t, "get", "lbproviders", "edge", "-o", "wide"), "lb-1", "lb-2"))
+	framework.Must(t, framework.HasText(e.Kubectl(t, "get", "lbproviders", "edge"), "2/2"))
+	framework.Must(t, framework.HasText(e.Kubectl(t, "get", "lbproviders", "edge", "-o", "wide"), "lb-1", "lb-2"))
 
 	t.Log("A restart of peer-balancer needs no token, and leaves the host in the status.")
 	second.Stop(t)
 	e.awaitHosts(t, "lb-1=true lb-2=false")
-	framework.Must(t, hasText(e.Kubectl(t, "get", "lbbinding", "web", "-o", "jsonpath={.status.ingress}"), second.host.Address))
+	framework.Must(t, framework.HasText(e.Kubectl(t, "get", "lbbinding", "web", "-o", "jsonpath={.status.ingress}"), second.Host.Address))
 	second.RemoveFlag("--join")
 	second.Start(t)
 	e.awaitHosts(t, "lb-1=true lb-2=true")
@@ -82,7 +71,7 @@ func TestJoinAHostIsAddedDrainedAndRemovedUnderTraffic(t *testing.T) {
 	e.awaitServedBy(t, second)
 	e.addPeer(t, "b")
 	e.awaitTraffic(t, first, "a", "b")
-	e.awaitCondition(t, first, v1alpha1.ConditionDrained, metav1.ConditionFalse, "connections through the binding default/web")
+	e.AwaitCondition(t, first, v1alpha1.ConditionDrained, metav1.ConditionFalse, "connections through the binding default/web")
 	framework.Must(t, conn.Close())
 	if code := drain.Wait(t); code != 0 {
 		t.Fatalf("drain exited with %d", code)
@@ -100,11 +89,11 @@ func TestJoinAHostThatIsGoneHoldsUpNoDeletionOnceRevoked(t *testing.T) {
 	t.Parallel()
 	e, hosts := startEdge(t, []string{"lb-1", "lb-2"})
 	e.bind(t, "old", edgePort+1)
-	framework.Eventually(t, "the second binding", func() error { return framework.Reaches(hosts[1].url(edgePort+1), "a") })
-	hosts[1].host.Cut(t)
+	framework.Eventually(t, "the second binding", func() error { return framework.Reaches(hosts[1].URL(edgePort+1), "a") })
+	hosts[1].Host.Cut(t)
 	e.Kubectl(t, "delete", "lbbinding", "old", "--wait=false")
 	framework.Eventually(t, "the deletion to wait", func() error {
-		return hasText(e.Kubectl(t, "get", "lbbinding", "old", "-o", "yaml"), "host lb-2")
+		return framework.HasText(e.Kubectl(t, "get", "lbbinding", "old", "-o", "yaml"), "host lb-2")
 	})
 
 	e.Kubectl(t, "peering", "revoke", "--role", "balancer", "lb-2")
@@ -122,13 +111,13 @@ func TestJoinARevokedHostIsOutUntilItIsInvitedAgain(t *testing.T) {
 	e.awaitTraffic(t, hosts[0], "a", "b")
 
 	t.Log("It serves what it had, also after a reboot.")
-	revoked.awaitLog(t, "was revoked", "new token", "remove the state directory")
+	revoked.AwaitLog(t, "was revoked", "new token", "remove the state directory")
 	switchOffHost(t, revoked)
 	revoked.Start(t)
 	e.awaitTraffic(t, revoked, "a")
 	e.awaitHosts(t, "lb-1=true")
 
-	revoked.restartWith(t, e.inviteHosts(t, "edge"))
+	revoked.RestartWith(t, e.inviteHosts(t, "edge"))
 	e.awaitServedBy(t, hosts...)
 	e.awaitTraffic(t, revoked, "a", "b")
 }
@@ -137,22 +126,22 @@ func TestJoinAHostServesOneProvider(t *testing.T) {
 	t.Parallel()
 	e, hosts := startEdge(t, []string{"lb-1"})
 	host := hosts[0]
-	host.restartWith(t, e.inviteHosts(t, "other"))
-	host.awaitLog(t, "A host serves one provider", "revoke --role balancer lb-1")
+	host.RestartWith(t, e.inviteHosts(t, "other"))
+	host.AwaitLog(t, "A host serves one provider", "revoke --role balancer lb-1")
 	e.awaitHosts(t, "lb-1=true")
 
 	e.Kubectl(t, "peering", "revoke", "--role", "balancer", "lb-1")
 	e.awaitHosts(t, "")
 	framework.Eventually(t, "the binding to have no host", func() error {
 		status := e.Kubectl(t, "get", "lbbinding", "web", "-o", "jsonpath={.status}")
-		if strings.Contains(status, host.host.Address) {
+		if strings.Contains(status, host.Host.Address) {
 			return errors.New(status)
 		}
-		return hasText(status, v1alpha1.ReasonNoHosts)
+		return framework.HasText(status, v1alpha1.ReasonNoHosts)
 	})
-	host.restartWith(t, e.inviteHosts(t, "other"))
-	e.awaitReady(t, host)
-	if framework.Dial(framework.HostPort(host.host.Address, edgePort)) == nil {
+	host.RestartWith(t, e.inviteHosts(t, "other"))
+	e.AwaitReady(t, host)
+	if framework.Dial(framework.HostPort(host.Host.Address, edgePort)) == nil {
 		t.Error("the host still runs a balancer of the provider that it has left")
 	}
 	e.Kubectl(t, "delete", "lbbinding", "web")
@@ -164,12 +153,12 @@ func TestJoinARebuiltInstallationAdoptsAHostsBalancers(t *testing.T) {
 	rebuilt := edge{startStandalone(t, 1, "--cluster-name=site")}
 	_, hosts := startEdge(t, []string{"lb-1"}, "--cluster-name=site")
 	host := hosts[0]
-	load := framework.StartHTTPLoad(t, 20, host.url(edgePort))
+	load := framework.StartHTTPLoad(t, 20, host.URL(edgePort))
 
-	host.restartWith(t, rebuilt.inviteHosts(t, "edge"))
-	host.awaitLog(t, "another installation", "machine.json")
+	host.RestartWith(t, rebuilt.inviteHosts(t, "edge"))
+	host.AwaitLog(t, "another installation", "machine.json")
 	host.Stop(t)
-	framework.Must(t, os.Remove(host.stateFile()))
+	framework.Must(t, os.Remove(stateFile(host)))
 	host.Start(t)
 	rebuilt.awaitHosts(t, "lb-1=true")
 	rebuilt.addPeer(t, "b")
@@ -184,11 +173,11 @@ func TestJoinAnotherInstallationRemovesNoBalancer(t *testing.T) {
 	_, hosts := startEdge(t, []string{"lb-1"})
 	host := hosts[0]
 	host.Stop(t)
-	framework.Must(t, os.Remove(host.stateFile()))
-	host.SetFlags("--join=" + tokenIn(other.inviteHosts(t, "other")))
+	framework.Must(t, os.Remove(stateFile(host)))
+	host.SetFlags("--join=" + framework.TokenIn(other.inviteHosts(t, "other")))
 	host.Start(t)
-	other.awaitReady(t, host)
-	framework.Must(t, framework.Reaches(host.url(edgePort), "a"))
+	other.AwaitReady(t, host)
+	framework.Must(t, framework.Reaches(host.URL(edgePort), "a"))
 }
 
 func TestJoinAClonedHostReportsTheClashAndNothingFlaps(t *testing.T) {
@@ -198,18 +187,18 @@ func TestJoinAClonedHostReportsTheClashAndNothingFlaps(t *testing.T) {
 	before := e.recordOf(t, first)
 
 	clone := newMachine(t, "lb-1")
-	framework.Must(t, os.Mkdir(filepath.Join(clone.stateDir, "haproxy"), 0o700))
+	framework.Must(t, os.Mkdir(filepath.Join(clone.StateDir, "haproxy"), 0o700))
 	for _, name := range []string{"machine.json", "host.json", "term", "haproxy/state.json"} {
-		content, err := os.ReadFile(filepath.Join(first.stateDir, name))
-		framework.Must(t, errors.Join(err, os.WriteFile(filepath.Join(clone.stateDir, name), content, 0o600)))
+		content, err := os.ReadFile(filepath.Join(first.StateDir, name))
+		framework.Must(t, errors.Join(err, os.WriteFile(filepath.Join(clone.StateDir, name), content, 0o600)))
 	}
-	clone.run(t, e.inviteHosts(t, "edge")).awaitLog(t, "on another network", "a clone")
+	clone.Run(t, e.inviteHosts(t, "edge")).AwaitLog(t, "on another network", "a clone")
 
 	t.Log("In the subnet of the first, the clone gets as far as the lease.")
-	runIP(t, clone.host, "address del "+clone.host.Address+"/30 dev eth0")
-	runIP(t, clone.host, "address add "+clone.host.Address+"/24 dev eth0")
-	runIP(t, clone.host, "route replace default via "+netip.MustParseAddr(clone.host.Address).Prev().String())
-	clone.awaitLog(t, "Name clash", "the machine at "+first.host.Address)
+	clone.Host.IP(t, "address del "+clone.Host.Address+"/30 dev eth0")
+	clone.Host.IP(t, "address add "+clone.Host.Address+"/24 dev eth0")
+	clone.Host.IP(t, "route replace default via "+netip.MustParseAddr(clone.Host.Address).Prev().String())
+	clone.AwaitLog(t, "Name clash", "the machine at "+first.Host.Address)
 
 	first.Restart(t)
 	e.addPeer(t, "b")
@@ -231,9 +220,9 @@ func TestJoinAHostRenewsUnderTrafficAndRebootsWithNoServer(t *testing.T) {
 	t.Parallel()
 	const lifetime = 6 * time.Second
 	e, hosts := startEdge(t, []string{"lb-1"}, fmt.Sprint("--machine-certificate-lifetime=", lifetime))
-	host, server, clients := hosts[0], e.replicas[0], e.startClients(t)
+	host, server, clients := hosts[0], e.Replicas[0], e.startClients(t)
 	framework.Consistently(t, lifetime+time.Second, "the host and its binding", func() error {
-		return errors.Join(e.isReady(t, host), e.isServedBy(t, host))
+		return errors.Join(e.IsReady(t, host), e.isServedBy(t, host))
 	})
 	clients.StopClean(t)
 
@@ -245,12 +234,12 @@ func TestJoinAHostRenewsUnderTrafficAndRebootsWithNoServer(t *testing.T) {
 
 	switchOffHost(t, host)
 	time.Sleep(lifetime)
-	runIP(t, host.host, "route add unreachable "+server.Address)
+	host.Host.IP(t, "route add unreachable "+server.Address)
 	host.Start(t)
 	e.awaitTraffic(t, host, "a", "b")
-	host.awaitLog(t, "Renewing the certificate before using it", "Cannot renew")
+	host.AwaitLog(t, "Renewing the certificate before using it", "Cannot renew")
 
-	runIP(t, host.host, "route del unreachable "+server.Address)
+	host.Host.IP(t, "route del unreachable "+server.Address)
 	e.awaitHosts(t, "lb-1=true")
 	e.awaitServedBy(t, host)
 }
@@ -258,30 +247,30 @@ func TestJoinAHostRenewsUnderTrafficAndRebootsWithNoServer(t *testing.T) {
 func TestJoinAHostFollowsItsAddressAndReportsItsDataPlane(t *testing.T) {
 	t.Parallel()
 	e, host := edge{startStandalone(t, 1)}, newMachine(t, "lb-1")
-	runIP(t, nil, "route add 192.0.2.240/29 via "+host.host.Address)
+	(*framework.Host)(nil).IP(t, "route add 192.0.2.240/29 via "+host.Host.Address)
 	useAddress := func(address string) {
-		runIP(t, host.host, "address add "+address+"/29 dev eth0")
-		runIP(t, host.host, "route replace "+e.replicas[0].Address+" dev eth0 src "+address)
+		host.Host.IP(t, "address add "+address+"/29 dev eth0")
+		host.Host.IP(t, "route replace "+e.Replicas[0].Address+" dev eth0 src "+address)
 	}
 	useAddress("192.0.2.241")
 	t.Log("The kernel sends from a floating address, which the host passes over.")
-	runIP(t, host.host, "address add 192.0.2.246/32 dev eth0")
-	runIP(t, host.host, "route replace "+e.replicas[0].Address+" dev eth0 src 192.0.2.246")
+	host.Host.IP(t, "address add 192.0.2.246/32 dev eth0")
+	host.Host.IP(t, "route replace "+e.Replicas[0].Address+" dev eth0 src 192.0.2.246")
 	binary := filepath.Join(framework.TempDir(t), "haproxy")
 	install := func() { framework.Must(t, os.Symlink(framework.Tool(t, "haproxy", ""), binary)) }
 	install()
-	host.run(t, e.inviteHosts(t, "edge"), "--haproxy-binary="+binary)
-	e.awaitReady(t, host)
+	host.Run(t, e.inviteHosts(t, "edge"), "--haproxy-binary="+binary)
+	e.AwaitReady(t, host)
 	e.addPeer(t, "a")
 	e.bind(t, "web", edgePort)
 	framework.Eventually(t, "the first address", func() error { return e.servesAt(t, "192.0.2.241") })
 
 	t.Log("It moves even while it cannot save the new address: a mount point cannot be replaced.")
-	record := filepath.Join(host.stateDir, "host.json")
+	record := filepath.Join(host.StateDir, "host.json")
 	framework.Must(t, syscall.Mount(record, record, "", syscall.MS_BIND, ""))
 	t.Cleanup(func() { _ = syscall.Unmount(record, syscall.MNT_DETACH) })
 	host.Freeze(t)
-	runIP(t, host.host, "address del 192.0.2.241/29 dev eth0")
+	host.Host.IP(t, "address del 192.0.2.241/29 dev eth0")
 	useAddress("192.0.2.242")
 	host.Resume(t)
 	framework.Eventually(t, "the second address", func() error {
@@ -290,8 +279,8 @@ func TestJoinAHostFollowsItsAddressAndReportsItsDataPlane(t *testing.T) {
 	framework.Must(t, syscall.Unmount(record, syscall.MNT_DETACH))
 	framework.Eventually(t, "the binding's status", func() error { return e.servesAt(t, "192.0.2.242") })
 
-	framework.Must(t, errors.Join(os.Remove(binary), host.haproxy().Signal(syscall.SIGKILL)))
-	e.awaitCondition(t, host, v1alpha1.ConditionReady, metav1.ConditionFalse, "HAProxy cannot be started")
+	framework.Must(t, errors.Join(os.Remove(binary), host.HAProxy().Signal(syscall.SIGKILL)))
+	e.AwaitCondition(t, host, v1alpha1.ConditionReady, metav1.ConditionFalse, "HAProxy cannot be started")
 	install()
 	e.awaitHosts(t, "lb-1=true")
 }
@@ -301,9 +290,9 @@ func TestJoinAHostWithARefusedTokenEndsAndStartsNothing(t *testing.T) {
 	e := edge{startStandalone(t, 1)}
 	printed := e.inviteHosts(t, "edge")
 	e.Kubectl(t, "delete", "invitations", "-n", systemNamespace, "--all")
-	host := newMachine(t, "lb-1").run(t, printed)
-	if code := host.Wait(t); code != 64 || host.haproxy().Master() != 0 {
-		t.Errorf("it exited with %d, and HAProxy's process ID is %d", code, host.haproxy().Master())
+	host := newMachine(t, "lb-1").Run(t, printed)
+	if code := host.Wait(t); code != 64 || host.HAProxy().Master() != 0 {
+		t.Errorf("it exited with %d, and HAProxy's process ID is %d", code, host.HAProxy().Master())
 	}
-	host.awaitLog(t, `cannot join as "lb-1"`)
+	host.AwaitLog(t, `cannot join as "lb-1"`)
 }

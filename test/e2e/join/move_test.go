@@ -14,14 +14,14 @@ import (
 )
 
 // startFileProvider starts a site whose binding web leads to the peer a, through two hosts with issued certificates.
-func startFileProvider(t *testing.T, replicas int) (edge, []*machine) {
+func startFileProvider(t *testing.T, replicas int) (edge, []*framework.Machine) {
 	t.Helper()
-	hosts := []*machine{newMachine(t, "lb-1"), newMachine(t, "lb-2")}
+	hosts := []*framework.Machine{newMachine(t, "lb-1"), newMachine(t, "lb-2")}
 	e := edge{startSite(t, replicas, framework.ServerOptions{ProviderConfig: fmt.Sprintf(
-		"providers:\n- name: edge\n  remote: {urls: ['https://%s:7443', 'https://%s:7443']}\n  allow: {ports: [8000-8001]}\n", hosts[0].host.Address, hosts[1].host.Address)})}
+		"providers:\n- name: edge\n  remote: {urls: ['https://%s:7443', 'https://%s:7443']}\n  allow: {ports: [8000-8001]}\n", hosts[0].Host.Address, hosts[1].Host.Address)})}
 	for _, h := range hosts {
-		certDir := e.replicas[0].Issue(t, "balancer", h.name, "--address="+h.host.Address)
-		command := h.command(t, "peer-balancer --join none", "--cert-dir="+certDir, "--bind-address="+h.host.Address)
+		certDir := e.Replicas[0].Issue(t, "balancer", h.Name, "--address="+h.Host.Address)
+		command := h.JoinCommand(t, "peer-balancer --join none", "--cert-dir="+certDir, "--bind-address="+h.Host.Address)
 		command.RemoveFlag("--join")
 		h.Process = framework.Start(t, command)
 	}
@@ -38,16 +38,16 @@ func TestJoinMovesAFilesProviderToAnLBProvider(t *testing.T) {
 	var loads []*framework.Load
 	var sessions []*framework.Session
 	for _, h := range hosts {
-		loads = append(loads, framework.StartHTTPLoad(t, 20, h.url(edgePort)))
-		sessions = append(sessions, framework.OpenSession(t, framework.HostPort(h.host.Address, edgePort)))
+		loads = append(loads, framework.StartHTTPLoad(t, 20, h.URL(edgePort)))
+		sessions = append(sessions, framework.OpenSession(t, framework.HostPort(h.Host.Address, edgePort)))
 	}
 	identify := func() string {
 		return e.Kubectl(t, "get", "lbbinding", "web", "-o", "jsonpath={.metadata.uid} {.metadata.generation} {.status.loadBalancerID}") +
-			fmt.Sprint(", reloads ", hosts[0].haproxy().Reloads(t), hosts[1].haproxy().Reloads(t))
+			fmt.Sprint(", reloads ", hosts[0].HAProxy().Reloads(t), hosts[1].HAProxy().Reloads(t))
 	}
 	before := identify()
 
-	token := tokenIn(e.inviteHosts(t, "edge"))
+	token := framework.TokenIn(e.inviteHosts(t, "edge"))
 	for _, h := range hosts {
 		h.SetFlags("--join=" + token)
 		h.Restart(t)
@@ -56,7 +56,7 @@ func TestJoinMovesAFilesProviderToAnLBProvider(t *testing.T) {
 	e.addPeer(t, "b")
 	e.awaitTraffic(t, hosts[0], "a", "b")
 
-	for _, replica := range e.replicas {
+	for _, replica := range e.Replicas {
 		replica.RemoveFlag("--provider-config")
 		replica.Restart(t)
 		replica.WaitReady(t)

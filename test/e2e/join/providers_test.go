@@ -25,7 +25,7 @@ func (e edge) awaitRow(t *testing.T, object string, parts ...string) {
 		if err != nil {
 			return err
 		}
-		return hasText(strings.Join(strings.Fields(out), " "), parts...)
+		return framework.HasText(strings.Join(strings.Fields(out), " "), parts...)
 	})
 }
 
@@ -36,7 +36,7 @@ func TestJoinANarrowedAllowListCutsNoTraffic(t *testing.T) {
 	e.addPeer(t, "a")
 	e.bind(t, "web", edgePort)
 	e.awaitTraffic(t, host, "a")
-	load := framework.StartHTTPLoad(t, 20, host.url(edgePort))
+	load := framework.StartHTTPLoad(t, 20, host.URL(edgePort))
 
 	e.Kubectl(t, "patch", "lbprovider", "edge", "-p", `{"spec": {"allow": {"namespaceSelector": {"matchLabels": {"tier": "gold"}}}}}`)
 	e.awaitRow(t, "lbb -A", "1/1 True", "NoLongerAllowed")
@@ -49,7 +49,7 @@ func TestJoinANarrowedAllowListCutsNoTraffic(t *testing.T) {
 
 	e.Kubectl(t, "label", "namespace", namespace, "tier=gold")
 	e.awaitServedBy(t, host)
-	framework.Eventually(t, "the binding that was refused", func() error { return framework.Reaches(host.url(edgePort+1), "a", "b") })
+	framework.Eventually(t, "the binding that was refused", func() error { return framework.Reaches(host.URL(edgePort+1), "a", "b") })
 	e.Kubectl(t, "label", "namespace", namespace, "tier-")
 	e.awaitRow(t, "lbp edge -o jsonpath={.status.conditions}", "no longer admits 2 of the balancers")
 	load.StopClean(t)
@@ -86,10 +86,10 @@ func TestJoinAMirrorOutlastsLeadersWhoseFilesDiffer(t *testing.T) {
 	t.Parallel()
 	e, hosts := startFileProvider(t, 3)
 	e.awaitRow(t, "lbp edge -o wide", "edge remote true", "8000-8001")
-	if out := e.Kubectl(t, "get", "lbp", "edge", "-o", "yaml"); strings.Contains(out, "https://") || strings.Contains(out, hosts[0].host.Address) {
+	if out := e.Kubectl(t, "get", "lbp", "edge", "-o", "yaml"); strings.Contains(out, "https://") || strings.Contains(out, hosts[0].Host.Address) {
 		t.Errorf("the mirror shows the file's hosts:\n%s", out)
 	}
-	token := tokenIn(e.inviteHosts(t, "edge"))
+	token := framework.TokenIn(e.inviteHosts(t, "edge"))
 	for _, h := range hosts {
 		h.SetFlags("--join=" + token)
 		h.Restart(t)
@@ -98,7 +98,7 @@ func TestJoinAMirrorOutlastsLeadersWhoseFilesDiffer(t *testing.T) {
 	e.awaitServedBy(t, hosts...)
 
 	// The first replica loses its file and then stays up, so that the watches on it see everything.
-	lacking, others := e.replicas[0], e.replicas[1:]
+	lacking, others := e.Replicas[0], e.Replicas[1:]
 	lacking.RemoveFlag("--provider-config")
 	lacking.Restart(t)
 	lacking.WaitReady(t)

@@ -23,9 +23,9 @@ import (
 func TestJoinSurvivesARestore(t *testing.T) {
 	t.Parallel()
 	s := startStandalone(t, 1, "--machine-certificate-lifetime=3s")
-	server, printed := s.replicas[0], s.invite(t, "peer", "--uses=4")
-	credentialOf := func(m *machine) (*v1alpha1.Credential, error) {
-		return s.Peering.Credentials(namespace).Get(t.Context(), m.name, metav1.GetOptions{})
+	server, printed := s.Replicas[0], s.Invite(t, "peer", "--uses=4")
+	credentialOf := func(m *framework.Machine) (*v1alpha1.Credential, error) {
+		return s.Peering.Credentials(namespace).Get(t.Context(), m.Name, metav1.GetOptions{})
 	}
 	before := s.join(t, printed, "off", "rebuilt")
 	off, replaced := before[0], before[1]
@@ -53,7 +53,7 @@ func TestJoinSurvivesARestore(t *testing.T) {
 	server.WaitReady(t)
 	s.Kubectl(t, "delete", "credential/rebuilt", "peerendpoint/rebuilt")
 	after := s.join(t, printed, "new", "rebuilt")
-	keys := map[*machine]string{off: inBackup.Spec.KeyHash}
+	keys := map[*framework.Machine]string{off: inBackup.Spec.KeyHash}
 	for _, m := range after {
 		credential, err := credentialOf(m)
 		framework.Must(t, err)
@@ -65,7 +65,7 @@ func TestJoinSurvivesARestore(t *testing.T) {
 	framework.Must(t, err)
 	server.Start(t)
 	server.WaitReady(t)
-	s.awaitReady(t, after[0])
+	s.AwaitReady(t, after[0])
 	time.Sleep(time.Until(offSince.Add(3 * time.Second)))
 	for m := range keys {
 		// A machine renews soon after it starts. It has no token to fall back on.
@@ -73,14 +73,14 @@ func TestJoinSurvivesARestore(t *testing.T) {
 		m.Restart(t)
 	}
 	for m, key := range keys {
-		m.Await(t, m.name+" to have a Credential with its key and a new end", func() error {
+		m.Await(t, m.Name+" to have a Credential with its key and a new end", func() error {
 			credential, err := credentialOf(m)
 			if err == nil && (credential.Spec.KeyHash != key || time.Until(credential.Status.ExpirationTime.Time) < 3*time.Second) {
 				err = fmt.Errorf("it has %+v", credential)
 			}
 			return err
 		})
-		s.awaitReady(t, m)
+		s.AwaitReady(t, m)
 	}
 }
 
@@ -89,7 +89,7 @@ func TestJoinMendsACrashOfTheServerAtEachStep(t *testing.T) {
 	etcd := framework.StartEtcd(t)
 	relay := startEtcdRelay(t, strings.TrimPrefix(etcd.URLs()[0], "http://"))
 	s := startSite(t, 1, framework.ServerOptions{Etcd: etcd, Flags: []string{"--etcd-servers=http://" + relay.Addr().String()}})
-	server, store := s.replicas[0], etcd.Client(t)
+	server, store := s.Replicas[0], etcd.Client(t)
 
 	for i, step := range []struct {
 		name          string
@@ -100,11 +100,11 @@ func TestJoinMendsACrashOfTheServerAtEachStep(t *testing.T) {
 		{"credential-written", 1, true},
 		{"use-settled", 0, true},
 	} {
-		printed := s.invite(t, "peer")
+		printed := s.Invite(t, "peer")
 		changes := store.Watch(t.Context(), "/peer-apiserver/"+v1alpha1.GroupName+"/", clientv3.WithPrefix(), clientv3.WithCreatedNotify())
 		<-changes
 		relay.writesLeft.Store(int32(i + 1))
-		m := newMachine(t, step.name).run(t, printed)
+		m := newMachine(t, step.name).Run(t, printed)
 		awaitJoinWrites(t, changes, i+1)
 		server.Kill(t)
 		m.Kill(t)
@@ -112,11 +112,11 @@ func TestJoinMendsACrashOfTheServerAtEachStep(t *testing.T) {
 		server.Start(t)
 		server.WaitReady(t)
 
-		_, err := s.Peering.Credentials(namespace).Get(t.Context(), m.name, metav1.GetOptions{})
+		_, err := s.Peering.Credentials(namespace).Get(t.Context(), m.Name, metav1.GetOptions{})
 		if status := s.invitationFor(t, printed).Status; status.Used != 1 || len(status.Pending) != step.pending || (err == nil) != step.hasCredential {
 			t.Fatalf("the crash did not come after the step %s: the invitation has %+v, and reading the Credential gives %v", step.name, status, err)
 		}
-		s.awaitReady(t, m.run(t, printed))
+		s.AwaitReady(t, m.Run(t, printed))
 		if status := s.invitationFor(t, printed).Status; status.Used != 1 || len(status.Pending) > 0 {
 			t.Errorf("after a crash at the step %s, the invitation has %+v", step.name, status)
 		}
@@ -195,10 +195,10 @@ func copyIf(to io.Writer, from io.Reader, passes func([]byte) bool) {
 func TestJoinGivesACertificateWhileTheHostClusterIsFrozen(t *testing.T) {
 	t.Parallel()
 	s := startAggregated(t)
-	printed := s.invite(t, "peer")
-	s.kube.Freeze(t)
-	m := newMachine(t, "db-1").run(t, printed)
-	m.awaitLog(t, `"Joined"`)
-	s.kube.Resume(t)
-	s.awaitReady(t, m)
+	printed := s.Invite(t, "peer")
+	s.HostCluster.Freeze(t)
+	m := newMachine(t, "db-1").Run(t, printed)
+	m.AwaitLog(t, `"Joined"`)
+	s.HostCluster.Resume(t)
+	s.AwaitReady(t, m)
 }

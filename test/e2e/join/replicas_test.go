@@ -7,9 +7,9 @@ import "testing"
 func TestJoinAMachineKeepsAReplicaThatWasDownWhenItGotItsCertificate(t *testing.T) {
 	t.Parallel()
 	s := startStandalone(t, 2)
-	staying, restarting := s.replicas[0], s.replicas[1]
+	staying, restarting := s.Replicas[0], s.Replicas[1]
 	restarting.Stop(t)
-	m := s.join(t, s.invite(t, "peer"), "db-1")[0]
+	m := s.join(t, s.Invite(t, "peer"), "db-1")[0]
 	restarting.Start(t)
 	restarting.WaitReady(t)
 
@@ -17,5 +17,5 @@ func TestJoinAMachineKeepsAReplicaThatWasDownWhenItGotItsCertificate(t *testing.
 	staying.Stop(t)
 	m.Start(t)
 	s.Client = restarting.Client
-	s.awaitReady(t, m)
+	s.AwaitReady(t, m)
 }

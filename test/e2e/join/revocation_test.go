@@ -28,13 +28,13 @@ import (
 const revocationLimit = 2 * time.Second
 
 // copyKey returns a client of one replica that has a copy of a joined machine's key.
-func copyKey(t *testing.T, m *machine, replica *framework.Server) *framework.Client {
+func copyKey(t *testing.T, m *framework.Machine, replica *framework.Server) *framework.Client {
 	t.Helper()
 	var state struct {
 		Key   string
 		Grant join.Grant
 	}
-	data, err := os.ReadFile(m.stateFile())
+	data, err := os.ReadFile(stateFile(m))
 	framework.Must(t, err)
 	framework.Must(t, json.Unmarshal(data, &state))
 	return framework.NewClient(t, &rest.Config{Host: replica.URL(), WarningHandler: rest.NoWarnings{}, TLSClientConfig: rest.TLSClientConfig{
@@ -102,20 +102,20 @@ func (s *site) revokeInTime(t *testing.T, role, name string, effects map[string]
 }
 
 // effectsOnCopies opens a stream with a copy of the machine's key at each replica, and holds its lease there.
-func (s *site) effectsOnCopies(t *testing.T, m *machine) map[string]func(context.Context) error {
+func (s *site) effectsOnCopies(t *testing.T, m *framework.Machine) map[string]func(context.Context) error {
 	t.Helper()
 	record := s.recordOf(t, m)
 	effects := map[string]func(context.Context) error{"the record is gone": func(ctx context.Context) error {
 		return pollUntilNil(ctx, func() error {
-			if _, err := s.Peering.PeerEndpoints(m.namespace).Get(ctx, m.name, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
+			if _, err := s.Peering.PeerEndpoints(m.Namespace).Get(ctx, m.Name, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
 				return fmt.Errorf("getting it gives the error %w", err)
 			}
 			return nil
 		})
 	}}
-	for _, replica := range s.replicas {
+	for _, replica := range s.Replicas {
 		copied := copyKey(t, m, replica)
-		stream, err := copied.OpenStream(t.Context(), m.namespace, m.name)
+		stream, err := copied.OpenStream(t.Context(), m.Namespace, m.Name)
 		framework.Must(t, err)
 		t.Cleanup(stream.Close)
 		_, err = stream.Heartbeat(t.Context(), v1alpha1.PeerLeaseSpec{Holder: record.Status.Lease.Holder})
@@ -137,11 +137,11 @@ func (s *site) effectsOnCopies(t *testing.T, m *machine) map[string]func(context
 func TestJoinRevokesWithinTwoSecondsOnEveryReplicaAndForGood(t *testing.T) {
 	framework.Exclusive(t)
 	s := startStandalone(t, 3)
-	hosts := s.join(t, s.invite(t, "balancer", "--provider", "edge", "--uses", "2"), "lb-1", "lb-2")
-	printed := s.invite(t, "peer", "--labels", "app=db", "--uses", "5")
+	hosts := s.join(t, s.Invite(t, "balancer", "--provider", "edge", "--uses", "2"), "lb-1", "lb-2")
+	printed := s.Invite(t, "peer", "--labels", "app=db", "--uses", "5")
 	peers := s.join(t, printed, "db-1", "db-2")
 	s.Apply(t, setUpBinding)
-	url := hosts[0].url(5432)
+	url := hosts[0].URL(5432)
 	framework.Eventually(t, "traffic", func() error { return framework.Reaches(url, "db-1", "db-2") })
 
 	effects := s.effectsOnCopies(t, peers[0])
@@ -152,9 +152,9 @@ func TestJoinRevokesWithinTwoSecondsOnEveryReplicaAndForGood(t *testing.T) {
 	s.revokeInTime(t, "balancer", "lb-2", s.effectsOnCopies(t, hosts[1]))
 
 	// The machine's own token has uses left, and each replica stops and starts again under requests with the old key.
-	peers[0].awaitLog(t, "revoked")
-	newMachine(t, "db-1").run(t, printed).awaitLog(t, "revoked after this token was made")
-	for _, replica := range s.replicas {
+	peers[0].AwaitLog(t, "revoked")
+	newMachine(t, "db-1").Run(t, printed).AwaitLog(t, "revoked after this token was made")
+	for _, replica := range s.Replicas {
 		copied := copyKey(t, peers[0], replica)
 		load := framework.StartLoad(t, 50, func(ctx context.Context) (string, error) { return "", readsVersion(ctx, copied) })
 		replica.Stop(t)
@@ -168,7 +168,7 @@ func TestJoinRevokesWithinTwoSecondsOnEveryReplicaAndForGood(t *testing.T) {
 	if left := s.Kubectl(t, "get", "peerendpoints,credentials", "-A", "-o", "name"); strings.Contains(left, "db-1") || strings.Contains(left, "lb-2") {
 		t.Errorf("a revoked machine is back:\n%s", left)
 	}
-	s.awaitReady(t, peers[1], hosts[0])
+	s.AwaitReady(t, peers[1], hosts[0])
 	framework.Must(t, framework.Reaches(url, "db-2"))
 }
 
@@ -176,7 +176,7 @@ func TestJoinRevocationEndsAReroutedWatch(t *testing.T) {
 	framework.Exclusive(t)
 	s := startSite(t, 1, framework.ServerOptions{Etcd: framework.StartEtcd(t)})
 	front := framework.StartServer(t, framework.ServerOptions{
-		Join: s.replicas[0], Flags: []string{"--runtime-config=" + v1alpha1.SchemeGroupVersion.String() + "/lbbindings=false"},
+		Join: s.Replicas[0], Flags: []string{"--runtime-config=" + v1alpha1.SchemeGroupVersion.String() + "/lbbindings=false"},
 	})
 	viewer := framework.NewClient(t, framework.LoadConfig(t, front.Issue(t, "viewer", "alice")))
 	var watch io.ReadCloser
@@ -214,7 +214,7 @@ func TestJoinRevokesACopiedKeyThatTakesTheTraffic(t *testing.T) {
 	framework.Must(t, register(copied))
 	framework.Eventually(t, "the copy to take the traffic", func() error { return framework.Reaches(url, "c") })
 
-	framework.Must(t, hasText(server.Kubectl(t, "peering", "revoke", "c"), "is removed"))
+	framework.Must(t, framework.HasText(server.Kubectl(t, "peering", "revoke", "c"), "is removed"))
 	framework.Eventually(t, "traffic to return", func() error { return framework.Reaches(url, "a", "b") })
 	framework.Must(t, saysRevoked(register(copied)))
 
@@ -230,22 +230,22 @@ func TestJoinHoldsAMachineToItsTokenAlsoWithoutTheHostCluster(t *testing.T) {
 	t.Parallel()
 	s := startAggregated(t)
 	db, stray := newMachine(t, "db-1"), newMachine(t, "web-1")
-	printed := s.invite(t, "peer", "--labels", "app=db", "--name-prefix", "db-", "--cidr", db.host.Address+"/32", "--max-weight", "4", "--uses", "2")
-	stray.run(t, printed).awaitLog(t, `only names that start with "db-"`)
-	s.awaitReady(t, db.run(t, printed, "--weight=4"))
-	host := s.join(t, s.invite(t, "balancer", "--provider", "edge"), "lb-1")[0]
-	revoked := s.join(t, s.invite(t, "peer"), "old")[0]
-	revokedKey := copyKey(t, revoked, s.replicas[0])
+	printed := s.Invite(t, "peer", "--labels", "app=db", "--name-prefix", "db-", "--cidr", db.Host.Address+"/32", "--max-weight", "4", "--uses", "2")
+	stray.Run(t, printed).AwaitLog(t, `only names that start with "db-"`)
+	s.AwaitReady(t, db.Run(t, printed, "--weight=4"))
+	host := s.join(t, s.Invite(t, "balancer", "--provider", "edge"), "lb-1")[0]
+	revoked := s.join(t, s.Invite(t, "peer"), "old")[0]
+	revokedKey := copyKey(t, revoked, s.Replicas[0])
 	s.Kubectl(t, "peering", "revoke", "old")
 
 	// The limits are in the certificate, so they outlast both objects.
 	s.Kubectl(t, "delete", "invitations,credentials", "--all")
-	copied := copyKey(t, db, s.replicas[0])
+	copied := copyKey(t, db, s.Replicas[0])
 	checkLimits := func() {
 		for patch, want := range map[string]string{
 			`{"spec":{"weight":256}}`:                               "spec.weight to 4",
 			`{"metadata":{"labels":{"app":"web"}}}`:                 "labels",
-			`{"spec":{"addresses":["` + stray.host.Address + `"]}}`: "spec.addresses",
+			`{"spec":{"addresses":["` + stray.Host.Address + `"]}}`: "spec.addresses",
 			`{"spec":{"providerID":"aws:///a/i-1"}}`:                "spec.providerID",
 			`{"spec":{"lease":null}}`:                               "spec.lease",
 		} {
@@ -257,23 +257,23 @@ func TestJoinHoldsAMachineToItsTokenAlsoWithoutTheHostCluster(t *testing.T) {
 	checkLimits()
 	db.SetFlags("--weight=5")
 	db.Restart(t)
-	db.awaitLog(t, "limits spec.weight to 4")
+	db.AwaitLog(t, "limits spec.weight to 4")
 
 	// An operator may go beyond the limits, and the agent still starts.
 	s.Kubectl(t, "patch", "peerendpoint", "db-1", "--type=merge", "-p", `{"metadata":{"labels":{"tier":"gold"}},"spec":{"weight":100}}`)
 	db.SetFlags("--weight=4")
 	db.Restart(t)
-	s.awaitReady(t, db)
-	framework.Must(t, hasText(s.Kubectl(t, "get", "peerendpoint", "db-1", "-o", "jsonpath={.spec.weight} {.metadata.labels.tier}"), "100 gold"))
+	s.AwaitReady(t, db)
+	framework.Must(t, framework.HasText(s.Kubectl(t, "get", "peerendpoint", "db-1", "-o", "jsonpath={.spec.weight} {.metadata.labels.tier}"), "100 gold"))
 
-	s.kube.Kill(t)
+	s.HostCluster.Kill(t)
 	checkLimits()
 	framework.Must(t, saysRevoked(readsVersion(t.Context(), revokedKey)))
-	for _, m := range []*machine{db, host} {
-		own := copyKey(t, m, s.replicas[0])
-		lease, err := own.Peering.PeerEndpoints(m.namespace).GetLease(t.Context(), m.name, metav1.GetOptions{})
+	for _, m := range []*framework.Machine{db, host} {
+		own := copyKey(t, m, s.Replicas[0])
+		lease, err := own.Peering.PeerEndpoints(m.Namespace).GetLease(t.Context(), m.Name, metav1.GetOptions{})
 		framework.Must(t, err)
-		stream, err := own.OpenStream(t.Context(), m.namespace, m.name)
+		stream, err := own.OpenStream(t.Context(), m.Namespace, m.Name)
 		framework.Must(t, err)
 		t.Cleanup(stream.Close)
 		_, err = stream.Heartbeat(t.Context(), v1alpha1.PeerLeaseSpec{Holder: lease.Spec.Holder})

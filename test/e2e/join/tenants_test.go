@@ -29,29 +29,29 @@ func TestJoinOpensProvidersToTenantsAndServices(t *testing.T) {
 	s := startSite(t, 1, framework.ServerOptions{Kube: kube, Flags: []string{
 		"--kubeconfig=" + kube.ServiceAccount(t, systemNamespace, "peer-apiserver").Kubeconfig, "--authorization-webhook-cache-unauthorized-ttl=0",
 	}})
-	host := s.join(t, s.invite(t, "balancer", "--provider", "edge"), "lb-1")[0]
+	host := s.join(t, s.Invite(t, "balancer", "--provider", "edge"), "lb-1")[0]
 	t.Run("a tenant", func(t *testing.T) { checkWhatATenantIsTold(t, s) })
 	t.Run("a Service by class", func(t *testing.T) { checkServiceByClass(t, s, host) })
 	t.Run("a Service by default", func(t *testing.T) { checkServiceByDefault(t, s) })
 }
 
 func checkWhatATenantIsTold(t *testing.T, s *site) {
-	s.kube.CreateNamespace(t, "team")
+	s.HostCluster.CreateNamespace(t, "team")
 	s.Kubectl(t, "create", "rolebinding", "tenant", "-n", "team", "--user", "tenant", "--clusterrole", "peer-apiserver:operator")
 	s.Apply(t, lbProviderManifest("shared", "allow: {namespaces: [team], ports: [443, 8000-8999], addresses: [192.0.2.0/28]}")+
 		lbProviderManifest("gold", "allow: {namespaceSelector: {matchLabels: {tier: gold}}}")+
 		lbProviderManifest("closed", "allow: {namespaces: []}"))
 
-	tenant := s.kube.User(t, "tenant")
+	tenant := s.HostCluster.User(t, "tenant")
 	framework.Eventually(t, "the tenant to read the providers", func() error {
 		out, err := tenant.TryKubectl(t, "", "get", "lbp", "-o", "wide")
 		if err != nil {
 			return err
 		}
-		return hasText(strings.Join(strings.Fields(out), " "), " team 443,8000-8999 192.0.2.0/28", " labels:tier=gold <all> <all>", " <none> <all> <all>", "service service true ")
+		return framework.HasText(strings.Join(strings.Fields(out), " "), " team 443,8000-8999 192.0.2.0/28", " labels:tier=gold <all> <all>", " <none> <all> <all>", "service service true ")
 	})
 	_, err := tenant.TryKubectl(t, "", "patch", "lbp", "closed", "-p", `{"spec": {"allow": null}}`)
-	framework.Must(t, hasText(fmt.Sprint(err), "Forbidden"))
+	framework.Must(t, framework.HasText(fmt.Sprint(err), "Forbidden"))
 
 	// With --warnings-as-errors, kubectl fails after the write, and the error has what it printed.
 	awaitWarning := func(provider string, port int, want string, flags ...string) {
@@ -63,7 +63,7 @@ func checkWhatATenantIsTold(t *testing.T, s *site) {
 			if want == "" {
 				return err
 			}
-			return hasText(fmt.Sprint(out, err), "lbbinding.peering.peer-apiserver.io/web ", "Warning: this spec will be refused: "+want)
+			return framework.HasText(fmt.Sprint(out, err), "lbbinding.peering.peer-apiserver.io/web ", "Warning: this spec will be refused: "+want)
 		})
 	}
 	const dryRun = "--dry-run=server"
@@ -101,11 +101,11 @@ func (s *site) awaitField(t *testing.T, object, path, want string) {
 	})
 }
 
-func checkServiceByClass(t *testing.T, s *site, host *machine) {
+func checkServiceByClass(t *testing.T, s *site, host *framework.Machine) {
 	const class, ingress = "example.com/edge", ".status.loadBalancer.ingress[*].ip"
 	// The service provider reads Services too, but only those with its label.
 	readsAllServices := func() bool {
-		return slices.ContainsFunc(s.kube.AuditLog(t), func(event auditv1.Event) bool {
+		return slices.ContainsFunc(s.HostCluster.AuditLog(t), func(event auditv1.Event) bool {
 			return strings.HasSuffix(event.User.Username, ":peer-apiserver") &&
 				strings.HasPrefix(event.RequestURI, "/api/v1/services?") && !strings.Contains(event.RequestURI, "labelSelector")
 		})
@@ -118,10 +118,10 @@ func checkServiceByClass(t *testing.T, s *site, host *machine) {
 	node := startNodePort(t, 30080)
 	s.Apply(t, fmt.Sprintf("{apiVersion: v1, kind: Node, metadata: {name: node-1}, status: {addresses: [{type: InternalIP, address: %q}]}}\n", node)+
 		lbProviderManifest("edge", "loadBalancerClass: "+class)+serviceManifest("web", class, 80, 30080)+serviceManifest("foreign", "example.com/other", 81, 30081))
-	s.awaitField(t, "service/web", ingress, host.host.Address)
-	host.Await(t, "traffic to the Node", func() error { return framework.Reaches(host.url(80), "node") })
-	framework.Eventually(t, "the audit log to show the reading", func() error { return hasText(fmt.Sprint(readsAllServices()), "true") })
-	load := framework.StartHTTPLoad(t, 20, host.url(80))
+	s.awaitField(t, "service/web", ingress, host.Host.Address)
+	host.Await(t, "traffic to the Node", func() error { return framework.Reaches(host.URL(80), "node") })
+	framework.Eventually(t, "the audit log to show the reading", func() error { return framework.HasText(fmt.Sprint(readsAllServices()), "true") })
+	load := framework.StartHTTPLoad(t, 20, host.URL(80))
 
 	t.Log("with its class removed, the Service keeps its balancer, which still follows it")
 	s.Apply(t, lbProviderManifest("edge", ""))
@@ -134,11 +134,11 @@ func checkServiceByClass(t *testing.T, s *site, host *machine) {
 	s.Apply(t, lbProviderManifest("core", "loadBalancerClass: "+class))
 	s.awaitField(t, "lbb/service-late", ".spec.provider", "core")
 	framework.Eventually(t, "the Event", func() error {
-		return hasText(s.Kubectl(t, "events", "--for", "service/web"), "now belongs to the provider core. The load balancer stays with edge")
+		return framework.HasText(s.Kubectl(t, "events", "--for", "service/web"), "now belongs to the provider core. The load balancer stays with edge")
 	})
 	load.StopClean(t)
 	_, err := s.TryKubectl(t, "", "delete", "lbp", "edge")
-	framework.Must(t, hasText(fmt.Sprint(err), "1 binding (default/service-web)"))
+	framework.Must(t, framework.HasText(fmt.Sprint(err), "1 binding (default/service-web)"))
 
 	t.Log("deleting the binding moves the Service")
 	s.Kubectl(t, "delete", "lbb", "service-web")
@@ -149,7 +149,7 @@ func checkServiceByClass(t *testing.T, s *site, host *machine) {
 
 	t.Log("with no provider for its class, deleting the binding releases the Service")
 	s.Apply(t, lbProviderManifest("edge", "loadBalancerClass: example.com/other"))
-	s.awaitField(t, "service/foreign", ingress, host.host.Address)
+	s.awaitField(t, "service/foreign", ingress, host.Host.Address)
 	s.Apply(t, lbProviderManifest("edge", ""))
 	s.Kubectl(t, "delete", "lbb", "service-foreign")
 	s.awaitField(t, "service/foreign", ingress, "")
@@ -157,7 +157,7 @@ func checkServiceByClass(t *testing.T, s *site, host *machine) {
 
 	framework.Eventually(t, "the warning of hosts that are left", func() error {
 		_, err := s.TryKubectl(t, "", "delete", "lbp", "edge", "--dry-run=server", "--warnings-as-errors")
-		return hasText(fmt.Sprint(err), "Warning: the hosts of edge (lb-1) stay joined")
+		return framework.HasText(fmt.Sprint(err), "Warning: the hosts of edge (lb-1) stay joined")
 	})
 }
 
@@ -175,7 +175,7 @@ func startNodePort(t *testing.T, port int) string {
 // checkServiceByDefault starts with a default, the provider "service", that cannot serve a Service.
 func checkServiceByDefault(t *testing.T, s *site) {
 	const class = "example.com/flag"
-	server := s.replicas[0]
+	server := s.Replicas[0]
 	server.SetFlags("--load-balancer-class=" + class)
 	server.Restart(t)
 	server.WaitReady(t)

@@ -22,7 +22,7 @@ import (
 
 func tokenOfCommand(t *testing.T, printed string) join.Token {
 	t.Helper()
-	token, err := join.ParseToken(tokenIn(printed))
+	token, err := join.ParseToken(framework.TokenIn(printed))
 	framework.Must(t, err)
 	return token
 }
@@ -44,11 +44,11 @@ func TestJoinSaysWhatIsWrongWithATokenAndKeepsItsSecret(t *testing.T) {
 	s := startSite(t, 1, framework.ServerOptions{Etcd: etcd, Flags: []string{
 		"--v=9", "--audit-policy-file=" + policy, "--audit-log-path=" + auditLog, "--machine-certificate-lifetime=6s",
 	}})
-	server, stranger := s.replicas[0], startStandalone(t, 1).replicas[0]
-	expired, spent, forHosts := s.invite(t, "peer", "--ttl=1s"), s.invite(t, "peer"), s.invite(t, "balancer", "--provider=edge")
-	good := s.invite(t, "peer", "--name-prefix=web-")
-	joined := newMachine(t, "first").run(t, spent, "--v=9")
-	s.awaitReady(t, joined)
+	server, stranger := s.Replicas[0], startStandalone(t, 1).Replicas[0]
+	expired, spent, forHosts := s.Invite(t, "peer", "--ttl=1s"), s.Invite(t, "peer"), s.Invite(t, "balancer", "--provider=edge")
+	good := s.Invite(t, "peer", "--name-prefix=web-")
+	joined := newMachine(t, "first").Run(t, spent, "--v=9")
+	s.AwaitReady(t, joined)
 
 	secret := tokenOfCommand(t, good).Secret
 	wrongSecret, elsewhere, relabelled, misplaced := tokenOfCommand(t, good), tokenOfCommand(t, good), tokenOfCommand(t, forHosts), tokenOfCommand(t, good)
@@ -61,18 +61,18 @@ func TestJoinSaysWhatIsWrongWithATokenAndKeepsItsSecret(t *testing.T) {
 		"expired":                   {expired, "the token expired at"},
 		"used up":                   {spent, "the token is used up"},
 		"mistyped":                  {strings.Replace(good, secret, secret+"0", 1), "mistyped or cut short"},
-		"for another role":          {"peer-agent --join " + tokenIn(forHosts), "give it to peer-balancer"},
+		"for another role":          {"peer-agent --join " + framework.TokenIn(forHosts), "give it to peer-balancer"},
 		"with its role changed":     {agentCommandFor(relabelled), "it is for peer-balancer"},
 		"for other names":           {good, `only names that start with "web-"`},
 		"for another server":        {agentCommandFor(elsewhere), "wrong server"},
 		"with a wrong secret":       {agentCommandFor(wrongSecret), "does not know this token"},
 		"with its secret misplaced": {agentCommandFor(misplaced), "does not know this token"},
 	} {
-		if code := m.run(t, tc.command, "--v=9").Wait(t); code == 0 {
+		if code := m.Run(t, tc.command, "--v=9").Wait(t); code == 0 {
 			t.Errorf("with a token %s, the agent exited with 0", name)
 		}
 		texts["the log of the agent with a token "+name] = m.Log()
-		if err := hasText(m.Log(), tc.want); err != nil {
+		if err := framework.HasText(m.Log(), tc.want); err != nil {
 			t.Errorf("with a token %s: %v", name, err)
 		}
 	}
@@ -81,11 +81,11 @@ func TestJoinSaysWhatIsWrongWithATokenAndKeepsItsSecret(t *testing.T) {
 	}
 	server.Await(t, "a renewal", func() error {
 		if server.Metric(t, "peer_apiserver_certificate_renewals_total", `result="Granted"`) == 0 {
-			return fmt.Errorf("%s has not renewed", joined.name)
+			return fmt.Errorf("%s has not renewed", joined.Name)
 		}
 		return nil
 	})
-	framework.Must(t, hasText(server.Log(), `"A machine has joined"`, `reason="TokenUsedUp"`, `reason="UnknownToken"`))
+	framework.Must(t, framework.HasText(server.Log(), `"A machine has joined"`, `reason="TokenUsedUp"`, `reason="UnknownToken"`))
 
 	audit, err := os.ReadFile(auditLog)
 	framework.Must(t, err)
@@ -97,8 +97,8 @@ func TestJoinSaysWhatIsWrongWithATokenAndKeepsItsSecret(t *testing.T) {
 	}
 	texts["the audit log"], texts["etcd"], texts["the server's log"], texts["the joined agent's log"] = string(audit), objects.String(), server.Log(), joined.Log()
 	// The hash shows that the search reaches the Invitations.
-	framework.Must(t, hasText(texts["the audit log"], join.HashSecret(secret)))
-	framework.Must(t, hasText(texts["etcd"], join.HashSecret(secret)))
+	framework.Must(t, framework.HasText(texts["the audit log"], join.HashSecret(secret)))
+	framework.Must(t, framework.HasText(texts["etcd"], join.HashSecret(secret)))
 	for _, printed := range []string{expired, spent, forHosts, good} {
 		secret := tokenOfCommand(t, printed).Secret
 		for where, text := range texts {
@@ -114,31 +114,31 @@ func TestJoinSaysWhatIsWrongWithATokenAndKeepsItsSecret(t *testing.T) {
 func TestJoinGivesFiftyRacingMachinesTenUses(t *testing.T) {
 	t.Parallel()
 	s := startStandalone(t, 3)
-	printed := s.invite(t, "peer", "--uses=10")
-	var machines []*machine
+	printed := s.Invite(t, "peer", "--uses=10")
+	var machines []*framework.Machine
 	for i := range 50 {
 		machines = append(machines, newMachine(t, fmt.Sprint("racer-", i)))
 	}
 	// The agents start one by one, and all are waiting when the replicas resume.
-	for _, replica := range s.replicas {
+	for _, replica := range s.Replicas {
 		replica.Freeze(t)
 	}
 	for i, m := range machines {
 		token := tokenOfCommand(t, printed)
-		token.ServerURLs = []string{s.replicas[i%len(s.replicas)].URL()}
-		m.run(t, agentCommandFor(token))
+		token.ServerURLs = []string{s.Replicas[i%len(s.Replicas)].URL()}
+		m.Run(t, agentCommandFor(token))
 	}
-	for _, replica := range s.replicas {
+	for _, replica := range s.Replicas {
 		replica.Resume(t)
 	}
 
 	winners := 0
 	for _, m := range machines {
-		framework.Eventually(t, m.name+" to join or give up", func() error {
+		framework.Eventually(t, m.Name+" to join or give up", func() error {
 			if !m.Running() {
-				return hasText(m.Log(), "the token is used up")
+				return framework.HasText(m.Log(), "the token is used up")
 			}
-			return s.isReady(t, m)
+			return s.IsReady(t, m)
 		})
 		if m.Running() {
 			winners++
