@@ -13,6 +13,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/retry"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -250,4 +251,43 @@ func (h *EdgeHost) Metric(t testing.TB, name string, labels ...string) float64 {
 		return err
 	})
 	return sumSeries(t, text, name, labels)
+}
+
+// SetDrain drains a host, or undoes that. It does not wait.
+func (e *Edge) SetDrain(t testing.TB, h *EdgeHost, drain bool) {
+	t.Helper()
+	patch := fmt.Appendf(nil, `{"spec": {"drain": %t}}`, drain)
+	_, err := e.Peering.PeerEndpoints(h.Namespace).Patch(t.Context(), h.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	Must(t, err)
+}
+
+// Gather moves the addresses to one host, by draining the others until it serves them all.
+func (e *Edge) Gather(t testing.TB, holder *EdgeHost, addresses ...netip.Addr) {
+	t.Helper()
+	for _, other := range e.Others(holder) {
+		e.SetDrain(t, other, true)
+	}
+	for _, address := range addresses {
+		e.AwaitServed(t, address, holder)
+	}
+	for _, other := range e.Others(holder) {
+		e.SetDrain(t, other, false)
+	}
+}
+
+// AwaitHealthy waits until the LBProvider has all of Hosts ready, and is not Degraded.
+func (e *Edge) AwaitHealthy(t testing.TB) {
+	t.Helper()
+	Eventually(t, "a healthy provider", func() error {
+		provider, err := e.Peering.LBProviders().Get(t.Context(), EdgeProvider, metav1.GetOptions{})
+		if err != nil {
+			return err
+		}
+		status := provider.Status
+		if len(status.Hosts) != len(e.Hosts) || slices.ContainsFunc(status.Hosts, func(h v1alpha1.ProviderHost) bool { return !h.Ready }) ||
+			meta.IsStatusConditionTrue(status.Conditions, v1alpha1.ConditionDegraded) {
+			return fmt.Errorf("it has the hosts %+v and the conditions %+v", status.Hosts, status.Conditions)
+		}
+		return nil
+	})
 }
