@@ -44,6 +44,7 @@ func TestWhichWritesChooseAFeature(t *testing.T) {
 		"an exchange":             {checking(exchange{Send: "a", Expect: "b"}), &peering.LBBinding{}, socket + "send " + socket + "expect"},
 		"other text to send":      {checking(exchange{Send: "INFO"}), sending, ""},
 		"hex in place of text":    {checking(exchange{SendHex: "00"}), sending, socket + "sendHex"},
+		"a default check":         {&peering.LBBinding{Spec: bindingSpec{Service: &peering.ServiceOrigin{DefaultHealthCheck: true}}}, nil, "spec.service.defaultHealthCheck"},
 		"giving it up":            {checking(exchange{}), sending, ""},
 		"only in the status":      {applied, &peering.LBBinding{}, socket + "send"},
 		"back to what is applied": {sending, applied, ""},

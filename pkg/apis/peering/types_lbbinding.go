@@ -90,6 +90,7 @@ type ServiceOrigin struct {
 	IPFamilies                    []IPFamily
 	SessionAffinityTimeoutSeconds *int32
 	SpecHash                      string
+	DefaultHealthCheck            bool
 }
 
 // ExternalTrafficPolicy says which Nodes carry the traffic of a Service.

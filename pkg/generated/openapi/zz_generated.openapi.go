@@ -268,7 +268,7 @@ func schema_pkg_apis_peering_v1alpha1_BackendStatus(ref common.ReferenceCallback
 					},
 					"reason": {
 						SchemaProps: spec.SchemaProps{
-							Description: "reason is one CamelCase word for why the backend is not ready, such as Draining or ChecksFailing. A ready backend has one only if it is a lost peer that onLivenessLoss keeps.",
+							Description: "reason is one CamelCase word for why the backend is not ready, such as Draining or ChecksFailing. A ready backend has one only if it is a lost peer that onLivenessLoss keeps, or a Node while all fail a Service's default check.",
 							Type:        []string{"string"},
 							Format:      "",
 						},
@@ -3096,6 +3096,13 @@ func schema_pkg_apis_peering_v1alpha1_ServiceOrigin(ref common.ReferenceCallback
 						SchemaProps: spec.SchemaProps{
 							Description: "specHash changes with the rest of the Service's spec, so that the cloud hears of every edit. At most 64 characters.",
 							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"defaultHealthCheck": {
+						SchemaProps: spec.SchemaProps{
+							Description: "defaultHealthCheck says that the binding's healthCheck is the server's default for Nodes, and not the user's choice. A Node that fails it keeps its open connections, and while no Node passes it, all of them get new ones.",
+							Type:        []string{"boolean"},
 							Format:      "",
 						},
 					},

@@ -78,6 +78,9 @@ const (
 	// does not report whether it passes. In LBBindingBackends it means that a backend did not
 	// pass when a provider that is failing last reported.
 	ReasonChecksUnknown = "ChecksUnknown"
+	// ReasonAllNodesFailing means that no Node passes a Service's default health check, and that
+	// all of them therefore get traffic. In LBBindingBackends it means that one such Node does.
+	ReasonAllNodesFailing = "AllNodesFailing"
 	// ReasonHostsDisagree means that a backend has passed on one balancer host and failed on
 	// another for longer than a check takes.
 	ReasonHostsDisagree = "HostsDisagree"

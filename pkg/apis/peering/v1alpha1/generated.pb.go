@@ -3118,6 +3118,14 @@ func (m *ServiceOrigin) MarshalToSizedBuffer(dAtA []byte) (int, error) {
 	_ = i
 	var l int
 	_ = l
+	i--
+	if m.DefaultHealthCheck {
+		dAtA[i] = 1
+	} else {
+		dAtA[i] = 0
+	}
+	i--
+	dAtA[i] = 0x40
 	i -= len(m.SpecHash)
 	copy(dAtA[i:], m.SpecHash)
 	i = encodeVarintGenerated(dAtA, i, uint64(len(m.SpecHash)))
@@ -4376,6 +4384,7 @@ func (m *ServiceOrigin) Size() (n int) {
 	}
 	l = len(m.SpecHash)
 	n += 1 + l + sovGenerated(uint64(l))
+	n += 2
 	return n
 }
 
@@ -5230,6 +5239,7 @@ func (this *ServiceOrigin) String() string {
 		`IPFamilies:` + fmt.Sprintf("%v", this.IPFamilies) + `,`,
 		`SessionAffinityTimeoutSeconds:` + valueToStringGenerated(this.SessionAffinityTimeoutSeconds) + `,`,
 		`SpecHash:` + fmt.Sprintf("%v", this.SpecHash) + `,`,
+		`DefaultHealthCheck:` + fmt.Sprintf("%v", this.DefaultHealthCheck) + `,`,
 		`}`,
 	}, "")
 	return s
@@ -14935,6 +14945,26 @@ func (m *ServiceOrigin) Unmarshal(dAtA []byte) error {
 			}
 			m.SpecHash = string(dAtA[iNdEx:postIndex])
 			iNdEx = postIndex
+		case 8:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field DefaultHealthCheck", wireType)
+			}
+			var v int
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return ErrIntOverflowGenerated
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.DefaultHealthCheck = bool(v != 0)
 		default:
 			iNdEx = preIndex
 			skippy, err := skipGenerated(dAtA[iNdEx:])

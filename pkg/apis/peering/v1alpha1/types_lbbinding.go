@@ -234,6 +234,12 @@ type ServiceOrigin struct {
 	// of every edit. At most 64 characters.
 	// +optional
 	SpecHash string `json:"specHash,omitempty" protobuf:"bytes,7,opt,name=specHash"`
+
+	// defaultHealthCheck says that the binding's healthCheck is the server's default
+	// for Nodes, and not the user's choice. A Node that fails it keeps its open
+	// connections, and while no Node passes it, all of them get new ones.
+	// +optional
+	DefaultHealthCheck bool `json:"defaultHealthCheck,omitempty" protobuf:"varint,8,opt,name=defaultHealthCheck"`
 }
 
 // ExternalTrafficPolicy says which Nodes carry the traffic of a Service.

@@ -42,7 +42,7 @@ type BackendStatus struct {
 
 	// reason is one CamelCase word for why the backend is not ready, such as Draining
 	// or ChecksFailing. A ready backend has one only if it is a lost peer that
-	// onLivenessLoss keeps.
+	// onLivenessLoss keeps, or a Node while all fail a Service's default check.
 	// +optional
 	Reason string `json:"reason,omitempty" protobuf:"bytes,5,opt,name=reason"`
 

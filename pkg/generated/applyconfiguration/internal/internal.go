@@ -852,6 +852,9 @@ var schemaYAML = typed.YAMLObject(`types:
 - name: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ServiceOrigin
   map:
     fields:
+    - name: defaultHealthCheck
+      type:
+        scalar: boolean
     - name: externalTrafficPolicy
       type:
         scalar: string

@@ -30,6 +30,10 @@ type ServiceOriginApplyConfiguration struct {
 	// specHash changes with the rest of the Service's spec, so that the cloud hears
 	// of every edit. At most 64 characters.
 	SpecHash *string `json:"specHash,omitempty"`
+	// defaultHealthCheck says that the binding's healthCheck is the server's default
+	// for Nodes, and not the user's choice. A Node that fails it keeps its open
+	// connections, and while no Node passes it, all of them get new ones.
+	DefaultHealthCheck *bool `json:"defaultHealthCheck,omitempty"`
 }
 
 // ServiceOriginApplyConfiguration constructs a declarative configuration of the ServiceOrigin type for use with
@@ -93,5 +97,13 @@ func (b *ServiceOriginApplyConfiguration) WithSessionAffinityTimeoutSeconds(valu
 // If called multiple times, the SpecHash field is set to the value of the last call.
 func (b *ServiceOriginApplyConfiguration) WithSpecHash(value string) *ServiceOriginApplyConfiguration {
 	b.SpecHash = &value
+	return b
+}
+
+// WithDefaultHealthCheck sets the DefaultHealthCheck field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the DefaultHealthCheck field is set to the value of the last call.
+func (b *ServiceOriginApplyConfiguration) WithDefaultHealthCheck(value bool) *ServiceOriginApplyConfiguration {
+	b.DefaultHealthCheck = &value
 	return b
 }

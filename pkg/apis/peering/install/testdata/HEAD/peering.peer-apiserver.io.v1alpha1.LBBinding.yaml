@@ -88,6 +88,7 @@ spec:
   provider: providerValue
   proxyProtocol: true
   service:
+    defaultHealthCheck: true
     externalTrafficPolicy: externalTrafficPolicyValue
     healthCheckNodePort: 4
     ipFamilies:
@@ -158,6 +159,7 @@ status:
     provider: providerValue
     proxyProtocol: true
     service:
+      defaultHealthCheck: true
       externalTrafficPolicy: externalTrafficPolicyValue
       healthCheckNodePort: 4
       ipFamilies:
