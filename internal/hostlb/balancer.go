@@ -45,6 +45,8 @@ func (b *Balancer) Floats(address netip.Addr) bool { return slices.Contains(b.Sp
 // Next returns what a balancer becomes after a request. For a new balancer, old is nil.
 func (h Host) Next(old *Balancer, request *provider.Request, now time.Time) Balancer {
 	next := Balancer{Ref: request.Ref, Spec: request.Spec, Addresses: h.addresses(request.Spec), Backends: request.Backends}
+	// Drivers, and an earlier release that reads the stored balancer, look only at this field.
+	next.Spec.HealthCheck = request.Spec.EffectiveHealthCheck()
 	if old == nil {
 		old = &Balancer{}
 	} else if request.PreserveBackends {

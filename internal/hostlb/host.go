@@ -55,8 +55,8 @@ func (h Host) Check(spec provider.Spec) error {
 	if len(spec.Parameters) > 0 && spec.Service == nil {
 		return provider.Unsupported("spec.parameters: this provider takes none")
 	}
-	if spec.Service != nil && spec.Service.ExternalTrafficPolicy == v1alpha1.ExternalTrafficPolicyLocal {
-		return provider.Unsupported("spec.service.externalTrafficPolicy: this provider cannot tell which nodes have the Service's pods; use Cluster")
+	if spec.Service != nil && spec.Service.ExternalTrafficPolicy == v1alpha1.ExternalTrafficPolicyLocal && spec.Service.HealthCheckNodePort == 0 {
+		return provider.Unsupported("spec.service.healthCheckNodePort: with externalTrafficPolicy Local, this provider needs it to tell which Nodes have the Service's pods")
 	}
 	for _, address := range spec.Addresses {
 		address = address.Unmap()

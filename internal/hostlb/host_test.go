@@ -50,7 +50,7 @@ func TestCheckRefusesWhatAHostCannotDo(t *testing.T) {
 		"a port twice":             {func(s *provider.Spec) { s.Listeners = append(s.Listeners, s.Listeners[0]) }, v1alpha1.ReasonUnsupported},
 		"parameters":               {func(s *provider.Spec) { s.Parameters = map[string]string{"a": "b"} }, v1alpha1.ReasonUnsupported},
 		"a Service":                {func(s *provider.Spec) { s.Service = &v1alpha1.ServiceOrigin{ExternalTrafficPolicy: "Cluster"} }, ""},
-		"a Local Service":          {func(s *provider.Spec) { s.Service = &v1alpha1.ServiceOrigin{ExternalTrafficPolicy: "Local"} }, v1alpha1.ReasonUnsupported},
+		"Local with no check port": {func(s *provider.Spec) { s.Service = &v1alpha1.ServiceOrigin{ExternalTrafficPolicy: "Local"} }, v1alpha1.ReasonUnsupported},
 	} {
 		spec := webSpec()
 		test.change(&spec)

@@ -56,7 +56,8 @@ func (s *Server) EffectiveWeight() int {
 	return int(s.Weight)
 }
 
-// CutsOnFailedCheck reports whether a failed health check ends the server's connections. A drain is left to finish.
+// CutsOnFailedCheck reports whether a failed health check ends the server's connections,
+// unless the spec keeps them. A drain is left to finish.
 func (s *Server) CutsOnFailedCheck() bool {
 	return s.State == provider.BackendReady || s.State == provider.BackendNotReady
 }
@@ -72,7 +73,11 @@ func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Bac
 	if len(backend.Addresses) == 0 {
 		return skip(v1alpha1.ReasonUnusableAddress, "it has no address")
 	}
-	address := backend.Addresses[0].Unmap()
+	first := slices.IndexFunc(backend.Addresses, func(a netip.Addr) bool { return servesFamily(spec, a) })
+	if first < 0 {
+		return skip(v1alpha1.ReasonUnusableAddress, "it has no %s address, and the Service has no other family", spec.Service.IPFamilies[0])
+	}
+	address := backend.Addresses[first].Unmap()
 	// A zone is free text, and to HAProxy the unspecified address means wherever the client was going.
 	if !address.IsValid() || address.Zone() != "" || address.IsUnspecified() {
 		return skip(v1alpha1.ReasonUnusableAddress, "this provider cannot send to %q", address)
@@ -97,6 +102,15 @@ func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Bac
 		servers[i] = Server{ServerID: ServerID{listener.Port, backend.Name, target}, CheckPort: checkPort, State: backend.State, Weight: backend.Weight}
 	}
 	return nil
+}
+
+// servesFamily reports whether backends can be reached in the address's family. kube-proxy opens a node port only in its Service's families.
+func servesFamily(spec *provider.Spec, address netip.Addr) bool {
+	family := v1alpha1.IPFamilyIPv6
+	if address.Unmap().Is4() {
+		family = v1alpha1.IPFamilyIPv4
+	}
+	return spec.Service == nil || len(spec.Service.IPFamilies) == 0 || slices.Contains(spec.Service.IPFamilies, family)
 }
 
 // Printable reports whether text is all printable ASCII.

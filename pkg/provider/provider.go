@@ -5,11 +5,11 @@
 //
 //   - New connections go only to backends that are Ready and have a weight above 0.
 //   - With a health check, a backend also gets none before its first pass, or while it fails.
-//     No other change brings a failing backend back.
+//     No other change brings a failing backend back. The one exception is [Spec.FailsOpen].
 //   - Other backends, and those no longer listed, keep their connections until
 //     the drain timeout.
 //   - Only the balancer's own health check closes connections sooner, and never
-//     those of a Draining backend.
+//     those of a Draining backend. See also [Spec.KeepsFailedConnections].
 //   - Backends are added before others are removed.
 //   - When two balancers want the same address and port, the one that has it keeps it.
 package provider

@@ -63,7 +63,7 @@ func newBalancer(snapshot hostlb.Balancer, previous *balancer) (*balancer, error
 	b.Servers = numbered(b.Servers)
 	b.replaced = b.keepReplacedServers()
 	var err error
-	if b.check, err = newHealthCheck(b.Spec.HealthCheck); err != nil {
+	if b.check, err = newHealthCheck(b.Spec.HealthCheck, b.Spec.KeepsFailedConnections()); err != nil {
 		return nil, err
 	}
 	if b.slots, err = b.makeSlots(previous.slots); err != nil {
@@ -94,7 +94,7 @@ func (b *balancer) makeSlots(before []slot) ([]slot, error) {
 		key := b.key(s)
 		slots[i] = slot{s, &serverText{
 			key: key, standIn: serverKey{key.proxy, key.name + ":check"},
-			line: fmt.Sprintf("    server %s %s\n", key.name, b.serverWords(s)), encoded: encoded,
+			line: b.serverLines(key, s), encoded: encoded,
 		}}
 	}
 	return slots, nil

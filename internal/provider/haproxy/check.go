@@ -28,7 +28,7 @@ func (*driver) Check(spec provider.Spec) error {
 		return provider.Unsupported("spec.drainTimeoutSeconds: must not be negative")
 	}
 	_, balanceErr := balanceLines(&spec)
-	_, checkErr := newHealthCheck(spec.HealthCheck)
+	_, checkErr := newHealthCheck(spec.HealthCheck, spec.KeepsFailedConnections())
 	return cmp.Or(balanceErr, checkErr)
 }
 

@@ -63,7 +63,7 @@ func (d *driver) Sweep(b *balancer, drains []hostlb.Drain) ([]hostlb.Server, err
 // cutFailed ends those connections to a failed backend that HAProxy does not end itself, since
 // no check runs where they are: in old workers, and on a server that the first release replaced.
 func (d *driver) cutFailed(b *balancer) (err error) {
-	if !b.runsChecks() || len(d.oldWorkers.listings)+len(b.replaced) == 0 {
+	if !b.runsChecks() || b.Spec.KeepsFailedConnections() || len(d.oldWorkers.listings)+len(b.replaced) == 0 {
 		return nil
 	}
 	failing := sets.New[serverKey]()
@@ -98,14 +98,14 @@ func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb
 		case busy.Has(key) && drain.Overdue:
 			// The drain ends at a later sweep, once the connections are seen to be gone.
 			overdue.Insert(key)
-			if err := d.process.cut(key); err != nil {
+			if err := d.process.cut(b.withBackup(key)...); err != nil {
 				return nil, err
 			}
 		case busy.Has(key):
 		case drain.State != hostlb.Unlisted:
 			drained = append(drained, drain.Server)
 		default:
-			if err := d.process.remove(key); err == nil {
+			if err := d.process.remove(b.withBackup(key)...); err == nil {
 				drained = append(drained, drain.Server)
 			} else if !errors.Is(err, errRefused) {
 				return nil, err
@@ -115,12 +115,22 @@ func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb
 	return drained, d.oldWorkers.cut(overdue)
 }
 
-// cut ends a server's connections in the current worker.
-func (p *process) cut(key serverKey) error {
-	return p.runtime.do("shutdown sessions server "+key.String(), noSuchServer...)
+// cut ends the servers' connections in the current worker.
+func (p *process) cut(servers ...serverKey) error {
+	for _, key := range servers {
+		if err := p.runtime.do("shutdown sessions server "+key.String(), noSuchServer...); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
-// remove deletes a server from the current worker, which refuses while any connection lingers.
-func (p *process) remove(key serverKey) error {
-	return p.runtime.doStep(deletion(key), append([]string{"Server deleted"}, noSuchServer...))
+// remove deletes servers from the current worker, which refuses while any connection lingers.
+func (p *process) remove(servers ...serverKey) error {
+	for _, key := range servers {
+		if err := p.runtime.doStep(deletion(key), append([]string{"Server deleted"}, noSuchServer...)); err != nil {
+			return err
+		}
+	}
+	return nil
 }

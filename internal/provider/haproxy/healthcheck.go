@@ -63,7 +63,7 @@ type healthCheck struct {
 	caPEM  []byte
 }
 
-func newHealthCheck(spec *v1alpha1.Probe) (healthCheck, error) {
+func newHealthCheck(spec *v1alpha1.Probe, keepsConnections bool) (healthCheck, error) {
 	if spec == nil {
 		return healthCheck{}, nil
 	}
@@ -76,11 +76,14 @@ func newHealthCheck(spec *v1alpha1.Probe) (healthCheck, error) {
 	}
 	check := healthCheck{
 		lines:            []string{fmt.Sprintf("timeout check %ds", timeout)},
-		options:          fmt.Sprintf(" check inter %ds fall %d rise %d on-marked-down shutdown-sessions", period, fall, rise),
+		options:          fmt.Sprintf(" check inter %ds fall %d rise %d", period, fall, rise),
 		wanted:           "answer",
 		timeoutSeconds:   timeout,
 		failureThreshold: int(fall),
 		successThreshold: int(rise),
+	}
+	if !keepsConnections {
+		check.options += " on-marked-down shutdown-sessions"
 	}
 	var err error
 	switch {

@@ -43,6 +43,9 @@ func (d *driver) observe(b *balancer) ([]hostlb.Observation, error) {
 	all, known := make([]hostlb.Observation, len(b.slots)), d.verdicts[b.ID].servers
 	for i, s := range b.slots {
 		row := stats[s.key]
+		if b.Spec.FailsOpen() {
+			row.add(stats[s.key.backup()])
+		}
 		all[i] = hostlb.Observation{ServerID: s.ServerID, Open: row.open + d.oldWorkers.count(s.key), Totals: row.totals}
 		switch v := known[s.key]; {
 		case s.State == hostlb.Unlisted:

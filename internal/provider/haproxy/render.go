@@ -171,6 +171,9 @@ func (b *balancer) settings() ([]string, error) {
 	if idle := b.Spec.IdleTimeoutSeconds; idle != nil {
 		lines = append(lines, fmt.Sprintf("timeout client %ds", *idle), fmt.Sprintf("timeout server %ds", *idle))
 	}
+	if b.Spec.FailsOpen() {
+		lines = append(lines, "option allbackups")
+	}
 	return append(lines, b.check.lines...), nil
 }
 
@@ -190,11 +193,22 @@ func (b *balancer) serverWords(s *hostlb.Server) string {
 
 func (b *balancer) sendsProxyHeader() bool { return ptr.Deref(b.Spec.ProxyProtocol, false) }
 
-func (b *balancer) serverOptions() string {
+func (b *balancer) serverOptions() string { return b.proxyHeaderOption() + b.check.options }
+
+func (b *balancer) proxyHeaderOption() string {
 	if b.sendsProxyHeader() {
-		return " send-proxy-v2" + b.check.options
+		return " send-proxy-v2"
 	}
-	return b.check.options
+	return ""
+}
+
+// serverLines returns a server's part of the configuration.
+func (b *balancer) serverLines(key serverKey, s *hostlb.Server) string {
+	lines := fmt.Sprintf("    server %s %s\n", key.name, b.serverWords(s))
+	if b.Spec.FailsOpen() {
+		lines += fmt.Sprintf("    server %s %s\n", key.backup().name, b.backupWords(s))
+	}
+	return lines
 }
 
 // rangeList is the clients of one family that a balancer admits. It is a file

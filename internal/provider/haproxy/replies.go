@@ -79,7 +79,7 @@ func parseSessions(reply string) map[serverKey][]string {
 		if _, err := strconv.ParseUint(handle, 0, 64); err != nil || !strings.HasPrefix(rest, "proto=tcp") {
 			continue
 		}
-		key := serverKey{proxy: wordAfter(rest, " be="), name: wordAfter(rest, " srv=")}
+		key := serverKey{proxy: wordAfter(rest, " be="), name: wordAfter(rest, " srv=")}.owner()
 		sessions[key] = append(sessions[key], handle)
 	}
 	return sessions

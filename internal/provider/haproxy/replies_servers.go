@@ -178,7 +178,7 @@ func parseBusy(reply io.Reader) (busy []serverKey, _ error) {
 			fields[i], unread, _ = bytes.Cut(unread, []byte(","))
 		}
 		if open := string(fields[columnOpen]); open != "" && open != "0" {
-			busy = append(busy, serverKey{proxy: string(fields[0]), name: string(fields[1])})
+			busy = append(busy, serverKey{proxy: string(fields[0]), name: string(fields[1])}.owner())
 		}
 	}
 	return busy, lines.Err()

@@ -26,35 +26,37 @@ func set(key serverKey, what string) string { return fmt.Sprintf("set server %s 
 func serverSteps(b *balancer, live liveServers) []step {
 	var give, take []step
 	found := 0
-	for _, s := range b.slots {
-		l, weight := live[s.key], s.EffectiveWeight()
-		if !l.exists {
-			if s.State != hostlb.Unlisted {
-				give = append(give, b.add(s.key, s.Server))
-			}
-			continue
-		}
+	// update brings an existing server up to date. checks are the steps for its check, if it has one.
+	update := func(key serverKey, s *hostlb.Server, checks []step) {
 		found++
+		l, weight := live[key], s.EffectiveWeight()
 		if address, _ := netip.ParseAddr(l.address); address != s.Target.Addr() || l.port != strconv.Itoa(int(s.Target.Port())) {
-			give = append(give, step{set(s.key, fmt.Sprintf("addr %s port %d", s.Target.Addr(), s.Target.Port()))})
+			give = append(give, step{set(key, fmt.Sprintf("addr %s port %d", s.Target.Addr(), s.Target.Port()))})
 		}
-		if b.Spec.HealthCheck != nil {
-			give = append(give, checkTargetSteps(l, s.Server)...)
-			if standIn := live[s.standIn]; standIn.exists {
-				give = append(give, checkTargetSteps(standIn, s.Server)...)
-			}
-			give = append(give, b.checkSteps(s, live)...)
-		} else if l.down && !l.disabled {
-			// It was set down by hand, and has no check to bring it up.
-			give = append(give, step{set(s.key, "health up")})
-		}
+		give = append(give, checks...)
 		if weight > l.weight {
-			give = append(give, step{set(s.key, fmt.Sprint("weight ", weight))})
+			give = append(give, step{set(key, fmt.Sprint("weight ", weight))})
 		} else if weight < l.weight {
-			take = append(take, step{set(s.key, fmt.Sprint("weight ", weight))})
+			take = append(take, step{set(key, fmt.Sprint("weight ", weight))})
 		}
 		if l.disabled && s.State != hostlb.Unlisted {
-			give = append(give, step{set(s.key, "state ready")})
+			give = append(give, step{set(key, "state ready")})
+		}
+	}
+	failsOpen := b.Spec.FailsOpen()
+	for _, s := range b.slots {
+		if live[s.key].exists {
+			update(s.key, s.Server, b.healthSteps(s, live))
+		} else if s.State != hostlb.Unlisted {
+			give = append(give, b.add(s.key, s.Server))
+		}
+		if !failsOpen {
+			continue
+		}
+		if backup := live[s.key.backup()]; backup.exists {
+			update(backup.key, s.Server, uncheckedSteps(backup))
+		} else if s.State != hostlb.Unlisted {
+			give = append(give, b.addBackup(s))
 		}
 	}
 	if found < len(live) {
@@ -63,12 +65,35 @@ func serverSteps(b *balancer, live liveServers) []step {
 	return append(give, take...)
 }
 
+// healthSteps returns the steps that keep an existing server's health as it should be.
+func (b *balancer) healthSteps(s slot, live liveServers) []step {
+	l := live[s.key]
+	if b.Spec.HealthCheck == nil {
+		return uncheckedSteps(l)
+	}
+	steps := checkTargetSteps(l, s.Server)
+	if standIn := live[s.standIn]; standIn.exists {
+		steps = append(steps, checkTargetSteps(standIn, s.Server)...)
+	}
+	return append(steps, b.checkSteps(s, live)...)
+}
+
+// uncheckedSteps brings up a server that was set down by hand, and has no check to do that.
+func uncheckedSteps(l liveServer) []step {
+	if l.down && !l.disabled {
+		return []step{{set(l.key, "health up")}}
+	}
+	return nil
+}
+
 // straySteps takes traffic from the servers that are not in the state. They were
 // added by hand, or just before a crash. The next reload drops them.
 func straySteps(b *balancer, live liveServers) (steps []step) {
 	known := make(map[serverKey]bool, len(b.slots))
 	for _, s := range b.slots {
-		known[s.key] = true
+		for _, key := range b.withBackup(s.key) {
+			known[key] = true
+		}
 	}
 	for key, l := range live {
 		if !known[key] && l.weight > 0 {
@@ -89,7 +114,9 @@ func withdrawalSteps(old, next *balancer) (steps []step) {
 		case old.slots[i].key != s.key, is != was && is > 0:
 			return nil
 		case is != was:
-			steps = append(steps, step{set(s.key, "weight 0")})
+			for _, key := range next.withBackup(s.key) {
+				steps = append(steps, step{set(key, "weight 0")})
+			}
 		}
 	}
 	return steps

@@ -38,8 +38,8 @@ func (h *health) stopCheck() {
 	}
 }
 
-func (s *server) cutIfFailing() {
-	if s.health.failing() && s.CutsOnFailedCheck() {
+func (p *pool) cutIfFailing(s *server) {
+	if s.health.failing() && s.CutsOnFailedCheck() && !p.spec.Load().KeepsFailedConnections() {
 		s.cut()
 	}
 }
@@ -91,7 +91,7 @@ func (p *pool) runCheck(ctx context.Context, s *server, prober *probe.Prober) {
 		changed := ctx.Err() == nil && next != s.health.verdict
 		if changed {
 			s.health.verdict = next
-			s.cutIfFailing()
+			p.cutIfFailing(s)
 			p.wakeWaiting()
 		}
 		p.mu.Unlock()

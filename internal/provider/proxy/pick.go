@@ -9,8 +9,9 @@ import (
 
 // pick chooses among the servers not yet tried for a connection. The caller must have locked p.mu.
 func (p *pool) pick(port uint16, client netip.Addr, tried []*server) *server {
-	servers := p.ready[port]
-	usable := func(s *server) bool { return s.health.admits() && !slices.Contains(tried, s) }
+	servers, spec := p.ready[port], p.spec.Load()
+	failingOpen := spec.FailsOpen() && !slices.ContainsFunc(servers, func(s *server) bool { return s.health.admits() })
+	usable := func(s *server) bool { return (failingOpen || s.health.admits()) && !slices.Contains(tried, s) }
 	if p.sticky != nil {
 		if name, ok := p.sticky.Get(client); ok {
 			if i := slices.IndexFunc(servers, func(s *server) bool { return s.Backend == name.(string) && usable(s) }); i >= 0 {
@@ -19,7 +20,7 @@ func (p *pool) pick(port uint16, client netip.Addr, tried []*server) *server {
 		}
 	}
 	choose := roundRobin
-	if p.spec.Load().Algorithm == v1alpha1.AlgorithmLeastConnections {
+	if spec.Algorithm == v1alpha1.AlgorithmLeastConnections {
 		choose = leastConnections
 	}
 	s := choose(servers, usable)

@@ -97,7 +97,7 @@ func (p *pool) update(desired *hostlb.Balancer) (changed bool) {
 		p.updateHealthCheck(s, *next)
 		changed = changed || s.health.verdict != was
 		s.Server, s.weight = *next, next.EffectiveWeight()
-		s.cutIfFailing()
+		p.cutIfFailing(s)
 		p.inOrder[i] = s
 	}
 	for _, listener := range desired.Spec.Listeners {

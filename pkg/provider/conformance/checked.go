@@ -64,18 +64,26 @@ func (l countingListener) Accept() (net.Conn, error) {
 }
 
 func (f *fixture) checkedBackend(name string, first answer) *checkedBackend {
+	return f.checkedBackendAt(netip.MustParseAddrPort("127.0.0.1:0"), name, first)
+}
+
+// checkedBackendAt answers checks at health, and clients on another port of the same address.
+func (f *fixture) checkedBackendAt(health netip.AddrPort, name string, first answer) *checkedBackend {
 	b := &checkedBackend{}
 	b.set(first)
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	server := &httptest.Server{Listener: f.listen(health.String()), Config: &http.Server{}}
+	server.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		for answer(b.answer.Load()) == hangs && r.Context().Err() == nil && f.Context().Err() == nil {
 			time.Sleep(pollInterval)
 		}
 		if answer(b.answer.Load()) != passes {
 			http.Error(w, privateText, http.StatusServiceUnavailable)
 		}
-	}))
+	})
+	server.Start()
 	f.Cleanup(server.Close)
-	b.Backend = withHealthListener(f.serve(name, countingListener{f.listen("127.0.0.1:0"), &b.clients}), server.Listener)
+	traffic := f.listen(netip.AddrPortFrom(health.Addr(), 0).String())
+	b.Backend = withHealthListener(f.serve(name, countingListener{traffic, &b.clients}), server.Listener)
 	return b
 }
 

@@ -41,12 +41,19 @@ type Config struct {
 
 	// Reports says that the provider is a provider.BackendReporter. It needs Traffic.
 	Reports bool
+
+	// Services says that the provider checks the Nodes of a Service as Spec.EffectiveHealthCheck, FailsOpen
+	// and KeepsFailedConnections say, and reaches them in the Service's IP families. It needs Reports.
+	Services bool
 }
 
 // Run runs every test that applies to the provider.
 func Run(t *testing.T, config Config) {
 	if (config.StrictChecks || config.SendExpect || config.Reports) && !config.Traffic {
 		t.Fatal("Config.StrictChecks, SendExpect and Reports need Config.Traffic")
+	}
+	if config.Services && !config.Reports {
+		t.Fatal("Config.Services needs Config.Reports")
 	}
 	canSeeTargets := config.Traffic || config.Targets != nil
 	for _, test := range []struct {
@@ -89,6 +96,13 @@ func Run(t *testing.T, config Config) {
 		{"ReportedVerdicts", config.Reports, reportedVerdicts},
 		{"ReportedConnections", config.Reports, reportedConnections},
 		{"WatchBackends", config.Reports, watchBackends},
+
+		{"DefaultCheck", config.Services, defaultCheck},
+		{"DefaultCheckAdded", config.Services, defaultCheckAdded},
+		{"DefaultCheckNeverPassed", config.Services, defaultCheckNeverPassed},
+		{"ChosenCheck", config.Services, chosenCheck},
+		{"LocalService", config.Services, localService},
+		{"ServiceFamilies", config.Services, serviceFamilies},
 	} {
 		if test.applies {
 			t.Run(test.name, func(t *testing.T) {
