@@ -200,6 +200,8 @@ func (o *outcome) degraded() (reason, message string) {
 		return o.reach.Reason, o.reach.Message
 	case o.silence != nil && o.silence.Err != nil && o.fault() == nil:
 		return v1alpha1.ReasonProviderDegraded, "The provider does not report the health check's verdicts: " + o.silence.Err.Error()
+	case o.verdicts != nil && o.verdicts.AllFailing != "":
+		return v1alpha1.ReasonAllNodesFailing, o.verdicts.AllFailing
 	case o.verdicts != nil && o.verdicts.Disagreement != "":
 		return v1alpha1.ReasonHostsDisagree, o.verdicts.Disagreement
 	case o.lacksAddress() && o.disallowed == "":

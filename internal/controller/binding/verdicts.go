@@ -11,6 +11,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/verdict"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -28,9 +29,9 @@ func (e *entry) needsVerdicts(o *outcome) bool {
 	case o == nil || o.deleting || !e.queue.caller.ReportsBackends():
 		return false
 	case o.applied == nil:
-		return e.appliedSpec != nil && e.appliedSpec.HealthCheck != nil
+		return e.appliedSpec != nil && new(convert.Spec(e.appliedSpec)).EffectiveHealthCheck() != nil
 	}
-	return o.applied.Spec.HealthCheck != nil && !o.applied.Adopted
+	return o.applied.Spec.EffectiveHealthCheck() != nil && !o.applied.Adopted
 }
 
 // verdictChanged is called by a provider.BackendReporter.
@@ -61,7 +62,7 @@ func (c *Controller) syncVerdicts(ctx context.Context, q *providerQueue, key cac
 	if report.Applied == nil {
 		report.Applied = c.inheritedPlan(e)
 	}
-	if report.Applied == nil || report.Applied.Spec.HealthCheck == nil {
+	if report.Applied == nil || report.Applied.Spec.EffectiveHealthCheck() == nil {
 		return nil
 	}
 	if report.Hosts, report.Err = q.caller.ReportBackends(ctx, e.ref); ctx.Err() != nil || errors.Is(report.Err, providerconfig.ErrNotLeader) {

@@ -35,6 +35,8 @@ type Tracker struct {
 	firstReport, silentSince time.Time
 	// settled means that some result was not Hold, and unknown that the last one had no Summary.
 	settled, unknown bool
+	// allFailed says that the last report, or the last leader, found that every Node fails the default check.
+	allFailed bool
 
 	last map[string]Verdict
 	// announced has, by backend, the last verdict that events have told of or taken for granted.
@@ -49,6 +51,7 @@ func NewTracker(status *v1alpha1.LBBindingStatus) Tracker {
 	return Tracker{
 		storedFailing:      status.Backends != nil && status.Backends.Failing > 0,
 		storedDisagreement: degraded != nil && degraded.Reason == v1alpha1.ReasonHostsDisagree,
+		allFailed:          degraded != nil && degraded.Reason == v1alpha1.ReasonAllNodesFailing,
 	}
 }
 
@@ -105,6 +108,7 @@ func (t *Tracker) Judge(r Report, now time.Time) Result {
 	}
 	result := Result{Summary: summarize(r.Applied, verdicts), Changes: t.changes(r.Applied, verdicts)}
 	result.Summary.Disagreement, result.AskAgain = t.disagreement(r.Applied, verdicts, now)
+	result.Summary.AllFailing = t.allFailing(result.Summary)
 	t.last, t.firstReport, t.silentSince = verdicts, cmp.Or(t.firstReport, now), time.Time{}
 	t.storedFailing, t.storedDisagreement, t.unknown = false, false, false
 
@@ -130,6 +134,17 @@ func (t *Tracker) noReport(r Report, now time.Time) Result {
 		silence.Last = summarize(r.Applied, t.last)
 	}
 	return Result{Silence: silence}
+}
+
+// allFailing describes a balancer that fails open because its backends fail, and not just until their first verdicts.
+func (t *Tracker) allFailing(s *Summary) string {
+	// A Node that joins meanwhile does not hide the fault.
+	if t.allFailed = s.FailingOpen && s.FirstFailing != "" && (s.FirstPending == "" || t.allFailed); !t.allFailed {
+		return ""
+	}
+	return fmt.Sprintf("No Node passes the default health check, so all of them get traffic. %s: %s. "+
+		"Let the balancer hosts reach kube-proxy's port, or set the Service's annotation %s.",
+		s.FirstFailing, s.Backends[s.FirstFailing].Error, v1alpha1.AnnotationHealthCheck)
 }
 
 // changes returns the verdicts that are worth an event.
@@ -162,7 +177,7 @@ func (t *Tracker) changes(applied *plan.Applied, verdicts map[string]Verdict) (c
 // disagreement describes the first Ready backend on which hosts have disagreed for longer
 // than a check takes. If there is none, it returns when there would be one, or zero.
 func (t *Tracker) disagreement(applied *plan.Applied, verdicts map[string]Verdict, now time.Time) (message string, due time.Time) {
-	limit, disputed := checkDuration(applied.Spec.HealthCheck), map[string]time.Time{}
+	limit, disputed := checkDuration(applied.Spec.EffectiveHealthCheck()), map[string]time.Time{}
 	for backend := range applied.Usable() {
 		v := verdicts[backend.Name]
 		if backend.State != provider.BackendReady || v.passesOn == nil || v.failsOn == nil {

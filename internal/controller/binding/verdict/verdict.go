@@ -69,6 +69,10 @@ type Summary struct {
 	FirstFailing, FirstPending string
 	// Disagreement, unless it is empty, describes a backend on which hosts have disagreed for too long.
 	Disagreement string
+	// FailingOpen says that the backends get connections although the check admits none. Counts has them as ready.
+	FailingOpen bool
+	// AllFailing, unless it is empty, describes the failures that make the balancer fail open.
+	AllFailing string
 }
 
 func summarize(applied *plan.Applied, verdicts map[string]Verdict) *Summary {
@@ -90,5 +94,21 @@ func summarize(applied *plan.Applied, verdicts map[string]Verdict) *Summary {
 			s.FirstPending = cmp.Or(s.FirstPending, backend.Name)
 		}
 	}
+	if s.FailingOpen = FailingOpen(applied, verdicts); s.FailingOpen {
+		s.Counts.Ready = applied.Counts().Ready
+	}
 	return s
+}
+
+// FailingOpen tells whether a balancer sends to all of its backends because the check admits none of them.
+func FailingOpen(applied *plan.Applied, verdicts map[string]Verdict) bool {
+	if !applied.Spec.FailsOpen() {
+		return false
+	}
+	for backend := range applied.Usable() {
+		if applied.Offers(backend) && verdicts[backend.Name].Admits() {
+			return false
+		}
+	}
+	return true
 }

@@ -70,6 +70,7 @@ func describe(r Result) string {
 		add(s.FirstFailing != "", "!"+s.FirstFailing)
 		add(s.FirstPending != "", "?"+s.FirstPending)
 		add(s.Disagreement != "", "disagree")
+		add(s.AllFailing != "", "all-failing")
 	}
 	for _, change := range r.Changes {
 		add(true, change.Backend+":"+string(change.Check))
@@ -118,6 +119,33 @@ func TestJudge(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+// Each step is "states hosts want".
+func TestADefaultCheckThatAdmitsNoNodeCountsAllAsReady(t *testing.T) {
+	degraded := v1alpha1.LBBindingStatus{Conditions: []metav1.Condition{{Type: v1alpha1.ConditionDegraded, Reason: v1alpha1.ReasonAllNodesFailing}}}
+	for name, test := range map[string]struct {
+		stored v1alpha1.LBBindingStatus
+		steps  []string
+	}{
+		"one by one":          {steps: []string{"RR PF 1+1/2 !b b:Failing", "RR FF 2+2/2 !a all-failing a:Failing", "RR FP 1+1/2 !a b:Passing"}},
+		"a new Service":       {steps: []string{"RR WW hold again@500ms", "RR FW 2+1/2 !a ?b a:Failing", "RR FF 2+2/2 !a all-failing b:Failing"}},
+		"the check is added":  {steps: []string{"RR UU 2+0/2", "RR FU 1+1/2 !a a:Failing", "RR FF 2+2/2 !a all-failing b:Failing"}},
+		"a Node joins":        {steps: []string{"R F 1+1/1 !a all-failing a:Failing", "RR FW 2+1/2 !a ?b all-failing"}},
+		"a duplicate passes":  {steps: []string{"R0 FP 1+1/2 !a all-failing a:Failing"}},
+		"no Node":             {steps: []string{"S - 0+0/0"}},
+		"a new leader's view": {degraded, []string{"RR FW hold a:Failing again@500ms", "RR FW 2+1/2 !a ?b all-failing"}},
+	} {
+		tracker := NewTracker(&test.stored)
+		for second, step := range test.steps {
+			fields := strings.SplitN(step, " ", 3)
+			report := reportOf(fields[0], fields[1])
+			report.Applied.Spec.Service = &v1alpha1.ServiceOrigin{DefaultHealthCheck: true}
+			if got := describe(tracker.Judge(report, start.Add(time.Duration(second)*time.Second))); got != fields[2] {
+				t.Errorf("%s: %q gave %q", name, step, got)
+			}
+		}
 	}
 }
 

@@ -65,9 +65,10 @@ func Backends(in Input) []v1alpha1.BackendStatus {
 		add(&in.Selected[i], reason, message)
 	}
 	if in.Applied != nil {
+		failingOpen := in.failingOpen()
 		for i := range in.Applied.Backends {
 			status := add(&in.Applied.Backends[i], "", "")
-			status.Ready, status.Reason, status.Message = in.judge(&in.Applied.Backends[i])
+			status.Ready, status.Reason, status.Message = in.judge(&in.Applied.Backends[i], failingOpen)
 		}
 		for _, skipped := range in.Applied.Skipped() {
 			if status := all[skipped.Name]; status != nil {
@@ -93,16 +94,26 @@ const (
 
 func (in *Input) adopted() bool { return in.Applied != nil && in.Applied.Adopted }
 
+func (in *Input) failingOpen() bool {
+	if in.Verdicts == nil {
+		return verdict.FailingOpen(in.Applied, in.LastVerdicts)
+	}
+	return verdict.FailingOpen(in.Applied, in.Verdicts)
+}
+
 // judge says whether a backend of the applied plan gets new connections, unless it is skipped.
-func (in *Input) judge(backend *provider.Backend) (ready bool, reason, message string) {
+func (in *Input) judge(backend *provider.Backend, failingOpen bool) (ready bool, reason, message string) {
 	if !in.Applied.Offers(backend) {
 		reason, message = in.whyNotOffered(backend)
 		return false, reason, message
 	}
 	switch v := in.Verdicts[backend.Name]; {
+	case failingOpen && v.Fails():
+		return true, v1alpha1.ReasonAllNodesFailing, "It gets traffic because no Node passes the default health check: " + v.Error
+	case failingOpen:
 	case in.LastVerdicts != nil && !in.LastVerdicts[backend.Name].Admits():
 		return false, v1alpha1.ReasonChecksUnknown, "It did not pass the health check when the balancer last reported."
-	case in.Verdicts == nil || in.Applied.Spec.HealthCheck == nil || v.Admits():
+	case in.Verdicts == nil || in.Applied.Spec.EffectiveHealthCheck() == nil || v.Admits():
 	case v.Fails():
 		return false, v1alpha1.ReasonChecksFailing, v.Error
 	default:

@@ -58,6 +58,13 @@ func TestTheViewSaysWhoGetsConnectionsAndWhyNot(t *testing.T) {
 			in.Applied.Status.Skipped = []v1alpha1.SkippedBackend{{Name: "a", Reason: v1alpha1.ReasonNoTargetPort}}
 		},
 			"a false NoTargetPort"},
+		"every Node fails the default check": {func(in *Input) {
+			in.Applied.Spec.Service, in.Hosts[0].Backends[0].Check = &v1alpha1.ServiceOrigin{DefaultHealthCheck: true}, v1alpha1.CheckFailing
+		}, "a true AllNodesFailing"},
+		"a Node with no pod of a Local Service": {func(in *Input) {
+			in.Applied.Spec = provider.Spec{Service: &v1alpha1.ServiceOrigin{ExternalTrafficPolicy: v1alpha1.ExternalTrafficPolicyLocal, HealthCheckNodePort: 31000}}
+			in.Hosts[0].Backends[0].Check = v1alpha1.CheckFailing
+		}, "a false ChecksFailing"},
 		"no longer selected": {report(provider.BackendReport{Name: "b", Connections: 1}, provider.BackendReport{Name: "c"}), "a true; b false NotSelected"},
 		"no balancer":        {func(in *Input) { in.Applied, in.Hosts, in.WaitReason = nil, nil, v1alpha1.ReasonConflict }, "a false Conflict"},
 		"adopted": {func(in *Input) {
