@@ -37,12 +37,22 @@ func classOf(service *corev1.Service) string {
 	return ptr.Deref(service.Spec.LoadBalancerClass, "")
 }
 
+// chosenProvider returns the provider that the Service's annotation names, or "".
+func chosenProvider(service *corev1.Service) string {
+	return strings.TrimSpace(service.Annotations[v1alpha1.AnnotationProvider])
+}
+
 func newBinding(service *corev1.Service, spec v1alpha1.LBBindingSpec) *v1alpha1.LBBinding {
+	annotations := map[string]string{classAnnotation: classOf(service)}
+	if name := chosenProvider(service); name != "" {
+		// This lets a later removal of the Service's annotation be noticed.
+		annotations[v1alpha1.AnnotationProvider] = name
+	}
 	return &v1alpha1.LBBinding{
 		ObjectMeta: metav1.ObjectMeta{
 			Namespace:   service.Namespace,
 			Name:        bindingPrefix + service.Name,
-			Annotations: map[string]string{classAnnotation: classOf(service)},
+			Annotations: annotations,
 			Finalizers:  []string{bindingFinalizer},
 			OwnerReferences: []metav1.OwnerReference{{
 				APIVersion: "v1", Kind: "Service", Name: service.Name, UID: service.UID, Controller: new(true),
@@ -75,6 +85,7 @@ func specFor(service *corev1.Service) (v1alpha1.LBBindingSpec, error) {
 	}
 	delete(spec.Parameters, corev1.LastAppliedConfigAnnotation)
 	delete(spec.Parameters, corev1.AnnotationLoadBalancerSourceRangesKey)
+	maps.DeleteFunc(spec.Parameters, func(key, _ string) bool { return isOurs(key) })
 
 	for _, port := range service.Spec.Ports {
 		out := v1alpha1.BindingPort{Name: port.Name, Port: port.Port, Protocol: v1alpha1.Protocol(port.Protocol)}
@@ -103,7 +114,8 @@ func specFor(service *corev1.Service) (v1alpha1.LBBindingSpec, error) {
 		}
 		spec.SourceRanges = slices.Sorted(maps.Keys(ranges))
 	}
-	return spec, nil
+	err := applyAnnotations(service, &spec)
+	return spec, err
 }
 
 // statusFor returns the Service's status for a binding. It sets kube-apiserver's default

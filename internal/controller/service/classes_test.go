@@ -1,6 +1,7 @@
 package service
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -33,7 +34,7 @@ func TestAClassChoosesTheProviderOfNewServicesOnly(t *testing.T) {
 		if got, err := scope.providerFor(healthyService()); got != test.wantProvider || err != nil {
 			t.Errorf("%s: got the provider %q and %v, want %q", name, got, err, test.wantProvider)
 		}
-		if got := scope.classWarning(healthyService(), binding); (got == "") != (test.wantWarning == "") || !strings.Contains(got, test.wantWarning) {
+		if got := scope.providerWarnings(healthyService(), binding); (got == nil) != (test.wantWarning == "") || !strings.Contains(fmt.Sprint(got), test.wantWarning) {
 			t.Errorf("%s: got the warning %q, want %q", name, got, test.wantWarning)
 		}
 	}

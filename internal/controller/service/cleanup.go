@@ -70,7 +70,7 @@ func (c *Controller) cleanUpWithoutBinding(ctx context.Context, scope scope, ser
 	default:
 		// Ignore the error: the balancer can be found even with an invalid spec.
 		spec, _ := specFor(service)
-		spec.Provider, spec.Addresses, spec.SourceRanges = provider, nil, nil
+		spec.Provider, spec.Addresses, spec.SourceRanges, spec.HealthCheck, spec.ProxyProtocol = provider, nil, nil, nil, nil
 		// Select no Nodes, in case a provider applies the binding before it is deleted.
 		spec.NodeSelector.MatchExpressions = []metav1.LabelSelectorRequirement{
 			{Key: corev1.LabelHostname, Operator: metav1.LabelSelectorOpExists},

@@ -82,8 +82,8 @@ type serviceState struct {
 	// state of the binding that Events last described.
 	announcedHash string
 	reported      bindingSummary
-	// classWarning is what the last LoadBalancerClassChanged Event said, if that still holds.
-	classWarning string
+	// warnings are the Events about the Service's class and annotations that still hold.
+	warnings []event
 }
 
 // New registers with the informers of bindings and LBProviders, which the caller then starts.

@@ -29,8 +29,11 @@ const (
 
 // These have no counterpart in Kubernetes' service controller.
 const (
-	eventNoNodePort   = "NoNodePort"
-	eventClassChanged = "LoadBalancerClassChanged"
+	eventNoNodePort        = "NoNodePort"
+	eventClassChanged      = "LoadBalancerClassChanged"
+	eventProviderChanged   = "LoadBalancerProviderChanged"
+	eventUnknownAnnotation = "UnknownAnnotation"
+	eventIgnoredAnnotation = "IgnoredAnnotation"
 )
 
 // bindingSummary is the part of a binding's state that Events report.
@@ -47,6 +50,8 @@ type bindingSummary struct {
 	// nodePortWarning is set if the balancer probably cannot reach the Service, because node
 	// ports are missing.
 	nodePortWarning string
+	// checkWarning is set while every Node fails the default check.
+	checkWarning string
 }
 
 func summarize(binding *v1alpha1.LBBinding) bindingSummary {
@@ -59,6 +64,10 @@ func summarize(binding *v1alpha1.LBBinding) bindingSummary {
 	}
 	if summary.applied {
 		summary.nodePortWarning = nodePortWarning(binding)
+		if degraded := meta.FindStatusCondition(binding.Status.Conditions, v1alpha1.ConditionDegraded); degraded != nil &&
+			degraded.Reason == v1alpha1.ReasonAllNodesFailing && degraded.ObservedGeneration == binding.Generation {
+			summary.checkWarning = degraded.Message
+		}
 	}
 	for _, kind := range []string{v1alpha1.ConditionAccepted, v1alpha1.ConditionProgrammed} {
 		condition := meta.FindStatusCondition(binding.Status.Conditions, kind)
@@ -104,11 +113,14 @@ func (c *Controller) recordEvents(service *corev1.Service, state *serviceState, 
 	state.reported = now
 }
 
-func (c *Controller) recordClassWarning(service *corev1.Service, state *serviceState, warning string) {
-	if warning != "" && warning != state.classWarning {
-		c.events.Event(service, corev1.EventTypeWarning, eventClassChanged, warning)
+// recordWarnings records those that did not hold at the last call.
+func (c *Controller) recordWarnings(service *corev1.Service, state *serviceState, warnings []event) {
+	for _, warning := range warnings {
+		if !slices.Contains(state.warnings, warning) {
+			c.events.Event(service, warning.kind, warning.reason, warning.message)
+		}
 	}
-	state.classWarning = warning
+	state.warnings = warnings
 }
 
 func eventsBetween(before, after bindingSummary) []event {
@@ -132,6 +144,9 @@ func eventsBetween(before, after bindingSummary) []event {
 	}
 	if !after.deleting && after.nodePortWarning != "" && after.nodePortWarning != before.nodePortWarning {
 		add(corev1.EventTypeWarning, eventNoNodePort, after.nodePortWarning)
+	}
+	if !after.deleting && after.checkWarning != "" && before.checkWarning == "" {
+		add(corev1.EventTypeWarning, v1alpha1.ReasonAllNodesFailing, after.checkWarning)
 	}
 	if after.deleting || !after.programmed || before.programmed && before.backends == after.backends {
 		return events

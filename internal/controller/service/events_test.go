@@ -32,6 +32,11 @@ func TestEventsMarkTransitionsAndNothingElse(t *testing.T) {
 	mode := func(mode v1alpha1.IPMode) edit {
 		return func(b *v1alpha1.LBBinding) { b.Status.Ingress = []v1alpha1.Ingress{{IP: "192.0.2.1", IPMode: mode}} }
 	}
+	allFailing := func(b *v1alpha1.LBBinding) {
+		b.Status.Conditions = append(b.Status.Conditions, metav1.Condition{
+			Type: v1alpha1.ConditionDegraded, Reason: v1alpha1.ReasonAllNodesFailing, Message: "refused", ObservedGeneration: b.Generation,
+		})
+	}
 	deleted := func(b *v1alpha1.LBBinding) { b.Generation++; b.DeletionTimestamp = new(metav1.Now()) }
 
 	for name, test := range map[string]struct {
@@ -47,6 +52,10 @@ func TestEventsMarkTransitionsAndNothingElse(t *testing.T) {
 		"elsewhere":        {[]edit{implementedElsewhere}, nil},
 		"a failed delete":  {[]edit{programmed(1), deleted, failing}, []string{eventEnsured, eventDeleting, eventDeleteFailed}},
 
+		"every Node fails, twice": {
+			[]edit{programmed(2), allFailing, allFailing, programmed(2), allFailing},
+			[]string{eventEnsured, v1alpha1.ReasonAllNodesFailing, v1alpha1.ReasonAllNodesFailing},
+		},
 		"a proxy with node ports": {[]edit{mode(v1alpha1.IPModeProxy), programmed(1)}, []string{eventEnsured}},
 		"a VIP with no node port": {[]edit{noNodePort, mode(v1alpha1.IPModeVIP), programmed(1)}, []string{eventEnsured}},
 		"a proxy with no node port": {

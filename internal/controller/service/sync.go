@@ -1,6 +1,7 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -114,15 +115,22 @@ func (c *Controller) ensure(ctx context.Context, scope scope, service *corev1.Se
 		return fmt.Errorf("LBBinding %s was not made for this Service; delete it or rename the Service", binding.Name)
 	}
 	state := c.stateOf(service)
+	warnings := annotationWarnings(service)
+	if binding != nil {
+		warnings = append(warnings, scope.providerWarnings(service, binding)...)
+	}
+	c.recordWarnings(service, state, warnings)
 	spec, err := specFor(service)
 	if err != nil {
 		return err
 	}
 	if binding != nil {
 		spec.Provider = binding.Spec.Provider
-		c.recordClassWarning(service, state, scope.classWarning(service, binding))
 	} else if spec.Provider, err = scope.providerFor(service); err != nil {
-		return fmt.Errorf("%w; create an LBProvider with default: true, or with the Service's loadBalancerClass", err)
+		return err
+	}
+	if scope.pooled.Has(cmp.Or(spec.Provider, scope.defaultProvider)) {
+		addDefaultCheck(service, &spec)
 	}
 	current := binding != nil && equality.Semantic.DeepEqual(&spec, &binding.Spec)
 	if !current && state.announcedHash != spec.Service.SpecHash {

@@ -51,11 +51,20 @@ func TestDecide(t *testing.T) {
 		edit func(*world)
 		want step
 	}{
-		"settled":                              {func(*world) {}, stepEnsure},
-		"new":                                  {func(w *world) { w.binding = nil }, stepEnsure},
-		"unclassed":                            {unclassed, stepNothing},
-		"unclassed, and asked for":             {func(w *world) { unclassed(w); w.unclassed = true }, stepEnsure},
-		"of another class":                     {func(w *world) { w.class, w.unclassed, w.binding = "other", true, nil }, stepNothing},
+		"settled":                  {func(*world) {}, stepEnsure},
+		"new":                      {func(w *world) { w.binding = nil }, stepEnsure},
+		"unclassed":                {unclassed, stepNothing},
+		"unclassed, and asked for": {func(w *world) { unclassed(w); w.unclassed = true }, stepEnsure},
+		"of another class":         {func(w *world) { w.class, w.unclassed, w.binding = "other", true, nil }, stepNothing},
+		"of another class, and names our provider": {func(w *world) {
+			onLBProvider(w)
+			w.binding, w.service.Spec.LoadBalancerClass, w.service.Annotations = nil, new("other"), map[string]string{v1alpha1.AnnotationProvider: "edge"}
+		}, stepNothing},
+		"unclassed, and names our provider": {func(w *world) {
+			onLBProvider(w)
+			unclassed(w)
+			w.service.Annotations = map[string]string{v1alpha1.AnnotationProvider: "edge"}
+		}, stepNothing},
 		"deleting":                             {func(w *world) { w.service.DeletionTimestamp = now }, stepRemove},
 		"gone":                                 {func(w *world) { w.service = nil }, stepRemove},
 		"a new UID":                            {func(w *world) { w.service.UID = "2" }, stepRemove},

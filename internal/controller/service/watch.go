@@ -34,7 +34,8 @@ func onlyBackendsDiffer(before, after *v1alpha1.LBBinding) bool {
 func claimsDiffer(before, after *v1alpha1.LBProvider) bool {
 	return before.UID != after.UID || !before.DeletionTimestamp.Equal(after.DeletionTimestamp) ||
 		before.Labels[v1alpha1.LabelMirror] != after.Labels[v1alpha1.LabelMirror] ||
-		before.Spec.Default != after.Spec.Default || before.Spec.LoadBalancerClass != after.Spec.LoadBalancerClass
+		before.Spec.Default != after.Spec.Default || before.Spec.LoadBalancerClass != after.Spec.LoadBalancerClass ||
+		(len(before.Spec.Addresses) == 0) != (len(after.Spec.Addresses) == 0)
 }
 
 func (c *Controller) enqueueLoadBalancers() {
