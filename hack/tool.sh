@@ -30,7 +30,7 @@ redis-server) : "${version:=7.0}" && packages=("redis-server=$version") from=deb
 haproxy) : "${version:=${HAPROXY_VERSION:-}}" && packages=("haproxy=${version:-2.6}") version_flag=-v from=debian ;;
 keepalived) : "${version:=2.2}" && packages=("keepalived=$version") from=debian ;;
 bird | birdc) : "${version:=2.0}" && packages=("bird2=$version") from=debian ;;
-ip | nft) packages=() ;;
+ip | nft | setpriv) packages=() ;;
 *) die "unknown program $name" ;;
 esac
 
@@ -51,7 +51,7 @@ if [[ $name != moto_server && $name != mariadb* && $name != patroni ]] && found=
   fi
 fi
 
-((${#packages[@]})) || die "$name is not on PATH; on Debian: apt-get install iproute2 nftables"
+((${#packages[@]})) || die "$name is not on PATH; on Debian: apt-get install iproute2 nftables util-linux"
 
 # Runs an apt program against Debian's suites with a private state directory, so that it sees no package as
 # installed.
