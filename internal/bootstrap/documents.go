@@ -63,6 +63,8 @@ func (c *contents) reject(place string, err error) {
 // readContents numbers the documents from 1, and does not count empty ones.
 func readContents(data []byte) *contents {
 	c := &contents{seen: sets.New[string]()}
+	// Files that were joined into one may each have had a byte order mark.
+	data = bytes.ReplaceAll(data, []byte("\n\ufeff"), []byte("\n"))
 	// Unlike a split at "---", the parser knows every encoding and line ending, and counts lines from the top of the file.
 	stream := yamlstream.NewDecoder(bytes.NewReader(data))
 	stream.SetStrict(true)
