@@ -67,10 +67,14 @@ type site struct {
 	stop              func()
 }
 
+func newSiteAddress() netip.Addr {
+	return netip.AddrFrom4([4]byte{127, siteBlock, 0, byte(sites.Add(1))})
+}
+
 func startSite(t *testing.T) *site {
 	t.Helper()
 	t.Parallel()
-	s := &site{address: netip.AddrFrom4([4]byte{127, siteBlock, 0, byte(sites.Add(1))}), certDir: t.TempDir(), stateDir: t.TempDir(), logger: klog.Background()}
+	s := &site{address: newSiteAddress(), certDir: t.TempDir(), stateDir: t.TempDir(), logger: klog.Background()}
 	var err error
 	s.cas, err = pki.Open(s.certDir, time.Now())
 	must(t, err)
