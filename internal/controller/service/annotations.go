@@ -16,7 +16,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/validation"
-	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 const (
@@ -61,15 +60,12 @@ func setAddresses(value string, spec *v1alpha1.LBBindingSpec) error {
 			return fmt.Errorf("%.64q is not an IP address", text)
 		}
 		address = address.Unmap()
-		family := v1alpha1.IPFamilyIPv6
-		if address.Is4() {
-			family = v1alpha1.IPFamilyIPv4
+		family, err := ownFamily(address, spec.Service)
+		if err != nil {
+			return err
 		}
-		switch {
-		case slices.Contains(families, family):
+		if slices.Contains(families, family) {
 			return fmt.Errorf("it has two %s addresses; give at most one of each family", family)
-		case !slices.Contains(spec.Service.IPFamilies, family):
-			return fmt.Errorf("%s is an %s address, and the Service's spec.ipFamilies are %v", address, family, spec.Service.IPFamilies)
 		}
 		addresses, families = append(addresses, address.String()), append(families, family)
 	}
@@ -78,6 +74,18 @@ func setAddresses(value string, spec *v1alpha1.LBBindingSpec) error {
 	}
 	spec.Addresses = addresses
 	return nil
+}
+
+// ownFamily returns an address's family, or an error if the Service does not have that.
+func ownFamily(address netip.Addr, service *v1alpha1.ServiceOrigin) (v1alpha1.IPFamily, error) {
+	family := v1alpha1.IPFamilyIPv6
+	if address.Is4() {
+		family = v1alpha1.IPFamilyIPv4
+	}
+	if !slices.Contains(service.IPFamilies, family) {
+		return "", fmt.Errorf("%s is an %s address, and the Service's spec.ipFamilies are %v", address, family, service.IPFamilies)
+	}
+	return family, nil
 }
 
 func setProxyProtocol(value string, spec *v1alpha1.LBBindingSpec) error {
@@ -126,14 +134,6 @@ func validateHealthCheck(check *v1alpha1.Probe) error {
 		return errors.New("tcpSocket.send and sendHex work only in an LBBinding")
 	}
 	return nil
-}
-
-// addDefaultCheck has the Nodes checked at kube-proxy, unless the Service has chosen otherwise. A Local Service's
-// binding needs no check of its own: each provider follows healthCheckNodePort in its own way.
-func addDefaultCheck(service *corev1.Service, spec *v1alpha1.LBBindingSpec) {
-	if !isLocal(service) && !metav1.HasAnnotation(service.ObjectMeta, v1alpha1.AnnotationHealthCheck) {
-		spec.HealthCheck, spec.Service.DefaultHealthCheck = provider.KubeProxyCheck(kubeProxyHealthPort), true
-	}
 }
 
 // annotationWarnings tells of our annotations that have no effect on a Service.

@@ -15,7 +15,9 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 const (
@@ -116,6 +118,21 @@ func specFor(service *corev1.Service) (v1alpha1.LBBindingSpec, error) {
 	}
 	err := applyAnnotations(service, &spec)
 	return spec, err
+}
+
+// completeForPool applies to a Service's spec what holds only on a provider with a pool.
+func completeForPool(service *corev1.Service, spec *v1alpha1.LBBindingSpec) error {
+	// The annotation's addresses have passed this already. Other providers have their own rules for loadBalancerIP.
+	for _, address := range convert.Addresses(spec.Addresses) {
+		if _, err := ownFamily(address, spec.Service); err != nil {
+			return fmt.Errorf("spec.loadBalancerIP: %w", err)
+		}
+	}
+	// A Local Service's binding needs no check of its own: each provider follows healthCheckNodePort in its own way.
+	if !isLocal(service) && !metav1.HasAnnotation(service.ObjectMeta, v1alpha1.AnnotationHealthCheck) {
+		spec.HealthCheck, spec.Service.DefaultHealthCheck = provider.KubeProxyCheck(kubeProxyHealthPort), true
+	}
+	return nil
 }
 
 // statusFor returns the Service's status for a binding. It sets kube-apiserver's default

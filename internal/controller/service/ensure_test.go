@@ -109,6 +109,14 @@ func TestTheDefaultCheckGivesWayToEveryChoice(t *testing.T) {
 	}
 }
 
+func TestAPoolRefusesALoadBalancerIPOfAnotherFamily(t *testing.T) {
+	e := newEnsurer(withPool("edge", class))
+	e.service.Spec.IPFamilies, e.service.Spec.LoadBalancerIP = []corev1.IPFamily{corev1.IPv6Protocol}, "192.0.2.100"
+	if err := e.ensure(t.Context(), e.scopeWith(e.providers), e.service, nil); err == nil || !strings.Contains(err.Error(), "spec.loadBalancerIP: 192.0.2.100 is an IPv4") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestTheAnnotationChoosesAProviderOnce(t *testing.T) {
 	e := newEnsurer(withClass("edge", class), withPool("core", ""))
 	for _, step := range []struct{ annotation, wantWarning string }{

@@ -130,7 +130,9 @@ func (c *Controller) ensure(ctx context.Context, scope scope, service *corev1.Se
 		return err
 	}
 	if scope.pooled.Has(cmp.Or(spec.Provider, scope.defaultProvider)) {
-		addDefaultCheck(service, &spec)
+		if err := completeForPool(service, &spec); err != nil {
+			return err
+		}
 	}
 	current := binding != nil && equality.Semantic.DeepEqual(&spec, &binding.Spec)
 	if !current && state.announcedHash != spec.Service.SpecHash {
