@@ -26,8 +26,8 @@ const (
 type bindingView struct {
 	binding  *v1alpha1.LBBinding
 	backends []backend
-	// hosts have joined the binding's provider. Only status reads them.
-	hosts []v1alpha1.ProviderHost
+	// provider is the status of the binding's LBProvider. Only status reads it.
+	provider v1alpha1.LBProviderStatus
 
 	// live is the leader's view of the backends, by name. It is nil if that has not been read, is not
 	// served or not allowed, or if reading it failed with liveErr.

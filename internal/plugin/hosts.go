@@ -23,9 +23,9 @@ func (e *env) useSystemNamespace(cmd *cobra.Command) error {
 	return nil
 }
 
-// readHosts gives each view the hosts that have joined its provider. It goes without if it cannot
+// readProviders gives each view the hosts and the pool of its provider. It goes without if it cannot
 // read them, as with an older server or its roles: the binding's conditions name a failing host too.
-func (e *env) readHosts(ctx context.Context, views []bindingView) {
+func (e *env) readProviders(ctx context.Context, views []bindingView) {
 	if len(views) == 0 {
 		return
 	}
@@ -33,12 +33,12 @@ func (e *env) readHosts(ctx context.Context, views []bindingView) {
 	if err != nil {
 		return
 	}
-	hosts := map[string][]v1alpha1.ProviderHost{}
+	statuses := map[string]v1alpha1.LBProviderStatus{}
 	for i := range providers.Items {
-		hosts[providers.Items[i].Name] = providers.Items[i].Status.Hosts
+		statuses[providers.Items[i].Name] = providers.Items[i].Status
 	}
 	for i := range views {
-		views[i].hosts = hosts[views[i].binding.Spec.Provider]
+		views[i].provider = statuses[views[i].binding.Spec.Provider]
 	}
 }
 

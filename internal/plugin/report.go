@@ -33,6 +33,7 @@ type bindingReport struct {
 	Provider     string                    `json:"provider"`
 	Hosts        []v1alpha1.ProviderHost   `json:"hosts,omitempty"`
 	Addresses    []string                  `json:"addresses,omitempty"`
+	Pool         *v1alpha1.PoolStatus      `json:"pool,omitempty"`
 	NodeSelector *metav1.LabelSelector     `json:"nodeSelector,omitempty"`
 	Counts       v1alpha1.BackendCounts    `json:"counts"`
 	Conditions   []metav1.Condition        `json:"conditions,omitempty"`
@@ -78,7 +79,7 @@ func (b bindingView) report(leases secondsLeft) bindingReport {
 	r := bindingReport{
 		Namespace: b.binding.Namespace, Name: b.binding.Name, Provider: b.binding.Spec.Provider, NodeSelector: b.spec().NodeSelector,
 		Counts: ptr.Deref(status.Backends, v1alpha1.BackendCounts{}), Conditions: status.Conditions, Skipped: status.Skipped,
-		Hosts: b.hosts, Live: b.live != nil, Backends: []backendReport{},
+		Hosts: b.provider.Hosts, Pool: b.pool(), Live: b.live != nil, Backends: []backendReport{},
 	}
 	if b.liveErr != nil {
 		r.LiveError = b.liveErr.Error()
@@ -108,6 +109,21 @@ func (b bindingView) report(leases secondsLeft) bindingReport {
 	}
 	slices.SortFunc(r.Backends, func(x, y backendReport) int { return cmp.Compare(x.Name, y.Name) })
 	return r
+}
+
+// pool returns the status of the provider's pool, with only the binding's own addresses.
+func (b bindingView) pool() *v1alpha1.PoolStatus {
+	pool := b.provider.Pool
+	if pool == nil {
+		return nil
+	}
+	own := &v1alpha1.PoolStatus{Total: pool.Total, Free: pool.Free}
+	for _, address := range pool.Addresses {
+		if slices.Contains(b.binding.Status.Addresses, address.IP) {
+			own.Addresses = append(own.Addresses, address)
+		}
+	}
+	return own
 }
 
 // with adds the leader's view, which may be nil.

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -40,6 +41,7 @@ func (b bindingReport) printSummary(text *bytes.Buffer) {
 		printLine(text, "  Hosts:     %s", hosts)
 	}
 	printLine(text, "  Address:   %s", cmp.Or(strings.Join(b.Addresses, ", "), none))
+	b.printPool(text)
 	var failing string
 	if b.Counts.Failing > 0 {
 		failing = fmt.Sprintf(", %d failing", b.Counts.Failing)
@@ -59,6 +61,28 @@ func (b bindingReport) printSummary(text *bytes.Buffer) {
 	}
 	if b.NodeSelector != nil {
 		printLine(text, "  Nodes:     %s", strings.Replace(metav1.FormatLabelSelector(b.NodeSelector), "<none>", "all", 1))
+	}
+}
+
+func (b bindingReport) printPool(text *bytes.Buffer) {
+	if b.Pool == nil {
+		return
+	}
+	for _, address := range b.Pool.Addresses {
+		// With no announce, the holder is another program's business.
+		if len(address.Holders) == 0 && address.Reason == "" {
+			continue
+		}
+		line := address.IP + " by " + cmp.Or(strings.Join(address.Holders, ", "), "no host")
+		if address.Reason != "" {
+			line += " (" + address.Reason + ")"
+		}
+		printLine(text, "  Held:      %s", line)
+	}
+	if b.Pool.Total == math.MaxInt64 {
+		printLine(text, "  Pool:      many addresses free")
+	} else {
+		printLine(text, "  Pool:      %d of %d addresses free", b.Pool.Free, b.Pool.Total)
 	}
 }
 

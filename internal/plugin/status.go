@@ -96,7 +96,7 @@ func (e *env) status(ctx context.Context, options statusOptions) error {
 func (e *env) readStatus(ctx context.Context, name string) ([]bindingView, error) {
 	views, err := e.readBindings(ctx, e.namespace, name)
 	readLive(ctx, views, e.getLiveOnce)
-	e.readHosts(ctx, views)
+	e.readProviders(ctx, views)
 	return views, err
 }
 

@@ -64,6 +64,33 @@ Warning: the time left on some leases is unknown: no answer
 	}
 }
 
+func TestStatusShowsWhoHoldsTheBindingsOwnAddresses(t *testing.T) {
+	binding := dbBinding()
+	binding.Status.Addresses = []string{"192.0.2.100", "2001:db8::100"}
+	f := newFixture(binding, &v1alpha1.LBProvider{
+		ObjectMeta: metav1.ObjectMeta{Name: binding.Spec.Provider},
+		Status: v1alpha1.LBProviderStatus{Pool: &v1alpha1.PoolStatus{Total: 20, Free: 17, Addresses: []v1alpha1.PoolAddress{
+			{IP: "192.0.2.100", Holders: []string{"lb-1", "lb-2"}},
+			{IP: "192.0.2.101", Holders: []string{"lb-2"}},
+			{IP: "2001:db8::100", Reason: v1alpha1.ReasonNotOnSubnet},
+		}}},
+	})
+	for output, want := range map[string]string{
+		"": `
+  Held:      192.0.2.100 by lb-1, lb-2
+  Held:      2001:db8::100 by no host (NotOnSubnet)
+  Pool:      17 of 20 addresses free
+`,
+		formatJSON: `"free": 17`,
+	} {
+		f.stdout.Reset()
+		err := f.status(t.Context(), statusOptions{output: output})
+		if got := f.stdout.String(); err != nil || !strings.Contains(got, want) || strings.Contains(got, "192.0.2.101") {
+			t.Errorf("got %v and\n%s", err, got)
+		}
+	}
+}
+
 func TestStatusWithNoBindings(t *testing.T) {
 	f := newFixture()
 	expectError(t, f.status(t.Context(), statusOptions{name: "db"}), `"db" not found`)
