@@ -38,6 +38,23 @@ spec:
       labels: {severity: warning}
       annotations:
         summary: The leader cannot reach {{ $labels.host }} of {{ $labels.provider }}, so that host's balancers do not follow their peers.
+    - alert: PeerAPIServerAddressNotHeld
+      expr: max by (provider) (peer_apiserver_unheld_addresses) > 0
+      for: 1m
+      labels: {severity: critical}
+      annotations:
+        summary: No host of {{ $labels.provider }} holds {{ $value }} of its addresses; its Degraded condition says why.
+    - alert: PeerAPIServerAddressesKeepMoving
+      expr: max by (provider) (changes(peer_apiserver_address_moves_total[15m])) > 5
+      labels: {severity: warning}
+      annotations:
+        summary: Addresses of {{ $labels.provider }} keep moving between hosts, and each move ends their connections.
+    - alert: PeerAPIServerPoolNearlyExhausted
+      expr: max by (provider, family) (peer_apiserver_pool_free / (peer_apiserver_pool_size >= 10)) <= 0.1
+      for: 15m
+      labels: {severity: warning}
+      annotations:
+        summary: Only {{ $value | humanizePercentage }} of the {{ $labels.family }} addresses of {{ $labels.provider }} are free.
     - alert: PeerAPIServerCertificateExpiring
       expr: min by (instance, certificate) (peer_apiserver_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
       for: 10m

@@ -141,3 +141,32 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, instance: a}
       exp_annotations: {summary: "a keeps peers waiting for lack of capacity, so dead peers are taken out late."}
+- name: one provider's pool is in trouble, and another has one failover and one address
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_unheld_addresses{provider="edge"}', values: 2x20}
+  - {series: 'peer_apiserver_unheld_addresses{provider="api"}', values: 0x20}
+  - {series: 'peer_apiserver_address_moves_total{provider="edge"}', values: 0+1x20}
+  - {series: 'peer_apiserver_address_moves_total{provider="api"}', values: 0x10 250x9}
+  - {series: 'peer_apiserver_pool_size{provider="edge",family="IPv4"}', values: 20x20}
+  - {series: 'peer_apiserver_pool_free{provider="edge",family="IPv4"}', values: 1x20}
+  - {series: 'peer_apiserver_pool_size{provider="edge",family="IPv6"}', values: 256x20}
+  - {series: 'peer_apiserver_pool_free{provider="edge",family="IPv6"}', values: 237x20}
+  - {series: 'peer_apiserver_pool_size{provider="api",family="IPv4"}', values: 1x20}
+  - {series: 'peer_apiserver_pool_free{provider="api",family="IPv4"}', values: 0x20}
+  alert_rule_test:
+  - alertname: PeerAPIServerAddressNotHeld
+    eval_time: 2m
+    exp_alerts:
+    - exp_labels: {severity: critical, provider: edge}
+      exp_annotations: {summary: No host of edge holds 2 of its addresses; its Degraded condition says why.}
+  - alertname: PeerAPIServerAddressesKeepMoving
+    eval_time: 16m
+    exp_alerts:
+    - exp_labels: {severity: warning, provider: edge}
+      exp_annotations: {summary: "Addresses of edge keep moving between hosts, and each move ends their connections."}
+  - alertname: PeerAPIServerPoolNearlyExhausted
+    eval_time: 16m
+    exp_alerts:
+    - exp_labels: {severity: warning, provider: edge, family: IPv4}
+      exp_annotations: {summary: Only 5% of the IPv4 addresses of edge are free.}

@@ -3,6 +3,7 @@
 package install_test
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -67,9 +68,19 @@ func TestInstallMetricsOfABalancerHostAndOfCertificates(t *testing.T) {
 		wantLeft(want, "peer_apiserver_certificate_expiry_timestamp_seconds", fmt.Sprintf("certificate=%q", certificate))
 	}
 	wantLeft(3*day, hostMetrics+"certificate_expiry_timestamp_seconds", `provider="remote"`)
-	ofServer, err := server.Direct.Raw(t.Context(), "/metrics")
+	_, err = server.Peering.LBProviders().Create(t.Context(), &v1alpha1.LBProvider{
+		ObjectMeta: metav1.ObjectMeta{Name: "edge"}, Spec: v1alpha1.LBProviderSpec{Addresses: []string{"203.0.113.0/28"}, Announce: v1alpha1.AnnounceLayer2},
+	}, metav1.CreateOptions{})
 	framework.Must(t, err)
-	checkServed(t, ofServer, func(name string) bool { return strings.HasPrefix(name, hostMetrics) })
+	var ofServer string
+	framework.Eventually(t, "the pool's metrics", func() (err error) {
+		if ofServer, err = server.Direct.Raw(t.Context(), "/metrics"); err == nil && !strings.Contains(ofServer, `moves_total{provider="edge"} 0`) {
+			err = errors.New("there are none yet")
+		}
+		return err
+	})
+	wantText(t, ofServer, `peer_apiserver_pool_free{family="IPv4",provider="edge"} 14`)
+	checkServed(t, ofServer, needsBalancerHosts)
 	checkDocumented(t, ofHost+ofServer)
 
 	// Only our own: some metrics of the Kubernetes libraries break the conventions.

@@ -65,8 +65,13 @@ func (c cluster) checkMonitoring(t *testing.T, server pod) {
 		return err
 	})
 	// TestInstallMetricsOfABalancerHostAndOfCertificates checks the rest.
-	checkServed(t, served, func(name string) bool { return !strings.HasPrefix(name, hostMetrics) })
+	checkServed(t, served, func(name string) bool { return !needsBalancerHosts(name) })
 	checkDocumented(t, served)
+}
+
+// needsBalancerHosts tells the metrics that a server has only with a remote provider, or with a pool.
+func needsBalancerHosts(metric string) bool {
+	return strings.HasPrefix(metric, hostMetrics) || strings.Contains(metric, "_pool_") || strings.Contains(metric, "_address")
 }
 
 // checkServed checks that a scrape has the expected ones among the metrics that the alerts and the dashboard use.
