@@ -26,7 +26,7 @@ func settle(t *testing.T, s *snapshot) (events []event) {
 			continue
 		}
 		status := s.status(metav1.NewTime(time.Unix(1, 0)))
-		events, s.object.Status = hostEvents(s.object.Status.Hosts, status.Hosts), status
+		events, s.object.Status = statusEvents(&s.object.Status, &status), status
 		if diff := cmp.Diff(status, s.status(metav1.NewTime(time.Unix(2, 0)))); diff != "" {
 			t.Errorf("status would be written again:\n%s", diff)
 		}

@@ -44,6 +44,9 @@ type fakeHost struct {
 	// backends is the report of every balancer. version counts its changes, and is the cursor.
 	backends []provider.BackendReport
 	version  int
+	// announced is the last Announce, and held what the host reports of its addresses, under the same cursor.
+	announced *protocol.Announce
+	held      []protocol.AddressReport
 	// calls counts the requests of each path.
 	calls map[string]int
 	// replies, if it has a path, answers in place of the host.
@@ -89,7 +92,8 @@ func (h *fakeHost) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		protocol.Ensure
 		protocol.Changes
 	}
-	_ = json.NewDecoder(r.Body).Decode(&message)
+	body, _ := io.ReadAll(r.Body)
+	_ = json.Unmarshal(body, &message)
 	call := message.Ensure
 	h.mu.Lock()
 	h.calls[r.URL.Path]++
@@ -103,7 +107,7 @@ func (h *fakeHost) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if fault != nil {
 		failure = fault(r.URL.Path, call)
 	}
-	if failure == nil && r.URL.Path == protocol.PathChanges {
+	if failure == nil && (r.URL.Path == protocol.PathChanges || r.URL.Path == protocol.PathAddresses) {
 		_ = wait.PollUntilContextCancel(r.Context(), 5*time.Millisecond, true, func(context.Context) (changed bool, _ error) {
 			h.with(func() { changed = message.Cursor != fmt.Sprint(h.version) })
 			return changed, nil
@@ -129,6 +133,12 @@ func (h *fakeHost) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		_ = reply.Encode(protocol.BackendsReply{Backends: h.backends})
 	case r.URL.Path == protocol.PathChanges:
 		_ = reply.Encode(protocol.ChangesReply{Cursor: fmt.Sprint(h.version), IDs: []string{"of-another-provider", ref.ID}, All: message.Cursor == ""})
+	case r.URL.Path == protocol.PathAnnounce:
+		h.announced = &protocol.Announce{}
+		_ = json.Unmarshal(body, h.announced)
+		_ = reply.Encode(struct{}{})
+	case r.URL.Path == protocol.PathAddresses:
+		_ = reply.Encode(protocol.AddressesReply{Cursor: fmt.Sprint(h.version), Addresses: h.held})
 	case r.URL.Path == protocol.PathList:
 		var list protocol.ListReply
 		for _, b := range h.balancers {

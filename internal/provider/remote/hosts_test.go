@@ -13,6 +13,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote/protocol"
@@ -25,12 +26,14 @@ func newJoinedFixture(t *testing.T) (f *fixture, a, b Host) {
 	t.Helper()
 	f = newFixture(t)
 	var err error
-	f.Provider, err = NewJoined(JoinedConfig{Name: "edge", CAFile: f.config.CAFile, CredentialFile: f.config.CertFile, CheckRevoked: f.checkRevoked})
+	f.Provider, err = NewJoined(JoinedConfig{
+		Name: "edge", CAFile: f.config.CAFile, CredentialFile: f.config.CertFile, CheckRevoked: f.checkRevoked, DeriveKey: f.cas[pki.Balancer].DeriveKey,
+	})
 	must(t, err)
 	f.period, f.grace = 20*time.Millisecond, callTimeout
 	join := func(h *fakeHost, name string) Host {
 		f.certify(t, h, pki.BalancerServerName("edge", name))
-		return Host{Name: name, Address: netip.MustParseAddrPort(h.Listener.Addr().String())}
+		return Host{Name: name, UID: types.UID("uid-" + name), Address: netip.MustParseAddrPort(h.Listener.Addr().String())}
 	}
 	return f, join(f.a, "a"), join(f.b, "b")
 }

@@ -2,6 +2,7 @@ package lbprovider
 
 import (
 	"fmt"
+	"math"
 	"strings"
 	"testing"
 
@@ -23,6 +24,14 @@ func TestTheTableShowsHostsAndWhatIsAllowed(t *testing.T) {
 		"Hosts=1/2 Ready=True Age=<unknown> Reason=HostFailing Host-Names=a,b(Unreachable)": func(p *peering.LBProvider) {
 			p.Status.Hosts = []peering.ProviderHost{{Name: "a", Ready: true}, {Name: "b", Reason: "Unreachable"}}
 			p.Status.Conditions = []metav1.Condition{{Type: "Ready", Status: "True", Reason: "Ready"}, {Type: "Degraded", Status: "True", Reason: "HostFailing"}}
+		},
+		"Free=18/21 Holders=192.0.2.1=a+b,192.0.2.2(AddressInUse),192.0.2.3 ": func(p *peering.LBProvider) {
+			p.Status.Pool = &peering.PoolStatus{Total: 21, Free: 18, Addresses: []peering.PoolAddress{
+				{IP: "192.0.2.1", Holders: []string{"a", "b"}}, {IP: "192.0.2.2", Reason: "AddressInUse"}, {IP: "192.0.2.3"},
+			}}
+		},
+		"Free=many Holders=<none>": func(p *peering.LBProvider) {
+			p.Status.Pool = &peering.PoolStatus{Total: math.MaxInt64, Free: math.MaxInt64}
 		},
 		"Namespaces=<none> Ports=<none> Addresses=<none>": func(p *peering.LBProvider) {
 			p.Spec.Allow = peering.ProviderAllow{Namespaces: []string{}, NamespaceSelector: gold, Ports: peering.AllowedPorts{}, Addresses: []string{}}
