@@ -22,6 +22,8 @@ import (
 const (
 	// minObserveInterval gathers a burst of changes into one observation.
 	minObserveInterval = 20 * time.Millisecond
+	// statusDelay gathers them further, since each write of status has every address.
+	statusDelay = 100 * time.Millisecond
 	// settlePoll is how often the hosts' reports are judged again while time alone may change the result.
 	settlePoll = 200 * time.Millisecond
 )
@@ -144,7 +146,7 @@ func (w *addressWatch) observe() (unsettled bool) {
 	state := &poolState{Result: w.tracker.Observe(o, time.Now()), complete: o.Pool.Complete(), generation: object.Generation}
 	state.usage = o.Pool.Usage(state.InUse)
 	if was := w.latest.Swap(state); !reflect.DeepEqual(was, state) {
-		c.queue.Add(cache.ObjectName{Name: w.name})
+		c.queue.AddAfter(cache.ObjectName{Name: w.name}, statusDelay)
 		c.config.Metrics.observe(w.name, state)
 	}
 	for _, e := range moveEvents(state.Moves) {

@@ -160,8 +160,7 @@ type PoolStatus struct {
 	Free int64 `json:"free" protobuf:"varint,2,opt,name=free"`
 
 	// addresses are those in use, in order.
-	// +listType=map
-	// +listMapKey=ip
+	// +listType=atomic
 	// +optional
 	Addresses []PoolAddress `json:"addresses,omitempty" protobuf:"bytes,3,rep,name=addresses"`
 }

@@ -702,9 +702,7 @@ var schemaYAML = typed.YAMLObject(`types:
         list:
           elementType:
             namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PoolAddress
-          elementRelationship: associative
-          keys:
-          - ip
+          elementRelationship: atomic
     - name: free
       type:
         scalar: numeric
