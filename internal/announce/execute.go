@@ -26,9 +26,20 @@ const (
 // holding is an address on the machine.
 type holding struct {
 	link int
-	// renewedAt is zero until this process has set the lifetime.
-	renewedAt time.Time
-	lifetime  time.Duration
+	// endless means that this process has given it no lifetime. Otherwise it is there until lastsUntil at least.
+	endless    bool
+	lastsUntil time.Time
+}
+
+func newHolding(link int, lifetime time.Duration) holding {
+	return holding{link: link, endless: lifetime == forever, lastsUntil: time.Now().Add(lifetime)}
+}
+
+// clientCount is the result of kernel.lastClients.
+type clientCount struct {
+	began time.Time
+	last  map[netip.Addr]time.Time
+	err   error
 }
 
 type failure struct {
@@ -55,7 +66,7 @@ func (l *loop) execute(actions *rule.Actions) {
 		if _, failed := l.failures[ip]; failed {
 			continue
 		}
-		h := holding{link: l.placements[ip].link.Index, renewedAt: time.Now(), lifetime: lifetime}
+		h := newHolding(l.placements[ip].link.Index, lifetime)
 		if l.check(ip, "add the address", l.kernel.add(ip, h.link, lifetime)) {
 			l.held[ip], taken = h, append(taken, ip)
 		}
@@ -76,10 +87,8 @@ func (l *loop) execute(actions *rule.Actions) {
 		l.exchange.Send(l.rule.Status(time.Now()), actions.Heartbeat)
 	}
 	l.renew(actions.Renew, lifetime)
-	if actions.CountClients {
-		last, err := l.kernel.lastClients(time.Now(), l.isLocal)
-		l.complain("Cannot tell which addresses have clients", err)
-		l.rule.ClientsSeen(time.Now(), last)
+	if actions.CountClients && l.counted == nil {
+		l.counted = l.countClients()
 	}
 	if len(taken) > 0 {
 		l.Takeovers.Add(uint64(len(taken)))
@@ -92,13 +101,18 @@ func (l *loop) wireOf(ip netip.Addr) *wire {
 	return l.wires[wireFor(ip, &p)]
 }
 
-func (l *loop) isLocal(ip netip.Addr) bool {
-	_, own := l.survey.others[ip]
-	_, held := l.held[ip]
-	return own || held
+// countClients works in the background, because a busy host has too many sockets to read between two heartbeats.
+func (l *loop) countClients() <-chan clientCount {
+	counted, s := make(chan clientCount, 1), l.survey
+	go func() {
+		count := clientCount{began: time.Now()}
+		count.last, count.err = lastClients(count.began, s.isLocal)
+		counted <- count
+	}()
+	return counted
 }
 
-// check notes an error, after which the next look leaves the address to the other hosts.
+// check notes an error, after which the next survey leaves the address to the other hosts.
 func (l *loop) check(ip netip.Addr, action string, err error) (ok bool) {
 	if err != nil {
 		l.failures[ip] = failure{problemOf(action, err), time.Now().Add(retryPeriod)}
@@ -123,15 +137,14 @@ func (l *loop) release(addresses []netip.Addr) {
 func (l *loop) renew(addresses []netip.Addr, lifetime time.Duration) {
 	for _, ip := range addresses {
 		h, held := l.held[ip]
-		endless := h.lifetime == forever && !h.renewedAt.IsZero()
-		if !held || endless && lifetime == forever {
+		if !held || h.endless && lifetime == forever {
 			continue
 		}
-		// If this process has just stood still, the address may have lapsed and gone to another host.
-		if !endless && time.Since(h.renewedAt) > h.lifetime-lapseMargin && time.Since(l.surveyedAt) > lapseMargin {
+		// If this process has just been paused, the address may have lapsed and gone to another host.
+		if !h.endless && time.Since(h.lastsUntil) > lapseMargin {
 			continue
 		}
-		h.renewedAt, h.lifetime = time.Now(), lifetime
+		h = newHolding(h.link, lifetime)
 		if l.check(ip, "renew the address", l.kernel.renew(ip, h.link, lifetime)) {
 			l.held[ip] = h
 		}
@@ -144,13 +157,18 @@ func (l *loop) leave() {
 	if !l.options.DataPlaneOutlives {
 		config.Addresses = nil
 	}
-	l.look(&config)
+	l.observe(&config)
+	l.rule.Exit()
 	actions := l.rule.Step(time.Now())
 	l.release(actions.Release)
 	if !config.Lone {
 		l.renew(slices.Collect(maps.Keys(l.held)), rule.ExitLifetime)
 	}
-	if l.exchange != nil && len(actions.Take) == 0 {
-		l.exchange.Send(l.rule.Status(time.Now()), actions.Heartbeat)
+	if l.exchange != nil {
+		status := l.rule.Status(time.Now())
+		for _, ip := range actions.Take {
+			delete(status.Claims, ip)
+		}
+		l.exchange.Send(status, actions.Heartbeat)
 	}
 }

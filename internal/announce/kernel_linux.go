@@ -16,7 +16,7 @@ import (
 )
 
 // ourFlags, on a /32 or /128, mark an address as ours across restarts. Neither keepalived nor kube-vip sets both.
-// With no prefix route and deprecated, it is also never chosen as the source of a connection.
+// It is also passed over as a connection's source: in IPv4 because it has no subnet, and in IPv6 because it is deprecated.
 const ourFlags = unix.IFA_F_NOPREFIXROUTE | unix.IFA_F_DEPRECATED
 
 // timeWait is how long Linux keeps a connection that it has closed.
@@ -46,7 +46,7 @@ func (k *kernel) survey() (s *survey, err error) {
 		return nil, fmt.Errorf("list the addresses: %w", err)
 	}
 	s = &survey{
-		links: map[int]link{}, ours: map[netip.Addr]int{}, others: map[netip.Addr]ownAddress{},
+		links: map[int]link{}, ours: map[netip.Addr]ourAddress{}, others: map[netip.Addr]ownAddress{},
 		mayChangeAddresses: hasCapability(unix.CAP_NET_ADMIN), maySendPackets: hasCapability(unix.CAP_NET_RAW),
 		arpIgnore: arpSysctl("arp_ignore"), arpAnnounce: arpSysctl("arp_announce"),
 	}
@@ -70,7 +70,7 @@ func (k *kernel) survey() (s *survey, err error) {
 		bits, _ := a.Mask.Size()
 		own := ownAddress{netip.PrefixFrom(ip, bits), a.LinkIndex}
 		if own.IsSingleIP() && a.Flags&ourFlags == ourFlags {
-			s.ours[ip] = a.LinkIndex
+			s.ours[ip] = ourAddress{link: a.LinkIndex, left: time.Duration(a.ValidLft) * time.Second}
 		} else {
 			s.addOther(own)
 		}
@@ -135,7 +135,7 @@ func floating(ip netip.Addr, link int, lifetime time.Duration) *netlink.Addr {
 }
 
 // lastClients returns, for each local address with TCP connections from other machines, when one was last heard from.
-func (*kernel) lastClients(now time.Time, isLocal func(netip.Addr) bool) (last map[netip.Addr]time.Time, failure error) {
+func lastClients(now time.Time, isLocal func(netip.Addr) bool) (last map[netip.Addr]time.Time, failure error) {
 	last = map[netip.Addr]time.Time{}
 	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
 		sockets, err := netlink.SocketDiagTCPInfo(family)

@@ -18,6 +18,6 @@ func (*kernel) add(netip.Addr, int, time.Duration) error   { return errNotLinux 
 func (*kernel) renew(netip.Addr, int, time.Duration) error { return errNotLinux }
 func (*kernel) remove(netip.Addr, int) error               { return errNotLinux }
 
-func (*kernel) lastClients(time.Time, func(netip.Addr) bool) (map[netip.Addr]time.Time, error) {
+func lastClients(time.Time, func(netip.Addr) bool) (map[netip.Addr]time.Time, error) {
 	return nil, errNotLinux
 }

@@ -35,7 +35,10 @@ type loop struct {
 	// exchange is nil while there are no other hosts, or the port cannot be opened.
 	exchange *beat.Exchange
 
-	// These are from the last look at the kernel, which began at surveyedAt.
+	// counted is nil unless the clients are being counted.
+	counted <-chan clientCount
+
+	// These are from the last survey of the kernel, which began at surveyedAt.
 	current    *Config
 	survey     *survey
 	surveyedAt time.Time
@@ -61,13 +64,13 @@ func (a *Announcer) Run(ctx context.Context) {
 	}
 	defer l.close()
 	timer := time.NewTimer(0)
-	for nextLook := time.Now(); ; {
+	for nextSurvey := time.Now(); ; {
 		select {
 		case <-ctx.Done():
 			l.leave()
 			return
 		case <-a.configChanged:
-			nextLook = time.Now()
+			nextSurvey = time.Now()
 		case s := <-l.sightings:
 			if !l.saw(s) {
 				// Most of a segment's ARP is about other addresses.
@@ -75,13 +78,17 @@ func (a *Announcer) Run(ctx context.Context) {
 			}
 		case heartbeat := <-l.heartbeats:
 			l.rule.Heard(time.Now(), heartbeat.From, heartbeat.Status)
+		case count := <-l.counted:
+			l.counted = nil
+			l.complain("Cannot tell which addresses have clients", count.err)
+			l.rule.ClientsSeen(count.began, count.last)
 		case <-timer.C:
 		}
 		l.rule.SetVersion(time.Now(), *a.version.Load())
-		if !time.Now().Before(nextLook) {
-			l.look(a.config.Load())
-			if nextLook = l.surveyedAt.Add(rule.RenewPeriod); len(l.placements) == 0 {
-				nextLook = l.surveyedAt.Add(idlePeriod)
+		if !time.Now().Before(nextSurvey) {
+			l.observe(a.config.Load())
+			if nextSurvey = l.surveyedAt.Add(rule.RenewPeriod); len(l.placements) == 0 {
+				nextSurvey = l.surveyedAt.Add(idlePeriod)
 			}
 		}
 		// An answer that has arrived must count before the rule concludes that there was none.
@@ -89,7 +96,7 @@ func (a *Announcer) Run(ctx context.Context) {
 		actions := l.rule.Step(time.Now())
 		l.execute(&actions)
 		l.reportIfDue(len(actions.Take)+len(actions.Release) > 0)
-		timer.Reset(min(time.Until(actions.Wake), time.Until(nextLook)))
+		timer.Reset(min(time.Until(actions.Wake), time.Until(nextSurvey)))
 	}
 }
 
@@ -126,8 +133,8 @@ func offer[T any](events chan<- T) func(T) {
 	}
 }
 
-// look surveys the kernel, and tells the rule what this host can hold.
-func (l *loop) look(config *Config) {
+// observe surveys the kernel, and tells the rule what this host can hold.
+func (l *loop) observe(config *Config) {
 	l.current, l.surveyedAt = config, time.Now()
 	l.connect()
 	s, err := l.kernel.survey()
@@ -179,7 +186,7 @@ func (l *loop) findHeld(view map[netip.Addr]rule.Local) {
 		}
 	}
 	for ip, h := range l.held {
-		link, present := l.survey.ours[ip]
+		found, present := l.survey.ours[ip]
 		if !present {
 			if h.link != 0 {
 				l.logger.Info("An address has lapsed, or another program has removed it", "address", ip)
@@ -187,7 +194,10 @@ func (l *loop) findHeld(view map[netip.Addr]rule.Local) {
 			delete(l.held, ip)
 			continue
 		}
-		h.link = link
+		// The kernel rounds the time that is left up to a second.
+		if h.link = found.link; h.lastsUntil.Before(time.Now()) {
+			h.lastsUntil = l.surveyedAt.Add(max(found.left-time.Second, 0))
+		}
 		l.held[ip], view[ip] = h, rule.Local{Present: true}
 	}
 }

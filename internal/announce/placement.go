@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/announce/rule"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -18,8 +19,8 @@ const maxNetworks = 1024
 // survey is the machine's network at one moment.
 type survey struct {
 	links map[int]link
-	// ours has the addresses that a peer-balancer has added, each with its link's index.
-	ours map[netip.Addr]int
+	// ours has the addresses that a peer-balancer has added.
+	ours map[netip.Addr]ourAddress
 	// others has all other addresses, and subnets those of them that have neighbours.
 	others  map[netip.Addr]ownAddress
 	subnets []ownAddress
@@ -47,6 +48,12 @@ func (l *link) running() bool { return l.Flags&net.FlagRunning != 0 }
 type ownAddress struct {
 	netip.Prefix
 	link int
+}
+
+type ourAddress struct {
+	link int
+	// left is what remains of its lifetime.
+	left time.Duration
 }
 
 // problem is a reason of the API, and what to do about it.
@@ -152,6 +159,12 @@ func (s *survey) networks() []netip.Prefix {
 	slices.SortFunc(single, netip.Prefix.Compare)
 	all := slices.Concat(withSubnet, single)
 	return all[:min(len(all), maxNetworks)]
+}
+
+func (s *survey) isLocal(ip netip.Addr) bool {
+	_, other := s.others[ip]
+	_, ours := s.ours[ip]
+	return other || ours
 }
 
 func (s *survey) isOwnMAC(mac rule.MAC) bool {

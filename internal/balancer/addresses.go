@@ -111,7 +111,7 @@ func (a *addresses) save(ctx context.Context) {
 	})
 }
 
-// watchDataPlane goes by answers that fail, and not by the time alone, which also passes while this process stands still.
+// watchDataPlane goes by answers that fail, and not by the time alone, which also passes while this process is paused.
 func (a *addresses) watchDataPlane(ctx context.Context) {
 	answeredAt := time.Now()
 	wait.UntilWithContext(ctx, func(ctx context.Context) {

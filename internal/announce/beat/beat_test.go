@@ -15,7 +15,7 @@ import (
 
 var (
 	key    = bytes.Repeat([]byte{7}, 32)
-	status = rule.Status{Drained: true, Updating: true, Version: rule.Version{Term: 3, Sequence: 9}, Claims: map[netip.Addr]rule.Claim{
+	status = rule.Status{Drained: true, Updating: true, Exiting: true, Version: rule.Version{Term: 3, Sequence: 9}, Claims: map[netip.Addr]rule.Claim{
 		netip.MustParseAddr("192.0.2.100"): rule.Holding, netip.MustParseAddr("2001:db8::100"): rule.Standby,
 	}}
 	sample = message{sender: "lb1", mark: mark{1, 2}, echo: mark{3, 4}, status: status}
@@ -32,7 +32,7 @@ func TestFormatIsFixed(t *testing.T) {
 	m := sample
 	m.status.Claims = map[netip.Addr]rule.Claim{netip.MustParseAddr("192.0.2.100"): rule.Holding}
 	number := func(n byte) string { return "\x00\x00\x00\x00\x00\x00\x00" + string(n) }
-	want := "\x01\x03lb1" + number(1) + number(2) + number(3) + number(4) + "\x03" + number(3) + number(9) + "\x04\x03\xc0\x00\x02\x64"
+	want := "\x01\x03lb1" + number(1) + number(2) + number(3) + number(4) + "\x07" + number(3) + number(9) + "\x04\x03\xc0\x00\x02\x64"
 	if got := m.seal(key); string(got) != want+string(sign(key, []byte(want))) {
 		t.Errorf("got %q, want %q and its signature", got, want)
 	}
@@ -91,7 +91,7 @@ func TestOnlyNewHeartbeatsAreAccepted(t *testing.T) {
 	greet := func(from, to *session) {
 		t.Helper()
 		hello := from.next(now, "", status)
-		expect("a first heartbeat", to, hello, errStale)
+		expect("a first heartbeat", to, hello, errOutdated)
 		reply, _ := to.reply(now, &hello, "", status)
 		if _, again := to.reply(now, &hello, "", status); again {
 			t.Error("a flood gets a reply each")
@@ -112,9 +112,9 @@ func TestOnlyNewHeartbeatsAreAccepted(t *testing.T) {
 
 	heldBack = a.next(now, "", status)
 	now = now.Add(maxEchoAge)
-	expect("one that was held back", b, heldBack, errStale)
+	expect("one that was held back", b, heldBack, errOutdated)
 	greet(a, b)
-	expect("one from before the receiver's restart", newSession(now), a.next(now, "", status), errStale)
+	expect("one from before the receiver's restart", newSession(now), a.next(now, "", status), errOutdated)
 }
 
 func TestHostsHearEachOtherAmidJunk(t *testing.T) {
@@ -146,6 +146,7 @@ func TestHostsHearEachOtherAmidJunk(t *testing.T) {
 		full.Claims[ip] = rule.Holding
 	}
 	for range 600 {
+		b.Send(status, nil)
 		a.Send(full, []string{"b"})
 		select {
 		case got := <-heard:

@@ -16,6 +16,8 @@ import (
 const (
 	// queueLength heartbeats may wait to be sent to one host. Later ones are dropped.
 	queueLength = 8
+	// statusLasts keeps replies from making a host look alive after its caller has stopped sending.
+	statusLasts = 250 * time.Millisecond
 	// flushTimeout is how long the last heartbeats to a host may take.
 	flushTimeout = 50 * time.Millisecond
 )
@@ -41,8 +43,9 @@ type Exchange struct {
 	mu    sync.Mutex
 	name  string
 	links map[string]*link
-	// status is the last that was sent. Replies repeat it.
+	// status is the last that was sent, at sentAt. Replies repeat it.
 	status rule.Status
+	sentAt time.Time
 }
 
 // link leads to one host. It has its own socket and goroutine, because datagrams
@@ -95,7 +98,7 @@ func (e *Exchange) receive(packet []byte) (Heartbeat, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	now := time.Now()
-	if err = l.accept(now, &m); errors.Is(err, errStale) && e.links[m.sender] == l {
+	if err = l.accept(now, &m); errors.Is(err, errOutdated) && e.links[m.sender] == l && now.Sub(e.sentAt) < statusLasts {
 		if reply, ok := l.reply(now, &m, e.name, e.status); ok {
 			l.send(reply)
 		}
@@ -140,7 +143,7 @@ func (e *Exchange) SetPeers(name string, peers []Peer) error {
 func (e *Exchange) Send(status rule.Status, to []string) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.status = status
+	e.status, e.sentAt = status, time.Now()
 	for _, name := range to {
 		if l := e.links[name]; l != nil {
 			l.send(l.next(time.Now(), e.name, status))

@@ -26,6 +26,7 @@ const formatVersion = 1
 const (
 	flagDrained = 1 << iota
 	flagUpdating
+	flagExiting
 )
 
 var errMalformed = errors.New("malformed heartbeat")
@@ -60,6 +61,9 @@ func (m *message) seal(key []byte) []byte {
 	if m.status.Updating {
 		fixed.Flags |= flagUpdating
 	}
+	if m.status.Exiting {
+		fixed.Flags |= flagExiting
+	}
 	packet := append([]byte{formatVersion, byte(len(m.sender))}, m.sender...)
 	packet, _ = binary.Append(packet, binary.BigEndian, &fixed) // It has a fixed size.
 	for ip, claim := range m.status.Claims {
@@ -92,7 +96,7 @@ func unseal(packet []byte, keyOf func(sender string) []byte) (m message, err err
 	}
 	m.mark, m.echo = fixed.Mark, fixed.Echo
 	m.status = rule.Status{
-		Drained: fixed.Flags&flagDrained != 0, Updating: fixed.Flags&flagUpdating != 0,
+		Drained: fixed.Flags&flagDrained != 0, Updating: fixed.Flags&flagUpdating != 0, Exiting: fixed.Flags&flagExiting != 0,
 		Version: fixed.Version, Claims: map[netip.Addr]rule.Claim{},
 	}
 	for rest = rest[n:]; len(rest) > 0; rest = rest[2+int(rest[0]):] {

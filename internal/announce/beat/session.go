@@ -15,13 +15,13 @@ import (
 const (
 	// maxEchoAge is how old the heartbeat that another repeats may be.
 	maxEchoAge = time.Second
-	// replyGap limits the replies to stale heartbeats, which anyone can replay.
+	// replyGap limits the replies to outdated heartbeats, which anyone can replay.
 	replyGap = 10 * time.Millisecond
 )
 
 var (
-	// errStale is also what the first heartbeat after a start or a partition gets.
-	errStale    = errors.New("stale heartbeat")
+	// errOutdated is also what the first heartbeat after a start or a partition gets.
+	errOutdated = errors.New("outdated heartbeat")
 	errRepeated = errors.New("repeated heartbeat")
 )
 
@@ -49,7 +49,7 @@ func (s *session) next(now time.Time, sender string, status rule.Status) message
 func (s *session) accept(now time.Time, m *message) error {
 	switch {
 	case m.echo.Session != s.sent.Session || now.Sub(s.began)-time.Duration(m.echo.Clock) > maxEchoAge:
-		return errStale
+		return errOutdated
 	case m.mark.Session == s.accepted.Session && m.mark.Clock <= s.accepted.Clock:
 		return errRepeated
 	case m.mark.Session != s.accepted.Session && m.echo.Clock <= s.acceptedEcho.Clock:
@@ -60,12 +60,12 @@ func (s *session) accept(now time.Time, m *message) error {
 	return nil
 }
 
-// reply returns a heartbeat that repeats the mark of a stale one, so that its sender can accept it and catch up.
-func (s *session) reply(now time.Time, stale *message, sender string, status rule.Status) (_ message, ok bool) {
+// reply returns a heartbeat that repeats the mark of an outdated one, so that its sender can accept it and catch up.
+func (s *session) reply(now time.Time, outdated *message, sender string, status rule.Status) (_ message, ok bool) {
 	if now.Sub(s.repliedAt) < replyGap {
 		return message{}, false
 	}
 	m := s.next(now, sender, status)
-	m.echo, s.repliedAt = stale.mark, now
+	m.echo, s.repliedAt = outdated.mark, now
 	return m, true
 }

@@ -16,15 +16,17 @@ const (
 	watchPeriod = 200 * time.Millisecond
 	routineGap  = 25 * time.Millisecond
 
-	// For briskFor after another machine has answered, a holder probes every contestPeriod.
+	// For settleWithin after another machine has answered, a holder probes every contestPeriod.
 	contestPeriod = 10 * time.Millisecond
-	briskFor      = 300 * time.Millisecond
+	settleWithin  = 300 * time.Millisecond
 	// settledAfter is how long the other machine must be silent before the holder announces again.
 	settledAfter = 100 * time.Millisecond
 	// defendPeriod is how often a holder announces against a stranger, as in RFC 5227.
 	defendPeriod = 10 * time.Second
-	// refreshPeriod is how often a holder announces for no reason. It may have been cut off when it took the address, and cannot tell.
+	// A holder repeats its announcement every refreshPeriod, since it may have been cut off when it took
+	// the address. It leaves refreshGap between addresses, because switches limit the rate of ARP.
 	refreshPeriod = 30 * time.Second
+	refreshGap    = 200 * time.Millisecond
 
 	// activeFor is how long a client counts as active, and how long a count of clients is used.
 	activeFor = time.Second
@@ -36,8 +38,8 @@ const (
 // announcePauses separate the announcements of an address, any of which may be lost.
 var announcePauses = []time.Duration{100 * time.Millisecond, time.Second, 2 * time.Second}
 
-// tenure is the state of an address that this host holds.
-type tenure struct {
+// holderState is the state of an address that this host holds.
+type holderState struct {
 	renew bool
 	// suspect asks for a probe at once, because there may be a second holder.
 	suspect bool
@@ -86,13 +88,13 @@ func (s *step) hold(a *address) {
 	}
 	contested := !a.contestedSince.IsZero()
 	if contested && a.unanswered >= probeCount && s.due(a.answeredAt.Add(settledAfter)) {
-		a.tenure, a.answeredBy, contested = tenure{renew: a.renew, announceAt: s.now}, MAC{}, false
+		a.holderState, a.answeredBy, contested = holderState{renew: a.renew, announceAt: s.now}, MAC{}, false
 	}
-	if a.announceAt.IsZero() && !contested && s.due(a.refreshAt) {
+	if a.announceAt.IsZero() && !contested && s.due(a.refreshAt) && s.due(s.refreshedAt.Add(refreshGap)) {
 		a.announceAfterProbe(s.now)
-		a.announced = len(announcePauses)
+		a.announced, s.refreshedAt = len(announcePauses), s.now
 	}
-	if a.suspect || contested && s.now.Sub(a.contestedSince) < briskFor {
+	if a.suspect || contested && s.now.Sub(a.contestedSince) < settleWithin {
 		if s.probeAfter(a, contestPeriod, MAC{}) {
 			if a.suspect = false; !a.announceAt.IsZero() {
 				a.announceAt = s.now.Add(probePeriod)
@@ -116,7 +118,7 @@ func (s *step) hold(a *address) {
 
 // contestedByStranger tells whether another machine has answered for longer than two of our hosts take to settle.
 func (a *address) contestedByStranger() bool {
-	return a.answeredAt.Sub(a.contestedSince) > briskFor
+	return a.answeredAt.Sub(a.contestedSince) > settleWithin
 }
 
 // probeOldest sends a holder's routine probe, for the address that has waited longest.
@@ -138,10 +140,9 @@ func (s *step) probeOldest() {
 }
 
 // contest takes another machine's answer for an address that this host holds. Two holders may have no
-// way to talk but probes. So each holds out for a time that grows with its rank, and the first to tire yields.
+// way to talk but probes. So each waits for a time that grows with its rank, and yields if the other still answers then.
 func (h *Host) contest(now time.Time, a *address) {
-	first := a.contestedSince.IsZero()
-	if first {
+	if a.contestedSince.IsZero() {
 		a.contestedSince = now
 		if !slices.ContainsFunc(h.addresses, func(other *address) bool { return other != a && !other.contestedSince.IsZero() }) {
 			// After a partition, the other addresses have two holders too.
@@ -152,8 +153,8 @@ func (h *Host) contest(now time.Time, a *address) {
 	}
 	a.answeredAt = now
 	a.answers++
-	if first {
-		// The next step has the clients counted.
+	if h.clientsCountedAt.Before(a.contestedSince.Add(-activeFor)) {
+		// The clients have yet to be counted, which takes longest on the host that has the most to lose.
 		return
 	}
 	use := h.use(a)

@@ -52,6 +52,8 @@ type Status struct {
 	Version Version
 	// Updating means that Version has just changed. Hosts that follow the leader differ for moments, and are not stale.
 	Updating bool
+	// Exiting means that this is the process's last heartbeat, and that what it holds stays for ExitLifetime.
+	Exiting bool
 	// Claims leaves out the addresses that the host is Unable to serve.
 	Claims map[netip.Addr]Claim
 }
@@ -63,6 +65,8 @@ type peer struct {
 	Status
 	live            bool
 	heardAt, sentAt time.Time
+	// leftBehind has the claims of its last heartbeat, if that was Exiting.
+	leftBehind map[netip.Addr]Claim
 }
 
 func (h *Host) setPeers(names []string) {
@@ -102,7 +106,7 @@ func (h *Host) Status(now time.Time) Status {
 
 // standing is Status without the claims.
 func (h *Host) standing(now time.Time) Status {
-	return Status{Drained: h.drained, Version: h.version, Updating: now.Before(h.updatedAt.Add(updatingFor))}
+	return Status{Drained: h.drained, Exiting: h.exiting, Version: h.version, Updating: now.Before(h.updatedAt.Add(updatingFor))}
 }
 
 // Heard tells the host of a heartbeat. The caller has checked that it is authentic and newer than the last.
@@ -129,8 +133,13 @@ func (h *Host) Heard(now time.Time, name string, status Status) {
 	if !p.live {
 		p.sentAt = time.Time{}
 	}
-	p.Status, p.live, p.heardAt = status, true, now
+	if p.Status, p.live, p.heardAt, p.leftBehind = status, true, now, nil; status.Exiting && !status.Drained {
+		p.leftBehind = status.Claims
+	}
 }
+
+// Exit makes the next step send the last heartbeats.
+func (h *Host) Exit() { h.exiting, h.statusChanged = true, true }
 
 // Unheard names the other hosts that are silent.
 func (h *Host) Unheard() (names []string) {

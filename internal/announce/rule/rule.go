@@ -77,6 +77,7 @@ type Actions struct {
 type Host struct {
 	name    string
 	drained bool
+	exiting bool
 	started time.Time
 
 	version   Version
@@ -101,6 +102,8 @@ type Host struct {
 	burstSent  int
 	// routineProbeAt is when the last of the holder's routine probes was sent.
 	routineProbeAt time.Time
+	// refreshedAt is when it last repeated an announcement as a routine.
+	refreshedAt time.Time
 }
 
 // address is a host's state for one address.
@@ -118,7 +121,7 @@ type address struct {
 	answeredBy MAC
 
 	search
-	tenure
+	holderState
 }
 
 // Observe tells the host what its kernel shows now.
@@ -147,7 +150,7 @@ func (h *Host) Observe(now time.Time, view View) {
 			h.setClaim(a, Holding)
 			a.announceAfterProbe(now)
 		case !local.Present && a.claim == Holding:
-			// It has lapsed while this process stood still. To renew it would add it again, without a probe.
+			// It has lapsed while this process was paused. To renew it would add it again, without a probe.
 			h.setClaim(a, Standby)
 		}
 		a.renew = local.Present
@@ -165,7 +168,7 @@ func (h *Host) setClaim(a *address, claim Claim) {
 	if claim == Holding || claim == Unable {
 		a.search = search{}
 	}
-	a.claim, a.tenure, h.statusChanged = claim, tenure{}, true
+	a.claim, a.holderState, h.statusChanged = claim, holderState{}, true
 	a.probedAt, a.unanswered, a.answeredBy = time.Time{}, 0, MAC{}
 }
 
@@ -210,6 +213,8 @@ func (s *step) route(a *address) {
 	case s.drained && s.hasSuccessor(a, Holding):
 		s.release(a, Standby)
 	case a.claim == Holding:
+	case s.drained && slices.ContainsFunc(s.peers, func(p *peer) bool { return p.leftBehind[a.ip] == Holding && !s.due(p.heardAt.Add(ExitLifetime)) }):
+		// That host is restarting, and its machine still has the address.
 	case !s.drained || s.due(s.started.Add(silentAfter)):
 		s.Take = append(s.Take, a.ip)
 		s.setClaim(a, Holding)

@@ -123,6 +123,18 @@ func TestHolderWithClientsStaysAfterPartition(t *testing.T) {
 	}
 }
 
+func TestHolderDoesNotYieldWhileItCountsItsClients(t *testing.T) {
+	eachWorld(t, func(t *testing.T, w *world) {
+		holder := w.settle()
+		alone := w.other(holder)
+		alone.side, w.countTakes = 1, 800*ms
+		w.run(5 * time.Second)
+		if alone.side = 0; w.outage(3*time.Second) > 0 || w.settle() != holder {
+			t.Error("the holder with clients has yielded")
+		}
+	})
+}
+
 func TestTwoHoldersWithEqualUseSettle(t *testing.T) {
 	for _, clients := range []bool{false, true} {
 		eachWorld(t, func(t *testing.T, w *world) {
@@ -198,9 +210,11 @@ func TestManyAddressesSpreadAndMoveTogether(t *testing.T) {
 		t.Errorf("clients waited %s", gap)
 	}
 	w.settle()
-	before := w.broadcasts
-	if w.run(time.Second); w.broadcasts-before > 41 {
-		t.Errorf("%d broadcasts a second while a host is away", w.broadcasts-before)
+	for range refreshPeriod/time.Second + 1 {
+		before := w.broadcasts
+		if w.run(time.Second); w.broadcasts-before > 52 {
+			t.Fatalf("%d broadcasts in a second while a host is away", w.broadcasts-before)
+		}
 	}
 }
 
@@ -221,7 +235,13 @@ func TestRoutedHostsAllHoldUnlessDrained(t *testing.T) {
 	if expect("the drained one restarted", 2); w.takes != takes {
 		t.Error("a drained host drew traffic as it started")
 	}
-	w.machines[1].unusable, w.machines[2].host = true, nil
+	w.machines[1].unusable = true
+	expect("one is drained and one fails", 1)
+	w.exitCleanly(w.machines[2])
+	expect("the third restarts", 1)
+	w.start(w.machines[2])
+	w.run(time.Second)
+	w.machines[2].host = nil
 	if expect("only the drained one works", 1); !w.machines[0].has(w.addresses[0]) {
 		t.Error("the drained host did not step in")
 	}

@@ -15,8 +15,10 @@ const (
 	probePeriod = 50 * time.Millisecond
 	// handOverWait follows the one probe for an address that its holder has just given up.
 	handOverWait = 10 * time.Millisecond
-	// lateAfter is how late a step may come and still trust that it has seen all answers.
+	// A step that is more than lateAfter late may not have seen all answers, and probes again. After maxProbes
+	// it goes ahead, or a host that is always late would never take an address.
 	lateAfter = 100 * time.Millisecond
+	maxProbes = 10
 
 	// While another machine answers, it is asked every pollPeriod. For lapseWindow after the holder has
 	// fallen silent, it is asked every probePeriod, because the address of a dead process lapses then.
@@ -64,7 +66,7 @@ func (s *step) seek(a *address) {
 	switch {
 	case a.unanswered == 0:
 		s.probeAfter(a, s.pollPause(a), a.answeredBy)
-	case a.unanswered < probes, s.now.After(a.probedAt.Add(wait + lateAfter)):
+	case a.unanswered < probes, a.unanswered < maxProbes && s.now.After(a.probedAt.Add(wait+lateAfter)):
 		s.probeAfter(a, wait, MAC{})
 	case s.maySend(a.probedAt.Add(wait)):
 		s.take(a)

@@ -32,6 +32,8 @@ type world struct {
 	// clientCache is the machine to which the clients, who are on side 0, send each address's traffic.
 	clientCache map[netip.Addr]*machine
 	noClients   bool
+	// countTakes is how long a host needs to count the clients of one address.
+	countTakes time.Duration
 	// doubleSince is when each address came to have two holders on one side, and longestDouble the longest that has lasted.
 	doubleSince   map[netip.Addr]time.Time
 	longestDouble time.Duration
@@ -61,6 +63,7 @@ type machine struct {
 	frozen          bool
 	inbox           []func()
 	wake, observeAt time.Time
+	countedAt       time.Time
 	lastHeartbeat   map[string]time.Time
 
 	drained, unusable bool
@@ -101,6 +104,8 @@ func (w *world) powerOff(m *machine) {
 }
 
 func (w *world) exitCleanly(m *machine) {
+	m.host.Exit()
+	w.step(m)
 	for ip := range m.kernel {
 		m.kernel[ip] = w.now.Add(ExitLifetime)
 	}
@@ -239,8 +244,10 @@ func (w *world) execute(m *machine, actions *Actions) {
 			}
 		}
 	}
-	if actions.CountClients {
-		m.host.ClientsSeen(w.now, maps.Clone(m.lastClient))
+	if began, last, host := w.now, maps.Clone(m.lastClient), m.host; actions.CountClients && !m.countedAt.After(w.now) {
+		// Only a host with clients has many sockets to read.
+		m.countedAt = w.now.Add(time.Duration(len(last)) * w.countTakes)
+		w.inFlight = append(w.inFlight, packet{m.countedAt, func() { m.tell(func() { host.ClientsSeen(began, last) }) }})
 	}
 }
 
