@@ -49,6 +49,19 @@ func TestSkewAReleasedHostGivesNoReportAndRefusesAnExchange(t *testing.T) {
 		}
 	}
 
+	// It would neither fail open nor follow healthCheckNodePort.
+	for want, origin := range map[string]v1alpha1.ServiceOrigin{
+		`"spec.service.defaultHealthCheck" is unknown`: {Name: "web", UID: "1", DefaultHealthCheck: true},
+		"spec.service.externalTrafficPolicy":           {Name: "web", UID: "1", ExternalTrafficPolicy: v1alpha1.ExternalTrafficPolicyLocal, HealthCheckNodePort: 31000},
+	} {
+		ofService := request
+		ofService.Spec.Service = &origin
+		_, err := p.Ensure(t.Context(), ofService)
+		if refused, ok := errors.AsType[*provider.RefusedError](err); !ok || !strings.Contains(refused.Message, want) {
+			t.Errorf("Ensure = %v, want a refusal with %s", err, want)
+		}
+	}
+
 	// Like the binding controller, ask for a report only when told to.
 	var due atomic.Bool
 	var watching sync.WaitGroup
