@@ -85,7 +85,7 @@ func (a *addresses) update(change func()) {
 	orders := &a.state.Orders
 	config := announce.Config{
 		Addresses: map[netip.Addr]v1alpha1.AnnounceMode{}, DataPlaneDown: a.planeDown.Load(),
-		Name: orders.Name, Drained: orders.Drained, Lone: len(orders.Others) == 0 && !a.unknownHosts,
+		Name: orders.Name, Drained: orders.Drained, Lone: len(orders.Others)+len(a.bootstrapped) == 0 && !a.unknownHosts,
 	}
 	for _, ip := range a.plane.Floating() {
 		if mode := a.bootstrapped[ip]; mode != "" {

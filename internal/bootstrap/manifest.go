@@ -86,9 +86,9 @@ func parse(path string, data []byte) (*Manifest, error) {
 		addresses.Insert(b.Spec.Addresses...)
 		m.Balancers = append(m.Balancers, b)
 	}
-	switch {
-	case len(addresses) > protocol.MaxFloatingAddresses:
-		c.mistakes = append(c.mistakes, fmt.Errorf("the bindings have %d addresses, and a host can announce %d", len(addresses), protocol.MaxFloatingAddresses))
+	switch err := protocol.CheckFloatingCount(addresses.UnsortedList()); {
+	case err != nil:
+		c.mistakes = append(c.mistakes, fmt.Errorf("the bindings have %d addresses: %w", len(addresses), err))
 	case len(c.mistakes) == 0 && len(c.bindings) == 0:
 		// More likely than a wish to serve nothing is a file that was cut short.
 		c.mistakes = append(c.mistakes, errors.New("there is no LBBinding in the file"))

@@ -156,7 +156,7 @@ func (a *allocation) checkNamed(address netip.Addr) error {
 	case a.elsewhere.Contains(address):
 		return provider.Conflict("spec.addresses: %s belongs to another LBProvider, whose pool overlaps that of %s", address, a.provider)
 	}
-	return a.checkRoom(a.inUse())
+	return a.checkRoom(a.inUse(), address)
 }
 
 func (a *allocation) takeAny(family v1alpha1.IPFamily) error {
@@ -183,9 +183,6 @@ func (a *allocation) takeAny(family v1alpha1.IPFamily) error {
 	}
 
 	inUse := a.inUse()
-	if err := a.checkRoom(inUse); err != nil {
-		return err
-	}
 	var named []netip.Addr
 	for _, claim := range a.claims {
 		named = append(named, claim.Names...)
@@ -195,7 +192,7 @@ func (a *allocation) takeAny(family v1alpha1.IPFamily) error {
 	for _, r := range slices.Concat(cidr.Without(free, setOf(named)).Ranges(), free.Ranges()) {
 		if familyOf(r.From()) == family {
 			a.taken = append(a.taken, r.From())
-			return nil
+			return a.checkRoom(inUse, r.From())
 		}
 	}
 	return exhausted("the pool of the provider %s has no free %s address; the binding goes on when one is freed or added", a.provider, family)
@@ -219,9 +216,9 @@ func (a *allocation) inUse() []netip.Addr {
 	return a.InUse(claimed)
 }
 
-func (a *allocation) checkRoom(inUse []netip.Addr) error {
-	if len(inUse) >= protocol.MaxFloatingAddresses {
-		return exhausted("the provider %s has %d addresses in use, which is the most that its hosts can announce", a.provider, protocol.MaxFloatingAddresses)
+func (a *allocation) checkRoom(inUse []netip.Addr, another netip.Addr) error {
+	if err := protocol.CheckFloatingCount(append(slices.Clip(inUse), another)); err != nil {
+		return exhausted("the provider %s can give out no more: %v", a.provider, err)
 	}
 	return nil
 }

@@ -126,19 +126,14 @@ func TestAllocate(t *testing.T) {
 		"its sharer reached the host first": {func(r *request) { r.has(web, a); r.claims[sibling] = Claim{ips(a), ips(a)}; r.listens(sibling, a) }, a},
 		"a host has missed its last move":   {func(r *request) { r.has(web, b); r.listens(web, a); r.listens(web, b) }, b},
 
-		"a host has yet to list":      {awaitHost, ErrAwaited.Error()},
-		"and the binding has a claim": {func(r *request) { awaitHost(r); r.has(web, b) }, ErrAwaited.Error()},
-		"which another host confirms": {func(r *request) { awaitHost(r); r.has(web, b); r.listens(web, b) }, b},
-		"the wait for a host is over": {func(r *request) { r.Hosts = append(r.Hosts, Host{Name: "b"}) }, a},
-		"no host has listed in time":  {func(r *request) { r.Hosts[0].Listed = false }, ErrBlind.Error()},
-		"the hosts can announce no more": {func(r *request) {
-			r.pool("2001:db8:1::/64")
-			address := netip.MustParseAddr("2001:db8:1::")
-			for i := range protocol.MaxFloatingAddresses {
-				address = address.Next()
-				r.has(Owner{Name: fmt.Sprint(i)}, address.String())
-			}
-		}, "PoolExhausted"},
+		"a host has yet to list":          {awaitHost, ErrAwaited.Error()},
+		"and the binding has a claim":     {func(r *request) { awaitHost(r); r.has(web, b) }, ErrAwaited.Error()},
+		"which another host confirms":     {func(r *request) { awaitHost(r); r.has(web, b); r.listens(web, b) }, b},
+		"the wait for a host is over":     {func(r *request) { r.Hosts = append(r.Hosts, Host{Name: "b"}) }, a},
+		"no host has listed in time":      {func(r *request) { r.Hosts[0].Listed = false }, ErrBlind.Error()},
+		"the hosts can announce one more": {filled("198.18.0.0/16", protocol.MaxFloatingAddresses-1), "198.18.4.0"},
+		"the hosts can announce no more":  {filled("198.18.0.0/16", protocol.MaxFloatingAddresses), "PoolExhausted"},
+		"nor any more of IPv6":            {filled("2001:db8:1::/64", protocol.MaxFloatingIPv6), "PoolExhausted"},
 	} {
 		r := newRequest()
 		test.change(r)
@@ -234,6 +229,18 @@ func TestNoHistoryGivesAnAddressToTwoNamespaces(t *testing.T) {
 			if again, err := allocate(owner); !slices.Equal(again, got) {
 				t.Fatalf("seed %d: %v gets %v, and then %v, %v", seed, owner, got, again, err)
 			}
+		}
+	}
+}
+
+// filled makes the pool one subnet, whose first addresses are in use.
+func filled(subnet string, count int) func(*request) {
+	return func(r *request) {
+		r.pool(subnet)
+		address := netip.MustParsePrefix(subnet).Addr()
+		for i := range count {
+			address = address.Next()
+			r.has(Owner{Name: fmt.Sprint(i)}, address.String())
 		}
 	}
 }

@@ -3,13 +3,32 @@ package protocol
 // This file has the messages about floating addresses, which only joined hosts are sent.
 
 import (
+	"fmt"
 	"net/netip"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// MaxFloatingAddresses limits the addresses that a pool gives out, since one datagram lists them all.
-const MaxFloatingAddresses = 1024
+const (
+	// MaxFloatingAddresses limits the addresses that a pool gives out, since one datagram lists them all.
+	MaxFloatingAddresses = 1024
+	// MaxFloatingIPv6 is lower, because Linux goes through all IPv6 addresses whenever one is renewed.
+	MaxFloatingIPv6 = 256
+)
+
+// CheckFloatingCount refuses more addresses than a host can announce.
+func CheckFloatingCount(addresses []netip.Addr) error {
+	var ipv6 int
+	for _, address := range addresses {
+		if address.Is6() {
+			ipv6++
+		}
+	}
+	if len(addresses) > MaxFloatingAddresses || ipv6 > MaxFloatingIPv6 {
+		return fmt.Errorf("a host can announce at most %d addresses, and %d of IPv6", MaxFloatingAddresses, MaxFloatingIPv6)
+	}
+	return nil
+}
 
 // Announce tells a host how to announce its balancers' floating addresses. The host keeps it on disk.
 type Announce struct {
