@@ -108,10 +108,14 @@ func (t *Tracker) Observe(o Observation, now time.Time) Result {
 	before := t.addresses
 	t.addresses = make(map[netip.Addr]*tracked, len(r.InUse))
 	for _, address := range r.InUse {
-		a := &tracked{}
-		// It is no fault that nobody holds an address on which no balancer listens, as when its binding is refused.
-		if r.Announced && (len(o.Pool.listers[address]) > 0 || !o.Pool.Complete()) {
-			if a = cmp.Or(before[address], a); a.shown.Reason == notInPool.Reason {
+		a := cmp.Or(before[address], &tracked{})
+		// It is no fault that nobody holds an address on which no balancer listens, as when its binding
+		// is refused. Until the hosts have listed theirs, what is shown tells whether one does.
+		served := len(o.Pool.listers[address]) > 0 || !o.Pool.Complete() && (len(a.shown.Holders) > 0 || a.shown.Reason != "")
+		if !r.Announced || !served {
+			a = &tracked{}
+		} else {
+			if a.shown.Reason == notInPool.Reason {
 				// The last leader showed it. It does not depend on the reports, and is added below.
 				a.shown.Problem = Problem{}
 			}

@@ -166,7 +166,13 @@ func TestWhatIsShownOfAnAddress(t *testing.T) {
 		"both hold it":                {func(s *site) { says(s.b, report{Held: true}) }, "b/, a to b, a+b/, a+b/SeveralHolders", "a and b"},
 		"it is taken out of the pool": {func(s *site) { s.entries = nil }, "a/AddressNotInPool", "Put it back"},
 		"no balancer listens on it":   {func(s *site) { s.a.Balancers, s.b.Balancers = nil, nil; says(s.a, report{}) }, "/", ""},
-		"announce is unset":           {func(s *site) { s.mode = ""; says(s.a, report{}) }, "/", ""},
+		"and a host has yet to list": {func(s *site) {
+			s.a.Balancers, s.b.Balancers = nil, nil
+			says(s.a, report{})
+			s.pass(moment)
+			*s.b = Host{Name: "b", Awaited: true}
+		}, "/", ""},
+		"announce is unset": {func(s *site) { s.mode = ""; says(s.a, report{}) }, "/", ""},
 
 		"heartbeats are filtered": {func(s *site) { says(s.b, report{AnsweredBy: mac}, "a") }, "a//b misses a", ""},
 		"and get through again":   {func(s *site) { says(s.b, report{}, "a"); s.pass(long); says(s.b, report{}) }, "a//b misses a, a/", ""},
