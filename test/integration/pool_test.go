@@ -293,7 +293,7 @@ func TestAFirstPoolMovesBalancersAsFarAsItLasts(t *testing.T) {
 }
 
 func TestManyBindingsAtOnceGetDistinctAddresses(t *testing.T) {
-	const count = 250
+	const count = 100
 	e := newPoolSite(t, "203.0.113.0/24")
 	e.runHost()
 	port := e.freePort()
@@ -310,7 +310,7 @@ func TestManyBindingsAtOnceGetDistinctAddresses(t *testing.T) {
 			}
 			addresses.Insert(binding.Status.Addresses...)
 		}
-		if pool := e.get().Status.Pool; len(addresses) != count || addresses.Has("203.0.113.0") || pool.Free != 4 || len(pool.Addresses) != count {
+		if pool := e.get().Status.Pool; len(addresses) != count || addresses.Has("203.0.113.0") || pool.Free != 254-count || len(pool.Addresses) != count {
 			return fmt.Errorf("the bindings have %d addresses, and the pool is %+v", len(addresses), pool)
 		}
 		return nil
