@@ -117,7 +117,8 @@ func (s *Segment) NewStation(t testing.TB, name string) *Station {
 	}
 	m.create(t)
 	s.stations = append(s.stations, m)
-	Must(t, ip("link", "set", m.link, "master", s.bridge, "up"))
+	// With ARP, a port that Cut has taken off the bridge would answer for the gateway.
+	Must(t, ip("link", "set", m.link, "master", s.bridge, "arp", "off", "up"))
 	s.history.follow(t, m)
 	m.IP(t, "link set lo up")
 	m.IP(t, "link set eth0 address "+m.MAC+" up")
@@ -194,13 +195,14 @@ func (m *Station) DropInput(t testing.TB, match string) (allow func()) {
 // have added.
 func (m *Station) Forget(t testing.TB) {
 	t.Helper()
+	var batch strings.Builder
 	for _, address := range m.Addresses(t) {
 		if ip := address.Addr(); ip.IsGlobalUnicast() && !slices.Contains(m.own, ip) {
-			// The address is on one of the two, unless it has just expired.
-			_ = m.ip("address", "del", address.String(), "dev", "eth0")
-			_ = m.ip("address", "del", address.String(), "dev", "lo")
+			fmt.Fprintf(&batch, "address del %s dev eth0\naddress del %[1]s dev lo\n", address)
 		}
 	}
+	// Half of these fail, since an address is on one of the two, unless it has just expired.
+	_, _ = Run(Command{Path: Tool(t, "ip", ""), Args: []string{"-force", "-batch", "-"}, Host: m.Host}, batch.String())
 	m.IP(t, "neighbour flush dev eth0")
 }
 

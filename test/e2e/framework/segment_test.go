@@ -50,6 +50,11 @@ func TestFrameworkSplitsAndHealsASegment(t *testing.T) {
 
 	b.Cut(t)
 	expect(false, b.Address, b.Address6)
+	b.Forget(t)
+	_, err := b.Dial(framework.HostPort(segment.Gateway, 80), 200*time.Millisecond)
+	if entry := b.IP(t, "neighbour show "+segment.Gateway); err == nil || strings.Contains(entry, "lladdr") {
+		t.Errorf("a machine that is cut off finds the gateway: %s", entry)
+	}
 	b.Heal(t)
 	allow := b.DropInput(t, "tcp dport 80")
 	expect(false, b.Address, b.Address6)
