@@ -30,6 +30,7 @@ var (
 	fleetSize      = flag.Int("fleet", 0, "how many healthy peers a fleet has, at least 50; 0 gives each experiment its usual number")
 	steadyTime     = flag.Duration("steady", 2*time.Minute, "how long a fleet runs steadily, and how long peers flap")
 	releasedServer = flag.Bool("released-server", false, "measure plain-freeze-back on the released server")
+	trials         = flag.Int("trials", 5, "how often each event of the address rows happens")
 )
 
 const namespace = "default"
@@ -66,8 +67,8 @@ type experiment struct {
 
 func TestBenchmark(t *testing.T) {
 	wanted, err := regexp.Compile(*rows)
-	if err != nil || *rounds < 1 {
-		t.Fatalf("-rows must be a regular expression and -rounds at least 1 (error: %v)", err)
+	if err != nil || *rounds < 1 || *trials < 1 {
+		t.Fatalf("-rows must be a regular expression, and -rounds and -trials at least 1 (error: %v)", err)
 	}
 	if *fleetSize != 0 && *fleetSize < 50 || *steadyTime < 2*time.Second {
 		t.Fatal("-fleet must be at least 50, and -steady at least 2s")
