@@ -205,7 +205,6 @@ func TestAddressAvoidsStaleAndRevokedHosts(t *testing.T) {
 		w.addresses = append(w.addresses, w.Bind(t, fmt.Sprint("more-", i))...)
 	}
 	w.Gather(t, holder, w.addresses...)
-	w.expectQuiet(t, time.Now())
 
 	t.Log("The server cannot reach one host, which misses a new peer.")
 	allow := stale.Station.DropInput(t, fmt.Sprint("tcp dport ", framework.HeartbeatPort))

@@ -29,7 +29,6 @@ func TestAddressIgnoresFalseHeartbeats(t *testing.T) {
 	w := startWebSite(t, framework.EdgeOptions{Hosts: 2})
 	lost, target := w.Hosts[0], w.Hosts[1]
 	w.Gather(t, target, w.addresses...)
-	w.expectQuiet(t, time.Now())
 	standingBy := recordHeartbeats(t, target)
 	w.Gather(t, lost, w.addresses...)
 	holding := recordHeartbeats(t, target)

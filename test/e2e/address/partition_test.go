@@ -60,7 +60,11 @@ func (w *webSite) splitAndHeal(t *testing.T, withClient *framework.EdgeHost) {
 
 	healed := time.Now()
 	heal()
-	w.awaitServed(t, withClient)
+	for _, address := range w.addresses {
+		if holder := w.AwaitHolder(t, address); holder != withClient {
+			t.Fatalf("%s had the clients of %s, and %s kept it: %v", withClient.Name, address, holder.Name, w.Changes(t, address, healed))
+		}
+	}
 	w.expectQuiet(t, time.Now())
 	sessions.StopClean(t)
 	framework.Must(t, w.changesSince(t, healed, func(changes framework.AddressChanges) bool { return len(changes) != 1 }))

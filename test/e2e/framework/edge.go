@@ -3,9 +3,13 @@
 package framework
 
 import (
+	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"slices"
 	"syscall"
 	"testing"
@@ -272,6 +276,14 @@ func (e *Edge) Gather(t testing.TB, holder *EdgeHost, addresses ...netip.Addr) {
 	}
 	for _, other := range e.Others(holder) {
 		e.SetDrain(t, other, false)
+		// No status says that the host has been told. Until then it would hand over whatever it takes.
+		Eventually(t, other.Name+" to be undrained", func() error {
+			state, err := os.ReadFile(filepath.Join(other.StateDir, "addresses.json"))
+			if err == nil && bytes.Contains(state, []byte(`"drained":true`)) {
+				err = errors.New("its orders say that it is drained")
+			}
+			return err
+		})
 	}
 }
 
