@@ -53,8 +53,10 @@ type holderState struct {
 	// contestedSince is when another machine began to answer, or zero. answers counts its answers.
 	contestedSince, answeredAt time.Time
 	answers                    int
-	defendedAt                 time.Time
-	yield                      bool
+	// rivalProbes counts its probes since then, which show that its process runs.
+	rivalProbes int
+	defendedAt  time.Time
+	yield       bool
 }
 
 func (s *step) take(a *address) {
@@ -168,6 +170,10 @@ func (h *Host) contest(now time.Time, a *address) {
 	}
 	// Answers count as well as time, so that a host which was kept waiting for a CPU does not yield to one that has gone.
 	patience := 2 * (rank + 1)
+	// The other's kernel answers even while its process waits for a CPU, and so has not yet had its turn to yield.
+	if use == active && a.rivalProbes <= patience {
+		return
+	}
 	a.yield = a.answers > patience && now.Sub(a.contestedSince) >= time.Duration(patience)*contestPeriod
 }
 

@@ -135,6 +135,22 @@ func TestHolderDoesNotYieldWhileItCountsItsClients(t *testing.T) {
 	})
 }
 
+func TestHolderDoesNotYieldToOneThatWaitsForACPU(t *testing.T) {
+	eachWorld(t, func(t *testing.T, w *world) {
+		holder := w.settle()
+		alone := w.other(holder)
+		alone.side = 1
+		w.run(5 * time.Second)
+		alone.side = 0
+		w.until("it probes", time.Second, func() bool { return holder.host.isProber(w.now, alone.mac) })
+		alone.frozen = true
+		w.run(250 * ms)
+		if alone.frozen = false; w.outage(3*time.Second) > 0 || w.settle() != holder {
+			t.Error("the holder with clients has yielded")
+		}
+	})
+}
+
 func TestTwoHoldersWithEqualUseSettle(t *testing.T) {
 	for _, clients := range []bool{false, true} {
 		eachWorld(t, func(t *testing.T, w *world) {

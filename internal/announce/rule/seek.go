@@ -144,6 +144,9 @@ func (h *Host) Probed(now time.Time, ip netip.Addr, from MAC) {
 	switch {
 	case a.claim == Holding:
 		a.suspect = true
+		if !a.contestedSince.IsZero() && from == a.answeredBy {
+			a.rivalProbes++
+		}
 	case a.claim == Seeking && winsTie(ip, from[:], a.MAC[:]):
 		// Hosts that do not hear each other's heartbeats would otherwise take it at the same moment.
 		a.unanswered, a.handedOver = 0, false
