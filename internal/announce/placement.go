@@ -67,6 +67,8 @@ func newProblem(reason, format string, args ...any) problem {
 type placement struct {
 	link   link
 	usable bool
+	// addedByOther means that another program has put it on a link that runs, so that its clients reach this host.
+	addedByOther bool
 	problem
 }
 
@@ -81,7 +83,10 @@ func unusable(reason, format string, args ...any) placement {
 
 func (s *survey) place(ip netip.Addr, mode v1alpha1.AnnounceMode) placement {
 	if other, taken := s.others[ip]; taken {
-		return unusable(v1alpha1.ReasonAddressInUse, "another program has added %s to %s; it is taken over once that removes it", ip, s.links[other.link].Name)
+		l := s.links[other.link]
+		p := unusable(v1alpha1.ReasonAddressInUse, "another program has added %s to %s; it is taken over once that removes it", ip, l.Name)
+		p.addedByOther = l.running()
+		return p
 	}
 	if !s.mayChangeAddresses {
 		return unusable(v1alpha1.ReasonMissingCapability, "peer-balancer needs CAP_NET_ADMIN to add addresses")

@@ -26,7 +26,7 @@ func (l *loop) reportIfDue(moved bool) {
 			p = f.problem
 		}
 		_, held := l.held[ip]
-		r := AddressReport{IP: ip, Held: held, HeldBy: finding.HeldBy}
+		r := AddressReport{IP: ip, Held: held || l.placements[ip].addedByOther && !l.current.DataPlaneDown, HeldBy: finding.HeldBy}
 		switch {
 		case finding.Stranger == rule.MAC{}:
 		case held:

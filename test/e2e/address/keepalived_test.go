@@ -53,6 +53,9 @@ func moveFromKeepalived(t *testing.T, flag string) {
 	w.Kubectl(t, "patch", "lbbinding", "web", "-p", fmt.Sprintf(`{"spec": {"addresses": [%q]}}`, address))
 	w.SetProvider(t, v1alpha1.LBProviderSpec{Addresses: []string{address.String()}, Announce: v1alpha1.AnnounceLayer2})
 	w.awaitDegraded(t, v1alpha1.ReasonAddressInUse, address.String())
+	// Traffic flows, so status must name the host that has the address, and the binding must stay Ready.
+	w.awaitHoldersInStatus(t)
+	w.Kubectl(t, "wait", "--for=condition=Ready", "lbbinding/web")
 	keepalived[w.Others(holder)[0]].Stop(t)
 	w.expectQuiet(t, start)
 	sessions.StopClean(t)

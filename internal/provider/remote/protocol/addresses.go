@@ -74,7 +74,7 @@ type AddressesReply struct {
 // AddressReport is what one host knows of one floating address.
 type AddressReport struct {
 	IP netip.Addr `json:"ip"`
-	// Held means that the address is on this host.
+	// Held means that the address is on this host, even if another program has put it there.
 	Held bool `json:"held,omitempty"`
 	// HeldBy names another host that has fallen silent, and whose machine still answers for the address.
 	HeldBy string `json:"heldBy,omitempty"`
