@@ -74,6 +74,10 @@ func (c *Controller) claim(e *entry, snapshot *pool.Pool, spec *v1alpha1.LBBindi
 		q.waiting.Delete(e)
 		return nil, apierrors.NewNotFound(v1alpha1.Resource("lbbindings"), e.key.Name)
 	}
+	// An address that it shares, and has never had a balancer on, would be chosen again and refused again.
+	c.setClaim(e, slices.DeleteFunc(slices.Clone(q.claims[e.owner()].Has), func(address netip.Addr) bool {
+		return !slices.Contains(applied, address) && !slices.Contains(convert.Addresses(spec.Addresses), address) && q.claims.Shared(e.owner(), address)
+	}))
 	floating, err := snapshot.Allocate(e.owner(), spec, q.claims)
 	switch {
 	case err == nil:
@@ -91,6 +95,14 @@ func (c *Controller) claim(e *entry, snapshot *pool.Pool, spec *v1alpha1.LBBindi
 	}
 	c.setClaim(e, has)
 	return floating, err
+}
+
+// confirmAddresses carries out the call of that name.
+func (c *Controller) confirmAddresses(e *entry) error {
+	snapshot := e.queue.pool.Pool()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return snapshot.Confirm(e.owner(), e.state.appliedFloating, e.queue.claims)
 }
 
 // recordAddresses writes the binding's claim to its status, unless that has these addresses already.

@@ -81,6 +81,8 @@ func (c *Controller) execute(ctx context.Context, e *entry, in *input) (err erro
 	switch in.last.Verb {
 	case allocate:
 		in.floating, err = c.allocate(ctx, e, in.last.Source)
+	case confirmAddresses:
+		return c.confirmAddresses(e)
 	case makePlan, updateHistory:
 		if in.plan, in.planAt = c.planBackends(e, in); in.plan != nil {
 			// This needs no lock, and takes long for a large group.

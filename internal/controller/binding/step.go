@@ -18,6 +18,8 @@ import (
 const (
 	// allocate gets the addresses for the call's Source from the provider's pool, and records them in status.
 	allocate providerconfig.Verb = "allocate"
+	// confirmAddresses asks the pool whether the applied spec's addresses are still the binding's. After a restore they may not be.
+	confirmAddresses providerconfig.Verb = "confirm"
 	// makePlan plans for the call's Source, which is the applied spec if AllowedBefore is
 	// set. It also tells the drain tracker that the plan is about to be sent.
 	makePlan providerconfig.Verb = "plan"
@@ -99,6 +101,7 @@ var after = map[providerconfig.Verb]func(*state, *input) decision{
 	"":                    (*state).start,
 	providerconfig.Check:  (*state).afterCheck,
 	allocate:              (*state).afterAllocate,
+	confirmAddresses:      (*state).afterConfirmAddresses,
 	makePlan:              (*state).afterPlan,
 	updateHistory:         (*state).afterPlan,
 	providerconfig.Get:    (*state).afterGet,
@@ -143,7 +146,7 @@ func (s *state) start(in *input) decision {
 		return s.useAppliedSpec(in)
 	case s.spec.NodeSelector != nil && s.env.standalone:
 		return s.refuse(in, provider.Unsupported("spec.nodeSelector: a standalone server has no Nodes; use spec.peerSelector"))
-	case s.spec == s.appliedSpec && s.refusal == nil && in.now.Before(s.resyncAt) && !in.recheck && !s.awaitsAddresses:
+	case s.spec == s.appliedSpec && s.refusal == nil && in.now.Before(s.resyncAt) && !in.recheck && s.hasAppliedAddresses():
 		// Only the backends can have changed, and Check does not look at them.
 		return s.askForPlan(in, s.spec)
 	}
@@ -187,6 +190,9 @@ func (s *state) useAppliedSpec(in *input) decision {
 		return s.finish(in, nil, time.Time{})
 	}
 	s.usingApplied = true
+	if s.applied == nil && len(s.floatingInUse()) > 0 && !s.env.noHosts {
+		return ask(confirmAddresses)
+	}
 	return s.askForPlan(in, s.appliedSpec)
 }
 

@@ -46,6 +46,24 @@ func (s *state) afterAllocate(in *input) decision {
 	return s.useAppliedSpec(in)
 }
 
+func (s *state) afterConfirmAddresses(in *input) decision {
+	switch {
+	case in.err == nil:
+		return s.askForPlan(in, s.appliedSpec)
+	case in.restore:
+		// The first ordinary sync asks again, and reports.
+		return decision{}
+	case errors.Is(in.err, pool.ErrAwaited):
+		return decision{wake: retryWriteAt(in)}
+	}
+	return s.finish(in, in.err, time.Time{})
+}
+
+// hasAppliedAddresses tells whether the last allocation gave the addresses that the balancer has.
+func (s *state) hasAppliedAddresses() bool {
+	return !s.awaitsAddresses && slices.Equal(s.floating, s.appliedFloating)
+}
+
 // floatingInUse returns the pool's addresses for the spec that the calls under way are for.
 func (s *state) floatingInUse() []netip.Addr {
 	switch {

@@ -33,6 +33,16 @@ type Claim struct {
 // Claims has the claim of every binding of a provider.
 type Claims map[Owner]Claim
 
+// Shared tells whether another binding than owner has an address.
+func (c Claims) Shared(owner Owner, address netip.Addr) bool {
+	for other, claim := range c {
+		if other != owner && slices.Contains(claim.Has, address) {
+			return true
+		}
+	}
+	return false
+}
+
 // Allocate returns the pool's addresses for a binding's spec: those that it names, and one of each family that
 // it leaves to the pool. The caller adds them to the binding's claim before the next call.
 //
@@ -100,6 +110,21 @@ func AddressesOf(spec *v1alpha1.LBBindingSpec, has []netip.Addr) []netip.Addr {
 // Lost tells whether the hosts run someone else's balancer on an address that a binding has, and not its own.
 func (p *Pool) Lost(owner Owner, address netip.Addr, claims Claims) bool {
 	return !slices.Contains(p.listed[owner], address) && p.listedForAnother(owner, address, claims)
+}
+
+// Confirm returns an error unless a binding may put its balancer on addresses that it has from an earlier leader.
+func (p *Pool) Confirm(owner Owner, addresses []netip.Addr, claims Claims) error {
+	var unlisted bool
+	for _, address := range addresses {
+		if p.Lost(owner, address, claims) {
+			return provider.Conflict("the address %s now has another binding's balancer; the binding gets a new one once its spec is accepted", address)
+		}
+		unlisted = unlisted || !slices.Contains(p.listed[owner], address)
+	}
+	if unlisted {
+		return p.checkComplete()
+	}
+	return nil
 }
 
 // listedForAnother overlooks a balancer of the same namespace if either binding asks to share the address.
@@ -198,11 +223,11 @@ func (a *allocation) takeAny(family v1alpha1.IPFamily) error {
 	return exhausted("the pool of the provider %s has no free %s address; the binding goes on when one is freed or added", a.provider, family)
 }
 
-func (a *allocation) checkComplete() error {
+func (p *Pool) checkComplete() error {
 	switch {
-	case a.awaited:
+	case p.awaited:
 		return ErrAwaited
-	case a.blind:
+	case p.blind:
 		return ErrBlind
 	}
 	return nil
