@@ -61,7 +61,7 @@ func (p *Plane) AnnounceWith(ctx context.Context, announcer Announcer) {
 }
 
 func (p *Plane) announce(ctx context.Context) {
-	mode := cmp.Or(p.ledger.Load().Announce, v1alpha1.AnnounceLayer2)
+	mode := p.fileMode()
 	addresses := map[netip.Addr]v1alpha1.AnnounceMode{}
 	refs, _ := p.Provider.List(ctx) // An engine lists from memory.
 	for _, ref := range refs {
@@ -145,7 +145,7 @@ func (p *Plane) adopt(ctx context.Context, request provider.Request) (provider.S
 		}
 		return status, err
 	}
-	if err := checkAdoption(spec.Floating, request.Spec, p.announcer.ProviderMode()); err != nil {
+	if err := checkAdoption(spec.Floating, request.Spec, p.fileMode(), p.announcer.ProviderMode()); err != nil {
 		return provider.Status{}, err
 	}
 	adopted.ServerID, request.ID = request.ID, local
@@ -159,9 +159,13 @@ func (p *Plane) adopt(ctx context.Context, request provider.Request) (provider.S
 	return status, nil
 }
 
+func (p *Plane) fileMode() v1alpha1.AnnounceMode {
+	return cmp.Or(p.ledger.Load().Announce, v1alpha1.AnnounceLayer2)
+}
+
 // checkAdoption refuses a spec under which the host would stop announcing one of the addresses.
 // The server itself may be reachable only there.
-func checkAdoption(addresses []netip.Addr, spec provider.Spec, mode v1alpha1.AnnounceMode) error {
+func checkAdoption(addresses []netip.Addr, spec provider.Spec, fileMode, mode v1alpha1.AnnounceMode) error {
 	const prefix = "the balancer from peer-balancer's --bootstrap would lose its address %s"
 	for _, address := range addresses {
 		switch {
@@ -171,6 +175,8 @@ func checkAdoption(addresses []netip.Addr, spec provider.Spec, mode v1alpha1.Ann
 			return provider.Conflict(prefix+", which is in no pool; add it to the LBProvider's spec.addresses", address)
 		case mode == "":
 			return provider.Conflict(prefix+", because the LBProvider announces nothing; set its spec.announce", address)
+		case mode != fileMode:
+			return provider.Conflict(prefix+", which the file announces as %s and the LBProvider as %s; make them agree", address, fileMode, mode)
 		}
 	}
 	return nil

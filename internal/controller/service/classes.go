@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
 
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -104,6 +105,9 @@ func (s scope) checkProvider(name string) error {
 	switch i := slices.IndexFunc(s.file, func(e providerconfig.Entry) bool { return e.Name == name }); {
 	case i >= 0 && s.file[i].Service != nil:
 		return fmt.Errorf("the provider %s gives no external address", name)
+	case i >= 0 && name != s.defaultProvider && !ptr.Deref(s.file[i].Allow.NodeSelector, false):
+		// In the first release a Service could reach only the default, so the file's others may have no allow list.
+		return fmt.Errorf("the provider %s is open to Services only if the server's configuration gives it allow.nodeSelector: true", name)
 	case i < 0 && !s.objects.Has(name):
 		return fmt.Errorf("there is no provider named %.64q; kubectl get lbproviders lists them", name)
 	}

@@ -136,10 +136,21 @@ func TestTheAnnotationChoosesAProviderOnce(t *testing.T) {
 	}
 }
 
+func TestTheAnnotationMayNameAFilesProviderThatIsOpenToServices(t *testing.T) {
+	file := &providerconfig.Configuration{Default: "main", Providers: []providerconfig.Entry{
+		{Name: "main"}, {Name: "open", Allow: providerconfig.Allow{NodeSelector: new(true)}},
+	}}
+	for _, entry := range file.Providers {
+		if err := (&Config{File: file}).scopeWith(nil).checkProvider(entry.Name); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
 func TestAProviderThatCannotServeGetsNoBinding(t *testing.T) {
-	for name, want := range map[string]string{"typo": `no provider named "typo"`, "dns": "no external address"} {
+	for name, want := range map[string]string{"typo": `no provider named "typo"`, "dns": "no external address", "private": "allow.nodeSelector: true"} {
 		e := newEnsurer(withClass("edge", class))
-		e.File.Providers = []providerconfig.Entry{{Name: "dns", Service: &serviceprovider.Config{}}}
+		e.File.Providers = []providerconfig.Entry{{Name: "dns", Service: &serviceprovider.Config{}}, {Name: "private"}}
 		e.service.Annotations = map[string]string{v1alpha1.AnnotationProvider: name}
 		err := e.ensure(t.Context(), e.scopeWith(e.providers), e.service, nil)
 		if err == nil || !strings.Contains(err.Error(), v1alpha1.AnnotationProvider) || !strings.Contains(err.Error(), want) {
