@@ -140,6 +140,7 @@ func (s *addressSite) timeMoves(t *testing.T, f figures, name string, event hold
 		last = s.timeMove(t, event)
 		gaps, shared = append(gaps, milliseconds(last.gap)), shared+last.shared
 	}
+	fmt.Printf("%s, gaps in ms: %.0f\n", name, gaps)
 	f[name], f[name+"-median"] = slices.Max(gaps), quantile(gaps, 0.5)
 	s.noteUnfinished(f, last.err, name, name+"-median")
 	return shared

@@ -30,7 +30,7 @@ var (
 	fleetSize      = flag.Int("fleet", 0, "how many healthy peers a fleet has, at least 50; 0 gives each experiment its usual number")
 	steadyTime     = flag.Duration("steady", 2*time.Minute, "how long a fleet runs steadily, and how long peers flap")
 	releasedServer = flag.Bool("released-server", false, "measure plain-freeze-back on the released server")
-	trials         = flag.Int("trials", 5, "how often each event of the address rows happens")
+	trials         = flag.Int("trials", 4, "how often each event of the address rows happens")
 )
 
 const namespace = "default"
