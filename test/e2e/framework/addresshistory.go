@@ -48,6 +48,17 @@ func (s *Segment) Changes(t testing.TB, address netip.Addr, since time.Time) Add
 	return slices.DeleteFunc(slices.Clone(h.changes[address]), func(c AddressChange) bool { return c.Time.Before(since) })
 }
 
+// Holders returns the names of the machines that have the address now, in order. It goes by the record, so a
+// change that it has shown is dated before any time that the caller takes next.
+func (s *Segment) Holders(t testing.TB, address netip.Addr) []string {
+	t.Helper()
+	changes := s.Changes(t, address, time.Time{})
+	if len(changes) == 0 {
+		return nil
+	}
+	return slices.Sorted(slices.Values(changes[len(changes)-1].Holders))
+}
+
 // Shared reports whether any change left the address on two machines at once.
 func (changes AddressChanges) Shared() bool {
 	return slices.ContainsFunc(changes, func(c AddressChange) bool { return len(c.Holders) > 1 })

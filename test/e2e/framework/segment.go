@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 )
 
 // A segment's IPv4 subnet is a /27. Its first address is the gateway, machines follow, and the upper half is
@@ -204,6 +205,8 @@ func (m *Station) Forget(t testing.TB) {
 	// Half of these fail, since an address is on one of the two, unless it has just expired.
 	_, _ = Run(Command{Path: Tool(t, "ip", ""), Args: []string{"-force", "-batch", "-"}, Host: m.Host}, batch.String())
 	m.IP(t, "neighbour flush dev eth0")
+	// This dates the removals, so that they are before any time that the caller takes next.
+	m.segment.Changes(t, netip.Addr{}, time.Now())
 }
 
 // Addresses returns the addresses on all of the machine's interfaces.
@@ -224,15 +227,4 @@ func (m *Station) Addresses(t testing.TB) (addresses []netip.Prefix) {
 func (m *Station) Has(t testing.TB, address netip.Addr) bool {
 	t.Helper()
 	return slices.ContainsFunc(m.Addresses(t), func(p netip.Prefix) bool { return p.Addr() == address })
-}
-
-// Holders returns the names of the machines that have the address now.
-func (s *Segment) Holders(t testing.TB, address netip.Addr) (names []string) {
-	t.Helper()
-	for _, m := range s.stations {
-		if m.Has(t, address) {
-			names = append(names, m.Name)
-		}
-	}
-	return names
 }
