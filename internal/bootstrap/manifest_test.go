@@ -135,7 +135,7 @@ func TestOtherFormsReadLikeACleanFile(t *testing.T) {
 
 func TestEachMistakeIsNamedOnce(t *testing.T) {
 	const binding, peer = `f.yaml: document 1 (LBBinding "web"): `, `f.yaml: document 2 (PeerEndpoint "a"): `
-	edit := func(old, new string) string { return strings.Replace(webFile, old, new, 1) }
+	edit := func(from, to string) string { return strings.Replace(webFile, from, to, 1) }
 	for text, want := range map[string]string{
 		edit("addresses: [192.0.2.100], ", ""):                                                         binding + "spec.addresses: Required",
 		edit("192.0.2.100", "192.0.2.300"):                                                             binding + "spec.addresses[0]: Invalid",

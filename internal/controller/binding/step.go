@@ -10,6 +10,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -160,7 +161,7 @@ func unknownProvider(message string) *provider.RefusedError {
 // callWithSpec asks for a call that needs no backends.
 func (s *state) callWithSpec(verb providerconfig.Verb, spec *v1alpha1.LBBindingSpec) decision {
 	call := providerconfig.Call{Verb: verb, Source: spec, AllowedBefore: s.usingApplied}
-	call.Ref, call.Spec = s.ref, withFloating(plan.ProviderSpec(spec), s.floatingInUse())
+	call.Ref, call.Spec = s.ref, withFloating(convert.Spec(spec), s.floatingInUse())
 	return decision{call: call}
 }
 

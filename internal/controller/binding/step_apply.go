@@ -12,6 +12,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -123,7 +124,7 @@ func (s *state) ensure(in *input) decision {
 		PreserveBackends: s.adoption == adoptionPending,
 	}
 	if s.appliedSpec != nil && (s.appliedSpec != in.plan.Source || !slices.Equal(s.appliedFloating, in.plan.Spec.Floating)) {
-		if previous := withFloating(plan.ProviderSpec(s.appliedSpec), s.appliedFloating); !reflect.DeepEqual(&previous, &in.plan.Spec) {
+		if previous := withFloating(convert.Spec(s.appliedSpec), s.appliedFloating); !reflect.DeepEqual(&previous, &in.plan.Spec) {
 			request.Previous = &previous
 		}
 	}

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
@@ -58,7 +58,7 @@ func (s *state) afterDelete(in *input) decision {
 	if in.err != nil && (s.usingApplied || !isRefusal(in.err)) {
 		return s.finish(in, in.err, time.Time{})
 	}
-	if s.usingApplied && !reflect.DeepEqual(plan.ProviderSpec(s.spec), plan.ProviderSpec(s.appliedSpec)) {
+	if s.usingApplied && !reflect.DeepEqual(convert.Spec(s.spec), convert.Spec(s.appliedSpec)) {
 		s.usingApplied = false
 		return s.callDelete(s.spec)
 	}

@@ -106,7 +106,7 @@ func setHealthCheck(value string, spec *v1alpha1.LBBindingSpec) error {
 		err = errors.New("it is empty")
 	}
 	if err != nil {
-		return fmt.Errorf("must be %s, or a check such as {httpGet: {port: %d, path: /healthz}}: %.256v", v1alpha1.HealthCheckNone, kubeProxyHealthPort, err)
+		return fmt.Errorf("must be %s, or a check such as {httpGet: {port: %d, path: /healthz}}: %.256s", v1alpha1.HealthCheckNone, kubeProxyHealthPort, err.Error())
 	}
 	if err := validateHealthCheck(check); err != nil {
 		return err

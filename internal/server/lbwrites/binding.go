@@ -13,8 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/klog/v2"
 
-	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/plan"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -80,7 +80,7 @@ func (p *Providers) checkBinding(ctx context.Context, binding *peering.LBBinding
 		Leading: func() bool { return true }, Observe: func(string, providerconfig.Verb, error, time.Duration) {},
 	}
 	_, err := caller.Do(ctx, providerconfig.Call{
-		Verb: providerconfig.Check, AllowedBefore: true, Request: provider.Request{Balancer: provider.Balancer{Spec: plan.ProviderSpec(spec)}},
+		Verb: providerconfig.Check, AllowedBefore: true, Request: provider.Request{Balancer: provider.Balancer{Spec: convert.Spec(spec)}},
 	})
 	return err
 }

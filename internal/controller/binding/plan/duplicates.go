@@ -12,7 +12,7 @@ import (
 
 // For completes the plan for a spec. Of the backends with one destination only one takes traffic.
 func (p Plan) For(source *v1alpha1.LBBindingSpec, targetsInstances bool) *Plan {
-	p.Source, p.Spec = source, ProviderSpec(source)
+	p.Source, p.Spec = source, convert.Spec(source)
 	s := p.History.seen
 	// The indexes are in order of name, which settles a tie.
 	candidates := slices.SortedStableFunc(slices.Values(s.SharingAddresses()), func(a, b int) int {

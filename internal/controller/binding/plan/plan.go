@@ -11,7 +11,6 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/controller/binding/membership"
-	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -169,6 +168,3 @@ func RefOf(clusterName, namespace, name string) provider.Ref {
 	id := uuid.NewSHA1(idSpace, []byte(strings.Join([]string{clusterName, namespace, name}, "/")))
 	return provider.Ref{ID: id.String(), Namespace: namespace, Name: name}
 }
-
-// ProviderSpec converts a validated spec to the form that providers take.
-func ProviderSpec(in *v1alpha1.LBBindingSpec) provider.Spec { return convert.Spec(in) }
