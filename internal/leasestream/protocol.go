@@ -3,7 +3,7 @@
 //
 // A stream is a WebSocket. A text message from the client is a heartbeat, and an empty binary message
 // renews the last one. The server answers each message, in order: with a text message that is an
-// Answer, or with an empty binary one that repeats the last Answer.
+// Answer, or with a binary one that repeats the last Answer. That is empty, or has Skip as its one byte.
 package leasestream
 
 import (
@@ -34,6 +34,10 @@ type Answer struct {
 	// Error is a refusal. The server closes the stream after it, unless its code is 429 or 5xx.
 	// One that ends the stream may come unasked.
 	Error *metav1.Status `json:"error,omitempty"`
+
+	// Skip is how many of its next renewals an overloaded replica asks the client to leave out.
+	// The lease lasts that much longer. Only a binary answer has it.
+	Skip uint8 `json:"-"`
 }
 
 // DecodeHeartbeat reads a client's text message. It ignores unknown fields, and validates nothing.

@@ -28,7 +28,7 @@ func (s *Server) newStreams(config *genericapiserver.Config, resources map[strin
 		Heartbeats: resources[options.PeerEndpoints+"/lease"].(streams.Heartbeats),
 		Leases:     s.store.Leases, Keys: lease.NewStreamKeys(s.store.Control, s.store.Key(storage.LeasesKey)),
 		Authenticator: config.Authentication.Authenticator, Authorizer: config.Authorization.Authorizer, RegisterMetrics: registerMetrics,
-		AfterRevoked: certificates.AfterRevoked,
+		AfterRevoked: certificates.AfterRevoked, Overload: s.overloaded.Remaining,
 	}
 	if frontProxy := config.Authentication.RequestHeaderConfig; frontProxy != nil {
 		hub.FrontProxyHeaders = frontProxy.UsernameHeaders.Value

@@ -38,6 +38,10 @@ func (s *sender) answered(l *link, answer leasestream.Answer, now time.Time) {
 		l.lease, s.onlyReplica = answer.Lease, answer.OnlyReplica
 		s.setDuration(l.lease.Status.DurationSeconds, now)
 	}
+	// A later message has started the server's timer again, without the extra time.
+	if len(l.unanswered) == 0 {
+		s.nextRenewal = s.nextRenewal.Add(time.Duration(answer.Skip) * (s.duration / 3))
+	}
 	if l.isStream {
 		s.streams.worked()
 	} else {

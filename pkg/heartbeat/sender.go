@@ -109,6 +109,10 @@ func (s *sender) act(now time.Time) {
 	if beat.Sequence != s.sequence {
 		s.sequence = beat.Sequence
 		s.round++
+		// It starts the server's timer again, so no more renewals may be skipped.
+		if !s.nextRenewal.IsZero() {
+			s.setDuration(0, now)
+		}
 		// A new state is worth an attempt at once.
 		for i := range s.servers {
 			s.servers[i].retryAt = now

@@ -53,6 +53,8 @@ type faults struct {
 	status int32
 	// plainError, if set, answers each plain heartbeat.
 	plainError error
+	// skip is in the answer to each renewal.
+	skip uint8
 	// slowGets makes each Get time out.
 	slowGets bool
 }
@@ -214,6 +216,8 @@ func (s *fakeStream) receive() (answer leasestream.Answer, _ error) {
 	n.arrived, n.state = append(n.arrived, time.Now()), s.state
 	if m.beat != nil {
 		answer = leasestream.Answer{Lease: n.lease(), OnlyReplica: n.onlyReplica}
+	} else {
+		answer.Skip = n.skip
 	}
 	return answer, nil
 }
@@ -231,6 +235,24 @@ func TestOneStreamCarriesRenewalsChangesAndTheRelease(t *testing.T) {
 		}
 		if err := n.stop(); err != nil || n.state != v1alpha1.LeaseStateReleased || n.plain != 1 || len(n.dials) != 1 || n.open() != 0 {
 			t.Errorf("got %v in the state %s, after %d plain heartbeats and %d dials", err, n.state, n.plain, len(n.dials))
+		}
+	})
+}
+
+func TestRenewalsAreSkippedOnlyWhileTheServerAsks(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := join(t, 1, faults{})
+		n.after(10*shortLease, func() { n.arrived, n.skip = nil, 4 })
+		if len(n.arrived) != 6 || len(n.dials) != 1 {
+			t.Errorf("ten durations had %d renewals and %d dials, want a fifth of 30 and no new one", len(n.arrived), len(n.dials))
+		}
+
+		// A change goes at once, and its answer gives no extra time.
+		n.after(shortLease/3, func() {})
+		n.after(0, func() { n.arrived, n.skip = nil, 0 })
+		n.beat.SetReady(false)
+		if n.after(2*shortLease, func() {}); n.state != v1alpha1.LeaseStateNotReady || n.longestGap() > shortLease/3 {
+			t.Errorf("the state is %s, with renewals up to %v apart", n.state, n.longestGap())
 		}
 	})
 }

@@ -21,7 +21,7 @@ import (
 type stream interface {
 	// send sends a heartbeat or, for nil, renews the last one.
 	send(beat *v1alpha1.PeerLeaseSpec) error
-	// receive returns the next answer. It is empty if it repeats the last one with a lease.
+	// receive returns the next answer. It has at most Skip if it repeats the last one with a lease.
 	receive() (leasestream.Answer, error)
 }
 
@@ -75,7 +75,7 @@ func webSocketDialer(client *rest.RESTClient, peer *v1alpha1.PeerEndpoint) dialS
 // cannot block, because only a few small messages are ever unanswered.
 type webSocket struct {
 	conn    *websocket.Conn
-	scratch [1]byte
+	scratch [2]byte
 }
 
 func (w *webSocket) send(beat *v1alpha1.PeerLeaseSpec) error {
@@ -95,10 +95,14 @@ func (w *webSocket) receive() (leasestream.Answer, error) {
 		return leasestream.Answer{}, explainEnd(err)
 	}
 	if kind == websocket.MessageBinary {
-		if n, err := reader.Read(w.scratch[:]); n > 0 || !errors.Is(err, io.EOF) {
-			return leasestream.Answer{}, errors.Join(errors.New("the server sent a binary message that is not empty"), err)
+		switch _, err := io.ReadFull(reader, w.scratch[:]); {
+		case errors.Is(err, io.EOF):
+			return leasestream.Answer{}, nil
+		case errors.Is(err, io.ErrUnexpectedEOF):
+			return leasestream.Answer{Skip: w.scratch[0]}, nil
+		default:
+			return leasestream.Answer{}, errors.Join(errors.New("the server sent a binary message of more than one byte"), err)
 		}
-		return leasestream.Answer{}, nil
 	}
 	message, err := io.ReadAll(reader)
 	if err != nil {

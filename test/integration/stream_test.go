@@ -68,7 +68,7 @@ func (s *testStream) renew() error {
 func (s *testStream) answer() error {
 	_ = s.SetReadDeadline(time.Now().Add(waitTimeout))
 	kind, message, err := s.ReadMessage()
-	if err != nil || kind == websocket.BinaryMessage && len(message) == 0 {
+	if err != nil || kind == websocket.BinaryMessage && len(message) <= 1 {
 		return err
 	}
 	answer, err := leasestream.DecodeAnswer(message)

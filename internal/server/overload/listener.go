@@ -235,6 +235,7 @@ func (l *listener) hasBacklog() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	count, longest := l.room.backlog(time.Now())
+	l.signal.handshakes.Store(int64(count))
 	if longest > longWait {
 		l.signal.Raise()
 	}

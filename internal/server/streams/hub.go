@@ -15,6 +15,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/gorilla/websocket"
 	"k8s.io/apiserver/pkg/authentication/authenticator"
@@ -50,6 +51,8 @@ type Config struct {
 	Keys *lease.StreamKeys
 	// Changes is on the PeerEndpoints. It is nil if they are in another etcd than Keys, and then there are no streams.
 	Changes *lease.Changes
+	// Overload returns how long the replica expects to stay overloaded, or 0.
+	Overload func() time.Duration
 
 	Authenticator authenticator.Request
 	Authorizer    authorizer.UnconditionalAuthorizer

@@ -141,6 +141,10 @@ func (s *stream) renew() error {
 	if s.changedAt.Load() > s.accepted.validAt || !s.told.sameLease(s.accepted) || s.toldAlone != s.hub.replicas.Load().alone {
 		return s.heartbeat(false)
 	}
+	if skip := renewalsToSkip(s.hub.Overload(), s.accepted.duration); skip > 0 {
+		s.timer.allowSkipping(skip)
+		return s.acknowledge(websocket.BinaryMessage, []byte{skip})
+	}
 	return s.acknowledge(websocket.BinaryMessage, nil)
 }
 

@@ -67,6 +67,13 @@ func (t *timer) renewLocked(now time.Time) {
 	t.renewed, t.deadline, t.excused = now, now.Add(t.duration), 0
 }
 
+// allowSkipping moves the deadline back by the time of so many renewals.
+func (t *timer) allowSkipping(renewals uint8) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.deadline = t.deadline.Add(time.Duration(renewals) * t.duration / 3)
+}
+
 func (t *timer) running() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -80,7 +80,7 @@ func (s *Stream) receive() error {
 			if answer, err = leasestream.DecodeAnswer(message); err != nil {
 				return err
 			}
-		} else if len(message) > 0 || last.Lease == nil {
+		} else if len(message) > 1 || last.Lease == nil {
 			return fmt.Errorf("the server sent the binary message %q after %+v", message, last)
 		}
 		if answer.Lease != nil {

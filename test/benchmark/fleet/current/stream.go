@@ -65,7 +65,7 @@ func (s *observedStream) takeFrame() bool {
 }
 
 func (s *observedStream) takeMessage() {
-	if len(s.message) == 0 {
+	if len(s.message) <= 1 { // No text answer is that short.
 		s.observer.Acknowledged(true)
 	} else if answer, err := leasestream.DecodeAnswer(s.message); err == nil && answer.Lease != nil {
 		s.observer.Acknowledged(true)
