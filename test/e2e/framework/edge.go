@@ -270,21 +270,29 @@ func (e *Edge) Gather(t testing.TB, holder *EdgeHost, addresses ...netip.Addr) {
 	t.Helper()
 	for _, other := range e.Others(holder) {
 		e.SetDrain(t, other, true)
+		// Otherwise the drain could arrive after the wait for its end.
+		other.awaitDrainOrder(t, true)
 	}
 	for _, address := range addresses {
 		e.AwaitServed(t, address, holder)
 	}
 	for _, other := range e.Others(holder) {
 		e.SetDrain(t, other, false)
-		// No status says that the host has been told. Until then it would hand over whatever it takes.
-		Eventually(t, other.Name+" to be undrained", func() error {
-			state, err := os.ReadFile(filepath.Join(other.StateDir, "addresses.json"))
-			if err == nil && bytes.Contains(state, []byte(`"drained":true`)) {
-				err = errors.New("its orders say that it is drained")
-			}
-			return err
-		})
+		// Until it has been told, it would hand over whatever it takes.
+		other.awaitDrainOrder(t, false)
 	}
+}
+
+// awaitDrainOrder waits until the host has saved this order from the server. No status shows that.
+func (h *EdgeHost) awaitDrainOrder(t testing.TB, drained bool) {
+	t.Helper()
+	Eventually(t, fmt.Sprintf("%s to have drained=%t", h.Name, drained), func() error {
+		state, err := os.ReadFile(filepath.Join(h.StateDir, "addresses.json"))
+		if err == nil && bytes.Contains(state, []byte(`"drained":true`)) != drained {
+			err = errors.New("its orders say otherwise")
+		}
+		return err
+	})
 }
 
 // AwaitHealthy waits until the LBProvider has all of Hosts ready, and is not Degraded.
