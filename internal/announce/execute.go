@@ -35,7 +35,7 @@ func newHolding(link int, lifetime time.Duration) holding {
 	return holding{link: link, endless: lifetime == forever, lastsUntil: time.Now().Add(lifetime)}
 }
 
-// clientCount is the result of kernel.lastClients.
+// clientCount is the result of lastClients.
 type clientCount struct {
 	began time.Time
 	last  map[netip.Addr]time.Time

@@ -18,7 +18,7 @@ import (
 const (
 	// idlePeriod is how often a host with no addresses looks at its networks.
 	idlePeriod = 2 * time.Second
-	// eventBuffer holds several answers for each address. Past that, the sockets' own buffers fill.
+	// eventBuffer holds several answers for each address. Past that, events are dropped.
 	eventBuffer = 8192
 )
 
@@ -154,9 +154,11 @@ func (l *loop) observe(config *Config) {
 	l.placements = make(map[netip.Addr]placement, len(config.Addresses))
 	wires := map[wireKey]bool{}
 	for ip, mode := range config.Addresses {
-		p := unusable(v1alpha1.ReasonCannotAnnounce, "cannot read the machine's network: %v", err)
+		var p placement
 		if err == nil {
 			p = l.place(ip, mode, wires)
+		} else {
+			p = unusable(v1alpha1.ReasonCannotAnnounce, "cannot read the machine's network: %v", err)
 		}
 		l.placements[ip] = p
 		h, present := l.held[ip]

@@ -4,9 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"sync"
 
@@ -39,19 +37,9 @@ type addressFile struct {
 
 func openAddressFile(ctx context.Context, stateDir string, files *statefile.Tracker) (*addressFile, addressState, error) {
 	f := &addressFile{path: filepath.Join(stateDir, "addresses.json"), files: files}
-	var state addressState
-	content, err := os.ReadFile(f.path)
-	if err == nil {
-		err = statefile.Decode(content, addressFileVersion, &state)
-	}
-	if err == nil {
-		err = validateOrders(&state.Orders)
-	}
+	state, err := statefile.Load(ctx, files, f.path, addressFileVersion, func(s *addressState) error { return validateOrders(&s.Orders) })
 	if err != nil {
-		if err := files.SetAsideIfDamaged(ctx, f.path, err); err != nil {
-			return nil, state, fmt.Errorf("read %s: %w", f.path, err)
-		}
-		state = addressState{}
+		return nil, state, err
 	}
 	f.saved = state.encode()
 	return f, state, nil

@@ -3,9 +3,7 @@ package balancer
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
@@ -29,18 +27,13 @@ type record struct {
 }
 
 func openRecord(ctx context.Context, stateDir string, files *statefile.Tracker) (*record, error) {
-	r := &record{Version: recordVersion, path: filepath.Join(stateDir, "host.json"), files: files}
-	stored := *r
-	content, err := os.ReadFile(r.path)
-	if err == nil {
-		err = statefile.Decode(content, recordVersion, &stored)
+	path := filepath.Join(stateDir, "host.json")
+	r, err := statefile.Load[record](ctx, files, path, recordVersion, nil)
+	if err != nil {
+		return nil, err
 	}
-	if err == nil {
-		r.Address, r.Provider, r.Installation = stored.Address, stored.Provider, stored.Installation
-	} else if err := files.SetAsideIfDamaged(ctx, r.path, err); err != nil {
-		return nil, fmt.Errorf("read %s: %w", r.path, err)
-	}
-	return r, nil
+	r.Version, r.path, r.files = recordVersion, path, files
+	return &r, nil
 }
 
 func (r *record) save(ctx context.Context) {

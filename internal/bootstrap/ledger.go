@@ -3,7 +3,6 @@ package bootstrap
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -44,18 +43,12 @@ type entry struct {
 }
 
 func readLedger(ctx context.Context, path string, files *statefile.Tracker) (*ledger, error) {
-	var stored ledger
-	content, err := os.ReadFile(path)
-	if err == nil {
-		err = statefile.Decode(content, ledgerVersion, &stored)
+	stored, err := statefile.Load[ledger](ctx, files, path, ledgerVersion, nil)
+	if err != nil {
+		return nil, err
 	}
-	if err == nil {
-		return &stored, nil
-	}
-	if err := files.SetAsideIfDamaged(ctx, path, err); err != nil {
-		return nil, fmt.Errorf("read %s: %w", path, err)
-	}
-	return &ledger{Version: ledgerVersion}, nil
+	stored.Version = ledgerVersion
+	return &stored, nil
 }
 
 func (l *ledger) clone() *ledger {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -106,10 +107,7 @@ func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Bac
 
 // servesFamily reports whether backends can be reached in the address's family. kube-proxy opens a node port only in its Service's families.
 func servesFamily(spec *provider.Spec, address netip.Addr) bool {
-	family := v1alpha1.IPFamilyIPv6
-	if address.Unmap().Is4() {
-		family = v1alpha1.IPFamilyIPv4
-	}
+	family := cidr.FamilyOf(address.Unmap())
 	return spec.Service == nil || len(spec.Service.IPFamilies) == 0 || slices.Contains(spec.Service.IPFamilies, family)
 }
 

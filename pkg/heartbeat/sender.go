@@ -111,7 +111,7 @@ func (s *sender) act(now time.Time) {
 		s.round++
 		// It starts the server's timer again, so no more renewals may be skipped.
 		if !s.nextRenewal.IsZero() {
-			s.setDuration(0, now)
+			s.renewWithinInterval(now)
 		}
 		// A new state is worth an attempt at once.
 		for i := range s.servers {
@@ -207,12 +207,17 @@ func (s *sender) currentServer() int {
 	return s.transport.Current()
 }
 
-// setDuration takes the lease duration from an answer. The first renewal comes at a random time, so
-// that peers which start together do not renew together.
+// setDuration takes the lease duration from an answer.
 func (s *sender) setDuration(seconds int32, now time.Time) {
 	if seconds > 0 {
 		s.duration = time.Duration(seconds) * time.Second
 	}
+	s.renewWithinInterval(now)
+}
+
+// renewWithinInterval makes sure that a renewal is due within a third of the lease. It picks a random time,
+// so that peers which start together do not renew together.
+func (s *sender) renewWithinInterval(now time.Time) {
 	if interval := s.duration / 3; s.nextRenewal.IsZero() || s.nextRenewal.Sub(now) > interval {
 		s.nextRenewal = now.Add(interval - rand.N(interval))
 	}

@@ -13,6 +13,7 @@ import (
 
 	"k8s.io/client-go/tools/cache"
 
+	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/pool"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
@@ -92,7 +93,7 @@ func (c *Controller) newPool(name string, hosts []pool.Host) *pool.Pool {
 	if object, err := c.config.Objects.Lister().Get(name); err == nil {
 		config.Entries = object.Spec.Addresses
 		for _, other := range c.objects() {
-			if isOlder(other, object) {
+			if providerconfig.OldestFirst(other, object) < 0 {
 				config.Elsewhere = append(config.Elsewhere, other.Spec.Addresses...)
 			}
 			if other.Name != name && other.Status.Pool != nil {

@@ -1,7 +1,6 @@
 package lbprovider
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"math/big"
@@ -143,9 +142,4 @@ func someOf[T any](items []T) string {
 		return fmt.Sprintf("%s and %d more", strings.Join(names, ", "), len(items)-limit)
 	}
 	return strings.Join(names, ", ")
-}
-
-// isOlder orders providers as the choice of the default does.
-func isOlder(a, b *v1alpha1.LBProvider) bool {
-	return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name)) < 0
 }

@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/internal/probe"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -78,10 +79,7 @@ func setAddresses(value string, spec *v1alpha1.LBBindingSpec) error {
 
 // ownFamily returns an address's family, or an error if the Service does not have that.
 func ownFamily(address netip.Addr, service *v1alpha1.ServiceOrigin) (v1alpha1.IPFamily, error) {
-	family := v1alpha1.IPFamilyIPv6
-	if address.Is4() {
-		family = v1alpha1.IPFamilyIPv4
-	}
+	family := cidr.FamilyOf(address)
 	if !slices.Contains(service.IPFamilies, family) {
 		return "", fmt.Errorf("%s is an %s address, and the Service's spec.ipFamilies are %v", address, family, service.IPFamilies)
 	}

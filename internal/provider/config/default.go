@@ -67,11 +67,14 @@ func (c *Configuration) claimants(objects []*v1alpha1.LBProvider) []*v1alpha1.LB
 		return isMirror(object) && len(object.Status.Hosts) == 0 || object.DeletionTimestamp != nil ||
 			slices.ContainsFunc(c.Providers, func(e Entry) bool { return e.Name == object.Name })
 	})
-	// Creation times are in whole seconds, so the name breaks ties.
-	slices.SortFunc(objects, func(a, b *v1alpha1.LBProvider) int {
-		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
-	})
+	slices.SortFunc(objects, OldestFirst)
 	return objects
+}
+
+// OldestFirst orders LBProviders by who has the better right to a default, a class or an address.
+func OldestFirst(a, b *v1alpha1.LBProvider) int {
+	// Creation times are in whole seconds, so the name breaks ties.
+	return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
 }
 
 func isMirror(object *v1alpha1.LBProvider) bool {

@@ -94,7 +94,7 @@ func FamiliesToFill(spec *v1alpha1.LBBindingSpec, ranges *netipx.IPSet, has []ne
 }
 
 func inFamily(family v1alpha1.IPFamily) func(netip.Addr) bool {
-	return func(address netip.Addr) bool { return familyOf(address) == family }
+	return func(address netip.Addr) bool { return cidr.FamilyOf(address) == family }
 }
 
 // AddressesOf returns those of a binding's addresses that were allocated for a spec. It has more while an edit is not applied.
@@ -187,7 +187,7 @@ func (a *allocation) checkNamed(address netip.Addr) error {
 func (a *allocation) takeAny(family v1alpha1.IPFamily) error {
 	has, listed := a.claims[a.owner].Has, a.listed[a.owner]
 	takeFirst := func(candidates []netip.Addr, fits func(netip.Addr) bool) bool {
-		i := slices.IndexFunc(candidates, func(address netip.Addr) bool { return familyOf(address) == family && fits(address) })
+		i := slices.IndexFunc(candidates, func(address netip.Addr) bool { return cidr.FamilyOf(address) == family && fits(address) })
 		if i >= 0 {
 			a.taken = append(a.taken, candidates[i])
 		}
@@ -215,7 +215,7 @@ func (a *allocation) takeAny(family v1alpha1.IPFamily) error {
 	// An address that a binding names, and has yet to get, goes last.
 	free := cidr.Without(a.usable, setOf(inUse))
 	for _, r := range slices.Concat(cidr.Without(free, setOf(named)).Ranges(), free.Ranges()) {
-		if familyOf(r.From()) == family {
+		if cidr.FamilyOf(r.From()) == family {
 			a.taken = append(a.taken, r.From())
 			return a.checkRoom(inUse, r.From())
 		}

@@ -158,28 +158,21 @@ type Usage struct{ Total, Free *big.Int }
 func (p *Pool) Usage(inUse []netip.Addr) map[v1alpha1.IPFamily]Usage {
 	usage := map[v1alpha1.IPFamily]Usage{}
 	for _, r := range p.ranges.Ranges() {
-		usage[familyOf(r.From())] = Usage{new(big.Int), new(big.Int)}
+		usage[cidr.FamilyOf(r.From())] = Usage{new(big.Int), new(big.Int)}
 	}
 	for _, r := range cidr.Without(p.usable, setOf(inUse)).Ranges() {
 		count := new(big.Int).Sub(new(big.Int).SetBytes(r.To().AsSlice()), new(big.Int).SetBytes(r.From().AsSlice()))
 		count.Add(count, big.NewInt(1))
-		u := usage[familyOf(r.From())]
+		u := usage[cidr.FamilyOf(r.From())]
 		u.Total.Add(u.Total, count)
 		u.Free.Add(u.Free, count)
 	}
 	for _, address := range inUse {
-		if u := usage[familyOf(address)]; p.ranges.Contains(address) {
+		if u := usage[cidr.FamilyOf(address)]; p.ranges.Contains(address) {
 			u.Total.Add(u.Total, big.NewInt(1))
 		}
 	}
 	return usage
-}
-
-func familyOf(address netip.Addr) v1alpha1.IPFamily {
-	if address.Is4() {
-		return v1alpha1.IPFamilyIPv4
-	}
-	return v1alpha1.IPFamilyIPv6
 }
 
 func setOf(addresses []netip.Addr) *netipx.IPSet {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 
 	metainternalversion "k8s.io/apimachinery/pkg/apis/meta/internalversion"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -25,11 +26,12 @@ func (p *Providers) checkAddresses(ctx context.Context, object *v1alpha1.LBProvi
 	if _, err := pool.FamiliesToFill(spec, ranges, has); err != nil {
 		return err
 	}
+	listBindings := sync.OnceValues(func() ([]peering.LBBinding, error) { return p.bindingsOf(ctx, object.Name) })
 	for _, address := range convert.Addresses(spec.Addresses) {
 		if !ranges.Contains(address) || slices.Contains(has, address) {
 			continue
 		}
-		others, err := p.bindingsOf(ctx, object.Name)
+		others, err := listBindings()
 		if err != nil {
 			return err
 		}
