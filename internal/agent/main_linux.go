@@ -56,7 +56,7 @@ func Main(args []string, stdout, stderr io.Writer) int {
 	flags.Lookup("version").NoOptDefVal = "true"
 
 	fail := func(status int, err error) int {
-		_, _ = fmt.Fprintf(stderr, "peer-agent: %v\n", err)
+		_, _ = fmt.Fprintf(stderr, "peer-agent: %s\n", join.Redact(err.Error()))
 		return status
 	}
 	switch helped, err := cli.Parse(flags, args, usage, stdout); {

@@ -194,6 +194,7 @@ func TestUsageErrorsStartNoCommand(t *testing.T) {
 		"--version 16.4":     "--peer-version",
 		"--version=16.4":     "--peer-version",
 		"postgres":           "a command goes after --",
+		"pa1.peer.a.b.c.d":   "pa1.peer.a.b.REDACTED.d",
 		"--no-such-flag":     "see --help",
 		"--weight=-1 -- env": "--weight",
 	} {

@@ -11,6 +11,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cli"
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 )
 
@@ -42,7 +43,7 @@ func Main(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	showVersion := flags.Bool("version", false, "Print the version.")
 
 	fail := func(status int, err error) int {
-		_, _ = fmt.Fprintf(stderr, "peer-balancer: %v\n", err)
+		_, _ = fmt.Fprintf(stderr, "peer-balancer: %s\n", join.Redact(err.Error()))
 		return status
 	}
 	switch helped, err := cli.Parse(flags, args, usage, stdout); {

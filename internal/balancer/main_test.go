@@ -38,6 +38,7 @@ func TestAllBadFlagsAreReportedAtOnce(t *testing.T) {
 func TestFlagsOfAHostThatJoins(t *testing.T) {
 	for flags, want := range map[string]string{
 		"--join=nonsense":                       "this is not a token",
+		"pa1.balancer.a.b.c.d":                  "pa1.balancer.a.b.REDACTED.d",
 		"--join-file=/nonexistent":              "--join-file",
 		"--join=x --name=lb.example":            "--name must be",
 		"--name=lb1 --bind-address=127.0.0.1":   "--name needs --join",

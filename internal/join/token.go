@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"regexp"
 	"strings"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -65,6 +66,12 @@ func ParseToken(text string) (Token, error) {
 	}
 	return Token{}, errors.New("the token is mistyped or cut short; copy it again")
 }
+
+// upToSecret matches a token as far as its secret, so also one that is cut short.
+var upToSecret = regexp.MustCompile(`\b(` + tokenVersion + `\.(?:peer|balancer)(?:\.[a-z0-9-]+){2}\.)[a-z0-9]+`)
+
+// Redact hides the secret of each token in a message. One may be there because it was given in the wrong place.
+func Redact(message string) string { return upToSecret.ReplaceAllString(message, "${1}REDACTED") }
 
 // checksum catches mistakes in copying, so that they need no server to explain them.
 func checksum(body string) string { return fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(body))) }

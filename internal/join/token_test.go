@@ -117,3 +117,19 @@ func FuzzParseToken(f *testing.F) {
 		}
 	})
 }
+
+func TestRedactHidesOnlySecrets(t *testing.T) {
+	token := sampleToken
+	whole := token.Encode()
+	cutShort := whole[:strings.Index(whole, token.Secret)+len(token.Secret)]
+	for _, text := range []string{whole, cutShort, fmt.Sprintf("unexpected argument %q, and %s", whole, whole), "open /tmp/" + whole + ": no such file"} {
+		if got, want := Redact(text), strings.ReplaceAll(text, token.Secret, "REDACTED"); got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+	for _, text := range []string{`one starts with "pa1.", and kubectl prints it. So.me.thing.else`, "spa1.eu.example.com.internal", "pa1.eu.example.com.internal"} {
+		if got := Redact(text); got != text {
+			t.Errorf("%s became %s", text, got)
+		}
+	}
+}
