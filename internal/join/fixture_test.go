@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -189,4 +190,32 @@ func (f *fixture) wantError(err error, parts ...string) {
 			f.Fatalf("got the error %v, want one with %q", err, part)
 		}
 	}
+}
+
+// jumpingClock is a machine's wall clock, which a test can set.
+type jumpingClock struct {
+	t                *testing.T
+	offset, readings atomic.Int64
+}
+
+// takeOverClock must be called before the machine runs.
+func takeOverClock(t *testing.T, m *Machine) *jumpingClock {
+	c := &jumpingClock{t: t}
+	m.clockCheckPeriod = time.Millisecond
+	m.now = func() time.Time {
+		c.readings.Add(1)
+		return time.Now().Round(0).Add(time.Duration(c.offset.Load()))
+	}
+	return c
+}
+
+// jump moves the clock while the machine is waiting, and returns once it is waiting again.
+func (c *jumpingClock) jump(by time.Duration) {
+	settle := func() {
+		from := c.readings.Load()
+		await(c.t, "the clock to be read", func() bool { return c.readings.Load() > from+20 })
+	}
+	settle()
+	c.offset.Add(int64(by))
+	settle()
 }

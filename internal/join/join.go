@@ -64,6 +64,7 @@ func (m *Machine) join(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("cannot join as %q: %w", m.config.Name, err)
 	}
+	m.signals.registered.Store(false)
 	identity, _ := m.Identity()
 	klog.FromContext(ctx).Info("Joined", "namespace", identity.Namespace, "name", identity.Name, "stateDir", m.config.Dir)
 	return nil
@@ -72,7 +73,7 @@ func (m *Machine) join(ctx context.Context) error {
 // storeJoiningKey makes the key durable before any server sees it. After a crash the machine asks
 // with the same key, which keeps its name and costs no further use of the invitation.
 func (m *Machine) storeJoiningKey() error {
-	if m.state.JoiningKey != "" {
+	if m.state.JoiningKey != "" && m.state.JoiningName == m.config.Name {
 		return nil
 	}
 	key, err := keyutil.MakeEllipticPrivateKeyPEM()
@@ -80,7 +81,7 @@ func (m *Machine) storeJoiningKey() error {
 		return err
 	}
 	next := m.state
-	next.JoiningKey = string(key)
+	next.JoiningKey, next.JoiningName = string(key), m.config.Name
 	if err := next.write(m.config.Dir); err != nil {
 		return err
 	}
@@ -114,7 +115,7 @@ func (m *Machine) accept(ctx context.Context, key string, grant *Grant, knownURL
 		return fmt.Errorf("the server's answer cannot be used: %w", err)
 	}
 	select {
-	case <-m.unauthorized: // it was about the old certificate
+	case <-m.signals.unauthorized: // it was about the old certificate
 	default:
 	}
 	m.granted, m.refused = true, false

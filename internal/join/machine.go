@@ -46,8 +46,7 @@ type Machine struct {
 	// current and transport are nil until the machine has joined.
 	current   atomic.Pointer[credentials]
 	transport atomic.Pointer[failover.Transport]
-	// unauthorized tells Run that a server has refused the certificate.
-	unauthorized chan struct{}
+	signals   *signals
 
 	// After Open, only Run uses the rest.
 	token   *Token // nil if there is none that can be used
@@ -63,7 +62,7 @@ type Machine struct {
 // Open locks and reads the state directory, and checks the token. It contacts no server. Once the
 // machine has joined, a token that cannot be used is only logged.
 func Open(ctx context.Context, config Config) (_ *Machine, err error) {
-	m := &Machine{config: config, unauthorized: make(chan struct{}, 1), now: time.Now, clockCheckPeriod: clockCheckPeriod}
+	m := &Machine{config: config, signals: newSignals(), now: time.Now, clockCheckPeriod: clockCheckPeriod}
 	token, tokenErr := config.read(config.Role)
 	if token == nil && !HasState(config.Dir) {
 		return nil, orNotJoined(tokenErr)
@@ -214,7 +213,7 @@ func (m *Machine) use(s state) error {
 		return err
 	}
 	config := failover.ConfigForTLS(c.tlsConfig())
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return unauthorizedWatcher{next, m.unauthorized} })
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return answerWatcher{next, m.signals} })
 	transport := m.transport.Load()
 	if transport == nil {
 		transport, err = failover.New(config, m.servers(c.serverURLs))

@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -168,20 +167,9 @@ func TestAJumpOfTheClockCausesOneRenewal(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
 			m := f.open()
-			var offset, readings atomic.Int64
-			m.clockCheckPeriod = time.Millisecond
-			m.now = func() time.Time {
-				readings.Add(1)
-				return time.Now().Round(0).Add(time.Duration(offset.Load()))
-			}
+			clock := takeOverClock(t, m)
 			f.start(m)
-			settle := func() {
-				from := readings.Load()
-				await(t, "the clock to be read", func() bool { return readings.Load() > from+20 })
-			}
-			settle()
-			offset.Store(int64(jump))
-			settle()
+			clock.jump(jump)
 			if renewals := f.server.count(PathRenew); renewals != 1 {
 				t.Errorf("there were %d renewals", renewals)
 			}
@@ -301,5 +289,53 @@ func TestAMachineWhoseCAWasReplacedIsToldHowToStartAfresh(t *testing.T) {
 	await(t, "a failed renewal", func() bool { return f.logged("Cannot renew") })
 	if !f.logged("to start afresh") {
 		t.Error("the log does not say what to do")
+	}
+}
+
+// An image in which a join was once tried has that attempt's key.
+func TestAKeyIsUsedForOnlyOneName(t *testing.T) {
+	f := newFixture(t)
+	f.server.setFault(func(w http.ResponseWriter, _ *http.Request) bool {
+		return refuse(w, http.StatusForbidden, ReasonTokenExpired)
+	})
+	f.wantError(f.runOnce(f.open()), "refused as TokenExpired")
+	f.server.setFault(nil)
+	f.config.Name = "db-2"
+	must(t, f.runOnce(f.open()))
+	if keys := f.server.keys; len(keys) != 2 || keys[0] == keys[1] {
+		t.Errorf("the keys were %q", keys)
+	}
+}
+
+// A restore that has lost a machine's PeerEndpoint may have lost its Credential too.
+func TestHavingToRegisterAgainBringsTheRenewalForward(t *testing.T) {
+	for name, c := range map[string]struct {
+		answers  []int
+		renewals int
+	}{
+		"the first registration": {[]int{http.StatusServiceUnavailable, http.StatusCreated}, 0},
+		"an update":              {[]int{http.StatusCreated, http.StatusOK}, 0},
+		"the record was lost":    {[]int{http.StatusCreated, http.StatusCreated}, 1},
+		"an old record was lost": {[]int{http.StatusOK, http.StatusCreated}, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newFixture(t)
+			m := f.open()
+			clock := takeOverClock(t, m)
+			f.start(m)
+			for _, answer := range c.answers {
+				f.server.setFault(func(w http.ResponseWriter, r *http.Request) bool {
+					return r.Method == http.MethodPatch && refuse(w, answer, "")
+				})
+				request, _ := http.NewRequestWithContext(f.ctx, http.MethodPatch, f.server.URL+"/apis", nil)
+				response, err := m.Transport().RoundTrip(request)
+				must(t, err)
+				must(t, response.Body.Close())
+			}
+			clock.jump(startWindow)
+			if renewals := f.server.count(PathRenew); renewals != c.renewals {
+				t.Errorf("there were %d renewals, want %d", renewals, c.renewals)
+			}
+		})
 	}
 }

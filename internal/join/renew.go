@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"net/http"
 	"slices"
 	"time"
 
@@ -39,10 +38,10 @@ func (c *credentials) age(now time.Time) time.Duration {
 
 func (c *credentials) expired(now time.Time) bool { return c.age(now) >= c.lifetime()-time.Second }
 
-// renewalAge picks the age at which to renew: about a third of the lifetime. The first renewal after
-// a start comes sooner, to bring the current URLs and to make a lost Credential again.
-func renewalAge(lifetime, age time.Duration, justStarted bool) time.Duration {
-	if justStarted {
+// renewalAge picks the age at which to renew: about a third of the lifetime. It can come soon instead,
+// as after a start, to bring the current URLs and to make a lost Credential again.
+func renewalAge(lifetime, age time.Duration, soon bool) time.Duration {
+	if soon {
 		left := lifetime - max(age, 0)
 		return age + rand.N(max(min(startWindow, left/10), 1))
 	}
@@ -71,11 +70,14 @@ func (m *Machine) waitUntilDue(ctx context.Context) bool {
 		}
 		select {
 		case <-ctx.Done():
-		case <-m.unauthorized:
+		case <-m.signals.unauthorized:
 			// Only a renewal tells a revoked certificate from one that has expired by the server's clock.
 			if due = min(due, unauthorizedPause); !m.granted {
 				return true
 			}
+		case <-m.signals.recordLost:
+			// After a restore the Credential may be lost too, and only an unexpired certificate makes it again.
+			due = min(due, renewalAge(c.lifetime(), c.age(m.now()), true))
 		case <-time.After(min(due-age, m.clockCheckPeriod)):
 			if m.unsaved {
 				m.save(ctx)
@@ -133,7 +135,7 @@ func (m *Machine) retry(ctx context.Context, message string, maxDelay func() tim
 		}
 		delay = min(delay, maxDelay())
 		// A refused request shows that a server is back, and that the renewal is urgent.
-		urgent := m.unauthorized
+		urgent := m.signals.unauthorized
 		for pause := time.After(wait.Jitter(delay/2, 1)); pause != nil; {
 			select {
 			case <-ctx.Done():
@@ -146,23 +148,3 @@ func (m *Machine) retry(ctx context.Context, message string, maxDelay func() tim
 		}
 	}
 }
-
-// unauthorizedWatcher signals each answer that refuses the machine's certificate.
-type unauthorizedWatcher struct {
-	next   http.RoundTripper
-	signal chan<- struct{}
-}
-
-func (w unauthorizedWatcher) RoundTrip(request *http.Request) (*http.Response, error) {
-	response, err := w.next.RoundTrip(request)
-	if err == nil && response.StatusCode == http.StatusUnauthorized {
-		select {
-		case w.signal <- struct{}{}:
-		default:
-		}
-	}
-	return response, err
-}
-
-// WrappedRoundTripper lets client-go reach the connections underneath.
-func (w unauthorizedWatcher) WrappedRoundTripper() http.RoundTripper { return w.next }

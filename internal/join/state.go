@@ -34,6 +34,8 @@ type state struct {
 	Version int `json:"version"`
 	// JoiningKey is the key of a join that has not finished. The server may know it already.
 	JoiningKey string `json:"joiningKey,omitempty"`
+	// JoiningName is the name that JoiningKey was made for. Clones of an image must not share a key.
+	JoiningName string `json:"joiningName,omitempty"`
 
 	// Key is the private key of Grant's certificate, in PEM.
 	Key   string `json:"key,omitempty"`
