@@ -53,6 +53,8 @@ type addresses struct {
 	mu           sync.Mutex
 	state        addressState
 	bootstrapped map[netip.Addr]v1alpha1.AnnounceMode
+	// behind has the IDs of the balancers that run an older spec here than on other hosts.
+	behind sets.Set[string]
 }
 
 func openAddresses(ctx context.Context, c config, plane hostlb.Provider, files *statefile.Tracker, unknownHosts bool) (*addresses, error) {
@@ -62,7 +64,7 @@ func openAddresses(ctx context.Context, c config, plane hostlb.Provider, files *
 	}
 	announcer := announce.New(announce.Options{Listen: c.listen, DataPlaneOutlives: c.provider == providerHAProxy, Leftovers: state.Addresses})
 	announcer.SetVersion(state.Applied)
-	return &addresses{plane: plane, announcer: announcer, file: file, state: state, unknownHosts: unknownHosts}, nil
+	return &addresses{plane: plane, announcer: announcer, file: file, state: state, unknownHosts: unknownHosts, behind: sets.New[string]()}, nil
 }
 
 // run announces until ctx ends. It must return before the data plane is closed.
@@ -141,12 +143,24 @@ func (a *addresses) mode() v1alpha1.AnnounceMode {
 	return a.state.Orders.Mode
 }
 
-// applied notes a change of a balancer, so that a host which has missed it ranks lower.
+// setBehind notes whether a balancer runs an older spec here than on other hosts.
+func (a *addresses) setBehind(id string, behind bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if behind {
+		a.behind.Insert(id)
+	} else {
+		a.behind.Delete(id)
+	}
+}
+
+// applied notes a change of a balancer, so that a host which has missed it ranks lower. It counts
+// none while a balancer is behind, since a later change does not make up for the one that was refused.
 func (a *addresses) applied(stamp protocol.Stamp) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	// The fence has seen to the term, which falls only when the host joins another installation.
-	if stamp.Term != a.state.Applied.Term || stamp.Sequence > a.state.Applied.Sequence {
+	if len(a.behind) == 0 && (stamp.Term != a.state.Applied.Term || stamp.Sequence > a.state.Applied.Sequence) {
 		a.state.Applied = rule.Version(stamp)
 		a.announcer.SetVersion(a.state.Applied)
 	}
@@ -155,7 +169,12 @@ func (a *addresses) applied(stamp protocol.Stamp) {
 // setOrders carries out the server's call. With empty orders, the host gives the provider's addresses up.
 func (a *addresses) setOrders(ctx context.Context, orders protocol.Announce) {
 	orders.Stamp = protocol.Stamp{}
-	a.update(func() { a.state.Orders = orders })
+	a.update(func() {
+		if a.state.Orders = orders; orders.Mode == "" {
+			// A revoked host may never hear of these balancers again.
+			clear(a.behind)
+		}
+	})
 	a.save(ctx)
 }
 

@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -89,5 +90,29 @@ func TestCursorFollowsTheReport(t *testing.T) {
 	}
 	if first, same, other := addressesReply(report(true)), addressesReply(report(true)), addressesReply(report(false)); first.Cursor != same.Cursor || first.Cursor == other.Cursor {
 		t.Errorf("the cursors are %q and %q for one report, and %q for another", first.Cursor, same.Cursor, other.Cursor)
+	}
+}
+
+func TestAHostThatRunsAnOldSpecDoesNotCountAsUpToDate(t *testing.T) {
+	const fallback, other = `"fallback": true, "id": "db"`, `"id": "web"`
+	a := newTestAddresses(t, t.TempDir(), &recorder{})
+	h := newTestHandlerWith(t, t.TempDir(), &recorder{}, a)
+	for i, call := range []struct {
+		path, fields string
+		applied      int64
+	}{
+		{protocol.PathEnsure, `"id": "db"`, 1},
+		{protocol.PathEnsure, fallback, 1},
+		{protocol.PathEnsure, other, 1},
+		{protocol.PathEnsure, `"id": "db"`, 4},
+		{protocol.PathEnsure, fallback, 4},
+		{protocol.PathDelete, `"id": "db"`, 4},
+		{protocol.PathEnsure, other, 7},
+	} {
+		body := fmt.Sprintf(`{"term": 5, "sequence": %d, %s, "namespace": "default", "name": "db",
+			"spec": {"listeners": [{"port": 15432, "protocol": "TCP"}]}}`, i+1, call.fields)
+		if got := send(t, h, call.path, body); got.Code != "" || a.state.Applied.Sequence != call.applied {
+			t.Errorf("call %d: got %+v and the sequence %d, want %d", i+1, got.Error, a.state.Applied.Sequence, call.applied)
+		}
 	}
 }

@@ -98,6 +98,7 @@ func (h *handler) ensure(ctx context.Context, c ensureCall) (status provider.Sta
 			status, err = h.plane.Ensure(ctx, c.Request)
 		}
 		if err == nil {
+			h.addresses.setBehind(c.ID, c.Fallback)
 			h.addresses.applied(c.Stamp)
 		}
 		if _, refused := errors.AsType[*provider.RefusedError](err); refused {
@@ -120,7 +121,10 @@ func (h *handler) delete(ctx context.Context, c protocol.Delete) (struct{}, erro
 	if err := validateID(c.ID); err != nil {
 		return struct{}{}, err
 	}
-	err := h.fence.pass(ctx, c.ID, c.Stamp, func() error { return h.plane.Delete(ctx, c.Balancer) })
+	err := h.fence.pass(ctx, c.ID, c.Stamp, func() error {
+		h.addresses.setBehind(c.ID, false)
+		return h.plane.Delete(ctx, c.Balancer)
+	})
 	logChange(ctx, "Delete", c.Ref, err)
 	return struct{}{}, err
 }

@@ -59,11 +59,14 @@ const ensureBody = `{
 }`
 
 func newTestHandler(t testing.TB, dir string) (http.Handler, *recorder) {
-	files := &statefile.Tracker{}
-	fence, err := openFence(t.Context(), filepath.Join(dir, "term"), files)
-	must(t, err)
 	plane := &recorder{}
-	return newHandler(plane, fence, newTestAddresses(t, dir, plane)).routes(), plane
+	return newTestHandlerWith(t, dir, plane, newTestAddresses(t, dir, plane)), plane
+}
+
+func newTestHandlerWith(t testing.TB, dir string, plane hostlb.Provider, addresses *addresses) http.Handler {
+	fence, err := openFence(t.Context(), filepath.Join(dir, "term"), &statefile.Tracker{})
+	must(t, err)
+	return newHandler(plane, fence, addresses).routes()
 }
 
 func newTestAddresses(t testing.TB, dir string, plane hostlb.Provider) *addresses {

@@ -141,7 +141,7 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 				if <-decided; !accepted {
 					return false
 				}
-				fallback := protocol.Ensure{Stamp: fallbackStamp, Request: request}
+				fallback := protocol.Ensure{Stamp: fallbackStamp, Request: request, Fallback: true}
 				fallback.Spec, fallback.Previous = *refusal.AcceptedSpec, nil
 				// A failure needs no retry here, because Watch retries a host that refused.
 				_, err = p.ensureOn(ctx, h, fallback)

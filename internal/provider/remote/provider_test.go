@@ -161,7 +161,14 @@ func TestAHostThatAloneRefusesASpecStillGetsBackendUpdates(t *testing.T) {
 	f.a.await(t, "80 x")
 	f.b.await(t, "80 x")
 	refuse := func(path string, call protocol.Ensure) *protocol.Error {
-		if path != protocol.PathEnsure || call.Spec.Listeners[0].Port == 80 {
+		if path != protocol.PathEnsure {
+			return nil
+		}
+		oldSpec := call.Spec.Listeners[0].Port == 80
+		if call.Fallback != oldSpec {
+			t.Errorf("a call for port %d has fallback: %v", call.Spec.Listeners[0].Port, call.Fallback)
+		}
+		if oldSpec {
 			return nil
 		}
 		return &protocol.Error{Code: protocol.CodeConflict, Message: "port taken", AcceptedSpec: new(request(80, "").Spec)}

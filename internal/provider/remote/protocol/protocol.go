@@ -50,6 +50,8 @@ type Stamp struct {
 type Ensure struct {
 	Stamp            `json:",inline"`
 	provider.Request `json:",inline"`
+	// Fallback means that Spec is the host's old one, because it has refused one that other hosts run.
+	Fallback bool `json:"fallback,omitempty"`
 }
 
 // Delete removes a balancer.
