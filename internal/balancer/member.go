@@ -49,6 +49,8 @@ type member struct {
 	*certificates
 	record  *record
 	address ownaddress.Tracker
+	// floating is nil until the data plane is open. Only a host that bootstraps joins after that.
+	floating func() []netip.Addr
 }
 
 // knownAddress returns the host's address, or the zero address if only the route to a server can tell.
@@ -61,7 +63,7 @@ func (m *member) knownAddress() netip.Addr {
 func (m *member) prepare(ctx context.Context) (bindAddress string, err error) {
 	m.record.Address = m.knownAddress()
 	m.address = ownaddress.Tracker{
-		Source: m.route, Flag: "the IP in --listen",
+		Source: m.route, Floating: m.floating, Flag: "the IP in --listen",
 		HowToMove: "remove host.json from the state directory and restart peer-balancer; " +
 			"if this machine is a clone, empty that directory and join it under its own name",
 	}

@@ -76,6 +76,7 @@ func run(ctx context.Context, c config) error {
 		return err
 	}
 	defer engine.Close()
+	m.floating = engine.Floating
 	plane, err := bootstrap.Open(ctx, engine, c.stateDir, files)
 	if err != nil {
 		return err

@@ -21,6 +21,8 @@ type Tracker struct {
 	Source func(context.Context) (source, destination netip.Addr, err error)
 	// InCertificate is the addresses in the machine's certificate, which are preferred.
 	InCertificate []netip.Addr
+	// Floating, if set, returns addresses that are known not to be the machine's own.
+	Floating func() []netip.Addr
 	// Flag and HowToMove are for messages: the flag that gives the address instead, and what a user
 	// does to accept an address that the Tracker will not move to.
 	Flag, HowToMove string
@@ -94,6 +96,8 @@ func (t *Tracker) update(ctx context.Context, all []localAddress) error {
 	switch {
 	case next.ip().IsLinkLocalUnicast():
 		return fmt.Errorf("the route to the server has only the link-local address %s", next.ip())
+	case t.Floating != nil && slices.Contains(t.Floating(), next.ip()):
+		return fmt.Errorf("%s is a floating address, and the route to the server shows no other; give %s", next.ip(), t.Flag)
 	case t.current.ip().IsValid() && !t.looksOwn(next):
 		return fmt.Errorf("%s looks like a floating address; if it is the machine's own, %s", next.ip(), t.HowToMove)
 	case t.current.ip().IsValid() && !t.continuesNetwork(next):

@@ -311,3 +311,31 @@ func (s *bootstrapSite) awaitRefusal(t *testing.T, text string) {
 		return framework.HasText(fmt.Sprint(meta.FindStatusCondition(binding.Status.Conditions, v1alpha1.ConditionReady)), text)
 	})
 }
+
+// The source of a connection to a Routed address is that address, and no interface with it has another to choose.
+func TestAddressBootstrapNeverRegistersARoutedAddressAsTheHosts(t *testing.T) {
+	t.Parallel()
+	s, port := newBootstrapSite(t), framework.FreePort()
+	s.address = netip.MustParsePrefix(routedPool4).Addr().Next()
+	s.writeManifest(t, s.webManifest("server", s.Gateway, port)+fmt.Sprintf(`---
+apiVersion: peering.peer-apiserver.io/v1alpha1
+kind: LBProvider
+metadata: {name: edge}
+spec: {addresses: [%s], announce: Routed}
+`, routedPool4))
+	host, command := s.addHost(t, "--provider=proxy", "--join-file="+s.token)
+	host.Host.Sysctl(t, "net.ipv4.conf.all.arp_ignore", "1")
+	host.Host.Sysctl(t, "net.ipv4.conf.all.arp_announce", "2")
+	host.Process = framework.Start(t, command)
+	s.AwaitHolder(t, s.address)
+	s.Site = framework.StartSite(t, 1, framework.ServerOptions{
+		Address: s.Gateway, Port: port, Flags: []string{"--join-urls=https://" + framework.AtEdgePort(s.address)},
+	})
+	token := framework.TokenIn(s.Invite(t, "balancer", "--provider", framework.EdgeProvider))
+	framework.Must(t, os.WriteFile(s.token, []byte(token), 0o600))
+	host.AwaitLog(t, s.address.String()+" is a floating address", "--listen")
+
+	host.SetFlags("--listen=" + framework.HostPort(host.Host.Address, framework.HeartbeatPort))
+	host.Restart(t)
+	s.AwaitHosts(t)
+}
