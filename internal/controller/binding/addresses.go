@@ -143,15 +143,15 @@ func (c *Controller) poolChanged(q *providerQueue) {
 		q.wakeWaiting(nil)
 	}
 	for _, e := range c.entries {
-		if e.queue == q && e.outcome != nil && e.outcome.reach != q.reachOf(e.outcome) {
+		if e.queue == q && e.outcome != nil && e.outcome.reach != e.reachOf(e.outcome) {
 			c.show(e, e.outcome)
 		}
 	}
 }
 
-func (q *providerQueue) reachOf(o *outcome) pool.Reach {
-	if q.pool == nil || o.applied == nil || len(o.applied.Spec.Floating) == 0 {
+func (e *entry) reachOf(o *outcome) pool.Reach {
+	if e.queue.pool == nil || o.applied == nil || len(o.applied.Spec.Floating) == 0 {
 		return pool.Reach{}
 	}
-	return q.pool.Holdings().ReachOf(o.applied.Spec.Floating)
+	return e.queue.pool.Holdings().ReachOf(e.owner(), o.applied.Spec.Floating)
 }

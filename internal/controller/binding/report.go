@@ -52,7 +52,7 @@ func (c *Controller) publish(ctx context.Context, e *entry, o *outcome) {
 
 // show hands an outcome to the workers that write status. It needs Controller.mu.
 func (c *Controller) show(e *entry, o *outcome) {
-	if reach := e.queue.reachOf(o); reach != o.reach {
+	if reach := e.reachOf(o); reach != o.reach {
 		o = new(*o)
 		o.reach = reach
 	}

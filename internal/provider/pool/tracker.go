@@ -28,6 +28,8 @@ var notInPool = Problem{v1alpha1.ReasonAddressNotInPool, "It was taken out of th
 type Tracker struct {
 	addresses map[netip.Addr]*tracked
 	deafness  deafness
+	// unservedSince has the uses that are in Holdings.Unserved, or will be if they last.
+	unservedSince map[Use]time.Time
 }
 
 type tracked struct {
@@ -139,8 +141,9 @@ func (t *Tracker) Observe(o Observation, now time.Time) Result {
 	if !r.Announced {
 		o.Hosts = nil
 	}
-	unheard, unsettled := t.deafness.update(o.Hosts, now)
-	r.Unheard, r.Unsettled = unheard, r.Unsettled || unsettled
+	unheard, hearingUnsettled := t.deafness.update(o.Hosts, now)
+	unserved, servingUnsettled := t.updateUnserved(o, r.Addresses, now)
+	r.Unheard, r.Unserved, r.Unsettled = unheard, unserved, r.Unsettled || hearingUnsettled || servingUnsettled
 	return r
 }
 

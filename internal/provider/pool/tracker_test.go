@@ -212,6 +212,33 @@ func TestANewLeaderBelievesAtOnceInUnheardHostsThatTheLastKnewOf(t *testing.T) {
 	}
 }
 
+func TestABalancerThatTheHolderOfASharedAddressLacksIsUnreachable(t *testing.T) {
+	s := newSite(t)
+	mail := Balancer{Owner{Namespace: "default", Name: "mail"}, []netip.Addr{floating}}
+	after := func(d time.Duration, unreachable bool) {
+		t.Helper()
+		s.pass(d)
+		if got := s.last.ReachOf(mail.Owner, mail.Addresses); got.None != unreachable || (got.Reason == v1alpha1.ReasonAddressNotHeld) != unreachable {
+			t.Errorf("got %+v, want unreachable: %v", got, unreachable)
+		}
+		if got := s.last.ReachOf(web, mail.Addresses); got != (Reach{}) {
+			t.Errorf("the other balancer has %+v", got)
+		}
+	}
+	s.b.Balancers = append(s.b.Balancers, mail)
+	if after(settleTime, false); !s.last.Unsettled {
+		t.Error("the result is settled, although time will change it")
+	}
+	after(time.Millisecond, true)
+	s.a.Listed = false
+	after(2*settleTime, false)
+	s.a.Listed = true
+	after(2*settleTime, true)
+	says(s.a, report{})
+	says(s.b, report{Held: true})
+	after(time.Millisecond, false)
+}
+
 func TestTheReachOfABalancer(t *testing.T) {
 	held, unheld := Holding{Holders: []string{"a"}}, Holding{Problem: Problem{"AddressInUse", "A stranger."}}
 	flawed := Holding{[]string{"a"}, Problem{"LinkDown", "On b: no link"}}
@@ -224,11 +251,11 @@ func TestTheReachOfABalancer(t *testing.T) {
 	} {
 		addresses := ips("192.0.2.100", "2001:db8::1")
 		h := Holdings{Announced: true, Addresses: map[netip.Addr]Holding{addresses[0]: holdings[0], addresses[1]: holdings[1]}}
-		if got := fmt.Sprint(h.ReachOf(addresses)); got != want {
+		if got := fmt.Sprint(h.ReachOf(web, addresses)); got != want {
 			t.Errorf("got %s, want %s", got, want)
 		}
 	}
-	if got := new(Holdings).ReachOf([]netip.Addr{floating}); got != (Reach{}) {
+	if got := new(Holdings).ReachOf(web, []netip.Addr{floating}); got != (Reach{}) {
 		t.Errorf("with no announce, got %v", got)
 	}
 }

@@ -4,9 +4,13 @@ package address_test
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"testing"
 	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
@@ -122,4 +126,41 @@ func TestAddressProblemsHaveConditions(t *testing.T) {
 		limited.Restart(t)
 		w.AwaitHealthy(t)
 	})
+}
+
+func TestAddressHolderThatLacksOneOfItsBalancersIsShown(t *testing.T) {
+	t.Parallel()
+	const mailPort = 25
+	w := startWebSite(t, framework.EdgeOptions{Hosts: 2, DataPlane: "proxy"})
+	other, holder, address := w.Hosts[0], w.Hosts[1], w.addresses[0]
+	// The host that has been reachable for longest decides on a new balancer, so let that be the other.
+	holder.Restart(t)
+	w.AwaitHosts(t)
+	w.Gather(t, holder, address)
+	var squatter net.Listener
+	framework.Must(t, holder.Host.Do(func() (err error) {
+		squatter, err = net.Listen("tcp4", fmt.Sprint(":", mailPort))
+		return err
+	}))
+	defer squatter.Close()
+
+	mail := framework.NewEdgeBinding("mail", address)
+	mail.Spec.Ports[0].Port = mailPort
+	w.Create(t, mail)
+	w.awaitBindingReason(t, "mail", v1alpha1.ReasonAddressNotHeld, holder.Name, address.String())
+	isReady := func(name string) error {
+		binding, err := w.Peering.LBBindings(metav1.NamespaceDefault).Get(t.Context(), name, metav1.GetOptions{})
+		if err == nil && !meta.IsStatusConditionTrue(binding.Status.Conditions, v1alpha1.ConditionReady) {
+			err = fmt.Errorf("%s has the conditions %+v", name, binding.Status.Conditions)
+		}
+		return err
+	}
+	if isReady("mail") == nil {
+		t.Error("the binding is Ready, although its clients reach another program")
+	}
+	framework.Must(t, isReady("web"))
+
+	w.SetDrain(t, holder, true)
+	w.AwaitHolder(t, address, other)
+	framework.Eventually(t, "the binding to be Ready", func() error { return isReady("mail") })
 }

@@ -123,7 +123,8 @@ const (
 	ReasonPoolsOverlap = "PoolsOverlap"
 	// ReasonAddressNotInPool means that an address was taken out of the pool while in use. Its balancer keeps it.
 	ReasonAddressNotInPool = "AddressNotInPool"
-	// ReasonAddressNotHeld means that no host holds an address, and that none says why.
+	// ReasonAddressNotHeld means that no host holds an address, and that none says why. On a
+	// binding it can also mean that the holder of a shared address does not run its balancer.
 	ReasonAddressNotHeld = "AddressNotHeld"
 	// ReasonSeveralHolders means that more than one host holds a Layer2 address.
 	ReasonSeveralHolders = "SeveralHolders"
