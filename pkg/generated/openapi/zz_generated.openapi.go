@@ -2566,7 +2566,7 @@ func schema_pkg_apis_peering_v1alpha1_PoolStatus(ref common.ReferenceCallback) c
 					},
 					"free": {
 						SchemaProps: spec.SchemaProps{
-							Description: "free is how many of those are not in use. At most 1024 can be in use at once, however many are free.",
+							Description: "free is how many of those are not in use. At most 1024 can be in use at once, and 256 of IPv6, however many are free.",
 							Default:     0,
 							Type:        []string{"integer"},
 							Format:      "int64",

@@ -155,7 +155,7 @@ type PoolStatus struct {
 	Total int64 `json:"total" protobuf:"varint,1,opt,name=total"`
 
 	// free is how many of those are not in use. At most 1024 can be in use at once,
-	// however many are free.
+	// and 256 of IPv6, however many are free.
 	// +optional
 	Free int64 `json:"free" protobuf:"varint,2,opt,name=free"`
 

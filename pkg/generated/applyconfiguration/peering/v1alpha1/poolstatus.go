@@ -12,7 +12,7 @@ type PoolStatusApplyConfiguration struct {
 	// too large for this field is shown as the largest that fits.
 	Total *int64 `json:"total,omitempty"`
 	// free is how many of those are not in use. At most 1024 can be in use at once,
-	// however many are free.
+	// and 256 of IPv6, however many are free.
 	Free *int64 `json:"free,omitempty"`
 	// addresses are those in use, in order.
 	Addresses []PoolAddressApplyConfiguration `json:"addresses,omitempty"`
