@@ -72,13 +72,16 @@ func TestInstallMetricsOfABalancerHostAndOfCertificates(t *testing.T) {
 		ObjectMeta: metav1.ObjectMeta{Name: "edge"}, Spec: v1alpha1.LBProviderSpec{Addresses: []string{"203.0.113.0/28"}, Announce: v1alpha1.AnnounceLayer2},
 	}, metav1.CreateOptions{})
 	framework.Must(t, err)
-	var ofServer string
-	framework.Eventually(t, "the pool's metrics", func() (err error) {
-		if ofServer, err = server.Direct.Raw(t.Context(), "/metrics"); err == nil && !strings.Contains(ofServer, `moves_total{provider="edge"} 0`) {
-			err = errors.New("there are none yet")
+	framework.Eventually(t, "the last of the pool's metrics", func() error {
+		text, err := server.Direct.Raw(t.Context(), "/metrics")
+		if err == nil && !strings.Contains(text, `moves_total{provider="edge"} 0`) {
+			err = errors.New("it is not there yet")
 		}
 		return err
 	})
+	// A scrape reads the metrics one by one, so the one above may have been too early for the others.
+	ofServer, err := server.Direct.Raw(t.Context(), "/metrics")
+	framework.Must(t, err)
 	wantText(t, ofServer, `peer_apiserver_pool_free{family="IPv4",provider="edge"} 14`)
 	checkServed(t, ofServer, needsBalancerHosts)
 	checkDocumented(t, ofHost+ofServer)
