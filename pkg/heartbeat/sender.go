@@ -24,6 +24,7 @@ type sender struct {
 	transport *failover.Transport // nil with any client but the agent's
 	dial      dialStream          // nil if streams cannot be used
 	timer     *time.Timer
+	woken     chan struct{}
 	posts     sync.WaitGroup // the calls of Client.CreateLease
 	// hasUnacknowledged is a field so that tests need no socket.
 	hasUnacknowledged func(net.Conn) bool
@@ -56,7 +57,8 @@ type outcome struct {
 
 func newSender(ctx context.Context, h *Heartbeat) *sender {
 	s := &sender{
-		config: &h.config, heartbeat: h, ctx: context.WithoutCancel(ctx), timer: time.NewTimer(0), takeOver: true,
+		config: &h.config, heartbeat: h, ctx: context.WithoutCancel(ctx), takeOver: true,
+		timer: time.NewTimer(0), woken: make(chan struct{}, 1),
 		routes:            routes{servers: make([]backoff, 1), duration: defaultDuration, lastAnswer: time.Now()},
 		hasUnacknowledged: hasUnacknowledged,
 	}
@@ -97,6 +99,7 @@ func (s *sender) await(ctx context.Context, reportRenewals bool) *outcome {
 		case <-s.heartbeat.changed:
 			return nil
 		case <-s.timer.C:
+		case <-s.woken:
 		}
 	}
 	return nil
@@ -182,14 +185,21 @@ func (s *sender) schedule(now time.Time) {
 			}
 		}
 	}
-	if s.outcome != nil {
-		delay = 0
+	if s.outcome != nil || delay <= 0 {
+		s.wake()
+	} else {
+		s.timer.Reset(delay)
 	}
-	s.timer.Reset(delay)
 }
 
-// wake makes await act at once.
-func (s *sender) wake() { s.timer.Reset(0) }
+// wake makes await act at once. Resetting the timer to zero would do that too, but Go would then
+// scan all timers of the process, which is slow when it has thousands of Heartbeats.
+func (s *sender) wake() {
+	select {
+	case s.woken <- struct{}{}:
+	default:
+	}
+}
 
 // report runs update under the lock, unless the link has been closed.
 func (s *sender) report(l *link, update func(now time.Time)) {
