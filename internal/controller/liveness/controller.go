@@ -25,6 +25,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	peeringinformers "github.com/peer-apiserver/peer-apiserver/pkg/generated/informers/peering/v1alpha1"
+	listers "github.com/peer-apiserver/peer-apiserver/pkg/generated/listers/peering/v1alpha1"
 )
 
 const (
@@ -55,6 +56,7 @@ type Controller struct {
 	config  Config
 	queue   worker.Queue
 	peers   cache.TypedIndexer[*v1alpha1.PeerEndpoint]
+	lister  listers.PeerEndpointLister
 	synced  cache.InformerSynced
 	outages *outageTracker
 	lapses  *lapseTracker
@@ -72,6 +74,7 @@ func New(config Config) (*Controller, error) {
 	c := &Controller{
 		config:  config,
 		queue:   worker.NewQueue("liveness", 20*time.Millisecond, 2*time.Second),
+		lister:  config.Peers.Lister(),
 		outages: &outageTracker{},
 		probes:  map[cache.ObjectName]*runningProbe{},
 	}
@@ -130,7 +133,7 @@ func (c *Controller) work(ctx context.Context, key cache.ObjectName) error {
 }
 
 func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
-	peer, err := c.config.Peers.Lister().PeerEndpoints(key.Namespace).Get(key.Name)
+	peer, err := c.lister.PeerEndpoints(key.Namespace).Get(key.Name)
 	if err != nil {
 		c.stopProbe(key)
 		c.lapses.forget(key)
