@@ -8,7 +8,7 @@ import (
 )
 
 func TestASmallHeapMayGrowMoreThanALargeOne(t *testing.T) {
-	for mebibytes, want := range map[uint64]int{0: 430, 12: 430, 48: 130, 96: 80, 480: 40, 1 << 20: 30} {
+	for mebibytes, want := range map[uint64]int{0: 420, 12: 420, 48: 120, 96: 70, 480: 30, 1 << 20: 20} {
 		if got := gcPercent(mebibytes << 20); got != want {
 			t.Errorf("with %d MiB live: %d%%, want %d%%", mebibytes, got, want)
 		}
