@@ -148,7 +148,7 @@ func (s *Server) Run(ctx context.Context) error {
 	}
 	go func() { stop(storageError{s.store.AwaitUnusableLevel(ctx)}) }()
 
-	// The port is open already, so requests that the tasks make now wait in its backlog.
+	// The port is open already, so requests that the tasks make now wait until it is served.
 	prepared := s.generic.PrepareRun()
 	var tasks sync.WaitGroup
 	s.generic.AddPreShutdownHookOrDie("stop-tasks", func() error {

@@ -79,15 +79,14 @@ func newListener(inner net.Listener, signal *Signal, descriptors int, spare <-ch
 		arrived: make(chan struct{}, 1), admitted: make(chan net.Conn), failed: make(chan error),
 	}
 	l.ctx, l.close = context.WithCancel(context.Background())
+	// Peers reconnect while the server is still starting, and would overflow the kernel's backlog.
+	go l.acceptAll()
 	return l
 }
 
 // Accept returns the next connection that is admitted.
 func (l *listener) Accept() (net.Conn, error) {
-	l.start.Do(func() {
-		go l.acceptAll()
-		go l.admitInTurn()
-	})
+	l.start.Do(func() { go l.admitInTurn() })
 	select {
 	case conn := <-l.admitted:
 		return conn, nil

@@ -266,3 +266,17 @@ func FuzzReadHello(f *testing.F) {
 		}
 	})
 }
+
+func TestConnectionsLeaveTheKernelsBacklogBeforeTheServerAcceptsAny(t *testing.T) {
+	inner, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	s := &busyServer{listener: newListener(inner, &Signal{}, 1000, nil, time.Millisecond), t: t, names: map[string]string{}}
+	defer s.Close()
+	early := s.queue("early", agentTLS)
+	conn, err := s.Accept()
+	must(t, err)
+	defer conn.Close()
+	if conn.RemoteAddr().String() != early.LocalAddr().String() {
+		t.Errorf("accepted %v, want %v", conn.RemoteAddr(), early.LocalAddr())
+	}
+}
