@@ -85,6 +85,12 @@ func (r *routes) linksTo(server int) (count int) {
 	return count
 }
 
+// onlyAwaitsHandshakes says whether every link is waiting in the handshake queue of a lone replica.
+// However long that takes, a new connection would do no better.
+func (r *routes) onlyAwaitsHandshakes() bool {
+	return r.onlyReplica && !slices.ContainsFunc(r.links, func(l *link) bool { return !l.dialed || l.conn != nil })
+}
+
 // pathSeemsDead says whether no link to server gets its bytes acknowledged, as when a NAT has
 // forgotten them. A new connection may get through.
 func (r *routes) pathSeemsDead(server int) bool {

@@ -2,6 +2,7 @@ package heartbeat
 
 import (
 	"fmt"
+	"net"
 	"slices"
 	"testing"
 	"time"
@@ -58,6 +59,23 @@ func TestChoiceOfAFurtherLink(t *testing.T) {
 		}
 		if got != test.want {
 			t.Errorf("%s: got %s, want %s", name, got, test.want)
+		}
+	}
+}
+
+func TestOnlyAQueuedHandshakeAtALoneServerNeedsNoWatching(t *testing.T) {
+	for name, test := range map[string]struct {
+		change func(*routes)
+		want   bool
+	}{
+		"queued":                      {func(*routes) {}, true},
+		"another replica may be free": {func(r *routes) { r.onlyReplica = false }, false},
+		"the dial may be lost":        {func(r *routes) { r.links[0].dialed = false }, false},
+		"a connection may be dead":    {func(r *routes) { r.links = append(r.links, &link{dialed: true, conn: &net.TCPConn{}}) }, false},
+	} {
+		r := &routes{onlyReplica: true, links: []*link{{dialed: true}}}
+		if test.change(r); r.onlyAwaitsHandshakes() != test.want {
+			t.Errorf("%s: got %v", name, !test.want)
 		}
 	}
 }

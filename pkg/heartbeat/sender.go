@@ -179,7 +179,9 @@ func (s *sender) schedule(now time.Time) {
 	if at, owed := s.overdueAt(); owed && s.needsLink() {
 		consider(at)
 		if !at.After(now) {
-			consider(now.Add(overdueAfter(s.duration, 0))) // to look at the links again
+			if !s.onlyAwaitsHandshakes() {
+				consider(now.Add(overdueAfter(s.duration, 0))) // to look at the links again
+			}
 			for _, server := range s.servers {
 				consider(server.retryAt)
 			}

@@ -335,6 +335,16 @@ func TestARestartCostsOneHandshakeAndNoPlainHeartbeat(t *testing.T) {
 	})
 }
 
+func TestAServerThatRefusesAConnectionGetsTimeToStart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := join(t, 1, faults{})
+		n.after(shortLease, func() { n.dials, n.dialError = nil, syscall.ECONNREFUSED; close(n.streams[0].cut) })
+		if gap := n.dials[1].Sub(n.dials[0]); gap < 400*time.Millisecond || gap > shortLease/2 {
+			t.Errorf("the first two dials were %v apart", gap)
+		}
+	})
+}
+
 func TestPlainHeartbeatsHoldTheLeaseWhereStreamsDoNotWork(t *testing.T) {
 	for name, fault := range map[string]faults{
 		"forbidden": {dialError: refusedError{http.StatusForbidden}},
