@@ -9,7 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -138,8 +137,9 @@ func TestAgentThatIsSupersededSaysSoAndStopsRenewing(t *testing.T) {
 	old.get(t, "/")
 
 	holder := f.peer("a").Status.Lease.Holder
+	successor.Await(t, "the successor to hold the lease", logged(successor.Process, holder))
 	old.Stop(t)
-	if peer := f.peer("a"); peer.Status.Lease.Holder != holder || peer.Status.Lease.State != v1alpha1.LeaseStateReady || !strings.Contains(successor.Log(), holder) {
+	if peer := f.peer("a"); peer.Status.Lease.Holder != holder || peer.Status.Lease.State != v1alpha1.LeaseStateReady {
 		t.Errorf("after the old agent stopped, the lease is %+v", peer.Status.Lease)
 	}
 }
