@@ -114,7 +114,6 @@ func (s *sender) linkFailed(l *link, err error, now time.Time) {
 		// A balancer would have accepted the connection. This is a server that is restarting, and
 		// it is about to have a queue of handshakes.
 		s.onlyReplica = true
-		s.servers[l.server].failures = max(s.servers[l.server].failures, restartFailures)
 	}
 	s.backOff(l.server, isBusy(err), now)
 	s.log.failed(s.ctx, fmt.Errorf("renewing the lease: %w", err))

@@ -85,8 +85,8 @@ func (r *routes) linksTo(server int) (count int) {
 	return count
 }
 
-// onlyAwaitsHandshakes says whether every link is waiting in the handshake queue of a lone replica.
-// However long that takes, a new connection would do no better.
+// onlyAwaitsHandshakes says whether every link is waiting in a server's queue of handshakes, and a
+// new connection could only join that queue.
 func (r *routes) onlyAwaitsHandshakes() bool {
 	return r.onlyReplica && !slices.ContainsFunc(r.links, func(l *link) bool { return !l.dialed || l.conn != nil })
 }

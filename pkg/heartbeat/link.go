@@ -112,6 +112,7 @@ func (s *sender) open(server int, isStream bool, beat v1alpha1.PeerLeaseSpec, no
 			l.dialed, l.conn, l.lastSent = true, info.Conn, time.Now()
 			if !info.Reused {
 				l.waitingSince = l.lastSent // the handshake was an answer of sorts
+				s.wake()                    // there is now a connection to watch
 			}
 		},
 	})

@@ -49,6 +49,8 @@ type faults struct {
 	// silentDials is how many of the next streams get no answer, and queued keeps handshakes waiting.
 	silentDials int
 	queued      bool
+	// stuckUpgrades keeps a connection from becoming a stream.
+	stuckUpgrades bool
 	// status, if set, is the error that answers each message on a stream.
 	status int32
 	// plainError, if set, answers each plain heartbeat.
@@ -180,7 +182,7 @@ func (n *fakeNetwork) dial(ctx context.Context) (stream, error) {
 		return nil, err
 	}
 	trace.GotConn(httptrace.GotConnInfo{Conn: struct{ net.Conn }{}})
-	return s, nil
+	return s, n.waitWhile(ctx, func() bool { return n.stuckUpgrades })
 }
 
 func (s *fakeStream) send(beat *v1alpha1.PeerLeaseSpec) error {
@@ -335,12 +337,25 @@ func TestARestartCostsOneHandshakeAndNoPlainHeartbeat(t *testing.T) {
 	})
 }
 
-func TestAServerThatRefusesAConnectionGetsTimeToStart(t *testing.T) {
+// A balancer that restarts refuses connections too, and the lease is running meanwhile.
+func TestARefusedConnectionIsSoonTriedAgain(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n := join(t, 1, faults{})
 		n.after(shortLease, func() { n.dials, n.dialError = nil, syscall.ECONNREFUSED; close(n.streams[0].cut) })
-		if gap := n.dials[1].Sub(n.dials[0]); gap < 400*time.Millisecond || gap > shortLease/2 {
+		if gap := n.dials[1].Sub(n.dials[0]); gap > 200*time.Millisecond {
 			t.Errorf("the first two dials were %v apart", gap)
+		}
+	})
+}
+
+func TestALongLeaseNoticesASilenceThatFollowsAQueuedHandshake(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := join(t, 1, faults{onlyReplica: true})
+		n.after(shortLease, func() { n.seconds = 3600; close(n.streams[0].cut) })
+		n.after(10*time.Second, func() { n.queued, n.stuckUpgrades = true, true; close(n.streams[1].cut) })
+		n.after(maxSilence+5*time.Second, func() { n.dials, n.queued = nil, false })
+		if len(n.dials) != 1 {
+			t.Errorf("%d further dials, want 1", len(n.dials))
 		}
 	})
 }

@@ -19,8 +19,6 @@ const (
 	maxTimeout = 10 * time.Second
 	// maxSilence is how long a connection that seems alive may owe an answer.
 	maxSilence = 30 * time.Second
-	// restartFailures gives a retryDelay of about half a second. No server restarts faster.
-	restartFailures = 2
 	// manyFailures gives the longest retryDelay.
 	manyFailures = 5
 )

@@ -80,6 +80,7 @@ func newListener(inner net.Listener, signal *Signal, descriptors int, spare <-ch
 	}
 	l.ctx, l.close = context.WithCancel(context.Background())
 	// Peers reconnect while the server is still starting, and would overflow the kernel's backlog.
+	// Their wait counts as overload, like any other.
 	go l.acceptAll()
 	return l
 }
