@@ -61,7 +61,11 @@ func startSite(t *testing.T, program string, peers int) *site {
 	forEach(t, s.bindings, func(n int) error {
 		_, err := server.Peering.LBBindings(namespace).Create(t.Context(), &v1alpha1.LBBinding{
 			ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("lb-", n)},
-			Spec:       v1alpha1.LBBindingSpec{PeerSelector: metav1.SetAsLabelSelector(s.labelsOf(n)), Ports: []v1alpha1.BindingPort{{Port: 80}}},
+			Spec: v1alpha1.LBBindingSpec{
+				PeerSelector: metav1.SetAsLabelSelector(s.labelsOf(n)), Ports: []v1alpha1.BindingPort{{Port: 80}},
+				// The cloud is in the server's memory. Unlike a real one, it would give out new addresses after a restart.
+				Addresses: []string{netip.AddrFrom4([4]byte{127, 2, byte(n >> 8), byte(n)}).String()},
+			},
 		}, metav1.CreateOptions{})
 		return err
 	})
