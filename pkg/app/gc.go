@@ -11,10 +11,10 @@ import (
 // with the heap.
 const baseGarbage = 48 << 20
 
-// gcPercent returns the GOGC that lets the heap grow by baseGarbage plus 20% of the live heap. It
-// is at most 420.
+// gcPercent returns the GOGC that lets the heap grow by baseGarbage plus 25% of the live heap. It
+// is at most 425.
 func gcPercent(live uint64) int {
-	return 20 + int(100*baseGarbage/max(live, baseGarbage/4))
+	return 25 + int(100*baseGarbage/max(live, baseGarbage/4))
 }
 
 // tuneGC fits GOGC to the size of the heap after every collection, unless the user has set it.

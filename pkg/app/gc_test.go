@@ -8,7 +8,7 @@ import (
 )
 
 func TestASmallHeapMayGrowMoreThanALargeOne(t *testing.T) {
-	for mebibytes, want := range map[uint64]int{0: 420, 12: 420, 48: 120, 96: 70, 480: 30, 1 << 20: 20} {
+	for mebibytes, want := range map[uint64]int{0: 425, 12: 425, 48: 125, 96: 75, 480: 35, 1 << 20: 25} {
 		if got := gcPercent(mebibytes << 20); got != want {
 			t.Errorf("with %d MiB live: %d%%, want %d%%", mebibytes, got, want)
 		}
