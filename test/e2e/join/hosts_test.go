@@ -231,6 +231,14 @@ func TestJoinAHostRenewsUnderTrafficAndRebootsWithNoServer(t *testing.T) {
 	server.WaitReady(t)
 	e.addPeer(t, "b")
 	e.awaitTraffic(t, host, "a", "b")
+	// A host serves a change before it has saved it. Status follows the host's answer, which comes after both.
+	framework.Eventually(t, "both backends in status", func() error {
+		binding, err := e.Peering.LBBindings(namespace).Get(t.Context(), "web", metav1.GetOptions{})
+		if err == nil && binding.Status.Backends.Ready != 2 {
+			err = fmt.Errorf("it has %+v", *binding.Status.Backends)
+		}
+		return err
+	})
 
 	switchOffHost(t, host)
 	time.Sleep(lifetime)
