@@ -2,7 +2,7 @@ package lease
 
 import (
 	"context"
-	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -14,6 +14,9 @@ import (
 // watch is behind, and a member that lags answers with an older revision.
 const progressRetry = 10 * time.Millisecond
 
+// listTimeout is ample for the keys of 100,000 peers.
+const listTimeout = 5 * time.Second
+
 // Changes watches which objects under a prefix are written, and knows up to which revision it has
 // seen them all. It decodes none of them.
 type Changes struct {
@@ -23,6 +26,10 @@ type Changes struct {
 	prefix   string
 	revision atomic.Int64
 	advanced chan struct{}
+
+	mu sync.Mutex
+	// lastWrites has the revision at which each object that exists was last written.
+	lastWrites map[string]int64
 }
 
 // NewChanges contacts nobody.
@@ -40,17 +47,53 @@ func (c *Changes) Run(ctx context.Context, changed func(key string, revision int
 	var resumable bool
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		if !resumable {
-			reading, cancel := context.WithTimeout(ctx, renewTimeout)
-			defer cancel()
-			response, err := c.client.Get(reading, c.prefix, clientv3.WithCountOnly())
+			revision, err := c.list(ctx)
 			if err != nil {
 				return
 			}
-			missed(response.Header.Revision)
-			c.advance(response.Header.Revision)
+			missed(revision)
+			c.advance(revision)
 		}
 		resumable = c.watch(ctx, changed)
 	}, retryPause)
+}
+
+// list fills lastWrites, and returns the revision that it is from.
+func (c *Changes) list(ctx context.Context) (int64, error) {
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
+	defer cancel()
+	response, err := c.client.Get(ctx, c.prefix, clientv3.WithPrefix(), clientv3.WithKeysOnly())
+	if err != nil {
+		return 0, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.lastWrites = make(map[string]int64, len(response.Kvs))
+	for _, kv := range response.Kvs {
+		c.lastWrites[string(kv.Key[len(c.prefix):])] = kv.ModRevision
+	}
+	return response.Header.Revision, nil
+}
+
+// note records an event, and returns its key after the prefix.
+func (c *Changes) note(event *clientv3.Event) string {
+	key := string(event.Kv.Key[len(c.prefix):])
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if event.Type == clientv3.EventTypeDelete {
+		delete(c.lastWrites, key)
+	} else {
+		c.lastWrites[key] = event.Kv.ModRevision
+	}
+	return key
+}
+
+// LastWrite returns the revision at which an object was last written, as of Revision or later. It is 0
+// if there is no such object.
+func (c *Changes) LastWrite(key string) int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.lastWrites[key]
 }
 
 // watch returns when the watch breaks, and tells whether another can go on from where it ended.
@@ -59,7 +102,7 @@ func (c *Changes) watch(ctx context.Context, changed func(key string, revision i
 	defer cancel()
 	for response := range c.watcher.Watch(ctx, c.prefix, clientv3.WithPrefix(), clientv3.WithRev(c.Revision()+1)) {
 		for _, event := range response.Events {
-			changed(strings.TrimPrefix(string(event.Kv.Key), c.prefix), event.Kv.ModRevision)
+			changed(c.note(event), event.Kv.ModRevision)
 		}
 		switch {
 		case response.Err() != nil:

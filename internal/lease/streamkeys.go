@@ -117,6 +117,9 @@ func (k *StreamKeys) Flush(ctx context.Context) error {
 	}
 }
 
+// HasLease says whether the keys have been written, so that Confirm can succeed.
+func (k *StreamKeys) HasLease() bool { return k.current.Load() != nil }
+
 // Confirm checks by a linearizable read that the keys are still in etcd, and returns etcd's revision.
 func (k *StreamKeys) Confirm(ctx context.Context) (revision int64, err error) {
 	lease := k.current.Load()

@@ -221,3 +221,31 @@ func TestChangesAreReportedBeforeTheirRevisionIsReached(t *testing.T) {
 		}
 	}
 }
+
+func TestChangesKnowEachObjectsLastWrite(t *testing.T) {
+	t.Parallel()
+	ctx, client := startEtcd(t)
+	want := map[string]int64{}
+	put := func(key string) {
+		response, err := client.Put(ctx, "/peers/"+key, "")
+		must(t, err)
+		want[key] = response.Header.Revision
+	}
+	put("unchanged")
+	put("changed")
+	put("deleted")
+	changes, listed := NewChanges(client, "/peers"), make(chan struct{})
+	go changes.Run(ctx, func(string, int64) {}, func(int64) { close(listed) })
+	<-listed
+	put("changed")
+	put("new")
+	deletion, err := client.Delete(ctx, "/peers/deleted")
+	must(t, err)
+	want["deleted"] = 0
+	must(t, changes.Await(ctx, deletion.Header.Revision))
+	for key, revision := range want {
+		if got := changes.LastWrite(key); got != revision {
+			t.Errorf("the last write of %s is %d, want %d", key, got, revision)
+		}
+	}
+}

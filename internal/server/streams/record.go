@@ -127,6 +127,21 @@ func (l *streamLeases) Renew(ctx context.Context, peer types.UID, _ string, ttl 
 	return err == nil, err
 }
 
+// IsCurrent looks only until the stream has had an answer. Later heartbeats must take their turn at
+// etcd, which holds a peer to its share.
+func (l *streamLeases) IsCurrent(ctx context.Context, peer metav1.Object) bool {
+	s := l.stream
+	if s.told != nil || s.refused || !s.hub.Keys.HasLease() {
+		return false
+	}
+	select {
+	case <-s.hub.confirmations.request():
+		return s.hub.Changes.LastWrite(s.peer.String()) == revisionOf(peer)
+	case <-ctx.Done():
+		return false
+	}
+}
+
 func (l *streamLeases) start(ctx context.Context, peer types.UID, ttl time.Duration) error {
 	l.duration = ttl
 	return l.stream.startTimer(ctx, peer, ttl)

@@ -101,7 +101,7 @@ func (r *leaseREST) Create(ctx context.Context, name string, obj runtime.Object,
 }
 
 // CreateOnStream handles a heartbeat that came on a lease stream, whose own timer is in leases. That
-// timer belongs to no one record, so the peer is always read from etcd. It returns the answer, and the
+// timer belongs to no one record, so a stale copy of the peer will not do. It returns the answer, and the
 // record that the heartbeat renewed or wrote.
 func (r *leaseREST) CreateOnStream(ctx context.Context, name string, beat peering.PeerLeaseSpec, leases Leases) (*peering.PeerLease, *peering.LeaseRecord, error) {
 	if err := validate(name, &peering.PeerLease{Spec: beat}); err != nil {
@@ -109,11 +109,36 @@ func (r *leaseREST) CreateOnStream(ctx context.Context, name string, beat peerin
 	}
 	onStream := *r
 	onStream.leases, onStream.onStream = leases, true
-	peer, err := onStream.heartbeatFromStorage(ctx, name, beat, false)
+	peer, err := onStream.resumeFromCache(ctx, name, beat)
+	if peer == nil && err == nil {
+		peer, err = onStream.heartbeatFromStorage(ctx, name, beat, false)
+	}
 	if err != nil {
 		return nil, nil, err
 	}
 	return hastenIfWaiting(answerOf(peer), beat), peer.Status.Lease, nil
+}
+
+// cacheVerifier is an optional interface of a stream's Leases.
+type cacheVerifier interface {
+	// IsCurrent tells whether etcd had this version of the peer at some moment during the call. It may
+	// answer false without looking.
+	IsCurrent(ctx context.Context, peer metav1.Object) bool
+}
+
+// resumeFromCache renews a record without reading it from etcd, which a whole fleet would do after a
+// restart. It returns nil if the heartbeat needs more than that.
+func (r *leaseREST) resumeFromCache(ctx context.Context, name string, beat peering.PeerLeaseSpec) (*peering.PeerEndpoint, error) {
+	verifier, ok := r.leases.(cacheVerifier)
+	peer, err := r.getPeer(ctx, name, "0")
+	if !ok || err != nil || !isHeld(peer.Status.Lease) || !matchesRecord(peer.Status.Lease, beat) ||
+		r.check(ctx, peer, beat) != nil || !verifier.IsCurrent(ctx, peer) {
+		return nil, nil
+	}
+	if renewed, err := r.renew(ctx, peer, r.damper.damp(peer, beat)); !renewed {
+		return nil, err
+	}
+	return peer, nil
 }
 
 func validate(name string, lease *peering.PeerLease) error {
