@@ -4,6 +4,8 @@ package benchmark_test
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"testing"
 	"time"
 
@@ -18,6 +20,8 @@ const (
 	// stormLimit is how long a fleet of streams gets to recover, and its dead peers to go out.
 	stormLimit     = 100 * time.Second
 	deathsPerStorm = 10
+	// restartRuns is several, because the restarts of one fleet differ by a fifth.
+	restartRuns = 3
 )
 
 // plainStorm freezes the server under a fleet of released agents.
@@ -86,16 +90,49 @@ func streamFleet(t *testing.T) figures {
 	s.recoverFrom(t, measured, "freeze", resumed, victims)
 	end()
 
-	victims = peers[deathsPerStorm : 2*deathsPerStorm]
-	s.Kill(t)
-	kill(victims)
+	var restarts []figures
+	for victims := range slices.Chunk(peers[deathsPerStorm:(1+restartRuns)*deathsPerStorm], deathsPerStorm) {
+		s.Kill(t)
+		kill(victims)
+		restarts = append(restarts, s.restart(t, victims))
+		fmt.Println("One restart:", restarts[len(restarts)-1])
+	}
+	maps.Copy(measured, summarizeRestarts(restarts))
+	return measured
+}
+
+// summarizeRestarts gives the median time, and the worst of every other figure. A figure that any
+// restart lacks is left out, and so missed.
+func summarizeRestarts(restarts []figures) figures {
+	summary := figures{}
+	for name := range restarts[0] {
+		var values []float64
+		for _, restart := range restarts {
+			if value, ok := restart[name]; ok {
+				values = append(values, value)
+			}
+		}
+		switch {
+		case len(values) < len(restarts):
+		case name == "restart-back":
+			summary[name] = quantile(values, 0.5)
+		default:
+			summary[name] = slices.Max(values)
+		}
+	}
+	return summary
+}
+
+// restart starts the killed server, and measures the restart-* rows.
+func (s *site) restart(t *testing.T, dead []fleet.Peer) figures {
+	measured := figures{}
 	s.resetStatus(t)
 	started := time.Now()
 	s.Start(t)
 	s.Await(t, "the server to listen", func() error { return framework.Dial(framework.HostPort(s.Address, s.Port)) })
 	measured["restart/until-listening"] = time.Since(started).Seconds()
-	end = s.phase(t, measured, "restart", 20)
-	s.recoverFrom(t, measured, "restart", started, victims)
+	end := s.phase(t, measured, "restart", 20)
+	s.recoverFrom(t, measured, "restart", started, dead)
 	end()
 	return measured
 }
@@ -104,7 +141,11 @@ func streamFleet(t *testing.T) figures {
 // 15 s leases, and as many bare handshakes.
 func releasedFleet(t *testing.T) figures {
 	size := fleetOf(streamFleetSize)
-	measured := figures{"restart-back": bareHandshakes(t, size).Seconds()}
+	var handshakes []float64
+	for range restartRuns {
+		handshakes = append(handshakes, bareHandshakes(t, size).Seconds())
+	}
+	measured := figures{"restart-back": quantile(handshakes, 0.5)}
 	s := startSite(t, releasedBuild(t).server, size)
 	if err := s.runSteadily(t, measured, s.startFleet(t, releasedBuild(t).fleet, false), s.issue(t, size, 15*time.Second)); err != nil {
 		measured.discard(err, "fleet-*")
