@@ -39,7 +39,7 @@ go tool openapi-gen --output-file zz_generated.openapi.go --output-model-name-fi
   --output-dir pkg/generated/openapi --output-pkg "$generated/openapi" --report-filename "$scratch/violations" \
   "${shared[@]/#/--readonly-pkg=}" "${shared[@]}" "$versioned"
 # Ignore a false positive: the rule names_match reads plural initialisms, such as "APIs", as several words.
-if grep "$module" "$scratch/violations" | grep -v 'names_match,.*,\(APIs\|CIDRs\)$'; then
+if grep "$module" "$scratch/violations" | grep -v 'names_match,.*,\(APIs\|CIDRs\|URLs\)$'; then
   echo "The types break the API conventions above." >&2
   exit 1
 fi

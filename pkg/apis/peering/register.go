@@ -28,6 +28,7 @@ func AddToScheme(scheme *runtime.Scheme) error {
 		&LBBinding{}, &LBBindingList{}, &LBBindingBackends{},
 		&LBProvider{}, &LBProviderList{},
 		&Invitation{}, &InvitationList{}, &Credential{}, &CredentialList{}, &Revocation{}, &RevocationList{},
+		&ServerReplica{}, &ServerReplicaList{},
 	)
 	return nil
 }

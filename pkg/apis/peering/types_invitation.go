@@ -4,7 +4,7 @@ import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 // +k8s:deepcopy-gen:interfaces=k8s.io/apimachinery/pkg/runtime.Object
 
-// Invitation lets machines join with a token, as peers of its namespace or as the balancer hosts of an LBProvider.
+// Invitation lets machines join with a token, as peers of its namespace, the balancer hosts of an LBProvider, or replicas.
 type Invitation struct {
 	metav1.TypeMeta
 	metav1.ObjectMeta
@@ -15,10 +15,11 @@ type Invitation struct {
 // CredentialRole is what a certificate is good for.
 type CredentialRole string
 
-// The roles. Machines can be invited as the first two.
+// The roles. Machines can be invited as the first three.
 const (
 	CredentialRolePeer     CredentialRole = "peer"
 	CredentialRoleBalancer CredentialRole = "balancer"
+	CredentialRoleReplica  CredentialRole = "replica"
 	CredentialRoleAdmin    CredentialRole = "admin"
 	CredentialRoleViewer   CredentialRole = "viewer"
 )

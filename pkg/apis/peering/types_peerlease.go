@@ -37,4 +37,10 @@ type PeerLeaseStatus struct {
 	DurationSeconds  int32
 	RemainingSeconds int32
 	StreamOffered    bool
+	Servers          *LeaseServers
+}
+
+// LeaseServers says where a machine that has joined can reach the server now.
+type LeaseServers struct {
+	URLs []string
 }

@@ -48,6 +48,7 @@ func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenA
 		v1alpha1.LBProviderStatus{}.OpenAPIModelName():    schema_pkg_apis_peering_v1alpha1_LBProviderStatus(ref),
 		v1alpha1.LeasePolicy{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_LeasePolicy(ref),
 		v1alpha1.LeaseRecord{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_LeaseRecord(ref),
+		v1alpha1.LeaseServers{}.OpenAPIModelName():        schema_pkg_apis_peering_v1alpha1_LeaseServers(ref),
 		v1alpha1.PeerAPI{}.OpenAPIModelName():             schema_pkg_apis_peering_v1alpha1_PeerAPI(ref),
 		v1alpha1.PeerEndpoint{}.OpenAPIModelName():        schema_pkg_apis_peering_v1alpha1_PeerEndpoint(ref),
 		v1alpha1.PeerEndpointList{}.OpenAPIModelName():    schema_pkg_apis_peering_v1alpha1_PeerEndpointList(ref),
@@ -65,10 +66,14 @@ func GetOpenAPIDefinitions(ref common.ReferenceCallback) map[string]common.OpenA
 		v1alpha1.ProbeStatus{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_ProbeStatus(ref),
 		v1alpha1.ProviderAllow{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_ProviderAllow(ref),
 		v1alpha1.ProviderHost{}.OpenAPIModelName():        schema_pkg_apis_peering_v1alpha1_ProviderHost(ref),
+		v1alpha1.ReplicaEtcd{}.OpenAPIModelName():         schema_pkg_apis_peering_v1alpha1_ReplicaEtcd(ref),
 		v1alpha1.Revocation{}.OpenAPIModelName():          schema_pkg_apis_peering_v1alpha1_Revocation(ref),
 		v1alpha1.RevocationList{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_RevocationList(ref),
 		v1alpha1.RevocationSpec{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_RevocationSpec(ref),
 		v1alpha1.RevocationStatus{}.OpenAPIModelName():    schema_pkg_apis_peering_v1alpha1_RevocationStatus(ref),
+		v1alpha1.ServerReplica{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_ServerReplica(ref),
+		v1alpha1.ServerReplicaList{}.OpenAPIModelName():   schema_pkg_apis_peering_v1alpha1_ServerReplicaList(ref),
+		v1alpha1.ServerReplicaStatus{}.OpenAPIModelName(): schema_pkg_apis_peering_v1alpha1_ServerReplicaStatus(ref),
 		v1alpha1.ServiceOrigin{}.OpenAPIModelName():       schema_pkg_apis_peering_v1alpha1_ServiceOrigin(ref),
 		v1alpha1.SkippedBackend{}.OpenAPIModelName():      schema_pkg_apis_peering_v1alpha1_SkippedBackend(ref),
 		v1alpha1.TCPSocketAction{}.OpenAPIModelName():     schema_pkg_apis_peering_v1alpha1_TCPSocketAction(ref),
@@ -484,11 +489,11 @@ func schema_pkg_apis_peering_v1alpha1_CredentialSpec(ref common.ReferenceCallbac
 				Properties: map[string]spec.Schema{
 					"role": {
 						SchemaProps: spec.SchemaProps{
-							Description: "role is peer or balancer.\n\nPossible enum values:\n - `\"admin\"` may do anything on a standalone server.\n - `\"balancer\"` is a balancer host.\n - `\"peer\"` registers and renews one PeerEndpoint.\n - `\"viewer\"` may read on a standalone server.",
+							Description: "role is peer, balancer or replica. The Credential of a replica has the name peer-apiserver-NAME.\n\nPossible enum values:\n - `\"admin\"` may do anything on a standalone server.\n - `\"balancer\"` is a balancer host.\n - `\"peer\"` registers and renews one PeerEndpoint.\n - `\"replica\"` is a replica of a standalone server, and a member of its embedded etcd.\n - `\"viewer\"` may read on a standalone server.",
 							Default:     "",
 							Type:        []string{"string"},
 							Format:      "",
-							Enum:        []interface{}{"admin", "balancer", "peer", "viewer"},
+							Enum:        []interface{}{"admin", "balancer", "peer", "replica", "viewer"},
 						},
 					},
 					"provider": {
@@ -550,7 +555,7 @@ func schema_pkg_apis_peering_v1alpha1_CredentialStatus(ref common.ReferenceCallb
 				Properties: map[string]spec.Schema{
 					"expirationTime": {
 						SchemaProps: spec.SchemaProps{
-							Description: "expirationTime is when the certificate ends. The machine can still renew it for 30 days after that.",
+							Description: "expirationTime is when the certificate ends. The machine can still renew it for 30 days after that. A replica has none, since it issues its own.",
 							Ref:         ref(v1.Time{}.OpenAPIModelName()),
 						},
 					},
@@ -855,7 +860,7 @@ func schema_pkg_apis_peering_v1alpha1_Invitation(ref common.ReferenceCallback) c
 	return common.OpenAPIDefinition{
 		Schema: spec.Schema{
 			SchemaProps: spec.SchemaProps{
-				Description: "Invitation lets machines join with a token, as peers of its namespace or as the balancer hosts of an LBProvider. \"kubectl peering invite\" makes one and prints its token. Deleting it stops further joins, and does nothing to the machines that have joined.",
+				Description: "Invitation lets machines join with a token, as peers of its namespace, the balancer hosts of an LBProvider, or replicas. \"kubectl peering invite\" makes one and prints its token. Deleting it stops further joins, and does nothing to the machines that have joined.",
 				Type:        []string{"object"},
 				Properties: map[string]spec.Schema{
 					"kind": {
@@ -961,16 +966,16 @@ func schema_pkg_apis_peering_v1alpha1_InvitationSpec(ref common.ReferenceCallbac
 				Properties: map[string]spec.Schema{
 					"role": {
 						SchemaProps: spec.SchemaProps{
-							Description: "role is peer or balancer. An invitation for balancer hosts is in the namespace peer-system.\n\nPossible enum values:\n - `\"admin\"` may do anything on a standalone server.\n - `\"balancer\"` is a balancer host.\n - `\"peer\"` registers and renews one PeerEndpoint.\n - `\"viewer\"` may read on a standalone server.",
+							Description: "role is peer, balancer or replica. An invitation for the last two is in the namespace peer-system.\n\nPossible enum values:\n - `\"admin\"` may do anything on a standalone server.\n - `\"balancer\"` is a balancer host.\n - `\"peer\"` registers and renews one PeerEndpoint.\n - `\"replica\"` is a replica of a standalone server, and a member of its embedded etcd.\n - `\"viewer\"` may read on a standalone server.",
 							Default:     "",
 							Type:        []string{"string"},
 							Format:      "",
-							Enum:        []interface{}{"admin", "balancer", "peer", "viewer"},
+							Enum:        []interface{}{"admin", "balancer", "peer", "replica", "viewer"},
 						},
 					},
 					"provider": {
 						SchemaProps: spec.SchemaProps{
-							Description: "provider is the LBProvider that balancer hosts will serve. It is required for that role, and forbidden for peers.",
+							Description: "provider is the LBProvider that balancer hosts will serve. It is required for that role, and forbidden for the others.",
 							Type:        []string{"string"},
 							Format:      "",
 						},
@@ -1008,7 +1013,7 @@ func schema_pkg_apis_peering_v1alpha1_InvitationSpec(ref common.ReferenceCallbac
 					},
 					"limits": {
 						SchemaProps: spec.SchemaProps{
-							Description: "limits apply to every write by a machine that joins with this invitation.",
+							Description: "limits apply to every write by a machine that joins with this invitation. A replica gets the CAs, so it can have none.",
 							Default:     map[string]interface{}{},
 							Ref:         ref(v1alpha1.PeerLimits{}.OpenAPIModelName()),
 						},
@@ -1883,6 +1888,39 @@ func schema_pkg_apis_peering_v1alpha1_LeaseRecord(ref common.ReferenceCallback) 
 	}
 }
 
+func schema_pkg_apis_peering_v1alpha1_LeaseServers(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "LeaseServers says where a machine that has joined can reach the server now.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"urls": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "atomic",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "urls replace those that the machine has.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+				},
+				Required: []string{"urls"},
+			},
+		},
+	}
+}
+
 func schema_pkg_apis_peering_v1alpha1_PeerAPI(ref common.ReferenceCallback) common.OpenAPIDefinition {
 	return common.OpenAPIDefinition{
 		Schema: spec.Schema{
@@ -2366,9 +2404,17 @@ func schema_pkg_apis_peering_v1alpha1_PeerLeaseStatus(ref common.ReferenceCallba
 							Format:      "",
 						},
 					},
+					"servers": {
+						SchemaProps: spec.SchemaProps{
+							Description: "servers is set in the answer to a heartbeat of a machine that has joined.",
+							Ref:         ref(v1alpha1.LeaseServers{}.OpenAPIModelName()),
+						},
+					},
 				},
 			},
 		},
+		Dependencies: []string{
+			v1alpha1.LeaseServers{}.OpenAPIModelName()},
 	}
 }
 
@@ -2858,11 +2904,47 @@ func schema_pkg_apis_peering_v1alpha1_ProviderHost(ref common.ReferenceCallback)
 	}
 }
 
+func schema_pkg_apis_peering_v1alpha1_ReplicaEtcd(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "ReplicaEtcd describes a replica's storage.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"role": {
+						SchemaProps: spec.SchemaProps{
+							Description: "role is the replica's part in etcd.\n\nPossible enum values:\n - `\"External\"` is a replica that uses --etcd-servers.\n - `\"Follower\"` is any other voting member.\n - `\"Leader\"` is the voting member that leads etcd. It need not run the control loops.\n - `\"Learner\"` is a member that is joining, and has no vote yet.",
+							Type:        []string{"string"},
+							Format:      "",
+							Enum:        []interface{}{"External", "Follower", "Leader", "Learner"},
+						},
+					},
+					"healthy": {
+						SchemaProps: spec.SchemaProps{
+							Description: "healthy is true if its member can serve a read that needs a quorum. An external etcd is read by the replica that answers.",
+							Default:     false,
+							Type:        []string{"boolean"},
+							Format:      "",
+						},
+					},
+					"message": {
+						SchemaProps: spec.SchemaProps{
+							Description: "message says why it is not healthy, or that etcd is full.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+				},
+			},
+		},
+	}
+}
+
 func schema_pkg_apis_peering_v1alpha1_Revocation(ref common.ReferenceCallback) common.OpenAPIDefinition {
 	return common.OpenAPIDefinition{
 		Schema: spec.Schema{
 			SchemaProps: spec.SchemaProps{
-				Description: "Revocation refuses every certificate that has been issued so far to one role, namespace and name, and bars earlier invitations from that name. It acts on every replica and on open connections, and takes a peer out of its balancers. It stays in force until it is deleted. \"kubectl peering revoke\" makes one.",
+				Description: "Revocation refuses every certificate that has been issued so far to one role, namespace and name, and bars earlier invitations from that name. It acts on every replica and on open connections, and takes a peer out of its balancers. It stays in force until it is deleted. \"kubectl peering revoke\" makes one. A replica is removed from the embedded etcd instead: its CAs stay valid.",
 				Type:        []string{"object"},
 				Properties: map[string]spec.Schema{
 					"kind": {
@@ -2968,11 +3050,11 @@ func schema_pkg_apis_peering_v1alpha1_RevocationSpec(ref common.ReferenceCallbac
 				Properties: map[string]spec.Schema{
 					"role": {
 						SchemaProps: spec.SchemaProps{
-							Description: "role is that of the certificates.\n\nPossible enum values:\n - `\"admin\"` may do anything on a standalone server.\n - `\"balancer\"` is a balancer host.\n - `\"peer\"` registers and renews one PeerEndpoint.\n - `\"viewer\"` may read on a standalone server.",
+							Description: "role is that of the certificates.\n\nPossible enum values:\n - `\"admin\"` may do anything on a standalone server.\n - `\"balancer\"` is a balancer host.\n - `\"peer\"` registers and renews one PeerEndpoint.\n - `\"replica\"` is a replica of a standalone server, and a member of its embedded etcd.\n - `\"viewer\"` may read on a standalone server.",
 							Default:     "",
 							Type:        []string{"string"},
 							Format:      "",
-							Enum:        []interface{}{"admin", "balancer", "peer", "viewer"},
+							Enum:        []interface{}{"admin", "balancer", "peer", "replica", "viewer"},
 						},
 					},
 					"namespace": {
@@ -3012,7 +3094,7 @@ func schema_pkg_apis_peering_v1alpha1_RevocationStatus(ref common.ReferenceCallb
 					},
 					"removalTime": {
 						SchemaProps: spec.SchemaProps{
-							Description: "removalTime is when the holder's PeerEndpoint and Credential were found to be gone. It is unset until then. The certificates are refused either way.",
+							Description: "removalTime is when the holder's PeerEndpoint and Credential were found to be gone, or a replica's member of etcd. It is unset until then. The certificates are refused either way.",
 							Ref:         ref(v1.Time{}.OpenAPIModelName()),
 						},
 					},
@@ -3021,6 +3103,176 @@ func schema_pkg_apis_peering_v1alpha1_RevocationStatus(ref common.ReferenceCallb
 		},
 		Dependencies: []string{
 			v1.MicroTime{}.OpenAPIModelName(), v1.Time{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_ServerReplica(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "ServerReplica is one replica of this server, as the replica that answers sees it now. It is not stored, so it can be read while etcd has no quorum, and cannot be written or watched. With the embedded etcd it has the name of its member, and otherwise that of its PeerEndpoint.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard object metadata.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ObjectMeta{}.OpenAPIModelName()),
+						},
+					},
+					"status": {
+						SchemaProps: spec.SchemaProps{
+							Description: "status is what is known of the replica.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.ServerReplicaStatus{}.OpenAPIModelName()),
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.ServerReplicaStatus{}.OpenAPIModelName(), v1.ObjectMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_ServerReplicaList(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "ServerReplicaList is a list of ServerReplicas.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"kind": {
+						SchemaProps: spec.SchemaProps{
+							Description: "Kind is a string value representing the REST resource this object represents. Servers may infer this from the endpoint the client submits requests to. Cannot be updated. In CamelCase. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiVersion": {
+						SchemaProps: spec.SchemaProps{
+							Description: "APIVersion defines the versioned schema of this representation of an object. Servers should convert recognized schemas to the latest internal value, and may reject unrecognized values. More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"metadata": {
+						SchemaProps: spec.SchemaProps{
+							Description: "metadata is the standard list metadata.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1.ListMeta{}.OpenAPIModelName()),
+						},
+					},
+					"items": {
+						SchemaProps: spec.SchemaProps{
+							Description: "items are the replicas, in the order of their names.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Ref: ref(v1alpha1.ServerReplica{}.OpenAPIModelName()),
+									},
+								},
+							},
+						},
+					},
+				},
+				Required: []string{"items"},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.ServerReplica{}.OpenAPIModelName(), v1.ListMeta{}.OpenAPIModelName()},
+	}
+}
+
+func schema_pkg_apis_peering_v1alpha1_ServerReplicaStatus(ref common.ReferenceCallback) common.OpenAPIDefinition {
+	return common.OpenAPIDefinition{
+		Schema: spec.Schema{
+			SchemaProps: spec.SchemaProps{
+				Description: "ServerReplicaStatus is what is known of a replica.",
+				Type:        []string{"object"},
+				Properties: map[string]spec.Schema{
+					"address": {
+						SchemaProps: spec.SchemaProps{
+							Description: "address is the host and port at which the other replicas reach its API.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"version": {
+						SchemaProps: spec.SchemaProps{
+							Description: "version is its release. It is empty if the replica has no PeerEndpoint.",
+							Type:        []string{"string"},
+							Format:      "",
+						},
+					},
+					"apiLevel": {
+						SchemaProps: spec.SchemaProps{
+							Description: "apiLevel says which features of the API it knows. It is 0 if the replica has no PeerEndpoint.",
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
+					"ready": {
+						SchemaProps: spec.SchemaProps{
+							Description: "ready is true if it holds the lease of its PeerEndpoint, and its etcd is healthy.",
+							Default:     false,
+							Type:        []string{"boolean"},
+							Format:      "",
+						},
+					},
+					"leader": {
+						SchemaProps: spec.SchemaProps{
+							Description: "leader is true if it runs the control loops.",
+							Type:        []string{"boolean"},
+							Format:      "",
+						},
+					},
+					"etcd": {
+						SchemaProps: spec.SchemaProps{
+							Description: "etcd describes its storage.",
+							Default:     map[string]interface{}{},
+							Ref:         ref(v1alpha1.ReplicaEtcd{}.OpenAPIModelName()),
+						},
+					},
+					"differences": {
+						VendorExtensible: spec.VendorExtensible{
+							Extensions: spec.Extensions{
+								"x-kubernetes-list-type": "set",
+							},
+						},
+						SchemaProps: spec.SchemaProps{
+							Description: "differences names the settings that all replicas should share, and in which this one differs from most of those that run: a CA such as peer-ca, or the flag provider-config, allowed-peer-cidrs or join-urls. In a tie, all differ.",
+							Type:        []string{"array"},
+							Items: &spec.SchemaOrArray{
+								Schema: &spec.Schema{
+									SchemaProps: spec.SchemaProps{
+										Type:   []string{"string"},
+										Format: "",
+									},
+								},
+							},
+						},
+					},
+				},
+			},
+		},
+		Dependencies: []string{
+			v1alpha1.ReplicaEtcd{}.OpenAPIModelName()},
 	}
 }
 

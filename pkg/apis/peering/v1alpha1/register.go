@@ -31,6 +31,7 @@ func addKnownTypes(scheme *runtime.Scheme) error {
 		&LBBinding{}, &LBBindingList{}, &LBBindingBackends{},
 		&LBProvider{}, &LBProviderList{},
 		&Invitation{}, &InvitationList{}, &Credential{}, &CredentialList{}, &Revocation{}, &RevocationList{},
+		&ServerReplica{}, &ServerReplicaList{},
 	)
 	metav1.AddToGroupVersion(scheme, SchemeGroupVersion)
 	return RegisterDefaults(scheme)

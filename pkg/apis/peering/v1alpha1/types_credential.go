@@ -27,7 +27,8 @@ type Credential struct {
 
 // CredentialSpec is a joined machine's role, key and limits.
 type CredentialSpec struct {
-	// role is peer or balancer.
+	// role is peer, balancer or replica. The Credential of a replica has the name
+	// peer-apiserver-NAME.
 	// +required
 	Role CredentialRole `json:"role" protobuf:"bytes,1,opt,name=role,casttype=CredentialRole"`
 
@@ -59,7 +60,7 @@ type CredentialSpec struct {
 // CredentialStatus describes a joined machine's newest certificate.
 type CredentialStatus struct {
 	// expirationTime is when the certificate ends. The machine can still renew it
-	// for 30 days after that.
+	// for 30 days after that. A replica has none, since it issues its own.
 	// +optional
 	ExpirationTime *metav1.Time `json:"expirationTime,omitempty" protobuf:"bytes,1,opt,name=expirationTime"`
 }

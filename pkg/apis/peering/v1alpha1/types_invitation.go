@@ -5,9 +5,9 @@ import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 // +genclient
 // +k8s:deepcopy-gen:interfaces=k8s.io/apimachinery/pkg/runtime.Object
 
-// Invitation lets machines join with a token, as peers of its namespace or as
-// the balancer hosts of an LBProvider. "kubectl peering invite" makes one and
-// prints its token. Deleting it stops further joins, and does nothing to the
+// Invitation lets machines join with a token, as peers of its namespace, the
+// balancer hosts of an LBProvider, or replicas. "kubectl peering invite" makes one
+// and prints its token. Deleting it stops further joins, and does nothing to the
 // machines that have joined.
 type Invitation struct {
 	metav1.TypeMeta `json:",inline"`
@@ -28,12 +28,14 @@ type Invitation struct {
 // +enum
 type CredentialRole string
 
-// The roles. Machines can be invited as the first two.
+// The roles. Machines can be invited as the first three.
 const (
 	// CredentialRolePeer registers and renews one PeerEndpoint.
 	CredentialRolePeer CredentialRole = "peer"
 	// CredentialRoleBalancer is a balancer host.
 	CredentialRoleBalancer CredentialRole = "balancer"
+	// CredentialRoleReplica is a replica of a standalone server, and a member of its embedded etcd.
+	CredentialRoleReplica CredentialRole = "replica"
 	// CredentialRoleAdmin may do anything on a standalone server.
 	CredentialRoleAdmin CredentialRole = "admin"
 	// CredentialRoleViewer may read on a standalone server.
@@ -42,13 +44,13 @@ const (
 
 // InvitationSpec says who may join, and with what limits.
 type InvitationSpec struct {
-	// role is peer or balancer. An invitation for balancer hosts is in the
+	// role is peer, balancer or replica. An invitation for the last two is in the
 	// namespace peer-system.
 	// +required
 	Role CredentialRole `json:"role" protobuf:"bytes,1,opt,name=role,casttype=CredentialRole"`
 
 	// provider is the LBProvider that balancer hosts will serve. It is required
-	// for that role, and forbidden for peers.
+	// for that role, and forbidden for the others.
 	// +optional
 	Provider string `json:"provider,omitempty" protobuf:"bytes,2,opt,name=provider"`
 
@@ -72,6 +74,7 @@ type InvitationSpec struct {
 	NamePrefix string `json:"namePrefix,omitempty" protobuf:"bytes,6,opt,name=namePrefix"`
 
 	// limits apply to every write by a machine that joins with this invitation.
+	// A replica gets the CAs, so it can have none.
 	// +optional
 	Limits PeerLimits `json:"limits,omitempty" protobuf:"bytes,7,opt,name=limits"`
 }

@@ -85,4 +85,16 @@ type PeerLeaseStatus struct {
 	// with a lease stream, at the same URL. It is never true through an APIService.
 	// +optional
 	StreamOffered bool `json:"streamOffered,omitempty" protobuf:"varint,3,opt,name=streamOffered"`
+
+	// servers is set in the answer to a heartbeat of a machine that has joined.
+	// +optional
+	Servers *LeaseServers `json:"servers,omitempty" protobuf:"bytes,4,opt,name=servers"`
+}
+
+// LeaseServers says where a machine that has joined can reach the server now.
+type LeaseServers struct {
+	// urls replace those that the machine has.
+	// +listType=atomic
+	// +required
+	URLs []string `json:"urls" protobuf:"bytes,1,rep,name=urls"`
 }

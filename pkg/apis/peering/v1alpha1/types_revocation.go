@@ -10,6 +10,7 @@ import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 // namespace and name, and bars earlier invitations from that name. It acts on
 // every replica and on open connections, and takes a peer out of its balancers.
 // It stays in force until it is deleted. "kubectl peering revoke" makes one.
+// A replica is removed from the embedded etcd instead: its CAs stay valid.
 type Revocation struct {
 	metav1.TypeMeta `json:",inline"`
 	// metadata is the standard object metadata.
@@ -49,7 +50,8 @@ type RevocationStatus struct {
 	RevocationTime *metav1.MicroTime `json:"revocationTime,omitempty" protobuf:"bytes,1,opt,name=revocationTime"`
 
 	// removalTime is when the holder's PeerEndpoint and Credential were found to be
-	// gone. It is unset until then. The certificates are refused either way.
+	// gone, or a replica's member of etcd. It is unset until then. The certificates
+	// are refused either way.
 	// +optional
 	RemovalTime *metav1.Time `json:"removalTime,omitempty" protobuf:"bytes,2,opt,name=removalTime"`
 }

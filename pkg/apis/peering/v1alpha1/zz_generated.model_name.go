@@ -156,6 +156,11 @@ func (in LeaseRecord) OpenAPIModelName() string {
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
+func (in LeaseServers) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.LeaseServers"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
 func (in PeerAPI) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.PeerAPI"
 }
@@ -241,6 +246,11 @@ func (in ProviderHost) OpenAPIModelName() string {
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.
+func (in ReplicaEtcd) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ReplicaEtcd"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
 func (in Revocation) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Revocation"
 }
@@ -258,6 +268,21 @@ func (in RevocationSpec) OpenAPIModelName() string {
 // OpenAPIModelName returns the OpenAPI model name for this type.
 func (in RevocationStatus) OpenAPIModelName() string {
 	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.RevocationStatus"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in ServerReplica) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ServerReplica"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in ServerReplicaList) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ServerReplicaList"
+}
+
+// OpenAPIModelName returns the OpenAPI model name for this type.
+func (in ServerReplicaStatus) OpenAPIModelName() string {
+	return "com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.ServerReplicaStatus"
 }
 
 // OpenAPIModelName returns the OpenAPI model name for this type.

@@ -32,10 +32,17 @@ func TestInvitations(t *testing.T) {
 		change func(*invitation)
 		want   string
 	}{
-		"for peers":                {func(*invitation) {}, ""},
-		"for hosts":                {forHosts, ""},
-		"a dot in the name":        {func(i *invitation) { i.Name = "a.b" }, "metadata.name"},
-		"for admins":               {func(i *invitation) { i.Spec.Role = peering.CredentialRoleAdmin }, "spec.role"},
+		"for peers":         {func(*invitation) {}, ""},
+		"for hosts":         {forHosts, ""},
+		"a dot in the name": {func(i *invitation) { i.Name = "a.b" }, "metadata.name"},
+		"for admins":        {func(i *invitation) { i.Spec.Role = peering.CredentialRoleAdmin }, "spec.role"},
+		"a replica": {func(i *invitation) {
+			i.Namespace, i.Spec.Role, i.Spec.Limits = "peer-system", "replica", peering.PeerLimits{MaxWeight: 1}
+		}, ""},
+		"a replica elsewhere": {func(i *invitation) { i.Spec.Role, i.Spec.Limits = "replica", peering.PeerLimits{MaxWeight: 1} }, "must be peer-system"},
+		"a replica's limits": {func(i *invitation) {
+			i.Namespace, i.Spec.Role, i.Spec.Limits.CIDRs = "peer-system", "replica", []string{"192.0.2.0/24"}
+		}, "no limit could hold it"},
 		"a peer's provider":        {func(i *invitation) { i.Spec.Provider = "edge" }, "only a balancer host"},
 		"hosts with no provider":   {func(i *invitation) { forHosts(i); i.Spec.Provider = "" }, "spec.provider: Required"},
 		"hosts elsewhere":          {func(i *invitation) { forHosts(i); i.Namespace = "n" }, "must be peer-system"},
@@ -103,7 +110,8 @@ func TestRevocations(t *testing.T) {
 		{Role: "balancer", Namespace: "peer-system", Name: "lb1"}: "only a peer",
 		{Role: "admin"}:               "spec.name: Required",
 		{Role: "admin", Name: "a\nb"}: "control characters",
-		{Role: "replica", Name: "a"}:  "spec.role",
+		{Role: "server", Name: "a"}:   "spec.role",
+		{Role: "replica", Name: "a"}:  "",
 	} {
 		expect(t, ValidateRevocation(&peering.Revocation{ObjectMeta: metav1.ObjectMeta{Name: "a"}, Spec: spec}), want)
 	}

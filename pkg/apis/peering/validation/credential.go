@@ -21,7 +21,7 @@ func ValidateCredential(credential *peering.Credential) field.ErrorList {
 		apivalidation.ValidateObjectMeta(&credential.ObjectMeta, true, checkName, field.NewPath("metadata")),
 		machineRole(spec.Role, spec.Provider, credential.Namespace, path),
 		sha256Hex(spec.KeyHash, path.Child("keyHash")),
-		peerLimits(spec.Limits, path.Child("limits")),
+		peerLimits(spec.Role, spec.Limits, path.Child("limits")),
 		dnsLabel(spec.Invitation, path.Child("invitation")),
 		requiredMicroTime(&spec.InviteTime, path.Child("inviteTime")),
 		requiredMicroTime(&spec.JoinTime, path.Child("joinTime")),

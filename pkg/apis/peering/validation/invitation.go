@@ -15,9 +15,9 @@ import (
 )
 
 const (
-	// balancerHostNamespace has the Invitations, Credentials and PeerEndpoints of balancer hosts.
-	balancerHostNamespace = "peer-system"
-	maxInvitationUses     = 100000
+	// systemNamespace has the Invitations, Credentials and PeerEndpoints of balancer hosts and replicas.
+	systemNamespace   = "peer-system"
+	maxInvitationUses = 100000
 	// maxLimitItems keeps a certificate, which carries the limits, small enough for a TLS handshake.
 	maxLimitItems = 32
 )
@@ -33,7 +33,7 @@ func ValidateInvitation(invitation *peering.Invitation) field.ErrorList {
 		between(spec.Uses, 1, maxInvitationUses, path.Child("uses")),
 		between(spec.TTLSeconds, 1, 365*secondsPerDay, path.Child("ttlSeconds")),
 		machineNamePrefix(spec.Role)(spec.NamePrefix, path.Child("namePrefix")),
-		peerLimits(spec.Limits, path.Child("limits")),
+		peerLimits(spec.Role, spec.Limits, path.Child("limits")),
 	)
 }
 
@@ -51,15 +51,17 @@ func ValidateInvitationUpdate(invitation, old *peering.Invitation) field.ErrorLi
 
 // machineRole checks the role of a machine that joins, and what depends on it.
 func machineRole(role peering.CredentialRole, provider, namespace string, spec *field.Path) field.ErrorList {
-	errs := oneOf(role, spec.Child("role"), peering.CredentialRolePeer, peering.CredentialRoleBalancer)
-	if role == peering.CredentialRolePeer && provider != "" {
-		errs = append(errs, field.Forbidden(spec.Child("provider"), "only a balancer host has a provider"))
+	errs := oneOf(role, spec.Child("role"), peering.CredentialRolePeer, peering.CredentialRoleBalancer, peering.CredentialRoleReplica)
+	if len(errs) > 0 {
+		return errs
 	}
 	if role == peering.CredentialRoleBalancer {
-		errs = append(errs, required(dnsLabel, provider, spec.Child("provider"))...)
-		if namespace != balancerHostNamespace {
-			errs = append(errs, field.Invalid(field.NewPath("metadata", "namespace"), namespace, "must be "+balancerHostNamespace+" for the role balancer"))
-		}
+		errs = required(dnsLabel, provider, spec.Child("provider"))
+	} else if provider != "" {
+		errs = append(errs, field.Forbidden(spec.Child("provider"), "only a balancer host has a provider"))
+	}
+	if role != peering.CredentialRolePeer && namespace != systemNamespace {
+		errs = append(errs, field.Invalid(field.NewPath("metadata", "namespace"), namespace, "must be "+systemNamespace+" for the role "+string(role)))
 	}
 	return errs
 }
@@ -67,7 +69,7 @@ func machineRole(role peering.CredentialRole, provider, namespace string, spec *
 // machineNamePrefix accepts a text that some valid name of this role starts with.
 func machineNamePrefix(role peering.CredentialRole) textRule {
 	limit, checkName := maxNameLength, validation.IsDNS1123Subdomain
-	if role == peering.CredentialRoleBalancer {
+	if role != peering.CredentialRolePeer {
 		limit, checkName = maxLabelLength, validation.IsDNS1123Label
 	}
 	return newTextRule(limit, func(prefix string) []string {
@@ -78,7 +80,10 @@ func machineNamePrefix(role peering.CredentialRole) textRule {
 	})
 }
 
-func peerLimits(limits peering.PeerLimits, path *field.Path) field.ErrorList {
+func peerLimits(role peering.CredentialRole, limits peering.PeerLimits, path *field.Path) field.ErrorList {
+	if role == peering.CredentialRoleReplica && (len(limits.Labels) > 0 || len(limits.CIDRs) > 0) {
+		return field.ErrorList{field.Forbidden(path, "a replica gets the CAs, so no limit could hold it")}
+	}
 	return slices.Concat(
 		limitLabels(limits.Labels, path.Child("labels")),
 		each(limits.CIDRs, maxLimitItems, path.Child("cidrs"), sourceRange),

@@ -26,7 +26,7 @@ func ValidateRevocation(revocation *peering.Revocation) field.ErrorList {
 	errs := slices.Concat(
 		apivalidation.ValidateObjectMeta(&revocation.ObjectMeta, false, apivalidation.NameIsDNSSubdomain, field.NewPath("metadata")),
 		oneOf(spec.Role, path.Child("role"),
-			peering.CredentialRolePeer, peering.CredentialRoleBalancer, peering.CredentialRoleAdmin, peering.CredentialRoleViewer),
+			peering.CredentialRolePeer, peering.CredentialRoleBalancer, peering.CredentialRoleReplica, peering.CredentialRoleAdmin, peering.CredentialRoleViewer),
 	)
 	if spec.Role == peering.CredentialRolePeer {
 		return slices.Concat(errs, required(dnsLabel, spec.Namespace, path.Child("namespace")), required(dnsSubdomain, spec.Name, path.Child("name")))

@@ -12,7 +12,8 @@ import (
 //
 // CredentialSpec is a joined machine's role, key and limits.
 type CredentialSpecApplyConfiguration struct {
-	// role is peer or balancer.
+	// role is peer, balancer or replica. The Credential of a replica has the name
+	// peer-apiserver-NAME.
 	Role *peeringv1alpha1.CredentialRole `json:"role,omitempty"`
 	// provider is the LBProvider that a balancer host serves.
 	Provider *string `json:"provider,omitempty"`

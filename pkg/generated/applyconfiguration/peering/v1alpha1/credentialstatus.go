@@ -12,7 +12,7 @@ import (
 // CredentialStatus describes a joined machine's newest certificate.
 type CredentialStatusApplyConfiguration struct {
 	// expirationTime is when the certificate ends. The machine can still renew it
-	// for 30 days after that.
+	// for 30 days after that. A replica has none, since it issues its own.
 	ExpirationTime *v1.Time `json:"expirationTime,omitempty"`
 }
 

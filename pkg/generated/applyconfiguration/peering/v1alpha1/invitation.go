@@ -14,9 +14,9 @@ import (
 // InvitationApplyConfiguration represents a declarative configuration of the Invitation type for use
 // with apply.
 //
-// Invitation lets machines join with a token, as peers of its namespace or as
-// the balancer hosts of an LBProvider. "kubectl peering invite" makes one and
-// prints its token. Deleting it stops further joins, and does nothing to the
+// Invitation lets machines join with a token, as peers of its namespace, the
+// balancer hosts of an LBProvider, or replicas. "kubectl peering invite" makes one
+// and prints its token. Deleting it stops further joins, and does nothing to the
 // machines that have joined.
 type InvitationApplyConfiguration struct {
 	v1.TypeMetaApplyConfiguration `json:""`

@@ -11,11 +11,11 @@ import (
 //
 // InvitationSpec says who may join, and with what limits.
 type InvitationSpecApplyConfiguration struct {
-	// role is peer or balancer. An invitation for balancer hosts is in the
+	// role is peer, balancer or replica. An invitation for the last two is in the
 	// namespace peer-system.
 	Role *peeringv1alpha1.CredentialRole `json:"role,omitempty"`
 	// provider is the LBProvider that balancer hosts will serve. It is required
-	// for that role, and forbidden for peers.
+	// for that role, and forbidden for the others.
 	Provider *string `json:"provider,omitempty"`
 	// secretHash is the SHA-256 of the token's secret, in lower-case hexadecimal.
 	SecretHash *string `json:"secretHash,omitempty"`
@@ -27,6 +27,7 @@ type InvitationSpecApplyConfiguration struct {
 	// namePrefix is what the name of each machine must start with.
 	NamePrefix *string `json:"namePrefix,omitempty"`
 	// limits apply to every write by a machine that joins with this invitation.
+	// A replica gets the CAs, so it can have none.
 	Limits *PeerLimitsApplyConfiguration `json:"limits,omitempty"`
 }
 

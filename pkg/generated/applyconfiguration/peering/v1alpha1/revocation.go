@@ -18,6 +18,7 @@ import (
 // namespace and name, and bars earlier invitations from that name. It acts on
 // every replica and on open connections, and takes a peer out of its balancers.
 // It stays in force until it is deleted. "kubectl peering revoke" makes one.
+// A replica is removed from the embedded etcd instead: its CAs stay valid.
 type RevocationApplyConfiguration struct {
 	v1.TypeMetaApplyConfiguration `json:""`
 	// metadata is the standard object metadata.

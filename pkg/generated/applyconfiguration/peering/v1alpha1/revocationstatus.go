@@ -16,7 +16,8 @@ type RevocationStatusApplyConfiguration struct {
 	// after it are not affected.
 	RevocationTime *v1.MicroTime `json:"revocationTime,omitempty"`
 	// removalTime is when the holder's PeerEndpoint and Credential were found to be
-	// gone. It is unset until then. The certificates are refused either way.
+	// gone, or a replica's member of etcd. It is unset until then. The certificates
+	// are refused either way.
 	RemovalTime *v1.Time `json:"removalTime,omitempty"`
 }
 

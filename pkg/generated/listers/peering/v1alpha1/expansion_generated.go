@@ -41,3 +41,7 @@ type PeerEndpointNamespaceListerExpansion interface{}
 // RevocationListerExpansion allows custom methods to be added to
 // RevocationLister.
 type RevocationListerExpansion interface{}
+
+// ServerReplicaListerExpansion allows custom methods to be added to
+// ServerReplicaLister.
+type ServerReplicaListerExpansion interface{}

@@ -41,4 +41,7 @@ spec:
 status:
   durationSeconds: 1
   remainingSeconds: 2
+  servers:
+    urls:
+    - urlsValue
   streamOffered: true

@@ -13,3 +13,5 @@ type LBProviderExpansion interface{}
 type PeerEndpointExpansion interface{}
 
 type RevocationExpansion interface{}
+
+type ServerReplicaExpansion interface{}

@@ -18,6 +18,7 @@ type PeeringV1alpha1Interface interface {
 	LBProvidersGetter
 	PeerEndpointsGetter
 	RevocationsGetter
+	ServerReplicasGetter
 }
 
 // PeeringV1alpha1Client is used to interact with features provided by the peering.peer-apiserver.io group.
@@ -47,6 +48,10 @@ func (c *PeeringV1alpha1Client) PeerEndpoints(namespace string) PeerEndpointInte
 
 func (c *PeeringV1alpha1Client) Revocations() RevocationInterface {
 	return newRevocations(c)
+}
+
+func (c *PeeringV1alpha1Client) ServerReplicas() ServerReplicaInterface {
+	return newServerReplicas(c)
 }
 
 // NewForConfig creates a new PeeringV1alpha1Client for the given config.

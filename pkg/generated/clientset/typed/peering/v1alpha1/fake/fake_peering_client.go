@@ -36,6 +36,10 @@ func (c *FakePeeringV1alpha1) Revocations() v1alpha1.RevocationInterface {
 	return newFakeRevocations(c)
 }
 
+func (c *FakePeeringV1alpha1) ServerReplicas() v1alpha1.ServerReplicaInterface {
+	return newFakeServerReplicas(c)
+}
+
 // RESTClient returns a RESTClient that is used to communicate
 // with API server by this client implementation.
 func (c *FakePeeringV1alpha1) RESTClient() rest.Interface {
