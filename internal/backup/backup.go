@@ -51,7 +51,8 @@ func Write(ctx context.Context, dataDir string, out io.Writer) error {
 		return err
 	}
 	for _, file := range files {
-		if !file.IsDir() && !strings.HasPrefix(file.Name(), ".") {
+		// A backup belongs to no one replica, so it leaves the membership out.
+		if !file.IsDir() && !strings.HasPrefix(file.Name(), ".") && file.Name() != filepath.Base(datadir.MembershipFile(dataDir)) {
 			if err := add(archive, pkiName+"/"+file.Name(), filepath.Join(datadir.PKI(dataDir), file.Name())); err != nil {
 				return err
 			}

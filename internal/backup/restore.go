@@ -3,6 +3,7 @@ package backup
 import (
 	"archive/tar"
 	"compress/gzip"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +14,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/cluster"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
 )
 
@@ -21,13 +23,17 @@ const maxUnpackedBytes = 16 << 30
 
 // Restore fills a data directory from a backup. Nothing is touched unless the whole
 // backup is good. Any previous CAs and etcd are moved to the directory aside.
-func Restore(archive io.Reader, dataDir string) (aside string, err error) {
+func Restore(ctx context.Context, archive io.Reader, dataDir string) (aside string, err error) {
 	release, err := datadir.Lock(dataDir)
 	if err != nil {
 		return "", fmt.Errorf("%w; stop the server first", err)
 	}
 	defer release()
-	staging, err := os.MkdirTemp(dataDir, ".restore-*")
+	membership, err := leaveCluster(ctx, dataDir)
+	if err != nil {
+		return "", err
+	}
+	staging, err := os.MkdirTemp(dataDir, datadir.RestoreStaging)
 	if err != nil {
 		return "", err
 	}
@@ -42,10 +48,27 @@ func Restore(archive io.Reader, dataDir string) (aside string, err error) {
 	if err != nil {
 		return "", fmt.Errorf("not a usable backup: %w", err)
 	}
+	if membership != nil {
+		if err := membership.AfterRestore().Write(staging); err != nil {
+			return "", err
+		}
+	}
 	if err := atomicfile.SyncDir(datadir.PKI(staging)); err != nil {
 		return "", err
 	}
 	return swap(staging, dataDir)
+}
+
+// leaveCluster returns the directory's Membership, if it has one, provided that no other member runs.
+func leaveCluster(ctx context.Context, dataDir string) (*datadir.Membership, error) {
+	membership, err := datadir.ReadMembership(dataDir)
+	if err != nil {
+		return nil, fmt.Errorf("%w; if no other replica runs, delete that file and try again", err)
+	}
+	if membership == nil {
+		return nil, nil
+	}
+	return membership, cluster.CheckOthersStopped(ctx, dataDir, membership)
 }
 
 func unpack(in io.Reader, dir string) error {

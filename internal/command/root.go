@@ -74,7 +74,7 @@ APIService, or with --standalone needs none.`,
 	for _, set := range flags.FlagSets {
 		root.Flags().AddFlagSet(set)
 	}
-	root.AddCommand(newIssue(), newBackup(), newRestore())
+	root.AddCommand(newIssue(), newBackup(), newRestore(), newRecover())
 	setHelp(root, flags)
 	return root
 }

@@ -42,10 +42,28 @@ func MachinesCredential(dir string) string { return filepath.Join(dir, "run", "m
 // ReplicaCredential is the certificate and key that this replica presents to other replicas and to balancer hosts.
 func ReplicaCredential(dir string) string { return filepath.Join(dir, "run", "replica.pem") }
 
+// MemberCredential is the certificate and key that the embedded etcd presents to the other members.
+func MemberCredential(dir string) string { return filepath.Join(dir, "run", "member.pem") }
+
+// MemberCA is the certificate with which the embedded etcd verifies the other members.
+func MemberCA(dir string) string { return filepath.Join(dir, "run", "member-ca.pem") }
+
 // EtcdCAs is the CA bundle that the server gives its etcd clients in place of --etcd-cafile.
 func EtcdCAs(dir string) string { return filepath.Join(dir, "run", "etcd-cas.pem") }
 
 func accessFile(dir string) string { return filepath.Join(dir, "run", "access.json") }
+
+// RestoreStaging is the pattern of the directory in which a restore prepares pki and etcd.
+const RestoreStaging = ".restore-*"
+
+// CheckNoRestoreWasCutShort keeps a server from making new CAs while its own are only moved aside.
+func CheckNoRestoreWasCutShort(dir string) error {
+	staged, _ := fs.Glob(os.DirFS(dir), RestoreStaging) // The pattern is valid.
+	if _, err := os.Stat(PKI(dir)); err == nil || len(staged) == 0 {
+		return nil
+	}
+	return fmt.Errorf("a restore or recovery in %s was cut short; move pki and etcd back from the newest before-restore-* directory if there is one, and run it again", dir)
+}
 
 // ErrLocked means that another process is using the data directory.
 var ErrLocked = errors.New("in use by another process")
@@ -71,11 +89,11 @@ func Lock(dir string) (release func(), err error) {
 // generates. It is kept beside the CAs and not in etcd, so that the server still
 // recognises its balancers after etcd is wiped.
 func ClusterName(dir string) (string, error) {
-	path := filepath.Join(PKI(dir), "cluster-name")
+	path := clusterNameFile(dir)
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		name := string(uuid.NewUUID())
-		return name, atomicfile.Write(path, []byte(name+"\n"), 0o644)
+		return name, SetClusterName(dir, name)
 	}
 	name := strings.TrimSpace(string(bytes.TrimPrefix(data, []byte("\ufeff"))))
 	if err == nil && name == "" {
@@ -83,6 +101,13 @@ func ClusterName(dir string) (string, error) {
 	}
 	return name, err
 }
+
+// SetClusterName replaces what ClusterName returns.
+func SetClusterName(dir, name string) error {
+	return atomicfile.Write(clusterNameFile(dir), []byte(name+"\n"), 0o644)
+}
+
+func clusterNameFile(dir string) string { return filepath.Join(PKI(dir), "cluster-name") }
 
 // Access says how clients reach the server, as of its last start. The issue and
 // backup commands read it, so that they need none of the server's flags.

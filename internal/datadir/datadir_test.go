@@ -1,6 +1,7 @@
 package datadir
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
@@ -25,5 +26,18 @@ func TestClusterNameIsGeneratedOnceAndNeverReplaced(t *testing.T) {
 		if got, err := ClusterName(dir); got != want || (err != nil) != (want == "") {
 			t.Errorf("from %q: got %q, %v; want %q", content, got, err, want)
 		}
+	}
+}
+
+func TestARestoreThatWasCutShortIsNoticedOnlyWhileTheCAsAreMissing(t *testing.T) {
+	dir := t.TempDir()
+	if err := CheckNoRestoreWasCutShort(dir); err != nil {
+		t.Errorf("an empty directory: %v", err)
+	}
+	if _, err := os.MkdirTemp(dir, RestoreStaging); err != nil || CheckNoRestoreWasCutShort(dir) == nil {
+		t.Errorf("a directory that has only what a restore staged passes (%v)", err)
+	}
+	if err := errors.Join(os.Mkdir(PKI(dir), 0o700), CheckNoRestoreWasCutShort(dir)); err != nil {
+		t.Errorf("with the CAs in place: %v", err)
 	}
 }

@@ -30,6 +30,9 @@ type Transport struct {
 	// Reload, if set before the first request, is called after a failure. It returns the
 	// configuration to use from then on, or nil if that has not changed.
 	Reload func() (*rest.Config, error)
+	// ServersAnnounced, if set before the first request, is given the URLs in the answers to heartbeats.
+	// It must not block.
+	ServersAnnounced func(urls []string)
 
 	mu         sync.Mutex
 	hosts      []string

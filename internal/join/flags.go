@@ -34,10 +34,11 @@ func (f Flags) Given() bool { return f.Token != "" || f.File != "" }
 var programs = map[v1alpha1.CredentialRole]string{
 	v1alpha1.CredentialRolePeer:     "peer-agent",
 	v1alpha1.CredentialRoleBalancer: "peer-balancer",
+	v1alpha1.CredentialRoleReplica:  "peer-apiserver",
 }
 
-// read returns the token, or nil if neither flag is set.
-func (f Flags) read(role v1alpha1.CredentialRole) (*Token, error) {
+// Read returns the token, which must be for this role, or nil if neither flag is set.
+func (f Flags) Read(role v1alpha1.CredentialRole) (*Token, error) {
 	flag, text := "--join", f.Token
 	switch {
 	case !f.Given():

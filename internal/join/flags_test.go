@@ -32,7 +32,7 @@ func TestATokenFileMayBeSavedByAnyEditor(t *testing.T) {
 		"no newline": text, "CRLF": text + "\r\n", "BOM": "\ufeff" + text + "\n", "blank lines": "\n \t" + text + "\u00a0\n\n", "UTF-16": utf16,
 		"the whole command": "peer-agent --join " + text + "\n",
 	} {
-		got, err := Flags{File: fileWith(t, content)}.read(v1alpha1.CredentialRolePeer)
+		got, err := Flags{File: fileWith(t, content)}.Read(v1alpha1.CredentialRolePeer)
 		if diff := cmp.Diff(&want, got); diff != "" {
 			t.Errorf("%s: %v\n%s", name, err, diff)
 		}
@@ -59,7 +59,7 @@ func TestABadTokenIsExplainedAndNeverQuoted(t *testing.T) {
 		"is not a URL such as":     {Token: changed(func(t *Token) { t.ServerURLs = []string{"https://a.test", "http://b.test"} })},
 		"names no server":          {Token: changed(func(t *Token) { t.ServerURLs = nil })},
 	} {
-		if _, err := flags.read(v1alpha1.CredentialRolePeer); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), token.Secret) {
+		if _, err := flags.Read(v1alpha1.CredentialRolePeer); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), token.Secret) {
 			t.Errorf("got the error %v, want one with %q", err, want)
 		}
 	}

@@ -24,9 +24,8 @@ const maxWrongServerAttempts = 3
 
 // join gets a certificate for a new key with the token.
 func (m *Machine) join(ctx context.Context) error {
-	joinDelay := func() time.Duration { return maxJoinDelay }
 	// A full disk is no refusal, so wait for it as for a server.
-	err := m.retry(ctx, "Cannot join yet; retrying", joinDelay, func() (final bool, err error) {
+	err := retry(ctx, "Cannot join yet; retrying", joinDelay, nil, func() (final bool, err error) {
 		if err := m.storeJoiningKey(); err != nil {
 			return false, fmt.Errorf("cannot store a key in %s: %w", m.config.Dir, err)
 		}
@@ -35,34 +34,15 @@ func (m *Machine) join(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	request, err := m.joinRequest()
+	request, err := newRequest(m.token, m.config.Name, m.state.JoiningKey)
 	if err != nil {
-		return err
+		return fmt.Errorf("the stored key is damaged (%w); %s", err, m.howToStartAfresh())
 	}
-	servers := m.servers(m.token.ServerURLs)
-	var wrongServers atomic.Int64
-	transport, err := failover.New(failover.ConfigForTLS(pinnedTLS(m.token.CAHash, func() { wrongServers.Add(1) })), servers)
-	if err != nil {
-		return err
-	}
-
-	allWrong := 0
-	err = m.retry(ctx, "Cannot join yet; retrying", joinDelay, func() (final bool, err error) {
-		wrongServers.Store(0)
-		grant, err := call(ctx, transport, PathJoin, request)
-		if err == nil {
-			return false, m.accept(ctx, m.state.JoiningKey, grant, m.token.ServerURLs)
-		}
-		if allWrong++; wrongServers.Load() < int64(len(servers)) {
-			allWrong = 0
-		}
-		return refusesJoin(err) || allWrong == maxWrongServerAttempts, err
+	err = ask(ctx, m.token, m.servers(m.token.ServerURLs), request, func(grant *Grant) error {
+		return m.accept(ctx, m.state.JoiningKey, grant, m.token.ServerURLs)
 	})
-	if apierrors.ReasonForError(err) == ReasonNameNotAllowed || apierrors.ReasonForError(err) == ReasonNameTaken {
-		err = fmt.Errorf("%w; --name chooses another name", err)
-	}
 	if err != nil {
-		return fmt.Errorf("cannot join as %q: %w", m.config.Name, err)
+		return err
 	}
 	m.signals.registered.Store(false)
 	identity, _ := m.Identity()
@@ -91,20 +71,49 @@ func (m *Machine) storeJoiningKey() error {
 	return nil
 }
 
-func (m *Machine) joinRequest() ([]byte, error) {
-	key, err := keyutil.ParsePrivateKeyPEM([]byte(m.state.JoiningKey))
-	if err != nil {
-		return nil, fmt.Errorf("the stored key is damaged (%w); %s", err, m.howToStartAfresh())
+func newRequest(token *Token, name, keyPEM string) (Request, error) {
+	request := Request{Role: token.Role, Namespace: token.Namespace, Invitation: token.Invitation, Secret: token.Secret, Name: name}
+	key, err := keyutil.ParsePrivateKeyPEM([]byte(keyPEM))
+	if err == nil {
+		request.CSR, err = x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, key)
 	}
-	csr, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, key)
-	if err != nil {
-		return nil, err
-	}
-	return json.Marshal(Request{
-		Role: m.token.Role, Namespace: m.token.Namespace, Invitation: m.token.Invitation, Secret: m.token.Secret,
-		Name: m.config.Name, CSR: csr,
-	})
+	return request, err
 }
+
+// ask sends a request to join, until accept has taken a grant or the refusal is final.
+func ask(ctx context.Context, token *Token, servers []string, request Request, accept func(*Grant) error) error {
+	body, err := json.Marshal(request)
+	if err != nil {
+		return err
+	}
+	var wrongServers atomic.Int64
+	transport, err := failover.New(failover.ConfigForTLS(pinnedTLS(token.CAHash, func() { wrongServers.Add(1) })), servers)
+	if err != nil {
+		return err
+	}
+
+	allWrong := 0
+	err = retry(ctx, "Cannot join yet; retrying", joinDelay, nil, func() (final bool, err error) {
+		wrongServers.Store(0)
+		grant, err := call(ctx, transport, PathJoin, body)
+		if err == nil {
+			return false, accept(grant)
+		}
+		if allWrong++; wrongServers.Load() < int64(len(servers)) {
+			allWrong = 0
+		}
+		return refusesJoin(err) || allWrong == maxWrongServerAttempts, err
+	})
+	if apierrors.ReasonForError(err) == ReasonNameNotAllowed || apierrors.ReasonForError(err) == ReasonNameTaken {
+		err = fmt.Errorf("%w; --name chooses another name", err)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot join as %q: %w", request.Name, err)
+	}
+	return nil
+}
+
+func joinDelay() time.Duration { return maxJoinDelay }
 
 // accept checks a grant for key, and starts to use it. If the grant has no URLs, the machine keeps knownURLs.
 func (m *Machine) accept(ctx context.Context, key string, grant *Grant, knownURLs []string) error {

@@ -63,7 +63,7 @@ type Machine struct {
 // machine has joined, a token that cannot be used is only logged.
 func Open(ctx context.Context, config Config) (_ *Machine, err error) {
 	m := &Machine{config: config, signals: newSignals(), now: time.Now, clockCheckPeriod: clockCheckPeriod}
-	token, tokenErr := config.read(config.Role)
+	token, tokenErr := config.Read(config.Role)
 	if token == nil && !HasState(config.Dir) {
 		return nil, orNotJoined(tokenErr)
 	}
@@ -89,7 +89,7 @@ func Open(ctx context.Context, config Config) (_ *Machine, err error) {
 	case !joined && token == nil:
 		return nil, orNotJoined(tokenErr)
 	case !joined && config.Name == "":
-		if m.config.Name, err = defaultName(config.Role); err != nil {
+		if m.config.Name, err = DefaultName(config.Role); err != nil {
 			return nil, err
 		}
 	case !joined:
@@ -128,7 +128,7 @@ func (m *Machine) rereadToken(ctx context.Context) {
 	if info, err := os.Stat(m.config.File); err != nil || !info.Mode().IsRegular() {
 		return
 	}
-	token, err := m.config.read(m.config.Role)
+	token, err := m.config.Read(m.config.Role)
 	if err != nil {
 		klog.FromContext(ctx).Error(err, "Ignoring the token")
 		return
@@ -216,7 +216,9 @@ func (m *Machine) use(s state) error {
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return answerWatcher{next, m.signals} })
 	transport := m.transport.Load()
 	if transport == nil {
-		transport, err = failover.New(config, m.servers(c.serverURLs))
+		if transport, err = failover.New(config, m.servers(c.serverURLs)); err == nil {
+			transport.ServersAnnounced = m.signals.announce
+		}
 	} else {
 		err = transport.Replace(config, m.servers(c.serverURLs))
 	}

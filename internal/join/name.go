@@ -12,7 +12,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-func defaultName(role v1alpha1.CredentialRole) (string, error) {
+// DefaultName is the hostname, made valid for the role.
+func DefaultName(role v1alpha1.CredentialRole) (string, error) {
 	hostname, err := os.Hostname()
 	if err != nil {
 		return "", fmt.Errorf("--name is needed, since the hostname is unknown: %w", err)

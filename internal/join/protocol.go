@@ -36,6 +36,8 @@ type Request struct {
 	Name string `json:"name"`
 	// CSR is a certificate request in DER. Only its key and its signature count.
 	CSR []byte `json:"csr"`
+	// Replica is set for that role.
+	Replica ReplicaRequest `json:"replica,omitzero"`
 }
 
 // Grant is a certificate, and what the machine needs to use it. Certificates are in PEM.
@@ -47,6 +49,8 @@ type Grant struct {
 	ReplicaCA string `json:"replicaCA,omitempty"`
 	// ServerURLs replace those that the machine has. A replica that does not yet know the others sends none.
 	ServerURLs []string `json:"serverURLs"`
+	// Replica is what a replica gets in place of a certificate.
+	Replica *ReplicaGrant `json:"replica,omitempty"`
 }
 
 // The reasons of the refusals that no retry can cure.

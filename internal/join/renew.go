@@ -63,7 +63,8 @@ func (m *Machine) waitUntilDue(ctx context.Context) bool {
 	c := m.current.Load()
 	startAge := c.age(m.now())
 	due := renewalAge(c.lifetime(), startAge, !m.granted)
-	for ctx.Err() == nil {
+	var follow <-chan time.Time
+	for window := firstFollowWindow; ctx.Err() == nil; {
 		age := c.age(m.now())
 		if age >= due || age < startAge { // in the second case, the clock was set back
 			return true
@@ -78,6 +79,13 @@ func (m *Machine) waitUntilDue(ctx context.Context) bool {
 		case <-m.signals.recordLost:
 			// After a restore the Credential may be lost too, and only an unexpired certificate makes it again.
 			due = min(due, renewalAge(c.lifetime(), c.age(m.now()), true))
+		case <-m.signals.serversAnnounced:
+			if follow == nil && m.hasNewServers() {
+				follow, window = time.After(rand.N(window)), min(2*window, startWindow)
+			}
+		case <-follow:
+			follow = nil
+			m.followServers(ctx)
 		case <-time.After(min(due-age, m.clockCheckPeriod)):
 			if m.unsaved {
 				m.save(ctx)
@@ -102,7 +110,7 @@ func (m *Machine) renew(ctx context.Context) error {
 	maxDelay := func() time.Duration {
 		return min(max((c.lifetime()-c.age(m.now()))/20, min(maxJoinDelay, c.lifetime()/10)), maxRenewDelay)
 	}
-	err = m.retry(ctx, "Cannot renew the certificate yet; retrying", maxDelay, func() (final bool, err error) {
+	err = retry(ctx, "Cannot renew the certificate yet; retrying", maxDelay, m.signals.unauthorized, func() (final bool, err error) {
 		grant, err := call(ctx, transport, PathRenew, nil)
 		if apierrors.IsUnauthorized(err) {
 			// This is not final, since only one replica may have another CA.
@@ -121,8 +129,9 @@ func (m *Machine) renew(ctx context.Context) error {
 	return err
 }
 
-// retry calls attempt until that succeeds or says that its error is final, or ctx ends.
-func (m *Machine) retry(ctx context.Context, message string, maxDelay func() time.Duration, attempt func() (final bool, err error)) error {
+// retry calls attempt until that succeeds or says that its error is final, or ctx ends. A signal on
+// unauthorized, which may be nil, shortens a pause.
+func retry(ctx context.Context, message string, maxDelay func() time.Duration, unauthorized <-chan struct{}, attempt func() (final bool, err error)) error {
 	var logged time.Time
 	for delay := firstRetryDelay; ; delay *= 2 {
 		final, err := attempt()
@@ -135,7 +144,7 @@ func (m *Machine) retry(ctx context.Context, message string, maxDelay func() tim
 		}
 		delay = min(delay, maxDelay())
 		// A refused request shows that a server is back, and that the renewal is urgent.
-		urgent := m.signals.unauthorized
+		urgent := unauthorized
 		for pause := time.After(wait.Jitter(delay/2, 1)); pause != nil; {
 			select {
 			case <-ctx.Done():

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 )
 
-// signals tell Run of answers to the machine's other requests that call for an early renewal.
+// signals tell Run of answers to the machine's other requests that call for an early renewal, or for new URLs.
 type signals struct {
 	// unauthorized means that a server has refused the certificate.
 	unauthorized chan struct{}
@@ -13,10 +13,26 @@ type signals struct {
 	recordLost chan struct{}
 	// registered means that this process has written the PeerEndpoint since it started or joined.
 	registered atomic.Bool
+	// serversAnnounced means that a heartbeat's answer has had the servers' URLs, which are then in servers.
+	serversAnnounced chan struct{}
+	servers          atomic.Pointer[[]string]
 }
 
 func newSignals() *signals {
-	return &signals{unauthorized: make(chan struct{}, 1), recordLost: make(chan struct{}, 1)}
+	return &signals{unauthorized: make(chan struct{}, 1), recordLost: make(chan struct{}, 1), serversAnnounced: make(chan struct{}, 1)}
+}
+
+func (s *signals) announce(servers []string) {
+	s.servers.Store(&servers)
+	raise(s.serversAnnounced)
+}
+
+// raise never blocks, and does nothing to a nil signal.
+func raise(signal chan struct{}) {
+	select {
+	case signal <- struct{}{}:
+	default:
+	}
 }
 
 // observe takes a PATCH for a registration, since a machine patches nothing else.
@@ -30,10 +46,7 @@ func (s *signals) observe(method string, status int) {
 			signal = s.recordLost
 		}
 	}
-	select {
-	case signal <- struct{}{}:
-	default:
-	}
+	raise(signal)
 }
 
 // answerWatcher shows each answer to signals.

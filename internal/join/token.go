@@ -68,7 +68,7 @@ func ParseToken(text string) (Token, error) {
 }
 
 // upToSecret matches a token as far as its secret, so also one that is cut short.
-var upToSecret = regexp.MustCompile(`\b(` + tokenVersion + `\.(?:peer|balancer)(?:\.[a-z0-9-]+){2}\.)[a-z0-9]+`)
+var upToSecret = regexp.MustCompile(`\b(` + tokenVersion + `\.(?:peer|balancer|replica)(?:\.[a-z0-9-]+){2}\.)[a-z0-9]+`)
 
 // Redact hides the secret of each token in a message. One may be there because it was given in the wrong place.
 func Redact(message string) string { return upToSecret.ReplaceAllString(message, "${1}REDACTED") }

@@ -15,7 +15,7 @@ import (
 // derivedFrom has the roles whose CA is computed from another role's, and never stored. So replicas
 // that share the older CAs agree on a new one with no file copied, and every backup has it.
 // Whoever has the parent's key can compute the CA, so the parent must be the more powerful role.
-var derivedFrom = map[Role]Role{Viewer: Admin}
+var derivedFrom = map[Role]Role{Viewer: Admin, Etcd: Replica}
 
 // derive returns the CA of a role, with a key that depends only on that role and on this CA's key.
 // It is valid for as long as this CA. Its certificate differs between calls, but each verifies what the others issued.

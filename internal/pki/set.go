@@ -23,6 +23,8 @@ const (
 	Replica  Role = "replica"
 	Balancer Role = "balancer"
 	Viewer   Role = "viewer"
+	// Etcd is for the traffic between the members of the embedded etcd.
+	Etcd Role = "etcd"
 )
 
 // roles are those whose CAs are stored. The others are in derivedFrom.

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"context"
 	"errors"
 	"maps"
 
@@ -18,16 +19,21 @@ import (
 // addAccessResources adds the storage of Invitations, Credentials and Revocations. It needs the authorizer.
 func (s *Server) addAccessResources(resources map[string]registry.Storage) error {
 	getter := s.genericConfig.RESTOptionsGetter
+	var checkInvitation func(context.Context) error
+	var checkRevocation func(context.Context, string) error
+	if joinable := s.joinableCluster(); joinable != nil {
+		checkInvitation, checkRevocation = joinable.CheckBindings, joinable.Member.CheckRemoval
+	}
 	invitations, invitationsErr := invitation.NewStorage(scheme.Scheme, getter, invitation.Options{
 		ServerURLs: s.replica.JoinURLs.Current, URLWarning: s.config.JoinURLWarning(), CAHash: s.credentials.CAs[pki.Serving].KeyHash(),
-		Authorizer: s.genericConfig.Authorization.Authorizer, IsServer: auth.IsServer,
+		Authorizer: s.genericConfig.Authorization.Authorizer, IsServer: auth.IsServer, CheckReplicas: checkInvitation,
 	})
 	credentials, credentialsErr := credential.NewStorage(scheme.Scheme, getter, credential.Options{IsServer: auth.IsServer})
 	if err := errors.Join(invitationsErr, credentialsErr); err != nil {
 		return err
 	}
 	revocations, err := revocation.NewStorage(scheme.Scheme, getter, revocation.Options{
-		IsServer: auth.IsServer, Credentials: credentials[options.Credentials].(registry.Getter), HostNamespace: options.SystemNamespace,
+		IsServer: auth.IsServer, Credentials: credentials[options.Credentials].(registry.Getter), HostNamespace: options.SystemNamespace, CheckReplica: checkRevocation,
 	})
 	maps.Copy(resources, invitations)
 	maps.Copy(resources, credentials)

@@ -38,6 +38,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/openapi"
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/peerendpoint"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/serverreplica"
 )
 
 // listen applies k8s.io/apiserver's options, which opens the port, and makes the clients that depend on them.
@@ -78,7 +79,7 @@ func (s *Server) listen(ctx context.Context) error {
 	if s.loopback, err = clientset.NewForConfig(loopback); err != nil {
 		return err
 	}
-	if s.replica, err = replicas.New(s.config, s.loopback); err != nil {
+	if s.replica, err = replicas.New(s.config, s.credentials.CAs, s.loopback); err != nil {
 		return err
 	}
 	s.replica.Proxy.RegisterMetrics(registerMetrics)
@@ -122,6 +123,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 	if err := s.addAccessResources(resources); err != nil {
 		return err
 	}
+	maps.Copy(resources, serverreplica.NewStorage(s.describeReplicas))
 	s.streams = s.newStreams(config, resources, certificates)
 	leases := s.streams.Offering()
 	resources[options.PeerEndpoints+"/lease"] = leases
@@ -155,6 +157,7 @@ func (s *Server) buildAPIServer(context.Context) error {
 	// Like registerMetrics, this fails only for a second server in one process.
 	_ = legacyregistry.CustomRegister(monitoring.NewCollector(monitoring.Sources{
 		CAs: s.credentials.CAs, Listener: config.SecureServing, ReplicaCredentialFile: datadir.ReplicaCredential(s.config.DataDir), Providers: s.providers,
+		Replicas: s.lastSeenReplicas,
 	}))
 	return s.credentials.WriteClientFiles(config.SecureServing)
 }

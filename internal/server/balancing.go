@@ -19,6 +19,7 @@ import (
 func (s *Server) newBalancingResources() (map[string]rest.Storage, error) {
 	getter := s.genericConfig.RESTOptionsGetter
 	known := &lbwrites.Providers{File: s.config.ProviderConfigs, Opened: s.providers.ByName, NamespaceLabels: s.namespaceLabels()}
+	known.HasJoinedReplicas = func() bool { return s.member != nil && !s.member.IsAlone() }
 	resources, err := lbbinding.NewStorage(scheme.Scheme, getter, lbbinding.Options{
 		ChooseProvider: known.Default, Warnings: known.WarningsForBinding, IsServer: auth.IsServer,
 	})

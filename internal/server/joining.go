@@ -17,7 +17,7 @@ func (s *Server) withJoining(chain http.Handler, resources map[string]registry.S
 		InvitationStatus: resources[options.Invitations+"/status"].(registry.Updater),
 		Credentials:      resources[options.Credentials].(registry.StandardStorage),
 		Peers:            resources[options.PeerEndpoints].(registry.Getter),
-		Revocations:      s.revocations,
-		Behind:           s.heartbeats.Behind, RegisterMetrics: registerMetrics,
+		Revocations:      s.revocations, Cluster: s.joinableCluster(),
+		Behind: s.heartbeats.Behind, RegisterMetrics: registerMetrics,
 	})
 }

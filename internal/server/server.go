@@ -12,11 +12,13 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	genericapiserver "k8s.io/apiserver/pkg/server"
 	genericoptions "k8s.io/apiserver/pkg/server/options"
+	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/backends"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/cluster"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/coreapi"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/leader"
@@ -35,6 +37,7 @@ type Server struct {
 
 	// The steps of New set these, in this order.
 	apiOptions    *genericoptions.RecommendedOptions
+	member        *cluster.Member // nil with an external etcd
 	credentials   *credentials.Files
 	store         *storage.Store
 	genericConfig *genericapiserver.RecommendedConfig
@@ -69,7 +72,10 @@ func New(ctx context.Context, config *options.Config) (*Server, error) {
 	s := &Server{config: config, apiOptions: config.CopyAPIOptions(), closers: []func(){release}}
 	for _, step := range []func(context.Context) error{
 		s.connectHostCluster,
+		s.prepareMember,
 		s.openCredentials,
+		s.rehearseBeforeVoting,
+		s.startMember,
 		s.openStore,
 		s.listen,
 		s.limitLoad,
@@ -92,7 +98,7 @@ func New(ctx context.Context, config *options.Config) (*Server, error) {
 // addTasks lists the background work of a replica.
 func (s *Server) addTasks(ctx context.Context) error {
 	elector, err := leader.NewElector(ctx, leader.Dependencies{
-		Config: s.config, Client: s.loopback, Store: s.store, Providers: s.providers, ClusterName: s.clusterName, RegisterMetrics: registerMetrics,
+		Config: s.config, Client: s.loopback, Store: s.store, Member: s.member, Providers: s.providers, ClusterName: s.clusterName, RegisterMetrics: registerMetrics,
 		Backends: &s.backends, EventStore: s.eventStore, Overloaded: s.overloaded.Raised,
 	})
 	s.tasks = append(s.tasks, s.credentials.KeepFresh, s.replica.Proxy.Run, s.onceReady(
@@ -102,9 +108,6 @@ func (s *Server) addTasks(ctx context.Context) error {
 		func(ctx context.Context) { s.credentials.FollowListener(ctx, s.genericConfig.SecureServing) },
 	))
 	s.tasks = append(s.tasks, s.streamTasks()...)
-	if s.store.Embedded != nil {
-		s.tasks = append(s.tasks, s.store.Embedded.Maintain)
-	}
 	if s.config.InjectCABundle {
 		s.tasks = append(s.tasks, func(ctx context.Context) { s.config.HostCluster.KeepCABundle(ctx, s.credentials.CAs[pki.Serving].Cert) })
 	}
@@ -140,11 +143,14 @@ func (s *Server) Run(ctx context.Context) error {
 	defer s.close()
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	if s.store.Embedded != nil {
-		go func() {
-			<-s.store.Embedded.Stopped()
-			stop(storageError{errors.New("the embedded etcd stopped; its log above says why")})
-		}()
+	if s.member != nil {
+		s.tasks = append(s.tasks, func(ctx context.Context) {
+			if err := s.member.Supervise(ctx); ctx.Err() == nil {
+				// Say why now, before the errors of everything that has lost its storage.
+				klog.FromContext(ctx).Error(err, "Stopping")
+				stop(storageError{err})
+			}
+		})
 	}
 	go func() { stop(storageError{s.store.AwaitUnusableLevel(ctx)}) }()
 

@@ -38,7 +38,11 @@ func (s *Server) openCredentials(ctx context.Context) (err error) {
 }
 
 func (s *Server) openStore(ctx context.Context) (err error) {
-	if s.store, err = storage.Open(ctx, s.config, &s.apiOptions.Etcd.StorageConfig); err == nil {
+	var endpoint string
+	if s.member != nil {
+		endpoint = s.member.Endpoint()
+	}
+	if s.store, err = storage.Open(ctx, s.config, endpoint, &s.apiOptions.Etcd.StorageConfig); err == nil {
 		s.onClose(s.store.Close)
 	}
 	return err
@@ -95,8 +99,17 @@ func (s *Server) openProviders(context.Context) (err error) {
 		s.providers = &providerconfig.Set{}
 		return nil
 	}
+	if s.providers, err = providerconfig.Open(s.config.ProviderConfigs, s.providerEnvironment(s.clusterName)); err != nil {
+		return err
+	}
+	s.onClose(s.providers.Close)
+	maps.Copy(s.providers.ByName, s.config.ExtraProviders)
+	return nil
+}
+
+func (s *Server) providerEnvironment(clusterName string) providerconfig.Environment {
 	env := providerconfig.Environment{
-		ClusterName:           s.clusterName,
+		ClusterName:           clusterName,
 		BalancerCAFile:        pki.CertPath(datadir.PKI(s.config.DataDir), pki.Balancer),
 		ReplicaCredentialFile: datadir.ReplicaCredential(s.config.DataDir),
 		DeriveKey:             s.credentials.CAs[pki.Balancer].DeriveKey,
@@ -105,12 +118,7 @@ func (s *Server) openProviders(context.Context) (err error) {
 	if s.config.HostCluster != nil {
 		env.HostCluster = s.config.HostCluster.Config
 	}
-	if s.providers, err = providerconfig.Open(s.config.ProviderConfigs, env); err != nil {
-		return err
-	}
-	s.onClose(s.providers.Close)
-	maps.Copy(s.providers.ByName, s.config.ExtraProviders)
-	return nil
+	return env
 }
 
 // openEventStore does nothing in a host cluster, which stores the Events.

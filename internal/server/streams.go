@@ -13,6 +13,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/gate"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/storage"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/streams"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -49,12 +50,8 @@ func (s *Server) streamTasks() []func(context.Context) {
 		func(ctx context.Context) {
 			s.replica.WatchOthers(ctx, func(others []v1alpha1.PeerEndpoint) {
 				s.replica.JoinURLs.SetOthers(others)
-				s.streams.SetReplicas(gate.Below(streamsLevel, others), !slices.ContainsFunc(others, holdsLease))
+				s.streams.SetReplicas(gate.Below(streamsLevel, others), !slices.ContainsFunc(others, replicas.HoldsLease), s.replica.JoinURLs.Complete())
 			})
 		},
 	}
-}
-
-func holdsLease(replica v1alpha1.PeerEndpoint) bool {
-	return replica.Status.Lease != nil && replica.Status.Lease.EndTime == nil
 }

@@ -17,6 +17,7 @@ import (
 	"k8s.io/component-base/logs"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/command"
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 )
 
 // Main runs peer-apiserver with the process's arguments, and exits. It tunes the garbage collector,
@@ -27,7 +28,7 @@ func Main() {
 	err := command.New().ExecuteContext(genericapiserver.SetupSignalContext())
 	logs.FlushLogs()
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "Error:", err)
+		fmt.Fprintln(os.Stderr, "Error:", join.Redact(err.Error()))
 		os.Exit(1)
 	}
 	os.Exit(0)

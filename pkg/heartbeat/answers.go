@@ -37,6 +37,9 @@ func (s *sender) answered(l *link, answer leasestream.Answer, now time.Time) {
 	if answer.Lease != nil {
 		l.lease, s.onlyReplica = answer.Lease, answer.OnlyReplica
 		s.setDuration(l.lease.Status.DurationSeconds, now)
+		if servers := l.lease.Status.Servers; servers != nil && s.transport != nil && s.transport.ServersAnnounced != nil {
+			s.transport.ServersAnnounced(servers.URLs)
+		}
 	}
 	// A later message has started the server's timer again, without the extra time.
 	if len(l.unanswered) == 0 {

@@ -28,7 +28,7 @@ func FuzzARefusedBackupLeavesNoFile(f *testing.F) {
 		must(t, errors.Join(err, archive.Close(), compressed.Close()))
 
 		root := t.TempDir()
-		_, err = backup.Restore(&file, filepath.Join(root, "data"))
+		_, err = backup.Restore(t.Context(), &file, filepath.Join(root, "data"))
 		wantError(t, err, nil, "not a usable backup")
 		var left []string
 		must(t, filepath.WalkDir(root, func(_ string, entry fs.DirEntry, err error) error {

@@ -57,6 +57,9 @@ type Provider struct {
 	inFlight sync.Map
 }
 
+// RunsInServer says whether its balancers run on the server's own machine.
+func (p *Provider) RunsInServer() bool { return p.Kind == "proxy" || p.Kind == "haproxy" }
+
 // Environment is what providers need of the server.
 type Environment struct {
 	ClusterName string

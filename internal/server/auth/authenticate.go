@@ -37,6 +37,12 @@ func IsPeer(info user.Info) bool {
 	return ok
 }
 
+// HasJoined tells whether a user is a machine that has joined.
+func HasJoined(info user.Info) bool {
+	machine, ok := info.(*peerUser)
+	return ok && machine.joined != nil
+}
+
 // BalancerHost returns the name and provider of the joined balancer host that made a request, or empty strings.
 func BalancerHost(ctx context.Context) (name, provider string) {
 	info, _ := request.UserFrom(ctx)

@@ -14,7 +14,7 @@ import (
 // adminsAndViewers allows admins everything, viewers to read, and everyone else nothing.
 func adminsAndViewers(_ context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
 	if inGroup(a.GetUser(), viewerGroup) {
-		return verdict(viewerMay(a), "a viewer's certificate is good only to read peers, bindings, LBProviders, Credentials, Revocations, Events and /metrics")
+		return verdict(viewerMay(a), "a viewer's certificate is good only to read peers, bindings, LBProviders, Credentials, Revocations, ServerReplicas, Events and /metrics")
 	}
 	return verdict(inGroup(a.GetUser(), adminGroup), "a standalone server admits only the certificates of admins, viewers, peers and joined balancer hosts")
 }

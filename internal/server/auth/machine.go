@@ -9,17 +9,14 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apiserver/pkg/authentication/user"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/revocation"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-const (
-	// systemNamespace has the PeerEndpoints of replicas and balancer hosts.
-	systemNamespace = "peer-system"
-	// replicaPrefix starts the name of each replica's.
-	replicaPrefix = "peer-apiserver-"
-)
+// systemNamespace has the PeerEndpoints of replicas and balancer hosts.
+const systemNamespace = "peer-system"
 
 // peerUser is a machine that keeps its own PeerEndpoint: a peer, or a balancer host that has joined.
 type peerUser struct {
@@ -58,8 +55,8 @@ func machineOf(role pki.Role, cert *x509.Certificate) (*peerUser, error) {
 // CheckJoinedName refuses the names that replicas have. A machine chooses its own name when it
 // joins, and could otherwise make a replica's record before the replica does.
 func CheckJoinedName(namespace, name string) error {
-	if namespace == systemNamespace && strings.HasPrefix(name, replicaPrefix) {
-		return fmt.Errorf("names that start with %q are reserved for replicas in the namespace %s", replicaPrefix, namespace)
+	if namespace == systemNamespace && strings.HasPrefix(name, join.ReplicaPrefix) {
+		return fmt.Errorf("names that start with %q are reserved for replicas in the namespace %s", join.ReplicaPrefix, namespace)
 	}
 	return nil
 }

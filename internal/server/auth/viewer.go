@@ -24,6 +24,7 @@ var viewable = []apiResource{
 	{peering.GroupName, "credentials", ""},
 	{peering.GroupName, "revocations", ""},
 	{peering.GroupName, "revocations", "status"},
+	{peering.GroupName, "serverreplicas", ""},
 	{"", "events", ""},
 	// kubectl gets the namespace of an object that it does not find.
 	{"", "namespaces", ""},

@@ -17,9 +17,11 @@ import (
 	"k8s.io/apiserver/pkg/server/dynamiccertificates"
 	"k8s.io/klog/v2"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/atomicfile"
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 )
 
@@ -83,7 +85,7 @@ func Open(ctx context.Context, config *options.Config) (*Files, error) {
 			return nil, err
 		}
 	}
-	if err := f.issueForMachines(); err != nil {
+	if err := errors.Join(f.issueForMachines(), f.issueForEtcd()); err != nil {
 		return nil, err
 	}
 	return f, f.issueToSelf(datadir.ReplicaCredential(config.DataDir), pki.Replica, pki.Subject{Name: ReplicaServerName, Hosts: []string{ReplicaServerName}, Client: true})
@@ -107,6 +109,26 @@ func (f *Files) issueForMachines() error {
 	}
 	f.issued = append(f.issued, credential)
 	return credential.Write()
+}
+
+// issueForEtcd does so for a lone server too, since etcd reads the files when it starts and a replica may join later.
+func (f *Files) issueForEtcd() error {
+	if !f.config.EmbedsEtcd() {
+		return nil
+	}
+	ca, err := pki.Load(datadir.PKI(f.config.DataDir), pki.Etcd)
+	if err != nil {
+		return fmt.Errorf("CAs: %w", err)
+	}
+	credential := &pki.Credential{
+		Path: datadir.MemberCredential(f.config.DataDir), CA: ca, Lifetime: f.config.CertificateLifetime,
+		Subject: pki.Subject{Name: embedded.MemberServerName, Hosts: []string{embedded.MemberServerName}, Client: true},
+	}
+	f.issued = append(f.issued, credential)
+	if err := credential.Write(); err != nil {
+		return err
+	}
+	return atomicfile.Write(datadir.MemberCA(f.config.DataDir), ca.Cert, 0o600)
 }
 
 // KeepFresh renews every issued certificate until ctx ends.

@@ -5,37 +5,36 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/server/v3/storage/mvcc"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 )
 
-const (
-	defragmentPeriod = 5 * time.Minute
-	// minWaste is the least free space worth defragmenting for, since that pauses etcd.
-	minWaste = 32 << 20
-)
+// minWaste is the least free space worth defragmenting for, since that pauses etcd.
+const minWaste = 32 << 20
 
-// Maintain gives space that compaction has freed back to the disk, until ctx ends.
-// k8s.io/apiserver compacts, every --etcd-compaction-interval. Maintain does so only when etcd is full.
-func (e *Etcd) Maintain(ctx context.Context) {
-	wait.UntilWithContext(ctx, func(ctx context.Context) {
-		if err := e.defragment(ctx); err != nil {
-			klog.FromContext(ctx).Error(err, "Cannot defragment the embedded etcd")
-		}
-	}, defragmentPeriod)
-}
-
-func (e *Etcd) defragment(ctx context.Context) error {
-	server := e.etcd.Server
-	// etcd refuses writes from when its quota is hit until these alarms are cleared.
-	full := slices.DeleteFunc(server.Alarms(), func(alarm *etcdserverpb.AlarmMember) bool {
+// quotaAlarms returns the alarms for a full store. etcd refuses writes until they are cleared.
+func (e *Etcd) quotaAlarms() []*etcdserverpb.AlarmMember {
+	return slices.DeleteFunc(e.Server.Alarms(), func(alarm *etcdserverpb.AlarmMember) bool {
 		return alarm.Alarm != etcdserverpb.AlarmType_NOSPACE
 	})
-	size, used := server.Backend().Size(), server.Backend().SizeInUse()
+}
+
+// IsFull says whether any member has hit its quota.
+func (e *Etcd) IsFull() bool { return len(e.quotaAlarms()) > 0 }
+
+// NeedsDefragmenting says whether Defragment is worth its pause. It blocks while that runs.
+func (e *Etcd) NeedsDefragmenting() bool {
+	size, used := e.Server.Backend().Size(), e.Server.Backend().SizeInUse()
+	return e.IsFull() || size-used >= max(minWaste, used)
+}
+
+// Defragment gives space that compaction has freed back to the disk. k8s.io/apiserver compacts, every
+// --etcd-compaction-interval. Defragment does so only when etcd is full.
+func (e *Etcd) Defragment(ctx context.Context) error {
+	server, full := e.Server, e.quotaAlarms()
+	size := server.Backend().Size()
 	if len(full) > 0 {
 		// The API server cannot do this now: its compaction begins with a write.
 		klog.FromContext(ctx).Info("The embedded etcd has hit its quota; dropping its history", "bytes", size)
@@ -43,8 +42,6 @@ func (e *Etcd) defragment(ctx context.Context) error {
 		if err != nil && !errors.Is(err, mvcc.ErrCompacted) {
 			return fmt.Errorf("compact: %w", err)
 		}
-	} else if waste := size - used; waste < minWaste || waste < used {
-		return nil
 	}
 	if err := server.Defragment(); err != nil {
 		return err

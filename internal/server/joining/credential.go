@@ -47,8 +47,12 @@ func credentialOf(machine pki.Machine, role pki.Role, keyHash string) *peering.C
 	}
 }
 
-// certify signs a certificate for a Credential's holder, and notes its end in the Credential.
+// certify signs a certificate for a Credential's holder, and notes its end in the Credential. A replica
+// gets none, since it issues its own.
 func (s *service) certify(credential *peering.Credential, key crypto.PublicKey) (string, error) {
+	if credential.Spec.Role == peering.CredentialRoleReplica {
+		return "", nil
+	}
 	machine, err := machineOf(credential)
 	if err != nil {
 		return "", err

@@ -53,7 +53,12 @@ func (s *service) join(ctx context.Context, c *call) (*join.Grant, error) {
 		return nil, err
 	}
 	grant := s.newGrant(pki.Role(invitation.Spec.Role))
-	grant.Certificate, err = s.apply(ctx, t, &applicant{PendingJoin: peering.PendingJoin{Name: request.Name, KeyHash: keyHash}, key: key, from: c.RemoteAddr})
+	a := &applicant{PendingJoin: peering.PendingJoin{Name: request.Name, KeyHash: keyHash}, key: key, from: c.RemoteAddr}
+	if invitation.Spec.Role == peering.CredentialRoleReplica {
+		grant.Replica, err = s.joinReplica(ctx, t, a, request.Replica)
+	} else {
+		grant.Certificate, err = s.apply(ctx, t, a)
+	}
 	return grant, err
 }
 
@@ -87,8 +92,11 @@ func (s *service) invitationOf(ctx context.Context, t token, version string) (*p
 func checkRoleAndName(invitation *peering.Invitation, request join.Request) error {
 	spec := invitation.Spec
 	isValid, kind := validation.IsDNS1123Subdomain, "a peer, so it is for peer-agent"
-	if pki.Role(spec.Role) == pki.Balancer {
+	switch spec.Role {
+	case peering.CredentialRoleBalancer:
 		isValid, kind = validation.IsDNS1123Label, "a balancer host, so it is for peer-balancer"
+	case peering.CredentialRoleReplica:
+		isValid, kind = validation.IsDNS1123Label, "a replica, so it is for peer-apiserver"
 	}
 	if string(request.Role) != string(spec.Role) {
 		return refuse(join.ReasonWrongRole, "the token invites %s", kind)
@@ -99,7 +107,7 @@ func checkRoleAndName(invitation *peering.Invitation, request join.Request) erro
 	if !strings.HasPrefix(request.Name, spec.NamePrefix) {
 		return refuse(join.ReasonNameNotAllowed, "the token allows only names that start with %q", spec.NamePrefix)
 	}
-	if err := auth.CheckJoinedName(invitation.Namespace, request.Name); err != nil {
+	if err := auth.CheckJoinedName(invitation.Namespace, request.Name); err != nil && spec.Role != peering.CredentialRoleReplica {
 		return refuse(join.ReasonNameNotAllowed, "%v", err)
 	}
 	return nil

@@ -45,6 +45,9 @@ type Config struct {
 	Peers            rest.Getter
 	Revocations      *revocation.List
 
+	// Cluster is nil unless replicas can join.
+	Cluster *Cluster
+
 	// Behind reports whether heartbeats need all that this replica can do.
 	Behind          func() bool
 	RegisterMetrics func(...metrics.Registerable)

@@ -3,6 +3,7 @@ package joining
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -99,8 +100,8 @@ func checkHolder(invitation *peering.Invitation, wanted peering.PendingJoin, hol
 }
 
 func revokeCommand(credential *peering.Credential) string {
-	if pki.Role(credential.Spec.Role) == pki.Balancer {
-		return "kubectl peering revoke --role balancer " + credential.Name
+	if role := credential.Spec.Role; role != peering.CredentialRolePeer {
+		return "kubectl peering revoke --role " + string(role) + " " + strings.TrimPrefix(credential.Name, join.ReplicaPrefix)
 	}
 	return "kubectl peering revoke -n " + credential.Namespace + " " + credential.Name
 }

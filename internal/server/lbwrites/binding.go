@@ -41,6 +41,10 @@ func (p *Providers) WarningsForBinding(ctx context.Context, binding *peering.LBB
 	if err != nil {
 		klog.FromContext(ctx).Error(err, "Cannot tell whether a binding will be refused", "binding", klog.KObj(binding))
 	}
+	if opened := p.Opened[spec.Provider]; opened != nil && opened.RunsInServer() && p.HasJoinedReplicas != nil && p.HasJoinedReplicas() {
+		return []string{fmt.Sprintf("the provider %s runs inside the replica that leads, so this balancer is not highly available; "+
+			"use the provider of some balancer hosts, from: kubectl peering invite balancer", spec.Provider)}
+	}
 	return nil
 }
 

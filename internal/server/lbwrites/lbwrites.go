@@ -27,6 +27,8 @@ type Providers struct {
 	Objects, Bindings rest.Lister
 	// NamespaceLabels is nil on a standalone server.
 	NamespaceLabels providerconfig.NamespaceLabels
+	// HasJoinedReplicas says whether other replicas share the embedded etcd. It may be nil.
+	HasJoinedReplicas func() bool
 }
 
 func (p *Providers) standalone() bool { return p.NamespaceLabels == nil }

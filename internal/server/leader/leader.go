@@ -17,6 +17,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/fencing"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/backends"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/cluster"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/coreapi"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
@@ -29,8 +30,10 @@ import (
 type Dependencies struct {
 	Config *options.Config
 	// Client is the loopback client.
-	Client    clientset.Interface
-	Store     *storage.Store
+	Client clientset.Interface
+	Store  *storage.Store
+	// Member is nil with an external etcd.
+	Member    *cluster.Member
 	Providers *providerconfig.Set
 	// Backends is given the binding controller's view for each term.
 	Backends *backends.Local
@@ -70,7 +73,7 @@ func NewElector(ctx context.Context, deps Dependencies) (*election.Elector, erro
 	if deps.Config.ServesBindings() {
 		elector.Providers, elector.ProvidersInUse = slices.Collect(maps.Keys(deps.Providers.ByName)), l.providersInUse
 	}
-	if deps.Store.Embedded != nil {
+	if deps.Member != nil && deps.Member.IsAlone() {
 		return elector, elector.Reset(ctx)
 	}
 	return elector, nil

@@ -22,6 +22,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server/election"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/joining"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/revocation"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/informers"
@@ -72,12 +73,17 @@ func (l *loops) build(ctx context.Context) error {
 		keepsLostPeer = bindings.KeepsLostPeer
 		l.Backends.Lead(ctx, bindings.Backends, l.term.Valid)
 	}
+	var removeReplica func(context.Context, string) error
+	if l.Member != nil {
+		removeReplica = l.Member.Remove
+		l.all = append(l.all, replicas.Pruner{Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints().Lister(), MemberAddresses: l.Member.MemberAddresses})
+	}
 	return errors.Join(
 		l.add(liveness.New(liveness.Config{
 			Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(), Leases: l.Store.Leases,
 			Metrics: l.livenessMetrics, Overloaded: l.Overloaded, KeepsLostPeer: keepsLostPeer, ProbeCertificate: l.Config.ProbeCertificate,
 		})),
-		l.add(revocation.NewRemover(l.Client.PeeringV1alpha1(), l.informers.Peering().V1alpha1(), options.SystemNamespace)),
+		l.add(revocation.NewRemover(l.Client.PeeringV1alpha1(), l.informers.Peering().V1alpha1(), options.SystemNamespace, removeReplica)),
 		l.addFlapDamping(), l.addInstances(), l.addServices(), l.addDiscovery(), l.reportProviderUse(),
 	)
 }

@@ -1,5 +1,5 @@
 // Package monitoring has the server's metrics that are read at each scrape: when certificates
-// expire, and whether balancer hosts answer.
+// expire, whether balancer hosts answer, and where replicas differ.
 package monitoring
 
 import (
@@ -14,6 +14,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
+	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
 // Sources are what the metrics are read from.
@@ -23,12 +24,14 @@ type Sources struct {
 	// ReplicaCredentialFile has the certificate that other replicas and balancer hosts are shown.
 	ReplicaCredentialFile string
 	Providers             *providerconfig.Set
+	// Replicas must not block.
+	Replicas func() []peering.ServerReplica
 }
 
 type collector struct {
 	metrics.BaseStableCollector
 	Sources
-	expiry, hostUp, hostExpiry *metrics.Desc
+	expiry, hostUp, hostExpiry, differs *metrics.Desc
 }
 
 // NewCollector returns the metrics, for a registry's CustomRegister.
@@ -40,6 +43,8 @@ func NewCollector(sources Sources) metrics.StableCollector {
 		Sources: sources,
 		expiry: desc("peer_apiserver_certificate_expiry_timestamp_seconds",
 			"When each of this replica's certificates and CAs expires, in seconds since 1970.", "certificate"),
+		differs: desc("peer_apiserver_replica_differs",
+			"1 for each setting in which a running replica differs from most others.", "replica", "setting"),
 		hostUp: desc("peer_apiserver_balancer_host_up",
 			"1 if a balancer host passed its last ping, and 0 if not. Only the leader pings.", "provider", "host"),
 		hostExpiry: desc("peer_apiserver_balancer_host_certificate_expiry_timestamp_seconds",
@@ -51,11 +56,17 @@ func (c *collector) DescribeWithStability(descs chan<- *metrics.Desc) {
 	descs <- c.expiry
 	descs <- c.hostUp
 	descs <- c.hostExpiry
+	descs <- c.differs
 }
 
 func (c *collector) CollectWithStability(out chan<- metrics.Metric) {
 	for name, expiry := range c.certificateExpiries() {
 		out <- metrics.NewLazyConstMetric(c.expiry, metrics.GaugeValue, float64(expiry.Unix()), name)
+	}
+	for _, replica := range c.Replicas() {
+		for _, setting := range replica.Status.Differences {
+			out <- metrics.NewLazyConstMetric(c.differs, metrics.GaugeValue, 1, replica.Name, setting)
+		}
 	}
 	for name, p := range c.Providers.Remotes() {
 		for _, host := range p.Health() {

@@ -28,6 +28,7 @@ func (o *Options) completeAddresses() {
 		o.API.SecureServing.BindPort = listener.Addr().(*net.TCPAddr).Port
 	}
 	o.PeerAdvertisePort = cmp.Or(o.PeerAdvertisePort, o.API.SecureServing.BindPort)
+	o.EtcdPeerPort = cmp.Or(o.EtcdPeerPort, o.API.SecureServing.BindPort+1)
 	o.API.SecureServing.BindAddress = o.bindAddress()
 	// For a loopback bind address, k8s.io/apiserver would advertise another one, where nothing listens.
 	if o.Generic.AdvertiseAddress == nil && !o.bindAddress().IsUnspecified() {
@@ -61,6 +62,21 @@ func (c *Config) ServingHosts() []string {
 // PeerAddress is the host and port at which the other replicas reach this one.
 func (c *Config) PeerAddress() string {
 	return net.JoinHostPort(c.PeerAdvertiseIP.String(), strconv.Itoa(c.PeerAdvertisePort))
+}
+
+// ListenAddress is the host and port that the API listens on.
+func (c *Config) ListenAddress() string {
+	return net.JoinHostPort(c.bindAddress().String(), strconv.Itoa(c.API.SecureServing.BindPort))
+}
+
+// EtcdPeerListenAddress is the host and port on which the embedded etcd listens for other members.
+func (c *Config) EtcdPeerListenAddress() string {
+	return net.JoinHostPort(c.bindAddress().String(), strconv.Itoa(c.EtcdPeerPort))
+}
+
+// EtcdPeerURL is where the other members reach it.
+func (c *Config) EtcdPeerURL() string {
+	return "https://" + net.JoinHostPort(c.PeerAdvertiseIP.String(), strconv.Itoa(c.EtcdPeerPort))
 }
 
 // LocalURL is where a client on this machine reaches the server.

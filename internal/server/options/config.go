@@ -24,12 +24,13 @@ import (
 
 // The resources that Config.Resources can list.
 const (
-	PeerEndpoints = "peerendpoints"
-	LBBindings    = "lbbindings"
-	LBProviders   = "lbproviders"
-	Invitations   = "invitations"
-	Credentials   = "credentials"
-	Revocations   = "revocations"
+	PeerEndpoints  = "peerendpoints"
+	LBBindings     = "lbbindings"
+	LBProviders    = "lbproviders"
+	Invitations    = "invitations"
+	Credentials    = "credentials"
+	Revocations    = "revocations"
+	ServerReplicas = "serverreplicas"
 )
 
 // Config is valid Options with their defaults filled in, plus what was parsed and
@@ -49,6 +50,8 @@ type Config struct {
 
 	// The rest are nil unless their flags are set.
 
+	// JoinToken is that of --join or --join-file.
+	JoinToken *join.Token
 	// ProbeCertificate returns the client certificate for HTTPS probes.
 	ProbeCertificate func() *tls.Certificate
 	// EtcdCAs returns the certificates that are now in --etcd-cafile. It is also nil if etcd is reached without TLS.
@@ -68,11 +71,12 @@ func (o *Options) Complete() (*Config, error) {
 	if !c.Standalone {
 		c.HostCluster, hostErr = hostcluster.New(c.API)
 	}
+	replicaErr := c.completeReplica()
 	c.Resources, resourcesErr = c.enabledResources()
 	c.AllowedPeers, peersErr = c.allowedPeers()
 	c.ProviderConfigs, providersErr = c.providerConfiguration()
 	c.EtcdToDiscover, discoveryErr = c.DiscoverEtcd.Complete()
-	if err := errors.Join(hostErr, errors.Join(c.validate()...), resourcesErr, peersErr, providersErr, discoveryErr, c.loadCertificates()); err != nil {
+	if err := errors.Join(hostErr, replicaErr, errors.Join(c.validate()...), resourcesErr, peersErr, providersErr, discoveryErr, c.loadCertificates()); err != nil {
 		return nil, err
 	}
 	c.completeAddresses()

@@ -15,6 +15,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/etcd"
 	"github.com/peer-apiserver/peer-apiserver/internal/discovery/kubeapiserver"
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/hostadmission"
 )
@@ -47,6 +48,10 @@ type Options struct {
 
 	DiscoverKubeAPIServers *kubeapiserver.Options
 	DiscoverEtcd           *etcd.Options
+
+	Join         join.Flags
+	Name         string
+	EtcdPeerPort int
 
 	PeerAdvertiseIP   net.IP
 	PeerAdvertisePort int
@@ -140,6 +145,10 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 	o.DiscoverEtcd.AddFlags(sets.FlagSet("discovery"))
 
 	fs = sets.FlagSet("replicas")
+	o.Join.AddFlags(fs)
+	fs.StringVar(&o.Name, "name", o.Name, "This replica's name among those that share the embedded etcd. Unset means the name that it has joined with, or else the hostname.")
+	fs.IntVar(&o.EtcdPeerPort, "etcd-peer-port", o.EtcdPeerPort,
+		"Port on which the replicas' embedded etcds talk to each other. It opens when the first replica joins. Unset means one above --secure-port.")
 	fs.IPVar(&o.PeerAdvertiseIP, "peer-advertise-ip", o.PeerAdvertiseIP,
 		"Address at which other replicas reach this one. Unset means --advertise-address.")
 	fs.IntVar(&o.PeerAdvertisePort, "peer-advertise-port", o.PeerAdvertisePort,
@@ -180,7 +189,7 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 	logsapi.AddFlags(o.Logs, sets.FlagSet("logs"))
 
 	fs = sets.FlagSet("serving")
-	fs.Lookup("bind-address").Usage = "Address to listen on. Unset means 127.0.0.1 when standalone, and all addresses otherwise."
+	fs.Lookup("bind-address").Usage = "Address to listen on. Unset means 127.0.0.1 when standalone, or the address that reaches the other replicas if it has joined or been joined. With a host cluster it means all addresses."
 	// The server issues its own certificate instead of using k8s.io/apiserver's self-signed one.
 	_ = fs.MarkHidden("cert-dir")
 	return sets

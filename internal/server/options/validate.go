@@ -167,5 +167,5 @@ func (o *Options) enabledResources() ([]string, error) {
 		enabled = append(enabled, LBProviders)
 	}
 	// These cannot be turned off: a replica without them would go on accepting revoked certificates.
-	return append(enabled, Invitations, Credentials, Revocations), nil
+	return append(enabled, Invitations, Credentials, Revocations, ServerReplicas), nil
 }

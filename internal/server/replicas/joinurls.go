@@ -60,8 +60,8 @@ func (j *JoinURLs) Complete() []string {
 func (j *JoinURLs) SetOthers(replicas []v1alpha1.PeerEndpoint) {
 	var live, down []v1alpha1.PeerEndpoint
 	for _, replica := range replicas {
-		switch lease, spec := replica.Status.Lease, replica.Spec; {
-		case lease == nil, apilevel.Of(replica.Annotations, lease.Holder) < joinLevel, len(spec.Addresses) == 0, len(spec.Ports) == 0:
+		switch lease := replica.Status.Lease; {
+		case lease == nil, apilevel.Of(replica.Annotations, lease.Holder) < joinLevel, addressOf(replica) == "":
 		case lease.EndTime == nil:
 			live = append(live, replica)
 		default:
@@ -77,8 +77,21 @@ func (j *JoinURLs) SetOthers(replicas []v1alpha1.PeerEndpoint) {
 
 func sortedURLs(replicas []v1alpha1.PeerEndpoint) (urls []string) {
 	for _, replica := range replicas {
-		urls = append(urls, "https://"+net.JoinHostPort(replica.Spec.Addresses[0], strconv.Itoa(int(replica.Spec.Ports[0].Port))))
+		urls = append(urls, "https://"+addressOf(replica))
 	}
 	slices.Sort(urls)
 	return urls
+}
+
+// addressOf returns the host and port in a replica's PeerEndpoint, or "".
+func addressOf(replica v1alpha1.PeerEndpoint) string {
+	if len(replica.Spec.Addresses) == 0 || len(replica.Spec.Ports) == 0 {
+		return ""
+	}
+	return net.JoinHostPort(replica.Spec.Addresses[0], strconv.Itoa(int(replica.Spec.Ports[0].Port)))
+}
+
+// HoldsLease says whether a replica's PeerEndpoint shows it running.
+func HoldsLease(replica v1alpha1.PeerEndpoint) bool {
+	return replica.Status.Lease != nil && replica.Status.Lease.EndTime == nil
 }

@@ -9,13 +9,17 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/listwatch"
+	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -41,13 +45,17 @@ type Replica struct {
 	registration *heartbeat.Heartbeat
 	peers        heartbeat.ListWatcher
 	name         string
+	// records has the PeerEndpoints of all replicas. It is nil until WatchOthers has listed them.
+	records atomic.Pointer[[]v1alpha1.PeerEndpoint]
 }
 
 // New makes no request. client is the loopback client.
-func New(config *options.Config, client clientset.Interface) (*Replica, error) {
+func New(config *options.Config, cas pki.Set, client clientset.Interface) (*Replica, error) {
 	peers, files := client.PeeringV1alpha1().PeerEndpoints(options.SystemNamespace), config.PeerProxy
 	proxy, proxyErr := peerproxy.New(peerproxy.Config{Client: peers, Self: self(config), CAFile: files.CAFile, CertFile: files.CertFile, KeyFile: files.KeyFile})
-	registration, err := heartbeat.New(heartbeat.Config{Client: peers, Peer: self(config), Registration: heartbeat.Replace})
+	record := self(config)
+	metav1.SetMetaDataAnnotation(&record.ObjectMeta, settingsAnnotation, fingerprint(config, cas).String())
+	registration, err := heartbeat.New(heartbeat.Config{Client: peers, Peer: record, Registration: heartbeat.Replace})
 	return &Replica{Proxy: proxy, JoinURLs: NewJoinURLs(config), registration: registration, peers: peers, name: self(config).Name}, errors.Join(proxyErr, err)
 }
 
@@ -84,13 +92,12 @@ func (r *Replica) WatchOthers(ctx context.Context, changed func([]v1alpha1.PeerE
 	})
 	go informer.RunWithContext(ctx)
 	for cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
-		var others []v1alpha1.PeerEndpoint
+		var records []v1alpha1.PeerEndpoint
 		for _, item := range store.List() {
-			if peer := item.(*v1alpha1.PeerEndpoint); peer.Name != r.name {
-				others = append(others, *peer)
-			}
+			records = append(records, *item.(*v1alpha1.PeerEndpoint))
 		}
-		changed(others)
+		r.records.Store(&records)
+		changed(slices.DeleteFunc(slices.Clone(records), func(peer v1alpha1.PeerEndpoint) bool { return peer.Name == r.name }))
 		select {
 		case <-wake:
 		case <-ctx.Done():
@@ -98,6 +105,9 @@ func (r *Replica) WatchOthers(ctx context.Context, changed func([]v1alpha1.PeerE
 		}
 	}
 }
+
+// Records returns the PeerEndpoints of all replicas, as last seen. The caller must not change them.
+func (r *Replica) Records() []v1alpha1.PeerEndpoint { return ptr.Deref(r.records.Load(), nil) }
 
 // CheckSynced is a readiness check, which fails until Proxy and JoinURLs know the other replicas.
 func (r *Replica) CheckSynced(*http.Request) error {
@@ -114,7 +124,7 @@ func self(config *options.Config) *v1alpha1.PeerEndpoint {
 	return &v1alpha1.PeerEndpoint{
 		ObjectMeta: metav1.ObjectMeta{
 			Namespace: options.SystemNamespace,
-			Name:      "peer-apiserver-" + strings.NewReplacer(".", "-", ":", "-").Replace(ip.String()) + "-" + strconv.Itoa(port),
+			Name:      join.ReplicaPrefix + strings.NewReplacer(".", "-", ":", "-").Replace(ip.String()) + "-" + strconv.Itoa(port),
 			Labels:    map[string]string{v1alpha1.LabelRole: v1alpha1.RolePeerAPIServer},
 		},
 		Spec: v1alpha1.PeerEndpointSpec{

@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"time"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -25,6 +26,9 @@ func newTarget(role pki.Role, namespace, name string) target {
 func (t target) String() string { return string(t.role) + "/" + t.namespace + "/" + t.name }
 
 func targetOf(r *v1alpha1.Revocation) target {
+	if r.Spec.Role == v1alpha1.CredentialRoleReplica {
+		return newTarget(pki.Replica, "", join.ReplicaPrefix+r.Spec.Name) // the name of its Credential
+	}
 	return newTarget(pki.Role(r.Spec.Role), r.Spec.Namespace, r.Spec.Name)
 }
 

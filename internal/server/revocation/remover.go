@@ -1,6 +1,7 @@
 package revocation
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -25,12 +26,13 @@ const (
 	byTarget    = "target"
 )
 
-// Remover deletes the PeerEndpoints and Credentials of revoked machines. It goes on after it has set
-// a Revocation's removalTime, because a write that was authorized just before can still arrive.
+// Remover deletes the PeerEndpoints and Credentials of revoked machines, and takes replicas out of etcd.
+// It goes on after it has set a Revocation's removalTime, because a write that was authorized just before can still arrive.
 type Remover struct {
 	client client.PeeringV1alpha1Interface
-	// hostNamespace has the records of balancer hosts.
+	// hostNamespace has the records of balancer hosts and replicas.
 	hostNamespace string
+	removeReplica func(ctx context.Context, name string) error
 	revocations   cache.Indexer
 	peers         cache.Store
 	credentials   cache.Store
@@ -39,11 +41,11 @@ type Remover struct {
 	queue workqueue.TypedRateLimitingInterface[string]
 }
 
-// NewRemover must be called before the informers are started.
-func NewRemover(client client.PeeringV1alpha1Interface, informers informers.Interface, hostNamespace string) (*Remover, error) {
+// NewRemover must be called before the informers are started. removeReplica is nil with an external etcd.
+func NewRemover(client client.PeeringV1alpha1Interface, informers informers.Interface, hostNamespace string, removeReplica func(context.Context, string) error) (*Remover, error) {
 	revocations, peers, credentials := informers.Revocations().Informer(), informers.PeerEndpoints().Informer(), informers.Credentials().Informer()
 	r := &Remover{
-		client: client, hostNamespace: hostNamespace,
+		client: client, hostNamespace: hostNamespace, removeReplica: removeReplica,
 		revocations: revocations.GetIndexer(), peers: peers.GetStore(), credentials: credentials.GetStore(),
 		synced: []cache.InformerSynced{revocations.HasSynced, peers.HasSynced, credentials.HasSynced},
 	}
@@ -120,10 +122,8 @@ func (r *Remover) sync(ctx context.Context, name string) error {
 		return nil
 	}
 	cached := object.(*v1alpha1.Revocation)
-	record := cache.NewObjectName(cached.Spec.Namespace, cached.Spec.Name)
-	if targetOf(cached).role == pki.Balancer {
-		record.Namespace = r.hostNamespace
-	}
+	target := targetOf(cached)
+	record := cache.NewObjectName(cmp.Or(target.namespace, r.hostNamespace), target.name)
 	if cached.Status.RemovalTime != nil && !r.seesLeftovers(cached, record) {
 		return nil
 	}
@@ -132,7 +132,7 @@ func (r *Remover) sync(ctx context.Context, name string) error {
 	var credential *v1alpha1.Credential
 	peers, credentials := r.client.PeerEndpoints(record.Namespace), r.client.Credentials(record.Namespace)
 	// Admins and viewers have no records.
-	if slices.Contains([]pki.Role{pki.PeerRole, pki.Balancer}, targetOf(cached).role) {
+	if slices.Contains([]pki.Role{pki.PeerRole, pki.Balancer, pki.Replica}, target.role) {
 		var peerErr, credentialErr error
 		peer, peerErr = nilIfAbsent(peers.Get(ctx, record.Name, metav1.GetOptions{}))
 		credential, credentialErr = nilIfAbsent(credentials.Get(ctx, record.Name, metav1.GetOptions{}))
@@ -144,6 +144,13 @@ func (r *Remover) sync(ctx context.Context, name string) error {
 	revocation, err := nilIfAbsent(r.client.Revocations().Get(ctx, name, metav1.GetOptions{}))
 	if revocation == nil || revocation.UID != cached.UID {
 		return err
+	}
+	// A newer Credential means that the name has joined again, which it could only after the removal.
+	rejoined := credential != nil && !removesCredential(revocation, credential)
+	if target.role == pki.Replica && r.removeReplica != nil && revocation.Status.RemovalTime == nil && !rejoined {
+		if err := r.removeReplica(ctx, revocation.Spec.Name); err != nil {
+			return err
+		}
 	}
 	// A peer that only waits for someone's finalizer is out of its balancers already.
 	if peer != nil && peer.DeletionTimestamp == nil && removesPeer(revocation, peer, time.Now()) {

@@ -1,5 +1,5 @@
-// Package storage sets up etcd: it starts the embedded one if needed, and makes the clients
-// for leases and the election. k8s.io/apiserver makes its own clients for the API objects.
+// Package storage makes the clients of etcd for leases and the election. k8s.io/apiserver makes its
+// own clients for the API objects.
 package storage
 
 import (
@@ -26,7 +26,6 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
 	"github.com/peer-apiserver/peer-apiserver/internal/httpproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/lease"
-	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/etcdmembers"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/options"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -40,8 +39,6 @@ const (
 
 // Store is the server's direct access to etcd.
 type Store struct {
-	// Embedded is nil when etcd is external.
-	Embedded *embedded.Etcd
 	// Leases is for heartbeats. Connect sets it.
 	Leases *lease.Store
 	// Control is for the election, the cluster name, the API level and lease streams. Connect sets it. It has its
@@ -60,15 +57,12 @@ type Store struct {
 
 var dialDirect utilnet.DialFunc = (&net.Dialer{}).DialContext
 
-// Open starts etcd if it is embedded. It edits backend so that k8s.io/apiserver's clients use
-// that etcd, or else avoid the failing members of an external one and follow --etcd-cafile.
-func Open(ctx context.Context, config *options.Config, backend *storagebackend.Config) (s *Store, err error) {
+// Open edits backend so that k8s.io/apiserver's clients use the embedded etcd at embeddedEndpoint. If that
+// is empty, they avoid the failing members of the external one, and follow --etcd-cafile.
+func Open(ctx context.Context, config *options.Config, embeddedEndpoint string, backend *storagebackend.Config) (s *Store, err error) {
 	s, transport := &Store{backend: backend}, &backend.Transport
-	if config.EmbedsEtcd() {
-		if s.Embedded, err = embedded.Start(ctx, config.DataDir); err != nil {
-			return nil, err
-		}
-		transport.ServerList = []string{s.Embedded.Endpoint()}
+	if embeddedEndpoint != "" {
+		transport.ServerList = []string{embeddedEndpoint}
 		return s, nil
 	}
 	several, followCAs := len(transport.ServerList) > 1, config.EtcdCAs != nil
@@ -192,16 +186,13 @@ func (s *Store) dialEtcd(endpoints []string, dial utilnet.DialFunc) (_ *clientv3
 	return client, nil
 }
 
-// Close closes the clients, and stops the embedded etcd.
+// Close closes the clients.
 func (s *Store) Close() {
 	if s.stopChecks != nil {
 		s.stopChecks()
 	}
 	for _, client := range s.clients {
 		_ = client.Close()
-	}
-	if s.Embedded != nil {
-		s.Embedded.Close()
 	}
 }
 

@@ -19,6 +19,7 @@ import (
 
 	"github.com/gorilla/websocket"
 	"k8s.io/apiserver/pkg/authentication/authenticator"
+	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/apiserver/pkg/authorization/authorizer"
 	"k8s.io/apiserver/pkg/registry/rest"
 	"k8s.io/client-go/tools/cache"
@@ -26,6 +27,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/lease"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/auth"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 	"github.com/peer-apiserver/peer-apiserver/pkg/registry/peerendpoint"
 )
@@ -87,6 +89,21 @@ type replicaView struct {
 	// refusal is why there can be no streams, or nil.
 	refusal error
 	alone   bool
+	// urls are where joined machines reach the server, in order.
+	urls []string
+}
+
+// tellsSame says whether a client that was told of other needs no new answer.
+func (v *replicaView) tellsSame(other *replicaView) bool {
+	return other != nil && v.alone == other.alone && slices.Equal(v.urls, other.urls)
+}
+
+// serversFor returns nil unless the caller is a machine that has joined, and so follows the URLs.
+func (v *replicaView) serversFor(caller user.Info) *peering.LeaseServers {
+	if v == nil || len(v.urls) == 0 || !auth.HasJoined(caller) {
+		return nil
+	}
+	return &peering.LeaseServers{URLs: v.urls}
 }
 
 // New returns a Hub that takes streams once SetReplicas has been called.
@@ -124,8 +141,9 @@ func (h *Hub) Run(ctx context.Context) {
 
 // SetReplicas describes the other replicas: those that know nothing of streams, and whether none runs.
 // A leader of the first release would expire a lost replica's peers before they could move.
-func (h *Hub) SetReplicas(tooOld []string, alone bool) {
-	view := &replicaView{alone: alone}
+// urls go to the machines that have joined.
+func (h *Hub) SetReplicas(tooOld []string, alone bool, urls []string) {
+	view := &replicaView{alone: alone, urls: slices.Sorted(slices.Values(urls))}
 	if h.Changes == nil {
 		view.refusal = errSeparateEtcd
 	} else if len(tooOld) > 0 {

@@ -36,7 +36,7 @@ func newStuckHub() *Hub {
 		Authenticator: anonymous.NewAuthenticator(nil), Authorizer: authorizerfactory.NewAlwaysAllowAuthorizer(),
 		AfterRevoked: func(*tls.ConnectionState, func(error)) func() { return func() {} },
 	})
-	h.SetReplicas(nil, true)
+	h.SetReplicas(nil, true, nil)
 	return h
 }
 

@@ -65,9 +65,9 @@ type stream struct {
 	waitingSince time.Time
 	// keyWritten is false while the timer's key may have yet to reach etcd.
 	keyWritten bool
-	// told is the last lease that was sent to the client, and toldAlone that answer's OnlyReplica.
-	told      *acceptance
-	toldAlone bool
+	// told is the last lease that was sent to the client, and toldReplicas what that answer said of the replicas.
+	told         *acceptance
+	toldReplicas *replicaView
 }
 
 // serve answers messages until the stream ends.
@@ -138,7 +138,7 @@ func (s *stream) renew() error {
 	if s.closed.Load() {
 		return errDone
 	}
-	if s.changedAt.Load() > s.accepted.validAt || !s.told.sameLease(s.accepted) || s.toldAlone != s.hub.replicas.Load().alone {
+	if s.changedAt.Load() > s.accepted.validAt || !s.told.sameLease(s.accepted) || !s.hub.replicas.Load().tellsSame(s.toldReplicas) {
 		return s.heartbeat(false)
 	}
 	if skip := renewalsToSkip(s.hub.Overload(), s.accepted.duration); skip > 0 {
@@ -156,16 +156,16 @@ func (s *stream) heartbeat(isText bool) error {
 	if err != nil {
 		return s.refuse(err)
 	}
-	alone := s.hub.replicas.Load().alone
-	if mayRepeat && s.told.sameLease(s.accepted) && alone == s.toldAlone {
+	replicas := s.hub.replicas.Load()
+	if mayRepeat && s.told.sameLease(s.accepted) && replicas.tellsSame(s.toldReplicas) {
 		return s.acknowledge(websocket.BinaryMessage, nil)
 	}
-	answer := leasestream.Answer{Lease: &v1alpha1.PeerLease{}, OnlyReplica: alone}
+	lease.Status.StreamOffered, lease.Status.Servers = true, replicas.serversFor(s.caller.attributes.GetUser())
+	answer := leasestream.Answer{Lease: &v1alpha1.PeerLease{}, OnlyReplica: replicas.alone}
 	if err := v1alpha1.Convert_peering_PeerLease_To_v1alpha1_PeerLease(lease, answer.Lease, nil); err != nil {
 		return s.refuse(err)
 	}
-	answer.Lease.Status.StreamOffered = true
-	s.told, s.toldAlone = s.accepted, alone
+	s.told, s.toldReplicas = s.accepted, replicas
 	message, err := json.Marshal(answer)
 	if err != nil {
 		return s.refuse(err)

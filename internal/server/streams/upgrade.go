@@ -135,7 +135,8 @@ func (h *Hub) open(w http.ResponseWriter, req *http.Request, peer cache.ObjectNa
 	return nil
 }
 
-// Offering returns the storage of peerendpoints/lease, with answers that offer a stream where one would be taken.
+// Offering returns the storage of peerendpoints/lease, with answers that offer a stream where one would be taken,
+// and that tell joined machines the current URLs.
 func (h *Hub) Offering() Heartbeats { return offering{h.Heartbeats, h} }
 
 type offering struct {
@@ -148,6 +149,8 @@ func (o offering) Create(ctx context.Context, name string, object runtime.Object
 	if lease, ok := answer.(*peering.PeerLease); ok && err == nil {
 		// A replica's own lease must lapse when it is lost, and not be held for it to move.
 		lease.Status.StreamOffered = o.hub.refusal() == nil && ctx.Value(indirectKey) == nil && !auth.IsServer(ctx)
+		caller, _ := request.UserFrom(ctx)
+		lease.Status.Servers = o.hub.replicas.Load().serversFor(caller)
 	}
 	return answer, err
 }

@@ -20,7 +20,8 @@ import (
 // escalationGuard keeps a user from gaining rights by inviting: whoever invites has the token,
 // and so can join with it.
 type escalationGuard struct {
-	authorizer authorizer.UnconditionalAuthorizer
+	authorizer    authorizer.UnconditionalAuthorizer
+	checkReplicas func(context.Context) error
 }
 
 func (g escalationGuard) beginCreate(ctx context.Context, obj runtime.Object, _ *metav1.CreateOptions) (registry.FinishFunc, error) {
@@ -28,6 +29,11 @@ func (g escalationGuard) beginCreate(ctx context.Context, obj runtime.Object, _ 
 	user, ok := request.UserFrom(ctx)
 	if !ok {
 		return nil, apierrors.NewForbidden(resource, invitation.Name, errors.New("the request has no user"))
+	}
+	if invitation.Spec.Role == peering.CredentialRoleReplica {
+		if err := g.mayInviteReplica(ctx); err != nil {
+			return nil, apierrors.NewForbidden(resource, invitation.Name, err)
+		}
 	}
 	needed, rule := neededRights(invitation.Spec, request.NamespaceValue(ctx))
 	for _, right := range needed {
@@ -45,8 +51,18 @@ func (g escalationGuard) beginCreate(ctx context.Context, obj runtime.Object, _ 
 	return restbase.NoFinish, nil
 }
 
+func (g escalationGuard) mayInviteReplica(ctx context.Context) error {
+	if g.checkReplicas == nil {
+		return errors.New("replicas can be invited only to a standalone server with the embedded etcd; docs/high-availability.md says how to run them on an external one")
+	}
+	return g.checkReplicas(ctx)
+}
+
 // neededRights returns what an inviter must be allowed, and the same in words.
 func neededRights(spec peering.InvitationSpec, namespace string) ([]authorizer.AttributesRecord, string) {
+	if spec.Role == peering.CredentialRoleReplica {
+		return []authorizer.AttributesRecord{{Verb: "*", Resource: "*"}}, "a replica gets the CAs, so inviting one needs every right"
+	}
 	if spec.Role == peering.CredentialRoleBalancer {
 		return []authorizer.AttributesRecord{{Verb: "invite", Resource: "lbproviders", Name: spec.Provider}},
 			fmt.Sprintf("inviting a balancer host needs the verb invite on the LBProvider %.63q", spec.Provider)

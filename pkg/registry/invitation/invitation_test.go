@@ -64,7 +64,7 @@ func TestAnInviterNeedsTheRightsThatTheTokenGives(t *testing.T) {
 				return authorizer.DecisionAllow, "", test.failure
 			}
 			return authorizer.DecisionNoOpinion, "", test.failure
-		})}
+		}), nil}
 		ctx := request.WithUser(request.WithNamespace(t.Context(), "prod"), &user.DefaultInfo{Name: "alice"})
 		if _, err := guard.beginCreate(ctx, &peering.Invitation{Spec: test.spec}, nil); !test.want(err) {
 			t.Errorf("%s: got %v", name, err)

@@ -31,6 +31,8 @@ type Options struct {
 	CAHash string
 	// Authorizer is asked whether a user has the rights that an invitation hands on.
 	Authorizer authorizer.UnconditionalAuthorizer
+	// CheckReplicas says why no replica can join now, or returns nil. Without it, none can be invited.
+	CheckReplicas func(context.Context) error
 	// IsServer reports whether a request was made by the server itself.
 	IsServer func(context.Context) bool
 }
@@ -49,7 +51,7 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 		CreateStrategy:            main,
 		UpdateStrategy:            main,
 		DeleteStrategy:            main,
-		BeginCreate:               escalationGuard{options.Authorizer}.beginCreate,
+		BeginCreate:               escalationGuard{options.Authorizer, options.CheckReplicas}.beginCreate,
 		TableConvertor:            columns(main.clock),
 	}
 	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter, AttrFunc: attributes}); err != nil {

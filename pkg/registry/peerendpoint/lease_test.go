@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apiserver/pkg/registry/rest"
+	"k8s.io/utils/clock"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
@@ -57,7 +58,7 @@ func TestAStreamResumesFromTheCacheOnlyIfThatIsCurrent(t *testing.T) {
 		"stale, and from before we won": {heldBy("other", "1"), heldBy("me", "2"), 1, false},
 	} {
 		storage := &laggingCache{cached: c.cached, stored: c.stored}
-		leases := &leaseREST{peers: storage, damper: &damper{}, pacer: unpaced{}}
+		leases := &leaseREST{peers: storage, damper: newDamper(clock.RealClock{}), pacer: unpaced{}}
 		_, _, err := leases.CreateOnStream(t.Context(), "a", peering.PeerLeaseSpec{Holder: "me", State: peering.LeaseStateReady}, storage)
 		if storage.etcdReads != c.etcdReads || apierrors.IsConflict(err) != c.conflict || err != nil && !c.conflict {
 			t.Errorf("%s: got %v after %d reads from etcd; want %d reads, and a conflict: %v", name, err, storage.etcdReads, c.etcdReads, c.conflict)

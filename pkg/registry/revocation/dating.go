@@ -1,41 +1,39 @@
 package revocation
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apiserver/pkg/endpoints/request"
-	"k8s.io/apiserver/pkg/registry/generic/registry"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
-	"github.com/peer-apiserver/peer-apiserver/pkg/registry/internal/restbase"
 )
 
 // setRevocationTime dates a new Revocation no earlier than the invitation of the machine that it names.
 // A machine invited by a replica whose clock was ahead would otherwise escape it.
-func (o Options) setRevocationTime(ctx context.Context, obj runtime.Object, _ *metav1.CreateOptions) (registry.FinishFunc, error) {
-	revocation := obj.(*peering.Revocation)
+func (o Options) setRevocationTime(ctx context.Context, revocation *peering.Revocation) error {
 	at, err := o.inviteTime(ctx, revocation.Spec)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if now := time.Now().Truncate(time.Microsecond); now.After(at) {
 		at = now
 	}
 	revocation.Status = peering.RevocationStatus{RevocationTime: &metav1.MicroTime{Time: at}}
-	return restbase.NoFinish, nil
+	return nil
 }
 
 // inviteTime is zero if the holder has not joined.
 func (o Options) inviteTime(ctx context.Context, holder peering.RevocationSpec) (time.Time, error) {
-	namespace := holder.Namespace
-	if holder.Role == peering.CredentialRoleBalancer {
-		namespace = o.HostNamespace
+	namespace := cmp.Or(holder.Namespace, o.HostNamespace)
+	if holder.Role == peering.CredentialRoleReplica {
+		holder.Name = join.ReplicaPrefix + holder.Name
 	}
 	// The spec is not validated yet, and a user's name can be any text. No Credential has such a name.
 	if len(validation.IsDNS1123Label(namespace)) > 0 || len(validation.IsDNS1123Subdomain(holder.Name)) > 0 {

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -25,8 +27,10 @@ type Options struct {
 	IsServer func(context.Context) bool
 	// Credentials is the storage of credentials.
 	Credentials rest.Getter
-	// HostNamespace has the Credentials of balancer hosts.
+	// HostNamespace has the Credentials of balancer hosts and replicas.
 	HostNamespace string
+	// CheckReplica says why a replica cannot be removed, or returns nil. Without it, none can be revoked.
+	CheckReplica func(ctx context.Context, name string) error
 }
 
 // NewStorage returns the storage for revocations and its subresource, by path.
@@ -43,7 +47,7 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 		CreateStrategy:            main,
 		UpdateStrategy:            main,
 		DeleteStrategy:            main,
-		BeginCreate:               options.setRevocationTime,
+		BeginCreate:               options.beginCreate,
 		TableConvertor:            columns,
 	}
 	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter, AttrFunc: attributes}); err != nil {
@@ -53,6 +57,20 @@ func NewStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter, option
 		"revocations":        restbase.Unlisted{Store: store},
 		"revocations/status": restbase.NewStatus(store, statusStrategy{main}, restbase.OnlyServerWritesStatus(resource, options.IsServer)),
 	}, nil
+}
+
+func (o Options) beginCreate(ctx context.Context, obj runtime.Object, _ *metav1.CreateOptions) (registry.FinishFunc, error) {
+	revocation := obj.(*peering.Revocation)
+	if revocation.Spec.Role == peering.CredentialRoleReplica {
+		err := errors.New("only a replica with an embedded etcd can be revoked; stop this one, and take away its access to etcd")
+		if o.CheckReplica != nil {
+			err = o.CheckReplica(ctx, revocation.Spec.Name)
+		}
+		if err != nil {
+			return nil, apierrors.NewForbidden(resource, revocation.Name, err)
+		}
+	}
+	return restbase.NoFinish, o.setRevocationTime(ctx, revocation)
 }
 
 func attributes(obj runtime.Object) (labels.Set, fields.Set, error) {

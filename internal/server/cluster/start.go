@@ -1,0 +1,199 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"go.etcd.io/etcd/client/pkg/v3/types"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/membership"
+	"k8s.io/klog/v2"
+
+	"github.com/peer-apiserver/peer-apiserver/internal/datadir"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/embedded"
+)
+
+const (
+	// moveTimeout is how long a replica with a new address tries to tell the others.
+	moveTimeout   = 30 * time.Second
+	waitLogPeriod = 10 * time.Second
+)
+
+// Start runs etcd, and returns once it has a quorum and a vote. After a power cut that takes as long as the others do.
+func (m *Member) Start(ctx context.Context) (err error) {
+	if m.others, err = newClient(m.config.DataDir); err != nil {
+		return err
+	}
+	var listener net.Listener
+	if m.isClustered() {
+		if err := checkReachable(m.self.PeerURL, m.membership.Others); err != nil {
+			return err
+		}
+		if listener, err = m.listen(); err != nil {
+			return err
+		}
+		defer func() {
+			if err != nil {
+				_ = listener.Close()
+			}
+		}()
+	}
+	m.etcd, err = embedded.Launch(ctx, embedded.Config{
+		DataDir: m.config.DataDir, Name: m.self.Name, APIAddress: m.config.PeerAddress(), PeerURL: m.self.PeerURL, JoinPeerURLs: m.joinPeerURLs,
+	})
+	switch {
+	case err != nil && m.joinPeerURLs != nil:
+		return fmt.Errorf("%w; check that this machine can reach the other replicas' --etcd-peer-port, and start it again", err)
+	case err != nil:
+		return err
+	case listener == nil:
+		return m.etcd.AwaitReady(ctx)
+	case m.joinPeerURLs != nil:
+		// It is promoted only once it answers, so a replica that is still Joining has never had a vote.
+		if err := errors.Join(m.recordMembers(), m.setState(datadir.Learner)); err != nil {
+			return err
+		}
+	}
+	m.serve(listener)
+	if err := m.checkNoRival(ctx); err != nil {
+		return err
+	}
+	if err := m.awaitVote(ctx); err != nil {
+		return err
+	}
+	return errors.Join(m.recordMembers(), m.update(func(stored *datadir.Membership) { stored.State, stored.Member = datadir.Voter, m.self }))
+}
+
+// checkNoRival fails if a replica from before a restore was restored too, and runs. This one answers
+// by now, so of two that start at once, at least one sees the other.
+func (m *Member) checkNoRival(ctx context.Context) error {
+	for _, former := range m.others.askAll(ctx, m.membership.Former, m.identity()) {
+		if former.err == nil && former.ClusterID != m.identity().ClusterID && !slices.Contains(m.membership.Replaces, former.ClusterID) {
+			return fmt.Errorf("the replica %s was restored or recovered too, and runs at %s; keep only one of the two, and for the other, %s", former.Name, former.PeerURL, howToStartAfresh)
+		}
+	}
+	return nil
+}
+
+func (m *Member) setState(state datadir.MemberState) error {
+	return m.update(func(stored *datadir.Membership) { stored.State = state })
+}
+
+// awaitVote waits until etcd serves, has this member as a voter, and has its current URL.
+func (m *Member) awaitVote(ctx context.Context) error {
+	began, logged := time.Now(), time.Now().Add(2*time.Second-waitLogPeriod)
+	oldURL := m.membership.PeerURL
+	for {
+		attempt, cancel := context.WithTimeout(ctx, fastPeriod)
+		err := m.etcd.AwaitReady(attempt)
+		if err == nil {
+			if err = m.announceURL(ctx); err == nil && !m.etcd.Server.IsLearner() {
+				cancel()
+				return nil
+			}
+			<-attempt.Done()
+		}
+		cancel()
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		answers := m.others.askAll(ctx, m.membership.Others, m.identity())
+		if err := m.checkStillMember(answers); err != nil {
+			return err
+		}
+		if oldURL != m.self.PeerURL {
+			if err := m.askToMove(ctx, answers); time.Since(began) > moveTimeout && err != nil {
+				return fmt.Errorf("this replica's address has changed from %s to %s, and the others cannot be told: %w; give the machine its old address, or start it again "+
+					`once most of the others run; if they have moved too, stop them all, run "peer-apiserver recover" on one and start it, and for each other one, %s`,
+					oldURL, m.self.PeerURL, err, howToStartAfresh)
+			}
+		}
+		if time.Since(logged) > waitLogPeriod {
+			logged = time.Now()
+			klog.FromContext(ctx).Info(`Waiting for the other replicas; if most are lost for good, stop this one and run "peer-apiserver recover"`,
+				"state", m.membership.State, "others", describe(answers))
+		}
+	}
+}
+
+// checkStillMember returns why this replica must stop, if it must.
+func (m *Member) checkStillMember(answers []answerOf) error {
+	if !m.etcd.Server.IsIDRemoved(uint64(m.id())) && !slices.ContainsFunc(answers, func(a answerOf) bool { return a.CallerIsOut }) {
+		select {
+		case <-m.etcd.Server.StopNotify():
+			return embedded.ErrStopped
+		default:
+			return nil
+		}
+	}
+	err := m.recordRemoval()
+	if m.state() == datadir.Joining {
+		return errors.Join(err, fmt.Errorf("the other replicas dropped this one before it had a vote; check that they can reach %s, and start it again with its token", m.self.PeerURL))
+	}
+	return errors.Join(errRemoved(m.self.Name), err)
+}
+
+func (m *Member) state() datadir.MemberState {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.membership.State
+}
+
+func describe(answers []answerOf) string {
+	var parts []string
+	for _, a := range answers {
+		if a.err != nil {
+			parts = append(parts, fmt.Sprintf("%s: %v", a.Name, a.err))
+		} else {
+			parts = append(parts, a.Name+" answers")
+		}
+	}
+	return strings.Join(parts, "; ")
+}
+
+// announceURL gives this member its current URL in etcd. That needs a quorum.
+func (m *Member) announceURL(ctx context.Context) error { return m.setURL(ctx, m.id(), m.self.PeerURL) }
+
+// askToMove has another member store the new URL. Until then the leader cannot send this one a
+// snapshot, so it may never catch up by itself.
+func (m *Member) askToMove(ctx context.Context, answers []answerOf) error {
+	err := errors.New(describe(answers))
+	for _, other := range answers {
+		if other.err == nil {
+			if _, err = m.others.call(ctx, other.PeerURL, pathMove, request{m.identity(), m.self.PeerURL}); err == nil {
+				return nil
+			}
+			err = fmt.Errorf("%s says: %w", other.Name, err)
+		}
+	}
+	return err
+}
+
+func (m *Member) answerMove(ctx context.Context, from request) (report, error) {
+	if from.ClusterID != m.identity().ClusterID {
+		return report{}, errors.New("it belongs to another cluster")
+	}
+	return report{}, m.setURL(ctx, types.ID(from.MemberID), from.PeerURL)
+}
+
+func (m *Member) setURL(ctx context.Context, id types.ID, peerURL string) error {
+	for _, member := range m.members() {
+		switch has := member.PeerURLs[0] == peerURL; {
+		case has && member.ID == id:
+			return nil
+		case has:
+			return fmt.Errorf("%s is the URL of the replica %s; start that at its own new address first, or revoke it", peerURL, member.Name)
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout*3/4)
+	defer cancel()
+	if _, err := m.etcd.Server.UpdateMember(ctx, membership.Member{ID: id, RaftAttributes: membership.RaftAttributes{PeerURLs: []string{peerURL}}}); err != nil {
+		return fmt.Errorf("etcd has no quorum: %w", err)
+	}
+	klog.FromContext(ctx).Info("A member of etcd has a new URL", "member", id, "url", peerURL)
+	return nil
+}
