@@ -13,6 +13,9 @@ rules:
 - apiGroups: [peering.peer-apiserver.io]
   resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status, lbbindings/backends]
   verbs: [get]
+- apiGroups: [peering.peer-apiserver.io]
+  resources: [serverreplicas]
+  verbs: [get, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -49,6 +49,9 @@ func completePeers(connect connector, drain bool) cobra.CompletionFunc {
 // completeMachines offers the machines that have the role of --role.
 func completeMachines(connect connector, role *string) cobra.CompletionFunc {
 	return firstArgument(completeFromServer(connect, func(ctx context.Context, e *env) (names []string, err error) {
+		if *role == string(v1alpha1.CredentialRoleReplica) {
+			return e.readReplicas(ctx).names(), nil
+		}
 		if *role == string(v1alpha1.CredentialRoleBalancer) {
 			e.namespace = systemNamespace
 		}

@@ -76,6 +76,9 @@ func (e *env) lookUp(ctx context.Context, who holder) (lookupResult, error) {
 		recorded = machineHolder(credential.ObjectMeta, credential.Spec.Role == v1alpha1.CredentialRoleBalancer)
 	case peerErr == nil:
 		role := peer.Labels[v1alpha1.LabelRole]
+		if role == v1alpha1.RolePeerAPIServer {
+			return machineNotChecked, fmt.Errorf(`%s is the record of a replica; "kubectl peering status" has its name for: kubectl peering revoke --role replica NAME`, who.Name)
+		}
 		if role != "" && role != v1alpha1.RoleBalancer {
 			return machineNotChecked, fmt.Errorf("%s is the server's record of a %s, which has no certificate that can be revoked", who.Name, role)
 		}
@@ -112,8 +115,10 @@ func (e *env) listMachines(ctx context.Context, namespace string) sets.Set[holde
 		}
 	}
 	if credentials, err := e.client.Credentials(namespace).List(ctx, metav1.ListOptions{}); err == nil {
-		for i := range credentials.Items {
-			found.Insert(machineHolder(credentials.Items[i].ObjectMeta, credentials.Items[i].Spec.Role == v1alpha1.CredentialRoleBalancer))
+		for _, credential := range credentials.Items {
+			if role := credential.Spec.Role; role != v1alpha1.CredentialRoleReplica {
+				found.Insert(machineHolder(credential.ObjectMeta, role == v1alpha1.CredentialRoleBalancer))
+			}
 		}
 	}
 	return found

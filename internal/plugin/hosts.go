@@ -11,13 +11,13 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// systemNamespace has the Invitations, Credentials and PeerEndpoints of balancer hosts.
+// systemNamespace has the Invitations, Credentials and PeerEndpoints of balancer hosts and replicas.
 const systemNamespace = "peer-system"
 
 // useSystemNamespace overrides the kubeconfig's namespace, but does not ignore a --namespace.
 func (e *env) useSystemNamespace(cmd *cobra.Command) error {
 	if cmd.Flags().Changed("namespace") && e.namespace != systemNamespace {
-		return fmt.Errorf("balancer hosts are in the namespace %s; leave out --namespace", systemNamespace)
+		return fmt.Errorf("balancer hosts and replicas are in the namespace %s; leave out --namespace", systemNamespace)
 	}
 	e.namespace = systemNamespace
 	return nil

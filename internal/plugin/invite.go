@@ -31,7 +31,7 @@ type inviteOptions struct {
 
 func newInviteCommand(connect connector) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "invite (peer | balancer)",
+		Use:   "invite (peer | balancer | replica)",
 		Short: "Print a command with which machines join",
 		Long: `Create an Invitation, and print the command to run on each machine. The token in it
 is shown only this once: the server keeps just a hash of its secret.`,
@@ -39,10 +39,10 @@ is shown only this once: the server keeps just a hash of its secret.`,
 		// With the role missing or mistyped, the flags are not the mistake to report.
 		FParseErrWhitelist: cobra.FParseErrWhitelist{UnknownFlags: true},
 		RunE: func(*cobra.Command, []string) error {
-			return errors.New(`say what to invite: "kubectl peering invite peer" or "kubectl peering invite balancer"`)
+			return errors.New(`say what to invite: "kubectl peering invite peer", "kubectl peering invite balancer" or "kubectl peering invite replica"`)
 		},
 	}
-	cmd.AddCommand(newInvitePeerCommand(connect), newInviteBalancerCommand(connect))
+	cmd.AddCommand(newInvitePeerCommand(connect), newInviteBalancerCommand(connect), newInviteReplicaCommand(connect))
 	return cmd
 }
 
@@ -67,7 +67,17 @@ func newInviteBalancerCommand(connect connector) *cobra.Command {
 	return cmd
 }
 
-// newCommand returns what the subcommands of both roles have in common.
+func newInviteReplicaCommand(connect connector) *cobra.Command {
+	options := inviteOptions{spec: v1alpha1.InvitationSpec{Role: v1alpha1.CredentialRoleReplica, Limits: v1alpha1.PeerLimits{MaxWeight: 1}}}
+	cmd := options.newCommand(connect)
+	cmd.Short = "Invite machines to be replicas of a standalone server"
+	cmd.Long = `Invite machines to be replicas of a standalone server, and members of its embedded etcd.
+Whoever has the token can get the keys of all CAs.`
+	cmd.Example = "  kubectl peering invite replica --uses 2"
+	return cmd
+}
+
+// newCommand returns what the subcommands of all roles have in common.
 func (o *inviteOptions) newCommand(connect connector) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:               string(o.spec.Role),
@@ -81,7 +91,7 @@ func (o *inviteOptions) newCommand(connect connector) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if o.spec.Role == v1alpha1.CredentialRoleBalancer {
+			if o.spec.Role != v1alpha1.CredentialRolePeer {
 				if err := e.useSystemNamespace(cmd); err != nil {
 					return err
 				}
@@ -90,9 +100,11 @@ func (o *inviteOptions) newCommand(connect connector) *cobra.Command {
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringSliceVar(&o.labels, "labels", nil, "The labels that the machines get, as KEY=VALUE,KEY=VALUE. They cannot choose others.")
 	flags.StringVar(&o.spec.NamePrefix, "name-prefix", "", "What the name of each machine must start with.")
-	flags.StringSliceVar(&o.spec.Limits.CIDRs, "cidr", nil, "The networks that the machines' addresses must be in. Unset allows any that the server does.")
+	if o.spec.Role != v1alpha1.CredentialRoleReplica {
+		flags.StringSliceVar(&o.labels, "labels", nil, "The labels that the machines get, as KEY=VALUE,KEY=VALUE. They cannot choose others.")
+		flags.StringSliceVar(&o.spec.Limits.CIDRs, "cidr", nil, "The networks that the machines' addresses must be in. Unset allows any that the server does.")
+	}
 	flags.Int32Var(&o.spec.Uses, "uses", 1, "How many machines may join.")
 	flags.DurationVar(&o.ttl, "ttl", time.Hour, "How long machines can join for. Those that have joined stay after that.")
 	flags.StringVarP(&o.output, "output", "o", "", "Set to token to print only the token.")
@@ -137,7 +149,11 @@ func (e *env) invite(ctx context.Context, spec v1alpha1.InvitationSpec, output s
 		return err
 	}
 	program, advice := "peer-agent", ", with --port for each port of its service"
-	if spec.Role == v1alpha1.CredentialRoleBalancer {
+	switch spec.Role {
+	case v1alpha1.CredentialRoleReplica:
+		program, advice = "peer-apiserver --standalone", ", with any flags and --provider-config that the other replicas have"
+		e.warnOfTwoReplicas(ctx, int(spec.Uses))
+	case v1alpha1.CredentialRoleBalancer:
 		program, advice = "peer-balancer", ""
 		// The provider comes second, so that a refused invitation leaves none behind.
 		if err := e.ensureProvider(ctx, spec.Provider); err != nil {

@@ -32,7 +32,7 @@ func (f *fixture) run(t *testing.T, line string) error {
 	connect := func() (*env, error) { return f.env, nil }
 	root := &cobra.Command{SilenceErrors: true, SilenceUsage: true}
 	root.PersistentFlags().StringVarP(&f.namespace, "namespace", "n", f.namespace, "")
-	root.AddCommand(newInviteCommand(connect), newRevokeCommand(connect))
+	root.AddCommand(newInviteCommand(connect), newRevokeCommand(connect), newStatusCommand(connect))
 	root.SetOut(&f.stdout)
 	root.SetErr(&f.stderr)
 	root.SetArgs(strings.Split(line, " "))
@@ -115,7 +115,8 @@ func TestAFailedInviteExplainsItselfAndLeavesNothing(t *testing.T) {
 		err           error
 		want          string
 	}{
-		{line: "invite replica", want: "say what to invite"},
+		{line: "invite server", want: "say what to invite"},
+		{line: "invite replica --labels app=db", want: "unknown flag"},
 		{line: "invite --uses 3", want: "say what to invite"},
 		{line: "invite peer --uses 0", want: "--uses must be at least 1"},
 		{line: "invite peer --max-weight 0", want: "--max-weight must be at least 1"},

@@ -30,9 +30,11 @@ type env struct {
 	client peeringclient.PeeringV1alpha1Interface
 	// getLiveOnce is getLive without retries.
 	getLiveOnce liveGetter
-	namespace   string
-	out         io.Writer
-	errOut      io.Writer
+	// serverAddress is the host and port that the client talks to.
+	serverAddress string
+	namespace     string
+	out           io.Writer
+	errOut        io.Writer
 }
 
 // connector builds the env. Call it only after the flags have been parsed.
@@ -75,7 +77,10 @@ func newCommand(streams genericiooptions.IOStreams) *cobra.Command {
 		if err != nil {
 			return nil, err
 		}
-		return &env{client: client, getLiveOnce: liveWithoutRetries(client.RESTClient()), namespace: namespace, out: streams.Out, errOut: streams.ErrOut}, nil
+		return &env{
+			client: client, getLiveOnce: liveWithoutRetries(client.RESTClient()), serverAddress: client.RESTClient().Get().URL().Host,
+			namespace: namespace, out: streams.Out, errOut: streams.ErrOut,
+		}, nil
 	}
 
 	cmd := &cobra.Command{

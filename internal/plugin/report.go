@@ -25,6 +25,8 @@ import (
 type statusReport struct {
 	Time     metav1.Time     `json:"time"`
 	Bindings []bindingReport `json:"bindings"`
+	// Replicas is nil for one binding, and if they cannot be read.
+	Replicas *replicasReport `json:"replicas,omitempty"`
 }
 
 type bindingReport struct {
@@ -66,9 +68,9 @@ type backendReport struct {
 	holdsLease bool
 }
 
-func newStatusReport(views []bindingView, leases secondsLeft, now time.Time) statusReport {
-	report := statusReport{Time: metav1.NewTime(now), Bindings: make([]bindingReport, len(views))}
-	for i, b := range views {
+func newStatusReport(read statusReading, leases secondsLeft, now time.Time) statusReport {
+	report := statusReport{Time: metav1.NewTime(now), Bindings: make([]bindingReport, len(read.views)), Replicas: read.replicas}
+	for i, b := range read.views {
 		report.Bindings[i] = b.report(leases)
 	}
 	return report

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
+	"io"
 	"maps"
 	"math"
 	"slices"
@@ -30,6 +31,12 @@ func (r statusReport) text() []byte {
 		b.printSummary(&text)
 		b.printFindings(&text)
 		b.printTable(&text)
+	}
+	if r.Replicas != nil {
+		if len(r.Bindings) > 0 {
+			text.WriteByte('\n')
+		}
+		r.Replicas.print(&text)
 	}
 	return text.Bytes()
 }
@@ -133,10 +140,7 @@ func (b bindingReport) printTable(text *bytes.Buffer) {
 		if b.Live {
 			cells = append(cells, live...)
 		}
-		for i, cell := range cells {
-			cells[i] = printable(cmp.Or(cell, none))
-		}
-		_, _ = fmt.Fprintln(table, "  "+strings.Join(cells, "\t")) // to memory
+		printRow(table, cells...)
 	}
 	kind := "PEER"
 	if b.NodeSelector != nil {
@@ -148,6 +152,13 @@ func (b bindingReport) printTable(text *bytes.Buffer) {
 			yesOrNo(r.Traffic), string(r.Check), number(r.Connections))
 	}
 	_ = table.Flush()
+}
+
+func printRow(table io.Writer, cells ...string) {
+	for i, cell := range cells {
+		cells[i] = printable(cmp.Or(cell, none))
+	}
+	_, _ = fmt.Fprintln(table, "  "+strings.Join(cells, "\t")) // to memory
 }
 
 func (r backendReport) lease() string {

@@ -20,7 +20,8 @@ import (
 const removalTimeout = 20 * time.Second
 
 var revocableRoles = []string{
-	string(v1alpha1.CredentialRolePeer), string(v1alpha1.CredentialRoleBalancer), string(v1alpha1.CredentialRoleAdmin), string(v1alpha1.CredentialRoleViewer),
+	string(v1alpha1.CredentialRolePeer), string(v1alpha1.CredentialRoleBalancer), string(v1alpha1.CredentialRoleReplica),
+	string(v1alpha1.CredentialRoleAdmin), string(v1alpha1.CredentialRoleViewer),
 }
 
 func newRevokeCommand(connect connector) *cobra.Command {
@@ -32,8 +33,11 @@ func newRevokeCommand(connect connector) *cobra.Command {
 NAME, by joining or by "peer-apiserver issue". It acts on every replica, and on open
 connections to the server. A peer or balancer host is removed at once, even if it is the last.
 
+A replica is removed from the embedded etcd and stops, unless that would cost the quorum. It has
+held the keys of the CAs, which stay valid.
+
 To come back, a machine needs an invitation made after the revocation.`,
-		Example: "  kubectl peering revoke db-1 -n prod\n  kubectl peering revoke lb-1 --role balancer\n  kubectl peering revoke alice --role viewer",
+		Example: "  kubectl peering revoke db-1 -n prod\n  kubectl peering revoke lb-1 --role balancer\n  kubectl peering revoke server-3 --role replica\n  kubectl peering revoke alice --role viewer",
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 1 {
 				return fmt.Errorf("revoke takes one name, not %d", len(args))
@@ -50,6 +54,9 @@ To come back, a machine needs an invitation made after the revocation.`,
 				return err
 			}
 			who := holder{Role: v1alpha1.CredentialRole(role), Name: args[0]}
+			if who.Role == v1alpha1.CredentialRoleReplica {
+				return e.revokeReplica(cmd.Context(), trimKind(who.Name, "serverreplica", "serverreplicas"))
+			}
 			if who.isMachine() {
 				who.Name = trimKind(peerName(args), "credential", "credentials")
 			}
@@ -71,12 +78,7 @@ func (e *env) revoke(ctx context.Context, who holder) error {
 	if err != nil {
 		return err
 	}
-	revocation, err := e.client.Revocations().Create(ctx,
-		&v1alpha1.Revocation{ObjectMeta: metav1.ObjectMeta{GenerateName: revocationPrefix(who)}, Spec: v1alpha1.RevocationSpec(who)},
-		metav1.CreateOptions{FieldManager: fieldManager})
-	if isNotServed(err) {
-		return errors.New("this server has no Revocations, so nothing was revoked: upgrade it, or replace its CA as docs/security.md describes")
-	}
+	revocation, err := e.createRevocation(ctx, who)
 	if err != nil {
 		return err
 	}
@@ -98,6 +100,16 @@ func (e *env) revoke(ctx context.Context, who holder) error {
 	case machineNotChecked:
 	}
 	return nil
+}
+
+func (e *env) createRevocation(ctx context.Context, who holder) (*v1alpha1.Revocation, error) {
+	revocation, err := e.client.Revocations().Create(ctx,
+		&v1alpha1.Revocation{ObjectMeta: metav1.ObjectMeta{GenerateName: revocationPrefix(who)}, Spec: v1alpha1.RevocationSpec(who)},
+		metav1.CreateOptions{FieldManager: fieldManager})
+	if isNotServed(err) {
+		return nil, errors.New("this server has no Revocations, so nothing was revoked: upgrade it, or replace its CA as docs/security.md describes")
+	}
+	return revocation, err
 }
 
 // revocationPrefix has the holder's name in it if that is short and valid there.

@@ -72,8 +72,8 @@ func TestRevokingAgainSuggestsNoOtherMachine(t *testing.T) {
 func TestRevokeRefusesWhatWouldRevokeNothing(t *testing.T) {
 	for args, want := range map[string]string{
 		"edge-1 -n peer-system":  "run: kubectl peering revoke edge-1 --role balancer",
-		"replica -n peer-system": "has no certificate that can be revoked",
-		"db-1 --role replica":    "--role must be one of",
+		"replica -n peer-system": "revoke --role replica NAME",
+		"db-1 --role server":     "--role must be one of",
 		"db-1 db-2":              "one name, not 2",
 		"db-1":                   "this server has no Revocations",
 	} {

@@ -30,10 +30,13 @@ func newStatusCommand(connect connector) *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "status [BINDING]",
-		Short: "Show bindings with their backends",
+		Short: "Show bindings with their backends, and the server's replicas",
 		Long: `Show each binding with its backends: their state, whether they get traffic and
 why not, the verdict of the balancer's health check, open connections, the seconds
-left on each lease, and the mix of versions.`,
+left on each lease, and the mix of versions.
+
+Unless a binding is named, it ends with the server's replicas: which leads, etcd's
+health, how many may be lost, and any that differ in their CAs or provider files.`,
 		Example:           "  kubectl peering status db\n  kubectl peering status --all-namespaces\n  kubectl peering status db --watch -o json",
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: completeBindings(connect),
@@ -77,32 +80,48 @@ func trimKind(arg string, kinds ...string) string {
 }
 
 func (e *env) status(ctx context.Context, options statusOptions) error {
-	views, err := e.readStatus(ctx, options.name)
+	read, err := e.readStatus(ctx, options.name)
 	if err != nil {
 		return err
 	}
-	report, warnings := e.makeReport(ctx, views)
+	report, warnings := e.makeReport(ctx, read)
 	for _, warning := range warnings {
 		printLine(e.errOut, "%s", warning)
 	}
 	if options.output == formatJSON {
-		return report.writeJSON(e.out, "  ")
+		err = report.writeJSON(e.out, "  ")
+	} else {
+		_, err = e.out.Write(report.text())
 	}
-	_, err = e.out.Write(report.text())
+	if err == nil && read.replicas.lacksQuorum() {
+		return errNoQuorum
+	}
 	return err
 }
 
-// readStatus reads all that status shows, except the leases.
-func (e *env) readStatus(ctx context.Context, name string) ([]bindingView, error) {
-	views, err := e.readBindings(ctx, e.namespace, name)
-	readLive(ctx, views, e.getLiveOnce)
-	e.readProviders(ctx, views)
-	return views, err
+// statusReading is all that status shows, except the leases.
+type statusReading struct {
+	views    []bindingView
+	replicas *replicasReport
+}
+
+// readStatus reads the replicas unless a binding is named, and reads only them if etcd has no quorum.
+func (e *env) readStatus(ctx context.Context, name string) (read statusReading, err error) {
+	if name == "" {
+		if read.replicas = e.readReplicas(ctx); read.replicas.lacksQuorum() {
+			return read, nil
+		}
+	}
+	read.views, err = e.readBindings(ctx, e.namespace, name)
+	readLive(ctx, read.views, e.getLiveOnce)
+	e.readProviders(ctx, read.views)
+	return read, err
 }
 
 // makeReport reads the leases. It also returns what to tell the user on stderr.
-func (e *env) makeReport(ctx context.Context, views []bindingView) (_ statusReport, warnings []string) {
-	if len(views) == 0 {
+func (e *env) makeReport(ctx context.Context, read statusReading) (_ statusReport, warnings []string) {
+	views := read.views
+	if len(views) == 0 && !read.replicas.lacksQuorum() {
 		warnings = append(warnings, fmt.Sprintf("No bindings found in %s namespace.", cmp.Or(e.namespace, "any")))
 	}
 	leases, err := e.readLeases(ctx, views)
@@ -112,5 +131,5 @@ func (e *env) makeReport(ctx context.Context, views []bindingView) (_ statusRepo
 	if i := slices.IndexFunc(views, func(b bindingView) bool { return b.liveErr != nil }); i >= 0 {
 		warnings = append(warnings, fmt.Sprintf("Warning: some verdicts and connections are unknown: %v", views[i].liveErr))
 	}
-	return newStatusReport(views, leases, time.Now()), warnings
+	return newStatusReport(read, leases, time.Now()), warnings
 }

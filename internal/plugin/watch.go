@@ -47,12 +47,12 @@ func (e *env) watch(ctx context.Context, options statusOptions, screen terminal)
 	for first := true; ; first = false {
 		began := time.Now()
 		reading, cancel := context.WithTimeout(ctx, watchTimeout)
-		views, err := e.readStatus(reading, options.name)
+		read, err := e.readStatus(reading, options.name)
 		switch {
 		case ctx.Err() != nil:
 			err = nil
 		case err == nil:
-			err = shown.show(reading, views)
+			err = shown.show(reading, read)
 		case !first:
 			err = shown.warn(fmt.Sprintf("Warning: %v; retrying", err))
 		}
@@ -62,7 +62,7 @@ func (e *env) watch(ctx context.Context, options statusOptions, screen terminal)
 		}
 		// Rest as long as a good reading took, so that watching a large fleet cannot keep the server busy.
 		rest := watchInterval
-		if len(views) > 0 {
+		if len(read.views) > 0 {
 			rest = max(rest, time.Since(began))
 		}
 		select {
@@ -75,7 +75,7 @@ func (e *env) watch(ctx context.Context, options statusOptions, screen terminal)
 
 // display is where a watch goes.
 type display interface {
-	show(context.Context, []bindingView) error
+	show(context.Context, statusReading) error
 	// warn says that a reading has failed.
 	warn(string) error
 }
@@ -89,13 +89,13 @@ type stream struct {
 	lastWarning string
 }
 
-func (s *stream) show(ctx context.Context, views []bindingView) error {
-	current := newStatusReport(views, nil, time.Time{})
+func (s *stream) show(ctx context.Context, read statusReading) error {
+	current := newStatusReport(read, nil, time.Time{})
 	if reflect.DeepEqual(current, s.last) {
 		return nil
 	}
 	s.last, s.lastWarning = current, ""
-	report, warnings := s.makeReport(ctx, views)
+	report, warnings := s.makeReport(ctx, read)
 	for _, warning := range warnings {
 		printLine(s.errOut, "%s", warning)
 	}
@@ -123,9 +123,9 @@ type redrawn struct {
 	last statusReport
 }
 
-func (r *redrawn) show(ctx context.Context, views []bindingView) error {
+func (r *redrawn) show(ctx context.Context, read statusReading) error {
 	var warnings []string
-	r.last, warnings = r.makeReport(ctx, views)
+	r.last, warnings = r.makeReport(ctx, read)
 	return r.draw(warnings...)
 }
 

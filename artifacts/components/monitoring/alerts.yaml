@@ -67,6 +67,18 @@ spec:
       labels: {severity: warning}
       annotations:
         summary: The certificate of {{ $labels.host }} has less than 14 days left; issue another.
+    - alert: PeerAPIServerReplicasDiffer
+      expr: max by (replica, setting) (peer_apiserver_replica_differs) > 0
+      for: 10m
+      labels: {severity: warning}
+      annotations:
+        summary: The replica {{ $labels.replica }} differs from the others in {{ $labels.setting }}, so clients work or fail by which one they reach.
+    - alert: PeerAPIServerNoSpareReplica
+      expr: max(peer_apiserver_etcd_healthy_voters) <= floor(max(peer_apiserver_etcd_voters) / 2) + 1 and max(peer_apiserver_etcd_voters) > 1
+      for: 10m
+      labels: {severity: warning}
+      annotations:
+        summary: The embedded etcd cannot bear the loss of a replica; "kubectl peering status" says why.
     - alert: PeerAPIServerPeersLost
       expr: sum(peer_apiserver_peers{state=~"LeaseExpired|Unreachable|InstanceGone"}) / sum(peer_apiserver_peers) > 0.3
       for: 5m

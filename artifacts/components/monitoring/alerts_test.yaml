@@ -170,3 +170,54 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, provider: edge, family: IPv4}
       exp_annotations: {summary: Only 5% of the IPv4 addresses of edge are free.}
+- name: two replicas see that a third has another CA
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_replica_differs{instance="a",replica="c",setting="peer-ca"}', values: 1x11}
+  - {series: 'peer_apiserver_replica_differs{instance="b",replica="c",setting="peer-ca"}', values: 1x11}
+  alert_rule_test:
+  - alertname: PeerAPIServerReplicasDiffer
+    eval_time: 11m
+    exp_alerts:
+    - exp_labels: {severity: warning, replica: c, setting: peer-ca}
+      exp_annotations: {summary: "The replica c differs from the others in peer-ca, so clients work or fail by which one they reach."}
+- name: one of three replicas is down
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_etcd_voters{instance="a"}', values: 3x11}
+  - {series: 'peer_apiserver_etcd_healthy_voters{instance="a"}', values: 2x11}
+  alert_rule_test:
+  - alertname: PeerAPIServerNoSpareReplica
+    eval_time: 11m
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations: {summary: The embedded etcd cannot bear the loss of a replica; "kubectl peering status" says why.}
+- name: there are only two replicas
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_etcd_voters{instance="a"}', values: 2x11}
+  - {series: 'peer_apiserver_etcd_healthy_voters{instance="a"}', values: 2x11}
+  alert_rule_test:
+  - alertname: PeerAPIServerNoSpareReplica
+    eval_time: 11m
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations: {summary: The embedded etcd cannot bear the loss of a replica; "kubectl peering status" says why.}
+- name: three replicas are healthy
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_etcd_voters{instance="a"}', values: 3x11}
+  - {series: 'peer_apiserver_etcd_healthy_voters{instance="a"}', values: 3x11}
+  alert_rule_test:
+  - alertname: PeerAPIServerNoSpareReplica
+    eval_time: 11m
+    exp_alerts: []
+- name: a server is alone by choice
+  interval: 1m
+  input_series:
+  - {series: 'peer_apiserver_etcd_voters{instance="a"}', values: 1x11}
+  - {series: 'peer_apiserver_etcd_healthy_voters{instance="a"}', values: 1x11}
+  alert_rule_test:
+  - alertname: PeerAPIServerNoSpareReplica
+    eval_time: 11m
+    exp_alerts: []
