@@ -68,9 +68,9 @@ bench: build ## Measure against upstream and HAProxy. ROWS=pattern picks rows, R
 soak: SEEDS ?= 1 2 3 4 5 6 7 8 9 10 $(shell od -An -N12 -tu4 /dev/urandom)
 soak: FAULT_ROUNDS ?= 18
 soak: BUSY ?= 10m
-soak: build ## Run the long fault schedule, 20 database switchovers, addresses on busy cores and more HAProxy versions. SEEDS="1 2", FAULT_ROUNDS=n and BUSY=1m change it.
+soak: build ## Run the long fault schedules, 20 database switchovers, addresses on busy cores and more HAProxy versions. SEEDS="1 2", FAULT_ROUNDS=n and BUSY=1m change it.
 	@seeds='$(strip $(SEEDS))'; echo "Seeds: $$seeds"; for seed in $$seeds; do \
-		go test -tags e2e -v -count 1 -timeout 40m -run TestFaultSchedule ./test/e2e/fault -seed $$seed -rounds $(FAULT_ROUNDS) || \
+		go test -tags e2e -v -count 1 -timeout 60m -run 'Test(Cluster)?FaultSchedule' ./test/e2e/fault -seed $$seed -rounds $(FAULT_ROUNDS) || \
 			{ echo "To repeat: make soak SEEDS=$$seed FAULT_ROUNDS=$(FAULT_ROUNDS)"; exit 1; }; \
 	done
 	go test -tags e2e -v -count 1 -timeout 20m -run TestDatabase ./test/e2e/database -switchovers 20

@@ -51,8 +51,17 @@ type site struct {
 
 // startSite starts a server with enough bindings for that many peers.
 func startSite(t *testing.T, program string, peers int) *site {
-	server := framework.StartServer(t, framework.ServerOptions{Path: program, Flags: []string{"--cloud-provider=" + recordingcloud.Name}})
-	s := &site{Server: server, watch: watchFleet(t, server), bindings: max(peers/peersPerBinding, 1), kubeconfigs: framework.TempDir(t)}
+	return newSite(t, peers, framework.StartServer(t, siteOptions(program)))
+}
+
+func siteOptions(program string) framework.ServerOptions {
+	return framework.ServerOptions{Path: program, Flags: []string{"--cloud-provider=" + recordingcloud.Name}}
+}
+
+// newSite makes the bindings, at the first replica.
+func newSite(t *testing.T, peers int, replicas ...*framework.Server) *site {
+	server := replicas[0]
+	s := &site{Server: server, watch: watchFleet(t, replicas...), bindings: max(peers/peersPerBinding, 1), kubeconfigs: framework.TempDir(t)}
 	var err error
 	s.peerCA, err = pki.Load(server.PKI(""), pki.PeerRole)
 	framework.Must(t, err)

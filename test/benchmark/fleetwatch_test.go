@@ -4,16 +4,12 @@ package benchmark_test
 
 import (
 	"context"
-	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -44,22 +40,13 @@ type departure struct {
 	reason string
 }
 
-func watchFleet(t *testing.T, server *framework.Server) *fleetWatch {
-	const redial = 100 * time.Millisecond
-	etcd, err := clientv3.New(clientv3.Config{
-		Endpoints: []string{"unix://" + filepath.Join(server.DataDir, "run", "etcd.sock")},
-		Logger:    zap.NewNop(),
-		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff: backoff.Config{BaseDelay: redial, Multiplier: 1, MaxDelay: redial}, MinConnectTimeout: framework.Timeout,
-		})},
-	})
-	framework.Must(t, err)
+func watchFleet(t *testing.T, replicas ...*framework.Server) *fleetWatch {
+	etcd := framework.EmbeddedEtcd(t, replicas...)
 	w := &fleetWatch{etcd: etcd, unhealthy: map[string]departure{}, ready: map[string]bool{}}
 	// The client resumes this watch at the revision where it broke off.
 	changes := etcd.Watch(t.Context(), storedPeers, clientv3.WithPrefix(), clientv3.WithRev(w.revision(t)))
 	var running sync.WaitGroup
 	running.Go(func() {
-		defer etcd.Close()
 		var ended error
 		for response := range changes {
 			ended = response.Err()

@@ -67,6 +67,11 @@ var experiments = []experiment{
 		{name: "token-ready", unit: "s", goal: within(30)},
 		{name: "token-expiries", unit: "peers", goal: none},
 	}},
+	{name: "lost leader", ours: lostLeader, once: true, rows: []row{
+		{name: "failover-writes", unit: "s", goal: within(3)},
+		{name: "failover-dead-peer", unit: "s", goal: within(15)},
+		{name: "failover-expiries", unit: "peers", goal: none},
+	}},
 	{name: "flapping", ours: flapping(currentBuild, true), baseline: flapping(releasedBuild, false), once: true, rows: []row{
 		{name: "flap-expiries", unit: "peers", goal: none},
 		{name: "flap-flood-refused", unit: "%", goal: over(50)},

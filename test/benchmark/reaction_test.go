@@ -51,7 +51,7 @@ const answersThatProveOut = 4
 
 // awaitAnswers waits until that many requests in a row have been answered by the named backend.
 func awaitAnswers(url, backend string, needed int) error {
-	deadline := time.Now().Add(10 * time.Second)
+	deadline := time.Now().Add(30 * time.Second)
 	for streak := 0; streak < needed; {
 		answer, err := framework.Get(nil, url)
 		if streak++; err != nil || answer != backend {

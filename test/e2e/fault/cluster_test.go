@@ -37,9 +37,10 @@ type machine struct {
 	cuts atomic.Int32
 }
 
-// cluster is three aggregated replicas on three etcd members, two balancer hosts with HAProxy, and three
-// agents behind the binding "web".
+// cluster is three replicas, two balancer hosts with HAProxy, and three agents behind the binding "web". The
+// replicas are aggregated and use three etcd members, or else are standalone and embed theirs.
 type cluster struct {
+	// kube and etcd are nil if the replicas embed etcd.
 	kube      *framework.KubeAPIServer
 	etcd      *framework.Etcd
 	store     *clientv3.Client
@@ -57,30 +58,38 @@ type cluster struct {
 	pauseClients sync.RWMutex
 }
 
-func startCluster(t *testing.T) *cluster {
-	c := &cluster{machines: map[part][]*machine{}, spare: framework.StartBackend(t, "spare", framework.NewAddress(t))}
-	add := func(part part, process *framework.Process, ready func(testing.TB)) {
-		c.machines[part] = append(c.machines[part], &machine{Process: process, ready: ready})
-	}
+// startAggregated starts the host cluster, etcd and the replicas.
+func (c *cluster) startAggregated(t *testing.T, options framework.ServerOptions) {
 	c.kube = framework.StartKubeAPIServer(t, framework.KubeOptions{Address: framework.NewAddress(t)})
-	add(hostCluster, c.kube.Process, c.kube.WaitReady)
-
+	c.machines[hostCluster] = []*machine{{Process: c.kube.Process, ready: c.kube.WaitReady}}
 	c.startEtcd(t)
+	options.Kube, options.Etcd = c.kube, c.etcd
+	for range 3 {
+		options.Host = framework.NewHost(t)
+		c.addReplica(framework.StartServer(t, options))
+		options.Join = c.replicas[0]
+	}
+}
 
+// startEmbedded starts replicas that are the members of etcd too.
+func (c *cluster) startEmbedded(t *testing.T, options framework.ServerOptions) {
+	for _, replica := range framework.StartCluster(t, 3, options).Replicas {
+		c.addReplica(replica)
+	}
+	c.machines[etcdMember], c.store = c.machines[serverReplica], framework.EmbeddedEtcd(t, c.replicas...)
+}
+
+func (c *cluster) addReplica(replica *framework.Server) {
+	c.replicas = append(c.replicas, replica)
+	c.machines[serverReplica] = append(c.machines[serverReplica], &machine{Process: replica.Process, ready: replica.WaitReady})
+}
+
+func startCluster(t *testing.T, startReplicas func(*cluster, *testing.T, framework.ServerOptions)) *cluster {
+	c := &cluster{machines: map[part][]*machine{}, spare: framework.StartBackend(t, "spare", framework.NewAddress(t))}
 	for range 2 {
 		c.balancers = append(c.balancers, framework.NewBalancer(t, framework.NewHost(t)))
 	}
-	options := framework.ServerOptions{
-		Kube: c.kube, Etcd: c.etcd, ProviderConfig: framework.RemoteProvider(c.balancers...),
-		Flags: []string{"--etcd-compaction-interval=2s"},
-	}
-	for range 3 {
-		options.Host = framework.NewHost(t)
-		replica := framework.StartServer(t, options)
-		c.replicas = append(c.replicas, replica)
-		options.Join = c.replicas[0]
-		add(serverReplica, replica.Process, replica.WaitReady)
-	}
+	startReplicas(c, t, framework.ServerOptions{ProviderConfig: framework.RemoteProvider(c.balancers...), Flags: []string{"--etcd-compaction-interval=2s"}})
 	for _, balancer := range c.balancers {
 		balancer.Run(t, c.replicas[0], "--haproxy-binary="+framework.Tool(t, "haproxy", ""))
 		m := &machine{Process: balancer.Process, haproxy: balancer.HAProxy}

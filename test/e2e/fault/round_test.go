@@ -216,7 +216,7 @@ func (c *cluster) etcdLeader(t *testing.T) (index int) {
 	framework.Eventually(t, "a leader of etcd", func() error {
 		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
 		defer cancel()
-		index = slices.IndexFunc(c.etcd.URLs(), func(url string) bool {
+		index = slices.IndexFunc(c.store.Endpoints(), func(url string) bool {
 			status, err := c.store.Status(ctx, url)
 			return err == nil && status.Leader == status.Header.MemberId
 		})

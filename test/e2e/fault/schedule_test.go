@@ -3,6 +3,7 @@
 package fault
 
 import (
+	"cmp"
 	"context"
 	"flag"
 	"math/rand/v2"
@@ -18,7 +19,7 @@ import (
 
 var (
 	seed   = flag.Uint64("seed", 8, "The seed of the fault schedule.")
-	rounds = flag.Int("rounds", 6, "How many rounds of faults are drawn at random.")
+	rounds = flag.Int("rounds", 0, "How many rounds of faults are drawn at random. 0 is enough for one of each kind.")
 )
 
 const faultsPerRound = 3
@@ -29,8 +30,7 @@ func newSchedule(random *rand.Rand, rounds int) []round {
 	var schedule []round
 	for len(schedule) < rounds {
 		for faults := range slices.Chunk(newDeck(random), faultsPerRound) {
-			duration := time.Second + time.Duration(random.Int64N(int64(7*time.Second)))
-			schedule = append(schedule, round{faults: faults, duration: duration.Round(10 * time.Millisecond)})
+			schedule = append(schedule, round{faults: faults, duration: randomDuration(random)})
 		}
 	}
 
@@ -85,18 +85,54 @@ func withLongOutage(schedule []round, random *rand.Rand) []round {
 	return append([]round{outage}, schedule...)
 }
 
+// newEmbeddedSchedule is for replicas that are etcd's members. Each round harms one of them and a balancer
+// host. Two more rounds take the quorum away, and then every replica.
+func newEmbeddedSchedule(random *rand.Rand, rounds int) (schedule []round) {
+	// The first leads the control loops, and the second etcd.
+	targets := []fault{{part: serverReplica}, {part: etcdMember}, {part: serverReplica, index: 1}}
+	replicaHarms, hostHarms := []harm{kill, freeze, partition, sever}, []harm{kill, freeze, partition, crash, stall}
+	var order []int
+	for len(order) < rounds {
+		order = append(order, random.Perm(len(replicaHarms))...)
+	}
+	for n, i := range order[:rounds] {
+		replica := targets[n%len(targets)]
+		replica.harm = replicaHarms[i]
+		host := fault{hostHarms[random.IntN(len(hostHarms))], balancerHost, random.IntN(2)}
+		schedule = append(schedule, round{faults: []fault{replica, host}, duration: randomDuration(random)})
+	}
+	var all []fault
+	for _, i := range random.Perm(3) {
+		all = append(all, fault{basicHarms[random.IntN(3)], etcdMember, i})
+	}
+	return append(schedule, round{faults: all[:2], duration: 2 * leaseDuration}, round{faults: all, duration: 3 * leaseDuration})
+}
+
+func randomDuration(random *rand.Rand) time.Duration {
+	return (time.Second + time.Duration(random.Int64N(int64(7*time.Second)))).Round(10 * time.Millisecond)
+}
+
 func TestFaultSchedule(t *testing.T) {
 	t.Parallel()
+	playSchedule(t, newSchedule, cmp.Or(*rounds, 6), (*cluster).startAggregated)
+}
+
+func TestClusterFaultSchedule(t *testing.T) {
+	t.Parallel()
+	playSchedule(t, newEmbeddedSchedule, cmp.Or(*rounds, 4), (*cluster).startEmbedded)
+}
+
+func playSchedule(t *testing.T, newSchedule func(*rand.Rand, int) []round, rounds int, startReplicas func(*cluster, *testing.T, framework.ServerOptions)) {
 	// Log this first, because a panic or a timeout runs no cleanup.
-	t.Logf("to run this again: make soak SEEDS=%d FAULT_ROUNDS=%d", *seed, *rounds)
+	t.Logf("to run this again: make soak SEEDS=%d FAULT_ROUNDS=%d", *seed, rounds)
 	random := rand.New(rand.NewPCG(*seed, 0))
-	schedule := newSchedule(random, *rounds)
+	schedule := newSchedule(random, rounds)
 	if *seed%5 == 0 {
 		schedule = withLongOutage(schedule, random)
 	}
 
 	framework.Exclusive(t)
-	c := startCluster(t)
+	c := startCluster(t, startReplicas)
 	leases := newLeaseHistory(c)
 	leases.createContested(t)
 	churn := newChurn(t, c)
@@ -134,10 +170,10 @@ func TestFaultSchedule(t *testing.T) {
 	}
 	churn.check(t)
 	leases.check(t)
-	framework.Eventually(t, "a list through the APIService", func() error {
+	framework.Eventually(t, "an admin's list, through the APIService if there is one", func() error {
 		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
 		defer cancel()
-		_, err := c.kube.Peering.LBBindings(namespace).List(ctx, metav1.ListOptions{})
+		_, err := c.replicas[0].Peering.LBBindings(namespace).List(ctx, metav1.ListOptions{})
 		return err
 	})
 

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
@@ -62,13 +63,22 @@ func (c *cluster) measure(t *testing.T) usage {
 	framework.Eventually(t, "etcd's figures", func() error {
 		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
 		defer cancel()
-		keys, keysErr := c.store.Get(ctx, "/", clientv3.WithPrefix(), clientv3.WithCountOnly())
+		stored, keysErr := c.store.Get(ctx, "/", clientv3.WithPrefix())
 		leases, leasesErr := c.store.Leases(ctx)
-		status, statusErr := c.store.Status(ctx, c.etcd.URLs()[0])
+		status, statusErr := c.store.Status(ctx, c.store.Endpoints()[0])
 		if err := errors.Join(keysErr, leasesErr, statusErr); err != nil {
 			return err
 		}
-		u.EtcdKeys, u.EtcdLeases, u.EtcdBytes = keys.Count, int64(len(leases.Leases)), status.DbSizeInUse
+		u.EtcdKeys, u.EtcdBytes = stored.Count, status.DbSizeInUse
+		// A standalone server keeps Events for an hour, so they do not count. etcd's pages are at least half full.
+		eventLeases := sets.New[int64]()
+		for _, pair := range stored.Kvs {
+			if strings.HasPrefix(string(pair.Key), "/peer-apiserver/events/") {
+				u.EtcdKeys, u.EtcdBytes = u.EtcdKeys-1, u.EtcdBytes-2*int64(len(pair.Key)+len(pair.Value))
+				eventLeases.Insert(pair.Lease)
+			}
+		}
+		u.EtcdLeases = int64(len(leases.Leases) - eventLeases.Len())
 		return nil
 	})
 	return u

@@ -29,6 +29,9 @@ type ServerOptions struct {
 	Etcd *Etcd
 	// Join makes this another replica of the given server, sharing its Kube, Etcd and CAs.
 	Join *Server
+	// Invitation is a line that "kubectl peering invite replica" has printed. The server runs it, and finds its own
+	// address unless Address is set.
+	Invitation string
 	// Address defaults to that of Host, or else to loopback.
 	Address string
 	// Port defaults to a free one.
@@ -66,6 +69,17 @@ type Server struct {
 // server, it also registers the APIService in the host cluster.
 func StartServer(t testing.TB, options ServerOptions) *Server {
 	t.Helper()
+	s := LaunchServer(t, options)
+	s.Connect(t)
+	if s.kube != nil && options.Join == nil {
+		s.Register(t)
+	}
+	return s
+}
+
+// LaunchServer starts a peer-apiserver, and does not wait. It has no clients until Connect.
+func LaunchServer(t testing.TB, options ServerOptions) *Server {
+	t.Helper()
 	s := &Server{DataDir: cmp.Or(options.DataDir, TempDir(t)), Address: addressOf(options.Address, options.Host), Port: cmp.Or(options.Port, FreePort()), kube: options.Kube, etcd: options.Etcd}
 	if other := options.Join; other != nil {
 		if other.etcd == nil {
@@ -78,18 +92,19 @@ func StartServer(t testing.TB, options ServerOptions) *Server {
 		s.kube.CreateNamespace(t, serviceNamespace)
 	}
 	s.Process = Start(t, s.command(t, options))
+	return s
+}
 
+// Connect waits until the server is ready, and makes its clients.
+func (s *Server) Connect(t testing.TB) {
+	t.Helper()
 	s.Await(t, s.Name+" to listen", func() error { return Dial(HostPort(s.Address, s.Port)) })
 	s.Direct = NewClient(t, s.directConfig(t))
 	s.WaitReady(t)
 	s.Client = s.Direct
 	if s.kube != nil {
 		s.Client = s.kube.Client
-		if options.Join == nil {
-			s.Register(t)
-		}
 	}
-	return s
 }
 
 func (s *Server) command(t testing.TB, options ServerOptions) Command {
@@ -109,6 +124,14 @@ func (s *Server) command(t testing.TB, options ServerOptions) Command {
 		command.SetFlags("--kubeconfig=" + s.kube.Kubeconfig)
 	} else {
 		command.SetFlags("--standalone")
+	}
+	if options.Invitation != "" {
+		Must(t, HasText(options.Invitation, "peer-apiserver --standalone --join "))
+		command.SetFlags("--join=" + TokenIn(options.Invitation))
+		if options.Address == "" {
+			command.RemoveFlag("--bind-address")
+			command.RemoveFlag("--advertise-address")
+		}
 	}
 	if s.etcd != nil {
 		command.SetFlags("--etcd-servers=" + strings.Join(s.etcd.URLs(), ","))

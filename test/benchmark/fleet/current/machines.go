@@ -17,10 +17,18 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/benchmark/fleet"
 )
 
-// Machines is the RPC service that joins with tokens.
+// Machines is the RPC service for what the released fleet cannot do: join with tokens, and use several replicas.
 type Machines struct {
 	// configs has a *rest.Config for each state directory.
 	configs sync.Map
+	// servers, if there are any, replace the one in each peer's configuration.
+	servers []string
+}
+
+// UseServers must come before the first peer.
+func (m *Machines) UseServers(urls []string, _ *fleet.None) error {
+	m.servers = urls
+	return nil
 }
 
 // Join gets a certificate as peer-agent does. Fleet.Join then takes the state directory for a kubeconfig.

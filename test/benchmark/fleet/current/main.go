@@ -34,7 +34,7 @@ func (m *Machines) connect(kubeconfig string, observer *fleet.Observer) (_ heart
 		}
 	}
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return observedTransport{next, observer} })
-	return failover.NewClient(config, nil, "default")
+	return failover.NewClient(config, m.servers, "default")
 }
 
 // observedTransport reports the acknowledgements that pass through it.
