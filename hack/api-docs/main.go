@@ -52,7 +52,7 @@ func main() {
 			printType(name)
 		}
 	}
-	for _, kind := range []string{"PeerEndpoint", "PeerLease", "LBBinding"} {
+	for _, kind := range []string{"PeerEndpoint", "PeerLease", "LBBinding", "LBBindingBackends", "LBProvider", "Invitation", "Credential", "Revocation", "ServerReplica"} {
 		printType(kind)
 	}
 }
