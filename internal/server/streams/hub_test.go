@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -15,6 +16,9 @@ import (
 	"time"
 
 	"github.com/gorilla/websocket"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/authentication/request/anonymous"
 	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/apiserver/pkg/authorization/authorizerfactory"
@@ -25,6 +29,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/lease"
 	"github.com/peer-apiserver/peer-apiserver/internal/leasestream"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
+	"github.com/peer-apiserver/peer-apiserver/pkg/registry/peerendpoint"
 )
 
 var testPeer = cache.NewObjectName("default", "a")
@@ -137,6 +142,42 @@ func TestAStreamThatAwaitsAnAnswerIsToldOfAShutdown(t *testing.T) {
 		_ = conn.WriteMessage(websocket.BinaryMessage, nil)
 		synctest.Wait()
 		h.stop()
+		wantClose(t, conn, websocket.CloseGoingAway)
+	})
+}
+
+// expiredPeer is the storage of a peer that has expired, behind a connection to etcd that recovers late.
+type expiredPeer struct{ Heartbeats }
+
+func (expiredPeer) Get(ctx context.Context, _ string, _ *metav1.GetOptions) (runtime.Object, error) {
+	<-ctx.Done()
+	return nil, ctx.Err()
+}
+
+func (expiredPeer) CreateOnStream(ctx context.Context, _ string, _ peering.PeerLeaseSpec, leases peerendpoint.Leases) (*peering.PeerLease, *peering.LeaseRecord, error) {
+	return nil, nil, apierrors.NewServiceUnavailable(fmt.Sprint(leases.Grant(ctx, "uid", "record", 2*time.Second)))
+}
+
+func TestARenewalThatWaitedOutAnOutageBringsNoPeerBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h, etcdIsBack := newStuckHub(), time.Now().Add(6*time.Second)
+		h.Peers, h.Heartbeats = expiredPeer{}, expiredPeer{}
+		h.confirmations.confirm = func(context.Context) error {
+			if time.Now().Before(etcdIsBack) {
+				return errors.New("cut off")
+			}
+			return nil
+		}
+		go h.confirmations.run(t.Context())
+		conn := dial(t, h)
+		h.each(func(s *stream) {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			s.beat, s.accepted = &peering.PeerLeaseSpec{}, &acceptance{final: true}
+			s.timer.start("uid", 2*time.Second, time.Now())
+			s.changedAt.Store(1)
+		})
+		_ = conn.WriteMessage(websocket.BinaryMessage, nil)
 		wantClose(t, conn, websocket.CloseGoingAway)
 	})
 }

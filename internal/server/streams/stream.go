@@ -60,8 +60,8 @@ type stream struct {
 	accepted *acceptance
 	// refused means that beat got an error, so accepted is from an earlier heartbeat.
 	refused bool
-	// waitingSince is when the storage began to owe a decision on a heartbeat, or zero. Messages that
-	// were sent behind that heartbeat may be as old.
+	// waitingSince is when the storage began to owe a decision on a message, or zero. Messages that
+	// were sent behind that one may be as old.
 	waitingSince time.Time
 	// keyWritten is false while the timer's key may have yet to reach etcd.
 	keyWritten bool
@@ -126,9 +126,11 @@ func (s *stream) renew() error {
 	if s.beat == nil {
 		return s.refuse(apierrors.NewBadRequest("the first message must be a heartbeat"))
 	}
-	if s.refused || s.accepted == nil || !s.timer.renew(time.Now()) || !s.accepted.final {
+	now := time.Now()
+	if s.refused || s.accepted == nil || !s.timer.renew(now) || !s.accepted.final {
 		return s.heartbeat(false)
 	}
+	s.waitingSince = now
 	select {
 	case <-s.hub.confirmations.request():
 	case <-s.hub.ctx.Done():
@@ -141,6 +143,7 @@ func (s *stream) renew() error {
 	if s.changedAt.Load() > s.accepted.validAt || !s.told.sameLease(s.accepted) || !s.hub.replicas.Load().tellsSame(s.toldReplicas) {
 		return s.heartbeat(false)
 	}
+	s.waitingSince = time.Time{}
 	if skip := renewalsToSkip(s.hub.Overload(), s.accepted.duration); skip > 0 {
 		s.timer.allowSkipping(skip)
 		return s.acknowledge(websocket.BinaryMessage, []byte{skip})
