@@ -122,7 +122,7 @@ func testCoreGroup(t *testing.T, client *framework.Client) {
 	const refusal = `a standalone server has every namespace already`
 	for command, want := range map[string]string{
 		"api-versions":           `^peering.peer-apiserver.io/v1alpha1\nv1\n$`,
-		"api-resources -o name":  `^events\nnamespaces\ncredentials\S+\ninvitations\S+\nlbbindings\S+\nlbproviders\S+\npeerendpoints\S+\nrevocations\S+\n$`,
+		"api-resources -o name":  `^events\nnamespaces\ncredentials\S+\ninvitations\S+\nlbbindings\S+\nlbproviders\S+\npeerendpoints\S+\nrevocations\S+\nserverreplicas\S+\n$`,
 		"get namespace anything": `^NAME +AGE\nanything `,
 		"get pep -n empty":       `^No resources found in empty namespace.\n$`,
 		"get pods":               `^error: the server doesn't have a resource type "pods"\n$`,

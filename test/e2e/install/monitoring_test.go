@@ -64,8 +64,8 @@ func (c cluster) checkMonitoring(t *testing.T, server pod) {
 		served, err = prometheus.Raw(t.Context(), "/metrics")
 		return err
 	})
-	// TestInstallMetricsOfABalancerHostAndOfCertificates checks the rest.
-	checkServed(t, served, func(name string) bool { return !needsBalancerHosts(name) })
+	// TestInstallMetricsOfABalancerHostAndOfCertificates and TestClusterNamesAReplicaThatDiffers check the rest.
+	checkServed(t, served, func(name string) bool { return !needsBalancerHosts(name) && name != "peer_apiserver_replica_differs" })
 	checkDocumented(t, served)
 }
 

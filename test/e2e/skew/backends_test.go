@@ -28,7 +28,8 @@ func TestSkewPluginDoesWithoutTheViewOfAReleasedLeader(t *testing.T) {
 		}
 		want, err := framework.Run(framework.Command{Path: released.program(t, "kubectl-peering"), Args: []string{"status", "--kubeconfig=" + via.Kubeconfig}}, "")
 		framework.Must(t, err)
-		if got := via.Kubectl(t, "peering", "status"); got != want {
+		// The replicas come after all that the release printed.
+		if got, _, _ := strings.Cut(via.Kubectl(t, "peering", "status"), "\nReplicas\n"); got != want {
 			t.Errorf("%s: status printed\n%s\nand the release\n%s", via.Name, got, want)
 		}
 		if _, err := via.TryKubectl(t, "", "peering", "drain", "web-1"); err == nil || !strings.Contains(err.Error(), "web-1 is the last ready backend") {
