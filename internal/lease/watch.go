@@ -30,6 +30,9 @@ type Cause string
 const (
 	// NotRenewed is the end of a plain heartbeat's etcd lease.
 	NotRenewed Cause = "not renewed"
+	// PerhapsRevoked is the same while a member of etcd is away. If that was etcd's leader and was frozen, it
+	// may revoke every lease as it resumes. Watch cannot tell, and reports NotRenewed.
+	PerhapsRevoked Cause = "perhaps revoked"
 	// StreamSilent is a deletion by the stream's replica, which has allowed for its own stalls.
 	StreamSilent Cause = "stream silent"
 	// ReplicaLost is the end of the etcd lease of the replica that had the peer's newest key.

@@ -44,6 +44,8 @@ type Config struct {
 	// Overloaded reports whether this replica is. The others say so through Leases.
 	Overloaded func() bool
 
+	// EtcdMemberAway reports whether a member of etcd does not work, or has only just come back.
+	EtcdMemberAway func() bool
 	// KeepsLostPeer reports whether a binding still needs an expired peer, which must
 	// then not be deleted yet.
 	KeepsLostPeer func(*v1alpha1.PeerEndpoint) bool

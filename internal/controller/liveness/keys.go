@@ -40,6 +40,9 @@ func (o keyObserver) Listed(alive sets.Set[types.UID]) {
 func (o keyObserver) Returned(peer types.UID) { o.lapses.recordReturn(peer, time.Now()) }
 
 func (o keyObserver) Lapsed(peer types.UID, cause lease.Cause) {
+	if cause == lease.NotRenewed && o.config.EtcdMemberAway() {
+		cause = lease.PerhapsRevoked
+	}
 	o.lapses.recordLapse(peer, cause, time.Now())
 	o.enqueue(peer)
 }

@@ -27,6 +27,7 @@ const (
 //   - After an outage of the leader or of etcd, as outageTracker decides. A stream that its replica
 //     has timed out is exempt.
 //   - For one lease duration after the loss of the replica that had the peer's stream.
+//   - For two renewals, if a member of etcd may have revoked a plain lease by mistake.
 //   - While a replica is overloaded, if that has lasted long enough to cost a renewal.
 //   - If it is held for one of those reasons, for as long as other held peers keep returning.
 type lapseTracker struct {
@@ -94,8 +95,11 @@ func (t *lapseTracker) check(peer *v1alpha1.PeerEndpoint, now time.Time) (lapsed
 	}
 	if known, ok := t.causes[peer.UID]; ok {
 		delete(t.causes, peer.UID)
-		if l.cause = known.cause; l.cause == lease.ReplicaLost {
+		switch l.cause = known.cause; l.cause {
+		case lease.ReplicaLost:
 			holdUntil(known.at.Add(duration))
+		case lease.PerhapsRevoked:
+			holdUntil(known.at.Add(duration * 2 / 3))
 		}
 	}
 	// A live holder tries again within two thirds of its duration. That is also short enough for a

@@ -39,6 +39,8 @@ type Member struct {
 	changing sync.Mutex
 	// lastSurvey is nil until Supervise has made one.
 	lastSurvey atomic.Pointer[[]Status]
+	// missedVoter is when a survey last found a voter unhealthy, or nil.
+	missedVoter atomic.Pointer[time.Time]
 	defragmenter
 
 	mu sync.Mutex

@@ -114,8 +114,11 @@ func (m *Member) awaitVote(ctx context.Context) error {
 		}
 		if time.Since(logged) > waitLogPeriod {
 			logged = time.Now()
-			klog.FromContext(ctx).Info(`Waiting for the other replicas; if most are lost for good, stop this one and run "peer-apiserver recover"`,
-				"state", m.membership.State, "others", describe(answers))
+			advice := `if most are lost for good, stop this one and run "peer-apiserver recover"`
+			if m.IsJoining() {
+				advice = "they must be able to reach " + m.self.PeerURL
+			}
+			klog.FromContext(ctx).Info("Waiting for the other replicas; "+advice, "others", describe(answers))
 		}
 	}
 }

@@ -52,6 +52,9 @@ func (m *Member) Supervise(ctx context.Context) error {
 			saveFailing = err != nil
 		}
 		voters, healthy := countVoters(survey)
+		if voters > 1 && healthy < voters {
+			m.missedVoter.Store(new(time.Now()))
+		}
 		votersGauge.Set(float64(voters))
 		healthyVotersGauge.Set(float64(healthy))
 		if voters == 2 && lastVoters != 2 {

@@ -83,6 +83,12 @@ func (m *Member) LastSurvey() []Status {
 	return nil
 }
 
+// MissesAVoter says whether a voting member is unhealthy, or was so a moment ago.
+func (m *Member) MissesAVoter() bool {
+	missed := m.missedVoter.Load()
+	return missed != nil && time.Since(*missed) < 2*(surveyPeriod+callTimeout)
+}
+
 func (m *Member) answerReport(ctx context.Context, from request) (report, error) {
 	r := report{identity: m.identity()}
 	m.mu.Lock()

@@ -124,6 +124,13 @@ func (p *Pool) Ready() error {
 	return nil
 }
 
+// AvoidsAny says whether a member is out of use.
+func (p *Pool) AvoidsAny() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.ContainsFunc(slices.Collect(maps.Values(p.roster)), func(m *member) bool { return m.avoided })
+}
+
 // Dialer returns a dialer that connects through dial, and only to members in use.
 //
 // It keeps trying for as long as its context allows. After each failure gRPC waits

@@ -81,11 +81,19 @@ func (l *loops) build(ctx context.Context) error {
 	return errors.Join(
 		l.add(liveness.New(liveness.Config{
 			Client: l.Client, Peers: l.informers.Peering().V1alpha1().PeerEndpoints(), Leases: l.Store.Leases,
-			Metrics: l.livenessMetrics, Overloaded: l.Overloaded, KeepsLostPeer: keepsLostPeer, ProbeCertificate: l.Config.ProbeCertificate,
+			Metrics: l.livenessMetrics, Overloaded: l.Overloaded, EtcdMemberAway: l.etcdMemberAway,
+			KeepsLostPeer: keepsLostPeer, ProbeCertificate: l.Config.ProbeCertificate,
 		})),
 		l.add(revocation.NewRemover(l.Client.PeeringV1alpha1(), l.informers.Peering().V1alpha1(), options.SystemNamespace, removeReplica)),
 		l.addFlapDamping(), l.addInstances(), l.addServices(), l.addDiscovery(), l.reportProviderUse(),
 	)
+}
+
+func (l *loops) etcdMemberAway() bool {
+	if l.Member != nil {
+		return l.Member.MissesAVoter()
+	}
+	return l.Store.AvoidsAMember()
 }
 
 func (l *loops) bindingConfig(providers binding.LBProviders) binding.Config {

@@ -152,6 +152,9 @@ func (s *Store) MembersChecked(*http.Request) error {
 	return s.members.Ready()
 }
 
+// AvoidsAMember says whether a member of an external etcd does not work, or has only just come back.
+func (s *Store) AvoidsAMember() bool { return s.members != nil && s.members.AvoidsAny() }
+
 func (s *Store) dialEtcd(endpoints []string, dial utilnet.DialFunc) (_ *clientv3.Client, err error) {
 	// A restarted etcd gives every lease one more full duration. With gRPC's default
 	// backoff, which grows to two minutes, we would reconnect too late to renew them.
