@@ -75,6 +75,9 @@ func ReadMembership(dir string) (*Membership, error) {
 	return membership, nil
 }
 
+// IsMember says whether the replica has a place in etcd, as far as it knows. m may be nil.
+func (m *Membership) IsMember() bool { return m != nil && (m.State == Learner || m.State == Voter) }
+
 // Write stores the Membership, unless the file says the same.
 func (m Membership) Write(dir string) error {
 	m.Version = membershipVersion

@@ -31,7 +31,7 @@ func (f findings) hasForeignToken() bool {
 // has a membership it never founds a cluster: two clusters with the same CAs would both be trusted.
 func (f findings) decide() (mustJoin bool, err error) {
 	stored := f.membership
-	if stored != nil && (stored.State == datadir.Learner || stored.State == datadir.Voter) {
+	if stored.IsMember() {
 		if !f.hasEtcdData {
 			return false, fmt.Errorf(`the etcd data of the replica %[1]s is missing from %[2]s, and it will not found a second cluster; run "kubectl peering revoke --role replica %[1]s" `+
 				`and %[3]s, or if no other replica is left, run "peer-apiserver restore"`, stored.Name, datadir.Etcd(f.dataDir), howToJoinAgain)

@@ -86,6 +86,12 @@ func (m *Member) isClustered() bool {
 	return m.membership != nil
 }
 
+func (m *Member) state() datadir.MemberState {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.membership.State
+}
+
 // update changes the Membership and stores it. It makes the founder's.
 func (m *Member) update(change func(*datadir.Membership)) error {
 	m.mu.Lock()

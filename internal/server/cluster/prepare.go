@@ -59,7 +59,7 @@ func hasEtcdData(dataDir string) bool { return wal.Exist(etcddir.ToWALDir(datadi
 
 // chooseName keeps the name that the other members know.
 func chooseName(config *options.Config, stored *datadir.Membership) (string, error) {
-	if stored != nil && (stored.State == datadir.Learner || stored.State == datadir.Voter) {
+	if stored.IsMember() {
 		if config.Name != "" && config.Name != stored.Name {
 			return "", fmt.Errorf("--name is %q, but this replica is known as %q; leave --name out", config.Name, stored.Name)
 		}
@@ -76,7 +76,7 @@ func chooseName(config *options.Config, stored *datadir.Membership) (string, err
 // that. It fails if this member already runs at its old address.
 func (m *Member) checkStanding(ctx context.Context) error {
 	stored := m.membership
-	if stored == nil || stored.State != datadir.Learner && stored.State != datadir.Voter {
+	if !stored.IsMember() {
 		return nil
 	}
 	others, err := newClient(m.config.DataDir)

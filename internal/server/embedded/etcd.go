@@ -172,7 +172,8 @@ func (e *Etcd) AwaitReady(ctx context.Context) error {
 // electSelfIfAlone spares a lone member the wait for an election timeout, with raft's message for "campaign now".
 func (e *Etcd) electSelfIfAlone(ctx context.Context) {
 	if self := uint64(e.Server.MemberID()); e.Server.Lead() == 0 && e.Server.AppliedIndex() > 0 && len(e.Server.Cluster().Members()) == 1 {
-		e.Server.Backend().ForceCommit()                                                                      // A new leader logs an error if the store has no term yet.
+		// A new leader logs an error if the store has no term yet.
+		e.Server.Backend().ForceCommit()
 		_ = e.Server.Process(ctx, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: &self, To: &self}) // The timeout still comes.
 	}
 }

@@ -37,7 +37,7 @@ func (c *Config) completeReplica() error {
 	}
 	membership, err := datadir.ReadMembership(c.DataDir)
 	errs = append(errs, err)
-	if c.JoinToken, err = c.Join.Read(v1alpha1.CredentialRoleReplica); err != nil && membership != nil && membership.State == datadir.Voter {
+	if c.JoinToken, err = c.Join.Read(v1alpha1.CredentialRoleReplica); err != nil && membership.IsMember() {
 		// A token's file may well be deleted once it has been used.
 		klog.Background().Error(err, "Ignoring the token")
 	} else {
@@ -55,7 +55,7 @@ func (c *Config) bindTowardsReplicas(membership *datadir.Membership) error {
 	tracker := ownaddress.Tracker{Flag: "--bind-address", HowToMove: "give it as --bind-address"}
 	var towards string
 	switch {
-	case membership != nil && (membership.State == datadir.Voter || membership.State == datadir.Learner):
+	case membership.IsMember():
 		towards = hostOf(membership.PeerURL)
 		if own, err := netip.ParseAddr(towards); err == nil {
 			tracker.Resume(own)
