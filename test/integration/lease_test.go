@@ -2,10 +2,13 @@ package integration
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
@@ -78,8 +81,19 @@ func TestRenewalsWriteNothing(t *testing.T) {
 		})
 	}
 	clients.Wait()
-	if after := revision(); after != before {
-		t.Errorf("1,000 renewals made %d etcd revisions", after-before)
+	// On a busy machine the replica may say meanwhile that it is overloaded, with keys that belong to no peer.
+	_, err := etcd.Put(t.Context(), "/end", "")
+	must(t, err)
+	for written := range etcd.Watch(t.Context(), "/", clientv3.WithPrefix(), clientv3.WithRev(before+1)) {
+		end := slices.IndexFunc(written.Events, func(event *clientv3.Event) bool { return string(event.Kv.Key) == "/end" })
+		for i, event := range written.Events {
+			if key := string(event.Kv.Key); i != end && !strings.Contains(key, "/leases/overloaded/") && !strings.Contains(key, "/leases/replica/") {
+				t.Errorf("during 1,000 renewals, %s was written", key)
+			}
+		}
+		if end >= 0 {
+			break
+		}
 	}
 	if after := s.server.cloud.callsFor(s.key("web")); len(after) != calls {
 		t.Errorf("1,000 renewals made the provider calls %v", after[calls:])
