@@ -125,10 +125,15 @@ func (t *lapseTracker) check(peer *v1alpha1.PeerEndpoint, now time.Time) (lapsed
 }
 
 func (t *lapseTracker) lapseOf(peer *v1alpha1.PeerEndpoint, now time.Time) *lapse {
-	if l := t.lapses[peer.UID]; l != nil && l.acquired.Equal(peer.Status.Lease.AcquireTime) {
-		return l
+	earlier := t.lapses[peer.UID]
+	if earlier != nil && earlier.acquired.Equal(peer.Status.Lease.AcquireTime) {
+		return earlier
 	}
 	l := &lapse{name: cache.MetaObjectToName(peer), acquired: peer.Status.Lease.AcquireTime, seen: now, uptime: t.outages.currentUptime()}
+	if earlier != nil {
+		// No key has been seen since, so the hold may be meant for this record, which reached the cache late.
+		l.notBefore = earlier.notBefore
+	}
 	t.remove(t.uids[l.name])
 	t.lapses[peer.UID], t.uids[l.name] = l, peer.UID
 	return l

@@ -92,3 +92,23 @@ func TestAnExpiryIsHeldOnlyWhileTheSilenceMayBeOurFault(t *testing.T) {
 		})
 	}
 }
+
+// The keys and the peers come from two watches, so a key can go before the record that it was made for is seen.
+func TestAHoldOutlastsTheLateArrivalOfItsRecord(t *testing.T) {
+	for cause, want := range map[lease.Cause]time.Duration{lease.PerhapsRevoked: 4 * time.Second, lease.ReplicaLost: 6 * time.Second, lease.NotRenewed: 0} {
+		t.Run(string(cause), func(t *testing.T) {
+			outages, now := &outageTracker{}, time.Unix(1e9, 0)
+			for range 400 {
+				now = now.Add(250 * time.Millisecond)
+				outages.recordPing(now)
+			}
+			tracker, peer := newLapseTracker(outages, func(float64) {}), leasedPeer("late", 6)
+			tracker.recordLapse(peer.UID, cause, now)
+			tracker.check(peer, now)
+			peer.Status.Lease.AcquireTime = new(metav1.NewMicroTime(now))
+			if _, hold := tracker.check(peer, now); hold != want {
+				t.Errorf("the expiry is held for %v, want %v", hold, want)
+			}
+		})
+	}
+}
