@@ -26,7 +26,7 @@ func TestFaultALeaseThatAReturningEtcdMemberRevokesDoesNotExpire(t *testing.T) {
 		others := slices.DeleteFunc(slices.Clone(site.Replicas), func(r *framework.Server) bool { return r == leader })
 		others[0].Freeze(t)
 		framework.Eventually(t, "the member to be missed", func() error {
-			if leader.Metric(t, "peer_apiserver_etcd_healthy_voters") != 2 {
+			if leader.Metric(t, "peer_apiserver_etcd_voters") != 3 || leader.Metric(t, "peer_apiserver_etcd_healthy_voters") != 2 {
 				return errors.New("it is not")
 			}
 			return nil
