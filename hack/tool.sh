@@ -22,7 +22,7 @@ kubectl) : "${version:=1.34}" && packages=("kubernetes-client=$version") version
 golangci-lint) : "${version:=2.12}" && packages=("golangci-lint=$version") ;;
 protoc) packages=(libprotobuf) ;;
 coredns) packages=(coredns) ;;
-promtool) packages=(debian-prometheus) ;;
+prometheus | promtool) : "${version:=2.42}" && packages=("prometheus=$version") from=debian ;;
 moto_server) packages=(moto=5.1 flask flask-cors) ;;
 mariadbd | mariadb | mariadb-install-db) : "${version:=10.11}" && packages=("mariadb-server-core=$version" mariadb-client-core) from=debian ;;
 patroni) : "${version:=4.0}" && packages=("patroni=$version" python3-etcd postgresql) from=debian ;;
@@ -30,6 +30,8 @@ redis-server) : "${version:=7.0}" && packages=("redis-server=$version") from=deb
 haproxy) : "${version:=${HAPROXY_VERSION:-}}" && packages=("haproxy=${version:-2.6}") version_flag=-v from=debian ;;
 keepalived) : "${version:=2.2}" && packages=("keepalived=$version") from=debian ;;
 bird | birdc) : "${version:=2.0}" && packages=("bird2=$version") from=debian ;;
+named | tsig-keygen | nsupdate | dig) : "${version:=9.18}" && packages=("bind9=$version" bind9-dnsutils) version_flag=-v from=debian ;;
+nginx) : "${version:=1.22}" && packages=("nginx=$version" libnginx-mod-stream) from=debian ;;
 ip | nft | setpriv) packages=() ;;
 *) die "unknown program $name" ;;
 esac
@@ -42,8 +44,8 @@ if [[ -e $installed/.complete ]]; then
 fi
 
 # moto_server cannot print its version, so one on PATH is not trusted. MariaDB's programs must come from one
-# installation, and Patroni must come with its PostgreSQL.
-if [[ $name != moto_server && $name != mariadb* && $name != patroni ]] && found=$(PATH=$PATH:/usr/sbin:/sbin command -v "$name"); then
+# installation, Patroni must come with its PostgreSQL, and nginx with its stream module.
+if [[ $name != moto_server && $name != mariadb* && $name != patroni && $name != nginx ]] && found=$(PATH=$PATH:/usr/sbin:/sbin command -v "$name"); then
   # shellcheck disable=SC2086 # the flag may be two words
   if [[ -z $version || $("$found" $version_flag 2>&1) == *[\ v]"$version".* ]]; then
     echo "$found"
@@ -86,7 +88,7 @@ unpack_debian() {
   loader=$(find "$installed" -name 'ld-linux*.so.*' -type f -print -quit)
   # Patch the programs to use the unpacked libraries. A wrapper script would not work, because HAProxy
   # re-executes itself at a reload.
-  for program in "$installed"/usr/{bin,sbin}/{haproxy,mariadbd,mariadb,my_print_defaults,resolveip,redis-server,redis-cli,keepalived,bird,birdc} \
+  for program in "$installed"/usr/{bin,sbin}/{haproxy,mariadbd,mariadb,my_print_defaults,resolveip,redis-server,redis-cli,keepalived,bird,birdc,named,tsig-keygen,nsupdate,dig,prometheus,promtool,nginx} \
     "$installed"/usr/lib/postgresql/*/bin/{postgres,initdb,psql,pg_ctl,pg_basebackup,pg_controldata,pg_isready,pg_rewind,pg_waldump}; do
     [[ -f $program ]] || continue
     "$loader" --library-path "$libraries" "$installed/usr/bin/patchelf" --set-interpreter "$loader" --force-rpath --set-rpath "$libraries" "$program"
@@ -114,13 +116,6 @@ END
 install() {
   if [[ $from == debian ]]; then
     unpack_debian
-    return
-  fi
-  if [[ $name == promtool ]]; then
-    # conda-forge's prometheus has no promtool, and installing Debian's would start a server.
-    mkdir -p "$installed/bin"
-    (cd "$installed" && apt-get download -qq prometheus && dpkg --fsys-tarfile ./*.deb | tar -x -C bin --strip-components 3 ./usr/bin/promtool) ||
-      die "promtool is not on PATH, and Debian's prometheus package could not be fetched; put it there"
     return
   fi
   command -v micromamba >/dev/null ||
