@@ -58,6 +58,7 @@ func validateSpec(spec provider.Spec, unknownFields []string) error {
 		SessionAffinity: spec.SessionAffinity, Algorithm: spec.Algorithm, HealthCheck: spec.HealthCheck,
 		IdleTimeoutSeconds: spec.IdleTimeoutSeconds, DrainTimeoutSeconds: spec.DrainTimeoutSeconds,
 		Parameters: spec.Parameters, Service: spec.Service,
+		BackupSelector: spec.BackupSelector, MaxConnectionsPerBackend: spec.MaxConnectionsPerBackend,
 	}
 	for _, l := range spec.Listeners {
 		external.Ports = append(external.Ports, v1alpha1.BindingPort{Name: l.Name, Port: int32(l.Port), Protocol: l.Protocol, TargetPort: l.TargetPort})

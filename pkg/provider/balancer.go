@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -47,6 +48,11 @@ type Spec struct {
 	Parameters          map[string]string        `json:"parameters,omitempty"`
 	Service             *v1alpha1.ServiceOrigin  `json:"service,omitempty"`
 
+	// BackupSelector says that there can be standbys. A provider need not evaluate it: Backend.Standby has the result.
+	BackupSelector *metav1.LabelSelector `json:"backupSelector,omitempty"`
+	// MaxConnectionsPerBackend applies to each listener on each machine. Further clients wait for up to QueueTimeout.
+	MaxConnectionsPerBackend *int32 `json:"maxConnectionsPerBackend,omitempty"`
+
 	// Floating are those of Addresses that are from an LBProvider's pool. A balancer listens on
 	// them whether or not its machine has them now. Only joined balancer hosts are given any.
 	Floating []netip.Addr `json:"floating,omitempty"`
@@ -83,8 +89,8 @@ const (
 	BackendDraining BackendState = "Draining"
 )
 
-// Backend is a peer or a Node that a balancer sends traffic to. None of its fields depend on
-// the balancer, so balancers with the same selector share one slice of backends.
+// Backend is a peer or a Node that a balancer sends traffic to. Balancers with the same
+// selector may share one slice of backends.
 type Backend struct {
 	// Name is that of the PeerEndpoint or Node.
 	Name  string       `json:"name"`
@@ -106,6 +112,9 @@ type Backend struct {
 
 	// Node is true if the backend is the Node called Name, and not a peer.
 	Node bool `json:"node,omitempty"`
+
+	// Standby is true if Spec.BackupSelector matches the backend. It then gets new connections only while no other backend does.
+	Standby bool `json:"standby,omitempty"`
 }
 
 // TargetPort returns the backend's port for a listener's connections, and false

@@ -6,6 +6,7 @@
 //   - New connections go only to backends that are Ready and have a weight above 0.
 //   - With a health check, a backend also gets none before its first pass, or while it fails.
 //     No other change brings a failing backend back. The one exception is [Spec.FailsOpen].
+//   - A standby gets none while any other backend does.
 //   - Other backends, and those no longer listed, keep their connections until
 //     the drain timeout.
 //   - Only the balancer's own health check closes connections sooner, and never
@@ -97,3 +98,6 @@ type Status struct {
 
 // DefaultDrainTimeout is the drain timeout of a spec that sets none.
 const DefaultDrainTimeout = 30 * time.Second
+
+// QueueTimeout is how long a client waits while Spec.MaxConnectionsPerBackend leaves no room for it.
+const QueueTimeout = 10 * time.Second

@@ -9,7 +9,7 @@ import (
 
 // Equal compares every field, many times faster than reflect.DeepEqual.
 func Equal(a, b *provider.Backend) bool {
-	return a.Name == b.Name && a.State == b.State && a.Weight == b.Weight && a.Node == b.Node &&
+	return a.Name == b.Name && a.State == b.State && a.Weight == b.Weight && a.Node == b.Node && a.Standby == b.Standby &&
 		a.Hostname == b.Hostname && a.Zone == b.Zone && a.NodeName == b.NodeName && a.ProviderID == b.ProviderID &&
 		equalSlices(a.Addresses, b.Addresses) && equalSlices(a.Ports, b.Ports)
 }

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 	"github.com/peer-apiserver/peer-apiserver/test/recordingcloud"
@@ -24,6 +26,8 @@ func TestSettingsThatACloudLacksAreRefusedByName(t *testing.T) {
 		{"any", "spec.proxyProtocol", func(s *provider.Spec) { s.ProxyProtocol = new(true) }},
 		{"any", "spec.healthCheck", func(s *provider.Spec) { s.HealthCheck = &v1alpha1.Probe{} }},
 		{"any", "spec.idleTimeoutSeconds", func(s *provider.Spec) { s.IdleTimeoutSeconds = new(int32(60)) }},
+		{"any", "spec.backupSelector", func(s *provider.Spec) { s.BackupSelector = &metav1.LabelSelector{} }},
+		{"any", "spec.maxConnectionsPerBackend", func(s *provider.Spec) { s.MaxConnectionsPerBackend = new(int32(1)) }},
 		{"any", "spec.addresses", func(s *provider.Spec) { s.Addresses = slices.Repeat(one, 2) }},
 		{"aws", "spec.addresses", func(s *provider.Spec) { s.Addresses = one }},
 		{"aws", "spec.sessionAffinity", func(s *provider.Spec) { s.SessionAffinity = v1alpha1.SessionAffinityClientIP }},

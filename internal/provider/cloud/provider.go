@@ -88,6 +88,10 @@ func (p *Provider) Check(_ context.Context, spec provider.Spec) error {
 		setting = "healthCheck"
 	case spec.IdleTimeoutSeconds != nil:
 		setting = "idleTimeoutSeconds"
+	case spec.BackupSelector != nil:
+		setting = "backupSelector"
+	case spec.MaxConnectionsPerBackend != nil:
+		setting = "maxConnectionsPerBackend"
 	case len(spec.Addresses) > 1:
 		return provider.Unsupported("spec.addresses: a cloud takes at most one address")
 	default:

@@ -27,6 +27,9 @@ func Spec(in *v1alpha1.LBBindingSpec) provider.Spec {
 		DrainTimeoutSeconds: in.DrainTimeoutSeconds,
 		Parameters:          in.Parameters,
 		Service:             in.Service,
+
+		BackupSelector:           in.BackupSelector,
+		MaxConnectionsPerBackend: in.MaxConnectionsPerBackend,
 	}
 	for _, port := range in.Ports {
 		spec.Listeners = append(spec.Listeners, provider.Listener{

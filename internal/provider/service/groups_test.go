@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -105,16 +106,17 @@ func TestTruncatedEndpointsKeepReadyAddressesFirst(t *testing.T) {
 func TestSettingsThatCannotBeHonouredAreNamed(t *testing.T) {
 	with := func(key, value string) provider.Spec { return provider.Spec{Parameters: map[string]string{key: value}} }
 	for want, spec := range map[string]provider.Spec{
-		`does not know "name"`:       with("name", "a"),
-		`serviceName is "a.b"`:       with(parameterName, "a.b"),
-		`clusterIP is "127.0.0.1"`:   with(parameterClusterIP, "127.0.0.1"),
-		`legacyEndpoints is "no"`:    with(parameterLegacyEndpoints, "no"),
-		"algorithm, healthCheck":     {Algorithm: v1alpha1.AlgorithmRoundRobin, HealthCheck: &v1alpha1.Probe{}},
-		"proxyProtocol, idleTimeout": {ProxyProtocol: new(true), IdleTimeoutSeconds: new(int32(1))},
-		"sourceRanges":               {SourceRanges: make([]netip.Prefix, 1)},
-		"addresses":                  {Addresses: make([]netip.Addr, 1)},
-		"sessionAffinity":            {SessionAffinity: v1alpha1.SessionAffinityClientIP},
-		"type LoadBalancer":          {Service: &v1alpha1.ServiceOrigin{}},
+		`does not know "name"`:                     with("name", "a"),
+		`serviceName is "a.b"`:                     with(parameterName, "a.b"),
+		`clusterIP is "127.0.0.1"`:                 with(parameterClusterIP, "127.0.0.1"),
+		`legacyEndpoints is "no"`:                  with(parameterLegacyEndpoints, "no"),
+		"algorithm, healthCheck":                   {Algorithm: v1alpha1.AlgorithmRoundRobin, HealthCheck: &v1alpha1.Probe{}},
+		"proxyProtocol, idleTimeout":               {ProxyProtocol: new(true), IdleTimeoutSeconds: new(int32(1))},
+		"backupSelector, maxConnectionsPerBackend": {BackupSelector: &metav1.LabelSelector{}, MaxConnectionsPerBackend: new(int32(1))},
+		"sourceRanges":                             {SourceRanges: make([]netip.Prefix, 1)},
+		"addresses":                                {Addresses: make([]netip.Addr, 1)},
+		"sessionAffinity":                          {SessionAffinity: v1alpha1.SessionAffinityClientIP},
+		"type LoadBalancer":                        {Service: &v1alpha1.ServiceOrigin{}},
 	} {
 		_, err := parseSettings(spec)
 		if refused, ok := errors.AsType[*provider.RefusedError](err); !ok || !strings.Contains(refused.Message, want) {

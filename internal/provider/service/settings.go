@@ -100,6 +100,8 @@ func checkSupported(spec provider.Spec, s settings) error {
 		{"proxyProtocol", spec.ProxyProtocol != nil && *spec.ProxyProtocol},
 		{"healthCheck", spec.HealthCheck != nil},
 		{"idleTimeoutSeconds", spec.IdleTimeoutSeconds != nil},
+		{"backupSelector", spec.BackupSelector != nil},
+		{"maxConnectionsPerBackend", spec.MaxConnectionsPerBackend != nil},
 	} {
 		if setting.set {
 			unsupported = append(unsupported, setting.name)

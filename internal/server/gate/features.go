@@ -29,6 +29,8 @@ var features = []feature{
 	{2, "spec.healthCheck.tcpSocket.sendHex", inExchange(func(e *exchange) bool { return e.SendHex != "" })},
 	{2, "spec.healthCheck.tcpSocket.expect", inExchange(func(e *exchange) bool { return e.Expect != "" })},
 	{2, "spec.service.defaultHealthCheck", inBinding(func(s *bindingSpec) bool { return s.Service != nil && s.Service.DefaultHealthCheck })},
+	{2, "spec.backupSelector", inBinding(func(s *bindingSpec) bool { return s.BackupSelector != nil })},
+	{2, "spec.maxConnectionsPerBackend", inBinding(func(s *bindingSpec) bool { return s.MaxConnectionsPerBackend != nil })},
 	{2, "kind", isJoinedProvider},
 	// Credentials pass freely. Only the server makes one, from an Invitation that has passed or to renew
 	// a certificate, and a replica that is rolled back must not stop renewals.

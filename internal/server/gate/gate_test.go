@@ -45,6 +45,8 @@ func TestWhichWritesChooseAFeature(t *testing.T) {
 		"other text to send":      {checking(exchange{Send: "INFO"}), sending, ""},
 		"hex in place of text":    {checking(exchange{SendHex: "00"}), sending, socket + "sendHex"},
 		"a default check":         {&peering.LBBinding{Spec: bindingSpec{Service: &peering.ServiceOrigin{DefaultHealthCheck: true}}}, nil, "spec.service.defaultHealthCheck"},
+		"standbys":                {&peering.LBBinding{Spec: bindingSpec{BackupSelector: &metav1.LabelSelector{}}}, nil, "spec.backupSelector"},
+		"a connection limit":      {&peering.LBBinding{Spec: bindingSpec{MaxConnectionsPerBackend: new(int32(1))}}, nil, "spec.maxConnectionsPerBackend"},
 		"giving it up":            {checking(exchange{}), sending, ""},
 		"only in the status":      {applied, &peering.LBBinding{}, socket + "send"},
 		"back to what is applied": {sending, applied, ""},

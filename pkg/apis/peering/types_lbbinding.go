@@ -34,6 +34,9 @@ type LBBindingSpec struct {
 	DeletionPolicy      DeletionPolicy
 	Parameters          map[string]string
 	Service             *ServiceOrigin
+
+	BackupSelector           *metav1.LabelSelector
+	MaxConnectionsPerBackend *int32
 }
 
 // BindingPort is a port that a balancer listens on.

@@ -1424,6 +1424,19 @@ func schema_pkg_apis_peering_v1alpha1_LBBindingSpec(ref common.ReferenceCallback
 							Ref:         ref(v1alpha1.ServiceOrigin{}.OpenAPIModelName()),
 						},
 					},
+					"backupSelector": {
+						SchemaProps: spec.SchemaProps{
+							Description: "backupSelector marks some of the selected peers or Nodes as standbys, within the bounds of peerSelector. A standby gets new connections only while no other backend does, as each balancer host sees it, and keeps those that it has when another returns.",
+							Ref:         ref(v1.LabelSelector{}.OpenAPIModelName()),
+						},
+					},
+					"maxConnectionsPerBackend": {
+						SchemaProps: spec.SchemaProps{
+							Description: "maxConnectionsPerBackend limits the connections that each balancer host has open to each backend through each port, from 1 to 1000000. A client for which no backend has room waits for up to 10 seconds, and is then closed. Unset means no limit.",
+							Type:        []string{"integer"},
+							Format:      "int32",
+						},
+					},
 				},
 				Required: []string{"ports"},
 			},

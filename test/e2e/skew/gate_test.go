@@ -24,6 +24,8 @@ var gated = map[string]string{
 	"spec.healthCheck.tcpSocket.send":    `"healthCheck": {"tcpSocket": {"send": "PING\r\n"}}`,
 	"spec.healthCheck.tcpSocket.sendHex": `"healthCheck": {"tcpSocket": {"sendHex": "00"}}`,
 	"spec.healthCheck.tcpSocket.expect":  `"healthCheck": {"tcpSocket": {"expect": "+PONG"}}`,
+	"spec.backupSelector":                `"backupSelector": {}`,
+	"spec.maxConnectionsPerBackend":      `"maxConnectionsPerBackend": 1`,
 }
 
 func trusting(binding *v1alpha1.LBBinding) *v1alpha1.LBBinding {

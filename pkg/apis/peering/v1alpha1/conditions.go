@@ -167,6 +167,8 @@ const (
 const (
 	// ReasonZeroWeight means that the peer's weight is 0.
 	ReasonZeroWeight = "ZeroWeight"
+	// ReasonStandby means that backupSelector matches the backend, and that it is ready to take over from the others.
+	ReasonStandby = "Standby"
 	// ReasonNotSelected means that the peer is gone or no longer selected, and still has open connections.
 	ReasonNotSelected = "NotSelected"
 )

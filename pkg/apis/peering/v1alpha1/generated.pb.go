@@ -1354,6 +1354,27 @@ func (m *LBBindingSpec) MarshalToSizedBuffer(dAtA []byte) (int, error) {
 	_ = i
 	var l int
 	_ = l
+	if m.MaxConnectionsPerBackend != nil {
+		i = encodeVarintGenerated(dAtA, i, uint64(*m.MaxConnectionsPerBackend))
+		i--
+		dAtA[i] = 0x1
+		i--
+		dAtA[i] = 0x90
+	}
+	if m.BackupSelector != nil {
+		{
+			size, err := m.BackupSelector.MarshalToSizedBuffer(dAtA[:i])
+			if err != nil {
+				return 0, err
+			}
+			i -= size
+			i = encodeVarintGenerated(dAtA, i, uint64(size))
+		}
+		i--
+		dAtA[i] = 0x1
+		i--
+		dAtA[i] = 0x8a
+	}
 	if m.Service != nil {
 		{
 			size, err := m.Service.MarshalToSizedBuffer(dAtA[:i])
@@ -4025,6 +4046,13 @@ func (m *LBBindingSpec) Size() (n int) {
 		l = m.Service.Size()
 		n += 2 + l + sovGenerated(uint64(l))
 	}
+	if m.BackupSelector != nil {
+		l = m.BackupSelector.Size()
+		n += 2 + l + sovGenerated(uint64(l))
+	}
+	if m.MaxConnectionsPerBackend != nil {
+		n += 2 + sovGenerated(uint64(*m.MaxConnectionsPerBackend))
+	}
 	return n
 }
 
@@ -5128,6 +5156,8 @@ func (this *LBBindingSpec) String() string {
 		`DeletionPolicy:` + fmt.Sprintf("%v", this.DeletionPolicy) + `,`,
 		`Parameters:` + mapStringForParameters + `,`,
 		`Service:` + strings.Replace(this.Service.String(), "ServiceOrigin", "ServiceOrigin", 1) + `,`,
+		`BackupSelector:` + strings.Replace(fmt.Sprintf("%v", this.BackupSelector), "LabelSelector", "v1.LabelSelector", 1) + `,`,
+		`MaxConnectionsPerBackend:` + valueToStringGenerated(this.MaxConnectionsPerBackend) + `,`,
 		`}`,
 	}, "")
 	return s
@@ -10097,6 +10127,62 @@ func (m *LBBindingSpec) Unmarshal(dAtA []byte) error {
 				return err
 			}
 			iNdEx = postIndex
+		case 17:
+			if wireType != 2 {
+				return fmt.Errorf("proto: wrong wireType = %d for field BackupSelector", wireType)
+			}
+			var msglen int
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return ErrIntOverflowGenerated
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				msglen |= int(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			if msglen < 0 {
+				return ErrInvalidLengthGenerated
+			}
+			postIndex := iNdEx + msglen
+			if postIndex < 0 {
+				return ErrInvalidLengthGenerated
+			}
+			if postIndex > l {
+				return io.ErrUnexpectedEOF
+			}
+			if m.BackupSelector == nil {
+				m.BackupSelector = &v1.LabelSelector{}
+			}
+			if err := m.BackupSelector.Unmarshal(dAtA[iNdEx:postIndex]); err != nil {
+				return err
+			}
+			iNdEx = postIndex
+		case 18:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field MaxConnectionsPerBackend", wireType)
+			}
+			var v int32
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return ErrIntOverflowGenerated
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int32(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.MaxConnectionsPerBackend = &v
 		default:
 			iNdEx = preIndex
 			skippy, err := skipGenerated(dAtA[iNdEx:])

@@ -124,6 +124,18 @@ type LBBindingSpec struct {
 	// LoadBalancer. Only the server may set it, or change the spec of such a binding.
 	// +optional
 	Service *ServiceOrigin `json:"service,omitempty" protobuf:"bytes,16,opt,name=service"`
+
+	// backupSelector marks some of the selected peers or Nodes as standbys, within the
+	// bounds of peerSelector. A standby gets new connections only while no other backend
+	// does, as each balancer host sees it, and keeps those that it has when another returns.
+	// +optional
+	BackupSelector *metav1.LabelSelector `json:"backupSelector,omitempty" protobuf:"bytes,17,opt,name=backupSelector"`
+
+	// maxConnectionsPerBackend limits the connections that each balancer host has open to
+	// each backend through each port, from 1 to 1000000. A client for which no backend has
+	// room waits for up to 10 seconds, and is then closed. Unset means no limit.
+	// +optional
+	MaxConnectionsPerBackend *int32 `json:"maxConnectionsPerBackend,omitempty" protobuf:"varint,18,opt,name=maxConnectionsPerBackend"`
 }
 
 // BindingPort is a port that a balancer listens on.

@@ -648,6 +648,16 @@ func (in *LBBindingSpec) DeepCopyInto(out *LBBindingSpec) {
 		*out = new(ServiceOrigin)
 		(*in).DeepCopyInto(*out)
 	}
+	if in.BackupSelector != nil {
+		in, out := &in.BackupSelector, &out.BackupSelector
+		*out = new(v1.LabelSelector)
+		(*in).DeepCopyInto(*out)
+	}
+	if in.MaxConnectionsPerBackend != nil {
+		in, out := &in.MaxConnectionsPerBackend, &out.MaxConnectionsPerBackend
+		*out = new(int32)
+		**out = **in
+	}
 	return
 }
 

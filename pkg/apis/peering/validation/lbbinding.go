@@ -15,10 +15,11 @@ import (
 )
 
 const (
-	maxBindingPorts   = 100
-	maxSelectorTerms  = 64
-	maxSelectorValues = 256
-	maxParameters     = 256
+	maxBindingPorts    = 100
+	maxSelectorTerms   = 64
+	maxSelectorValues  = 256
+	maxParameters      = 256
+	maxConnectionLimit = 1_000_000
 )
 
 // ValidateLBBinding checks a new binding, after its provider has been defaulted.
@@ -45,6 +46,7 @@ func bindingSpec(spec *peering.LBBindingSpec, path *field.Path) field.ErrorList 
 		labelValue(spec.Provider, path.Child("provider")),
 		selector(spec.PeerSelector, path.Child("peerSelector")),
 		selector(spec.NodeSelector, path.Child("nodeSelector")),
+		selector(spec.BackupSelector, path.Child("backupSelector")),
 		bindingPorts(spec.Ports, path.Child("ports")),
 		listenAddresses(spec.Addresses, path.Child("addresses")),
 		each(spec.SourceRanges, 256, path.Child("sourceRanges"), sourceRange),
@@ -53,6 +55,7 @@ func bindingSpec(spec *peering.LBBindingSpec, path *field.Path) field.ErrorList 
 		healthCheck(spec.HealthCheck, path.Child("healthCheck")),
 		optionalBetween(spec.IdleTimeoutSeconds, 1, 7*secondsPerDay, path.Child("idleTimeoutSeconds")),
 		optionalBetween(spec.DrainTimeoutSeconds, 0, secondsPerDay, path.Child("drainTimeoutSeconds")),
+		optionalBetween(spec.MaxConnectionsPerBackend, 1, maxConnectionLimit, path.Child("maxConnectionsPerBackend")),
 		oneOf(spec.OnLivenessLoss, path.Child("onLivenessLoss"),
 			peering.LivenessLossKeepBackends, peering.LivenessLossRemoveBackends, peering.LivenessLossTrustHealthCheck),
 		oneOf(spec.DeletionPolicy, path.Child("deletionPolicy"), peering.DeletionPolicyDelete, peering.DeletionPolicyRetain),

@@ -321,6 +321,9 @@ var schemaYAML = typed.YAMLObject(`types:
     - name: algorithm
       type:
         scalar: string
+    - name: backupSelector
+      type:
+        namedType: io.k8s.apimachinery.pkg.apis.meta.v1.LabelSelector
     - name: deletionPolicy
       type:
         scalar: string
@@ -332,6 +335,9 @@ var schemaYAML = typed.YAMLObject(`types:
       type:
         namedType: com.github.peer-apiserver.peer-apiserver.pkg.apis.peering.v1alpha1.Probe
     - name: idleTimeoutSeconds
+      type:
+        scalar: numeric
+    - name: maxConnectionsPerBackend
       type:
         scalar: numeric
     - name: nodeSelector

@@ -68,6 +68,14 @@ type LBBindingSpecApplyConfiguration struct {
 	// service is set on bindings that the server makes for Services of type
 	// LoadBalancer. Only the server may set it, or change the spec of such a binding.
 	Service *ServiceOriginApplyConfiguration `json:"service,omitempty"`
+	// backupSelector marks some of the selected peers or Nodes as standbys, within the
+	// bounds of peerSelector. A standby gets new connections only while no other backend
+	// does, as each balancer host sees it, and keeps those that it has when another returns.
+	BackupSelector *v1.LabelSelectorApplyConfiguration `json:"backupSelector,omitempty"`
+	// maxConnectionsPerBackend limits the connections that each balancer host has open to
+	// each backend through each port, from 1 to 1000000. A client for which no backend has
+	// room waits for up to 10 seconds, and is then closed. Unset means no limit.
+	MaxConnectionsPerBackend *int32 `json:"maxConnectionsPerBackend,omitempty"`
 }
 
 // LBBindingSpecApplyConfiguration constructs a declarative configuration of the LBBindingSpec type for use with
@@ -216,5 +224,21 @@ func (b *LBBindingSpecApplyConfiguration) WithParameters(entries map[string]stri
 // If called multiple times, the Service field is set to the value of the last call.
 func (b *LBBindingSpecApplyConfiguration) WithService(value *ServiceOriginApplyConfiguration) *LBBindingSpecApplyConfiguration {
 	b.Service = value
+	return b
+}
+
+// WithBackupSelector sets the BackupSelector field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the BackupSelector field is set to the value of the last call.
+func (b *LBBindingSpecApplyConfiguration) WithBackupSelector(value *v1.LabelSelectorApplyConfiguration) *LBBindingSpecApplyConfiguration {
+	b.BackupSelector = value
+	return b
+}
+
+// WithMaxConnectionsPerBackend sets the MaxConnectionsPerBackend field in the declarative configuration to the given value
+// and returns the receiver, so that objects can be built by chaining "With" function invocations.
+// If called multiple times, the MaxConnectionsPerBackend field is set to the value of the last call.
+func (b *LBBindingSpecApplyConfiguration) WithMaxConnectionsPerBackend(value int32) *LBBindingSpecApplyConfiguration {
+	b.MaxConnectionsPerBackend = &value
 	return b
 }

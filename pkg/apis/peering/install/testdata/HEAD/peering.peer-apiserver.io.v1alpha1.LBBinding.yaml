@@ -36,6 +36,14 @@ spec:
   addresses:
   - addressesValue
   algorithm: algorithmValue
+  backupSelector:
+    matchExpressions:
+    - key: keyValue
+      operator: operatorValue
+      values:
+      - valuesValue
+    matchLabels:
+      matchLabelsKey: matchLabelsValue
   deletionPolicy: deletionPolicyValue
   drainTimeoutSeconds: 12
   healthCheck:
@@ -61,6 +69,7 @@ spec:
       sendHex: sendHexValue
     timeoutSeconds: 5
   idleTimeoutSeconds: 11
+  maxConnectionsPerBackend: 18
   nodeSelector:
     matchExpressions:
     - key: keyValue
@@ -107,6 +116,14 @@ status:
     addresses:
     - addressesValue
     algorithm: algorithmValue
+    backupSelector:
+      matchExpressions:
+      - key: keyValue
+        operator: operatorValue
+        values:
+        - valuesValue
+      matchLabels:
+        matchLabelsKey: matchLabelsValue
     deletionPolicy: deletionPolicyValue
     drainTimeoutSeconds: 12
     healthCheck:
@@ -132,6 +149,7 @@ status:
         sendHex: sendHexValue
       timeoutSeconds: 5
     idleTimeoutSeconds: 11
+    maxConnectionsPerBackend: 18
     nodeSelector:
       matchExpressions:
       - key: keyValue
