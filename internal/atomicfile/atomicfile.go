@@ -49,10 +49,14 @@ func Stream(path string, mode fs.FileMode, fill func(io.Writer) error) error {
 
 // Remove deletes path, if it exists, so that a loss of power cannot bring it back.
 func Remove(path string) error {
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	err := os.Remove(path)
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		err = SyncDir(filepath.Dir(path))
 	}
-	return SyncDir(filepath.Dir(path))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
 }
 
 // Sweep removes what a crash left of writes in a directory, where none may be under way.

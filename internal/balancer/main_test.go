@@ -21,7 +21,7 @@ func TestRemoteProxyConformance(t *testing.T) {
 	t.Parallel()
 	conformance.Run(t, conformance.Config{
 		New:     func(t *testing.T) provider.Provider { return startSite(t) },
-		Traffic: true, StrictChecks: true, SendExpect: true, Reports: true, Services: true,
+		Traffic: true, StrictChecks: true, SendExpect: true, Reports: true, Services: true, Standbys: true, ConnectionLimits: true, UDP: true,
 	})
 }
 

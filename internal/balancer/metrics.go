@@ -44,7 +44,7 @@ var (
 // backendDesc describes a metric with a series for each port and target. A sum over those would
 // fall when one of them goes, and Prometheus would take that for a restart of the whole counter.
 func backendDesc(name, help string, moreLabels ...string) *prometheus.Desc {
-	return prometheus.NewDesc("peer_balancer_backend_"+name, help, append([]string{"namespace", "name", "port", "backend", "target"}, moreLabels...), nil)
+	return prometheus.NewDesc("peer_balancer_backend_"+name, help, append([]string{"namespace", "name", "port", "protocol", "backend", "target"}, moreLabels...), nil)
 }
 
 // serveMonitoring serves /metrics and /healthz until ctx ends. credentials are those of --cert-dir, or nil.
@@ -79,7 +79,7 @@ func serveMonitoring(ctx context.Context, listener net.Listener, plane hostlb.Pr
 }
 
 // seriesLabels are the values of backendDesc's labels.
-type seriesLabels [5]string
+type seriesLabels [6]string
 
 // observeAll returns what the data plane sees of every server, or what it had told before it failed.
 // The engine takes the balancers one at a time, so changes do not wait for all of them.
@@ -95,7 +95,7 @@ func observeAll(ctx context.Context, plane hostlb.Provider) (map[seriesLabels]ho
 		}
 		for _, s := range servers {
 			// Balancers of two installations can have the same labels, and a repeated series would fail the scrape.
-			labels := seriesLabels{ref.Namespace, ref.Name, strconv.Itoa(int(s.Listener)), s.Backend, s.Target.String()}
+			labels := seriesLabels{ref.Namespace, ref.Name, strconv.Itoa(int(s.Listener)), string(s.Protocol), s.Backend, s.Target.String()}
 			all[labels] = addObservations(all[labels], s)
 		}
 	}

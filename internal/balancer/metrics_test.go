@@ -56,7 +56,7 @@ func TestMetricsFollowABackendAndGoWithIt(t *testing.T) {
 	s.awaitBackend(t, webPort, "a")
 	held, err := net.Dial("tcp", s.at(webPort))
 	must(t, err)
-	labels := fmt.Sprintf(`{backend="a",name="web",namespace="default",port="7480",target="127.0.0.1:%d"`, request.Backends[0].Ports[0].Port)
+	labels := fmt.Sprintf(`{backend="a",name="web",namespace="default",port="7480",protocol="TCP",target="127.0.0.1:%d"`, request.Backends[0].Ports[0].Port)
 	awaitMetrics(t, address, `verdict="Passing"`,
 		`backend_open_connections`+labels+`} 1`, `backend_connections_total`+labels+`} 2`, `backend_connection_errors_total`+labels+`} 0`,
 		`backend_sent_bytes_total`+labels+`} \d\d+`, `backend_received_bytes_total`+labels+`} \d\d+`, `backend_check`+labels+`,verdict="Unchecked"} 1`,

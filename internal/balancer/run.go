@@ -98,7 +98,7 @@ func run(ctx context.Context, c config) error {
 	if c.metricsAddress != "" {
 		background.Go(func() {
 			if listener := listen(ctx, c.metricsAddress, "metrics"); listener != nil {
-				serveMonitoring(ctx, listener, plane, certs.issued, addresses)
+				serveMonitoring(ctx, listener, plane, certs.issued, addresses, flowCollector{engine.Flows})
 			}
 		})
 	}
@@ -134,7 +134,13 @@ func run(ctx context.Context, c config) error {
 	return err
 }
 
-func openDataPlane(c config, bindAddress string, files *statefile.Tracker) (hostlb.Provider, error) {
+// dataPlane is the proxy or haproxy provider.
+type dataPlane interface {
+	hostlb.Provider
+	proxy.FlowCounter
+}
+
+func openDataPlane(c config, bindAddress string, files *statefile.Tracker) (dataPlane, error) {
 	dir := c.dataPlaneDir()
 	if c.provider == providerHAProxy {
 		return haproxy.New(haproxy.Config{BindAddress: bindAddress, AllowedAddresses: c.allowed, StateDir: dir, Binary: c.haproxyBinary, Files: files})

@@ -79,7 +79,7 @@ func parse(path string, data []byte) (*Manifest, error) {
 	}
 	c.checkOneProvider()
 	slices.SortFunc(c.peers, func(a, b *v1alpha1.PeerEndpoint) int { return cmp.Compare(a.Name, b.Name) })
-	claimed, addresses := map[netip.AddrPort]string{}, sets.New[netip.Addr]()
+	claimed, addresses := map[hostlb.Socket]string{}, sets.New[netip.Addr]()
 	for _, binding := range c.bindings {
 		b := c.balancerOf(binding)
 		c.claimSockets(binding.place, b.Spec, claimed)
@@ -149,14 +149,18 @@ func (c *contents) balancerOf(at located[*v1alpha1.LBBinding]) provider.Balancer
 	}
 
 	selector, _ := metav1.LabelSelectorAsSelector(binding.Spec.PeerSelector) // It has been validated.
-	var takeTraffic []int
+	standbys := convert.Standbys(&binding.Spec)
+	var takeTraffic, standBy []int
 	for _, peer := range c.peers {
 		if peer.Namespace != binding.Namespace || !selector.Matches(labels.Set(peer.Labels)) {
 			continue
 		}
 		backend := convert.Peer(peer)
+		backend.Standby = standbys.Matches(labels.Set(peer.Labels))
 		if backend.State = provider.BackendReady; peer.Spec.Drain {
 			backend.State = provider.BackendDraining
+		} else if backend.Weight > 0 && backend.Standby {
+			standBy = append(standBy, len(b.Backends))
 		} else if backend.Weight > 0 {
 			takeTraffic = append(takeTraffic, len(b.Backends))
 		}
@@ -165,15 +169,15 @@ func (c *contents) balancerOf(at located[*v1alpha1.LBBinding]) provider.Balancer
 	if len(b.Backends) == 0 && !c.incomplete {
 		c.complain(at.place, fmt.Errorf("spec.peerSelector: it selects none of the file's PeerEndpoints in the namespace %q", binding.Namespace))
 	}
-	b.Backends, _ = convert.MuteDuplicates(b.Backends, takeTraffic, &b.Spec, false)
+	b.Backends, _ = convert.MuteDuplicates(b.Backends, append(takeTraffic, standBy...), &b.Spec, false)
 	return b
 }
 
 // claimSockets adds a binding's sockets to claimed, which has the place of each socket's binding.
-func (c *contents) claimSockets(place string, spec provider.Spec, claimed map[netip.AddrPort]string) {
+func (c *contents) claimSockets(place string, spec provider.Spec, claimed map[hostlb.Socket]string) {
 	for i, listener := range spec.Listeners {
 		for _, address := range spec.Addresses {
-			socket := netip.AddrPortFrom(address, listener.Port)
+			socket := hostlb.Socket{AddrPort: netip.AddrPortFrom(address, listener.Port), Protocol: listener.Protocol}
 			if other := claimed[socket]; other != "" && other != place {
 				c.complain(place, fmt.Errorf("spec.ports[%d]: %s is taken by %s", i, socket, other))
 			} else {

@@ -141,7 +141,7 @@ func TestEachMistakeIsNamedOnce(t *testing.T) {
 		edit("192.0.2.100", "192.0.2.300"):                                                             binding + "spec.addresses[0]: Invalid",
 		edit("port: 80}", "port: 80, targetport: 1}"):                                                  binding + `unknown field "spec.ports[0].targetport"`,
 		edit("port: 80}", "port: http}"):                                                               "spec.ports.port of type int32",
-		edit("port: 80}", "port: 80, protocol: UDP}"):                                                  binding + "spec.ports: port 80 is UDP",
+		edit("port: 80}", "port: 80, protocol: SCTP}"):                                                 binding + "spec.ports: port 80 is SCTP",
 		edit("peerSelector", "nodeSelector"):                                                           binding + "spec.nodeSelector: Forbidden",
 		edit("{app: web}", "{app: db}"):                                                                binding + "spec.peerSelector: it selects none",
 		edit("name: a", "name: a, namespace: other"):                                                   `in the namespace "default"`,

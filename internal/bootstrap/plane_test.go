@@ -261,7 +261,7 @@ func TestAnAdoptionThatLosesTheAddressChangesNothing(t *testing.T) {
 		"in no pool":        func(_ *host, spec *provider.Spec) { spec.Floating = nil },
 		"announces nothing": func(h *host, _ *provider.Spec) { h.providerMode = "" },
 		"make them agree":   func(h *host, _ *provider.Spec) { h.providerMode = v1alpha1.AnnounceRouted },
-		"carries only TCP":  func(_ *host, spec *provider.Spec) { spec.Listeners[0].Protocol = v1alpha1.ProtocolUDP },
+		"carries only TCP":  func(_ *host, spec *provider.Spec) { spec.Listeners[0].Protocol = v1alpha1.ProtocolSCTP },
 	} {
 		t.Run(want, func(t *testing.T) {
 			h := startHost(t)

@@ -4,6 +4,8 @@ package hostlb
 // even while it is parked. Between a balancer and another program, the kernel decides.
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -21,6 +23,14 @@ import (
 type Socket struct {
 	netip.AddrPort
 	Protocol v1alpha1.Protocol
+}
+
+// String is for messages. It names the protocol unless that is TCP.
+func (s Socket) String() string {
+	if s.Protocol == v1alpha1.ProtocolTCP {
+		return s.AddrPort.String()
+	}
+	return fmt.Sprintf("%s/%s", s.AddrPort, s.Protocol)
 }
 
 // Overlaps reports whether two sockets cannot both listen.
@@ -50,7 +60,7 @@ func checkOwnSockets(listeners []provider.Listener, addresses []netip.Addr) erro
 		return provider.Unsupported("spec.ports: a balancer needs a port")
 	}
 	for i, l := range listeners {
-		if l.Port == 0 || slices.ContainsFunc(listeners[:i], func(other provider.Listener) bool { return other.Port == l.Port }) {
+		if l.Port == 0 || slices.ContainsFunc(listeners[:i], func(other provider.Listener) bool { return other.Port == l.Port && other.Protocol == l.Protocol }) {
 			return provider.Unsupported("spec.ports: port %d must be from 1 to 65535, and listed once", l.Port)
 		}
 	}
@@ -72,15 +82,35 @@ func (s *State[B]) Admit(c *Change[B], pending ...*Change[B]) bool {
 	if c.Deletes() {
 		return true
 	}
-	open := s.OpenSockets(c.ID)
-	for _, socket := range c.Next.Base().Sockets() {
-		if !slices.Contains(open, socket) && s.claimedByOther(c.ID, socket, pending) {
+	err := s.checkClaims(c.Next.Base(), pending)
+	if err != nil {
+		c.Finish(err)
+	}
+	return err == nil
+}
+
+func (s *State[B]) checkClaims(b *Balancer, pending []*Change[B]) error {
+	open := s.OpenSockets(b.ID)
+	for _, socket := range b.Sockets() {
+		if !slices.Contains(open, socket) && s.claimedByOther(b.ID, socket, pending) {
 			// The message does not name the other binding, which may belong to a different tenant.
-			c.Finish(provider.Conflict("%s is already in use by another binding; choose another port or address", socket))
-			return false
+			return provider.Conflict("%s is already in use by another binding; choose another port or address", socket)
 		}
 	}
-	return true
+	return nil
+}
+
+// checkSockets returns the refusal that a request would get for its sockets. It changes nothing.
+func (e *Engine[B]) checkSockets(ctx context.Context, request *provider.Request) error {
+	b := &Balancer{Ref: request.Ref, Spec: request.Spec, Addresses: e.state.host.addresses(request.Spec)}
+	// Even if it is parked, a balancer that asks for nothing new is not refused.
+	if old := e.get(b.ID); old != nil && slices.Equal(old.Sockets(), b.Sockets()) {
+		return nil
+	}
+	_, err := query(ctx, e, func() ([]struct{}, error) {
+		return nil, cmp.Or(e.state.checkClaims(b, nil), b.CanListen(e.state.OpenSockets(b.ID)))
+	})
+	return err
 }
 
 func (s *State[B]) claimedByOther(id string, socket Socket, pending []*Change[B]) bool {
@@ -122,10 +152,12 @@ func (s *State[B]) OpenSockets(id string) []Socket {
 // not open yet. It is for a data plane in another process, which cannot just try.
 func (b *Balancer) CanListen(open []Socket) error {
 	for _, socket := range b.Sockets() {
-		if slices.Contains(open, socket) {
+		overlapsOwn := slices.ContainsFunc(open, socket.Overlaps)
+		// A UDP socket cannot be tried beside the balancer's own.
+		if slices.Contains(open, socket) || overlapsOwn && socket.Protocol == v1alpha1.ProtocolUDP {
 			continue
 		}
-		if err := tryBind(socket, slices.ContainsFunc(open, socket.Overlaps), b.Floats(socket.Addr())); err != nil {
+		if err := tryBind(socket, overlapsOwn, b.Floats(socket.Addr())); err != nil {
 			return ListenError(socket, err)
 		}
 	}
@@ -143,13 +175,20 @@ func tryBind(socket Socket, reusePort, floating bool) (err error) {
 	// No child process may inherit the socket.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
-	fd, err := unix.Socket(family, unix.SOCK_STREAM, 0)
+	kind := unix.SOCK_STREAM
+	if socket.Protocol == v1alpha1.ProtocolUDP {
+		kind = unix.SOCK_DGRAM
+	}
+	fd, err := unix.Socket(family, kind, 0)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, unix.Close(fd)) }()
 
-	err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+	// For UDP this option would mean sharing the port.
+	if kind == unix.SOCK_STREAM {
+		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+	}
 	if reusePort {
 		err = errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1))
 	}

@@ -1,6 +1,7 @@
 // Package hostlb is the engine of the providers that carry traffic on this machine: proxy and
 // haproxy. It decides what makes a backend the same one (server.go), when a drain ends (drain.go)
 // and who has a port (claims.go), and it keeps state files saved (store.go, package statefile).
+// A provider has one engine for TCP and one for UDP, which split.go joins.
 //
 // One goroutine owns the State. Provider calls queue up for it, and it hands them in batches
 // to a Driver, which makes its data plane follow. Other goroutines read immutable snapshots.

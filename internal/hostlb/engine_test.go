@@ -185,14 +185,15 @@ func TestAFailedSaveIsRetriedAndThenRestored(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		store := &Store{Dir: filepath.Join(t.TempDir(), "store"), Files: &statefile.Tracker{}, Validate: func(*provider.Balancer) error { return nil }}
 		f := startEngine(t, store)
-		if err := os.Remove(store.Dir); err != nil {
+		// A file is in the directory's way.
+		if err := os.WriteFile(store.Dir, nil, 0o600); err != nil {
 			t.Fatal(err)
 		}
 		f.ensure(healthy("id"))
 		if status := f.ensure(healthy("id", onPort(81))); !strings.Contains(status.Degraded, "cannot be saved") {
 			t.Errorf("Ensure = %+v", status)
 		}
-		if err := os.Mkdir(store.Dir, 0o700); err != nil {
+		if err := os.Remove(store.Dir); err != nil {
 			t.Fatal(err)
 		}
 		time.Sleep(2 * roundPeriod)

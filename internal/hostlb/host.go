@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
@@ -47,9 +48,12 @@ func ValidateBindAddress(bindAddress string, path *field.Path) field.ErrorList {
 // Check refuses a spec that no driver can honour.
 func (h Host) Check(spec provider.Spec) error {
 	for _, listener := range spec.Listeners {
-		if listener.Protocol != v1alpha1.ProtocolTCP {
-			return provider.Unsupported("spec.ports: port %d is %s, and this provider carries only TCP", listener.Port, listener.Protocol)
+		if err := checkProtocol(&spec, listener); err != nil {
+			return err
 		}
+	}
+	if spec.BackupSelector != nil && spec.FailsOpen() {
+		return provider.Unsupported("spec.backupSelector: it cannot be combined with a Service's default health check")
 	}
 	// The parameters of a Service's binding are the Service's annotations, which are mostly meant for other controllers.
 	if len(spec.Parameters) > 0 && spec.Service == nil {
@@ -65,6 +69,20 @@ func (h Host) Check(spec provider.Spec) error {
 		}
 	}
 	return checkOwnSockets(spec.Listeners, h.addresses(spec))
+}
+
+func checkProtocol(spec *provider.Spec, listener provider.Listener) error {
+	const tcpOnly = "spec.%s: it works only for TCP, and port %d is UDP; give the UDP ports a binding of their own"
+	switch {
+	case listener.Protocol == v1alpha1.ProtocolTCP:
+	case listener.Protocol != v1alpha1.ProtocolUDP:
+		return provider.Unsupported("spec.ports: port %d is %s, and this provider carries only TCP and UDP", listener.Port, listener.Protocol)
+	case ptr.Deref(spec.ProxyProtocol, false):
+		return provider.Unsupported(tcpOnly, "proxyProtocol", listener.Port)
+	case spec.MaxConnectionsPerBackend != nil:
+		return provider.Unsupported(tcpOnly, "maxConnectionsPerBackend", listener.Port)
+	}
+	return nil
 }
 
 // addresses returns the addresses that a balancer listens on, each once.

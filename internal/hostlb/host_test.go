@@ -45,7 +45,10 @@ func TestCheckRefusesWhatAHostCannotDo(t *testing.T) {
 		"the bind address, mapped": {func(s *provider.Spec) { s.Addresses = addresses("::ffff:192.0.2.1") }, ""},
 		"an allowed address":       {func(s *provider.Spec) { s.Addresses = addresses("198.51.100.1") }, ""},
 		"another address":          {func(s *provider.Spec) { s.Addresses = addresses("192.0.2.2") }, v1alpha1.ReasonNotAllowed},
-		"UDP":                      {func(s *provider.Spec) { s.Listeners[0].Protocol = v1alpha1.ProtocolUDP }, v1alpha1.ReasonUnsupported},
+		"SCTP":                     {func(s *provider.Spec) { s.Listeners[0].Protocol = v1alpha1.ProtocolSCTP }, v1alpha1.ReasonUnsupported},
+		"TCP and UDP on one port":  {addUDP, ""},
+		"UDP with a PROXY header":  {func(s *provider.Spec) { addUDP(s); s.ProxyProtocol = new(true) }, v1alpha1.ReasonUnsupported},
+		"UDP with a limit":         {func(s *provider.Spec) { addUDP(s); s.MaxConnectionsPerBackend = new(int32(1)) }, v1alpha1.ReasonUnsupported},
 		"no port":                  {func(s *provider.Spec) { s.Listeners = nil }, v1alpha1.ReasonUnsupported},
 		"a port twice":             {func(s *provider.Spec) { s.Listeners = append(s.Listeners, s.Listeners[0]) }, v1alpha1.ReasonUnsupported},
 		"parameters":               {func(s *provider.Spec) { s.Parameters = map[string]string{"a": "b"} }, v1alpha1.ReasonUnsupported},
@@ -163,4 +166,8 @@ func TestAServicesAnnotationsAreNoReasonToRefuseIt(t *testing.T) {
 	if err := newHost(t, "192.0.2.1").Check(spec); err != nil {
 		t.Error(err)
 	}
+}
+
+func addUDP(s *provider.Spec) {
+	s.Listeners = append(s.Listeners, provider.Listener{Port: s.Listeners[0].Port, Protocol: v1alpha1.ProtocolUDP})
 }

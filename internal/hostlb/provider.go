@@ -26,13 +26,19 @@ const (
 
 var errClosed = errors.New("the provider is closed")
 
-// Provider is an Engine without its type parameter, for callers that can use either driver.
+// Provider runs the balancers of this machine, whichever data planes carry them. Split implements it.
 type Provider interface {
+	Plane
+	provider.BackendReporter
+}
+
+// Plane is an Engine without its type parameter, for callers that can use any driver.
+type Plane interface {
 	provider.Provider
 	provider.Lister
 	provider.ConnectionReporter
 	provider.Watcher
-	provider.BackendReporter
+	WatchBackends(ctx context.Context, changed func(provider.Ref))
 	Observe(ctx context.Context, id string) ([]Observation, error)
 	Spec(id string) *provider.Spec
 	Trouble() Trouble
@@ -61,6 +67,9 @@ func (e *Engine[B]) WithProblems(status provider.Status) provider.Status {
 	status.Degraded = statefile.Join(status.Degraded, e.state.trouble.Load().Message, e.state.Files.Problems())
 	return status
 }
+
+// Answers implements Plane for a data plane in this process, which runs whenever its caller does.
+func (*Engine[B]) Answers() error { return nil }
 
 // Trouble returns what is wrong with the data plane as a whole.
 func (e *Engine[B]) Trouble() Trouble { return *e.state.trouble.Load() }

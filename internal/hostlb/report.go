@@ -15,6 +15,8 @@ import (
 // Observation is what the data plane sees of one server.
 type Observation struct {
 	ServerID
+	// Protocol is set by Split.Observe. For UDP, each flow counts as a connection.
+	Protocol v1alpha1.Protocol
 	// Check is empty for an Unlisted server. Message says why it fails.
 	Check   v1alpha1.CheckVerdict
 	Message string
@@ -42,15 +44,6 @@ func (e *Engine[B]) Observe(ctx context.Context, id string) ([]Observation, erro
 		}
 		return nil, provider.ErrNotFound
 	})
-}
-
-// ReportBackends implements provider.BackendReporter.
-func (e *Engine[B]) ReportBackends(ctx context.Context, ref provider.Ref) ([]provider.HostReport, error) {
-	servers, err := e.Observe(ctx, ref.ID)
-	if err != nil {
-		return nil, err
-	}
-	return []provider.HostReport{{Backends: ByBackend(servers)}}, nil
 }
 
 // ByBackend merges the servers of each backend into one report. It sorts its argument.

@@ -52,17 +52,18 @@ func TestByBackend(t *testing.T) {
 func TestReportBackends(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f, request := startEngine(t, nil), healthy("id")
-		if _, err := f.ReportBackends(t.Context(), request.Ref); !errors.Is(err, provider.ErrNotFound) {
+		both := NewSplit(f.Engine, startEngine(t, nil).Engine)
+		if _, err := both.ReportBackends(t.Context(), request.Ref); !errors.Is(err, provider.ErrNotFound) {
 			t.Errorf("with no balancer, got %v", err)
 		}
 		f.ensure(request)
-		got, err := f.ReportBackends(t.Context(), request.Ref)
+		got, err := both.ReportBackends(t.Context(), request.Ref)
 		want := []provider.HostReport{{Backends: []provider.BackendReport{{Name: "a", Check: v1alpha1.CheckUnchecked}}}}
 		if diff := cmp.Diff(want, got); diff != "" || err != nil {
 			t.Errorf("error %v (-want +got):\n%s", err, diff)
 		}
 		_ = f.Close()
-		if _, err := f.ReportBackends(t.Context(), request.Ref); !errors.Is(err, errClosed) {
+		if _, err := both.ReportBackends(t.Context(), request.Ref); !errors.Is(err, errClosed) {
 			t.Errorf("after Close, got %v", err)
 		}
 	})

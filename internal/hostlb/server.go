@@ -24,6 +24,8 @@ const (
 	maxWeight     = 256
 )
 
+const noTargetPort = "it has no %s port for the binding's port %d"
+
 // ServerID identifies a server by where its traffic goes. A backend that moves to another
 // address or port is a new server, and the old one drains. No other change makes a new server.
 type ServerID struct {
@@ -45,6 +47,8 @@ type Server struct {
 	Number int                   `json:"number"`
 	State  provider.BackendState `json:"state"`
 	Weight int32                 `json:"weight"`
+	// Standby servers get new connections only while no other server of their listener does.
+	Standby bool `json:"standby,omitempty"`
 	// DrainingSince is set from when the server stops being Ready until its connections have ended.
 	DrainingSince time.Time `json:"drainingSince,omitzero"`
 }
@@ -86,7 +90,7 @@ func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Bac
 	for i, listener := range spec.Listeners {
 		port, ok := backend.TargetPort(listener)
 		if !ok {
-			return skip(v1alpha1.ReasonNoTargetPort, "it has no TCP port for the binding's port %d", listener.Port)
+			return skip(v1alpha1.ReasonNoTargetPort, noTargetPort, listener.Protocol, listener.Port)
 		}
 		target := netip.AddrPortFrom(address, port)
 		if h.loopsBack(own, Socket{target, listener.Protocol}) {
@@ -100,7 +104,7 @@ func (h Host) serversOf(spec *provider.Spec, own []Socket, backend *provider.Bac
 				}
 			}
 		}
-		servers[i] = Server{ServerID: ServerID{listener.Port, backend.Name, target}, CheckPort: checkPort, State: backend.State, Weight: backend.Weight}
+		servers[i] = Server{ServerID: ServerID{listener.Port, backend.Name, target}, CheckPort: checkPort, State: backend.State, Weight: backend.Weight, Standby: backend.Standby}
 	}
 	return nil
 }
@@ -181,7 +185,7 @@ func (b *Balancer) position(n int) (j int, ok bool) {
 // untouched tells whether two backends are sure to have the same servers. It goes by whether they
 // share their addresses and ports, because to read those for thousands of backends is most of the cost.
 func untouched(a, b *provider.Backend) bool {
-	return a.Name == b.Name && a.State == b.State && a.Weight == b.Weight && sameSlice(a.Addresses, b.Addresses) && sameSlice(a.Ports, b.Ports)
+	return a.Name == b.Name && a.State == b.State && a.Weight == b.Weight && a.Standby == b.Standby && sameSlice(a.Addresses, b.Addresses) && sameSlice(a.Ports, b.Ports)
 }
 
 func sameSlice[T any](a, b []T) bool { return len(a) == len(b) && (len(a) == 0 || &a[0] == &b[0]) }

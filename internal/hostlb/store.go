@@ -1,10 +1,12 @@
 package hostlb
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -25,7 +27,7 @@ const storedVersion = 1
 type Store struct {
 	Dir   string
 	Files *statefile.Tracker
-	// Validate checks a balancer that was read from a file. It may remove backends.
+	// Validate, if set, checks a balancer that was read from a file. It may remove backends.
 	Validate func(*provider.Balancer) error
 }
 
@@ -42,10 +44,14 @@ func (s *Store) Path(id string) string { return filepath.Join(s.Dir, id+".json")
 // From then on, the engine saves each change there, and the state uses the store's Files.
 func (s *State[B]) Restore(ctx context.Context, store *Store) error {
 	s.store, s.Files = store, store.Files
-	if err := errors.Join(os.MkdirAll(store.Dir, 0o700), atomicfile.Sweep(store.Dir), s.Files.FindDamaged(store.Dir)); err != nil {
+	entries, err := os.ReadDir(store.Dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		// The first save makes the directory, so that a full disk does not prevent a start.
+		return nil
+	}
+	if err := errors.Join(err, atomicfile.Sweep(store.Dir), s.Files.FindDamaged(store.Dir)); err != nil {
 		return err
 	}
-	entries, err := os.ReadDir(store.Dir)
 	for _, entry := range entries {
 		id, ok := strings.CutSuffix(entry.Name(), ".json")
 		if !ok {
@@ -59,7 +65,7 @@ func (s *State[B]) Restore(ctx context.Context, store *Store) error {
 			klog.FromContext(ctx).Error(err, "Cannot read a stored balancer; it stays down until the server sends it", "file", store.Path(id))
 		}
 	}
-	return err
+	return nil
 }
 
 // Read reads and validates one balancer's file.
@@ -74,14 +80,16 @@ func (s *Store) Read(id string) (stored Stored, err error) {
 	if stored.ID != id {
 		return stored, fmt.Errorf("it contains another balancer, %q", stored.ID)
 	}
-	err = s.Validate(&stored.Balancer)
+	if s.Validate != nil {
+		err = s.Validate(&stored.Balancer)
+	}
 	return stored, err
 }
 
 func (s *Store) save(ctx context.Context, b *Balancer) {
 	s.Files.Save(ctx, s.Path(b.ID), func() error {
 		content, err := json.Marshal(Stored{storedVersion, provider.Balancer{Ref: b.Ref, Spec: b.Spec, Backends: b.Backends}})
-		if err != nil {
+		if err := cmp.Or(err, os.MkdirAll(s.Dir, 0o700)); err != nil {
 			return err
 		}
 		return atomicfile.Update(s.Path(b.ID), content, 0o600)

@@ -84,13 +84,17 @@ func (b bindingView) mayCarryTraffic(backend backend) bool {
 		return false
 	}
 	// A check that fails closes the connections to that port. Any that are left go to a port that passes.
-	return live.Ready || live.Check == v1alpha1.CheckFailing && ptr.Deref(live.Connections, 0) > 0
+	return servesOrStandsBy(live) || live.Check == v1alpha1.CheckFailing && ptr.Deref(live.Connections, 0) > 0
 }
 
-// canTakeOver tells whether a backend gets new connections, and will go on doing so. In doubt, it does not.
+func servesOrStandsBy(live *v1alpha1.BackendStatus) bool {
+	return live.Ready || live.Reason == v1alpha1.ReasonStandby
+}
+
+// canTakeOver tells whether a backend would get the new connections, and go on doing so. In doubt, it does not.
 func (b bindingView) canTakeOver(backend backend, fromLostPeers bool) bool {
 	live := b.live[backend.peer.Name]
-	if live == nil || !live.Ready || !backend.isUpOrLost() {
+	if live == nil || !servesOrStandsBy(live) || !backend.isUpOrLost() {
 		return false
 	}
 	if !backend.isLost() {

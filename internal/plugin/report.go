@@ -143,7 +143,7 @@ func (r backendReport) with(live *v1alpha1.BackendStatus) backendReport {
 // stateOf returns the state of a backend that is not among the selected peers.
 func (b bindingView) stateOf(live *v1alpha1.BackendStatus) string {
 	switch live.Reason {
-	case "", v1alpha1.ReasonChecksFailing, v1alpha1.ReasonChecksPending, v1alpha1.ReasonZeroWeight:
+	case "", v1alpha1.ReasonChecksFailing, v1alpha1.ReasonChecksPending, v1alpha1.ReasonZeroWeight, v1alpha1.ReasonStandby:
 		return stateReady
 	case v1alpha1.ReasonDraining, v1alpha1.ReasonNotSelected:
 		return stateDraining

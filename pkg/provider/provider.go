@@ -11,6 +11,7 @@
 //     the drain timeout.
 //   - Only the balancer's own health check closes connections sooner, and never
 //     those of a Draining backend. See also [Spec.KeepsFailedConnections].
+//   - A UDP flow keeps its backend while that gets new connections, and leaves it at once otherwise.
 //   - Backends are added before others are removed.
 //   - When two balancers want the same address and port, the one that has it keeps it.
 package provider

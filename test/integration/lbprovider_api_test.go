@@ -280,7 +280,7 @@ func testABindingThatWillBeRefusedGetsAWarning(s *testNamespace, c *warnedClient
 		{s.name, "edge", port81, "spec.ports: 81"},
 		{s.name, "fake", port81, "spec.ports: 81"},
 		{s.name, "edge", func(spec *v1alpha1.LBBindingSpec) { spec.Addresses = []string{"192.0.2.16"} }, "spec.addresses: 192.0.2.16"},
-		{s.name, "", func(spec *v1alpha1.LBBindingSpec) { spec.Ports[0].Protocol = v1alpha1.ProtocolUDP }, "carries only TCP"},
+		{s.name, "", func(spec *v1alpha1.LBBindingSpec) { spec.Ports[0].Protocol = v1alpha1.ProtocolSCTP }, "carries only TCP"},
 		{s.name, "edge", func(spec *v1alpha1.LBBindingSpec) { spec.PeerSelector, spec.NodeSelector = nil, spec.PeerSelector }, "has no Nodes"},
 	} {
 		c.tryBinding(test.namespace, test.provider, test.change)

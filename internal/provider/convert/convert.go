@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"slices"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/utils/ptr"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
@@ -43,6 +45,15 @@ func Spec(in *v1alpha1.LBBindingSpec) provider.Spec {
 		spec.SourceRanges = append(spec.SourceRanges, prefix)
 	}
 	return spec
+}
+
+// Standbys returns the selector of a validated spec's standbys, which matches nothing if it has none.
+func Standbys(spec *v1alpha1.LBBindingSpec) labels.Selector {
+	selector, err := metav1.LabelSelectorAsSelector(spec.BackupSelector)
+	if err != nil {
+		return labels.Nothing()
+	}
+	return selector
 }
 
 // Peer returns a peer's backend. It is NotReady, since only the caller can tell its state.

@@ -1,6 +1,7 @@
 package haproxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -83,7 +84,10 @@ func (d *driver) sync(old *balancer, c *change) {
 		err = d.process.sync(c.Next)
 	}
 	if err == nil && c.Request.Resync {
-		err = d.process.liftLimits(c.Next)
+		// This reads a long line for each server, which is why only a resync does it for every balancer.
+		err = cmp.Or(d.process.liftLimits(c.Next), d.applyLimit(c.Next))
+	} else if err == nil {
+		err = d.followLimit(c.Next)
 	}
 	if err != nil && (d.failure == nil || errors.Is(err, os.ErrDeadlineExceeded)) {
 		d.stale, d.failure = true, err

@@ -24,6 +24,9 @@ func (*driver) Check(spec provider.Spec) error {
 	if idle := spec.IdleTimeoutSeconds; idle != nil && (*idle < 1 || *idle > maxSeconds) {
 		return provider.Unsupported("spec.idleTimeoutSeconds: HAProxy takes from 1 to %d", maxSeconds)
 	}
+	if limit := spec.MaxConnectionsPerBackend; limit != nil && *limit < lowestLimit {
+		return provider.Unsupported("spec.maxConnectionsPerBackend: must be at least %d", lowestLimit)
+	}
 	if spec.DrainTimeout() < 0 {
 		return provider.Unsupported("spec.drainTimeoutSeconds: must not be negative")
 	}

@@ -54,7 +54,7 @@ func (d *driver) busyServers(b *balancer, wanted func() sets.Set[serverKey]) (se
 func (d *driver) Sweep(b *balancer, drains []hostlb.Drain) ([]hostlb.Server, error) {
 	cutErr := d.cutFailed(b)
 	drained, err := d.endDrains(b, drains)
-	if err = errors.Join(cutErr, err); err != nil {
+	if err = errors.Join(cutErr, err, d.followLimit(b)); err != nil {
 		d.stale = true
 	}
 	return drained, err
@@ -98,14 +98,14 @@ func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb
 		case busy.Has(key) && drain.Overdue:
 			// The drain ends at a later sweep, once the connections are seen to be gone.
 			overdue.Insert(key)
-			if err := d.process.cut(b.withBackup(key)...); err != nil {
+			if err := d.process.cut(b.withFallback(key)...); err != nil {
 				return nil, err
 			}
 		case busy.Has(key):
 		case drain.State != hostlb.Unlisted:
 			drained = append(drained, drain.Server)
 		default:
-			if err := d.process.remove(b.withBackup(key)...); err == nil {
+			if err := d.process.remove(b.withFallback(key)...); err == nil {
 				drained = append(drained, drain.Server)
 			} else if !errors.Is(err, errRefused) {
 				return nil, err

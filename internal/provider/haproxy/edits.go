@@ -30,8 +30,7 @@ func (p *process) reopenFrontends(b *balancer) error {
 	return nil
 }
 
-// liftLimits undoes "set maxconn" and "set rate-limit". The configuration sets neither.
-// It reads a long line for each server, which is why only a resync does it.
+// liftLimits undoes "set maxconn" and "set rate-limit" for the process and the frontends. The configuration sets neither.
 func (p *process) liftLimits(b *balancer) error {
 	if b.Parked != nil {
 		return nil
@@ -40,7 +39,7 @@ func (p *process) liftLimits(b *balancer) error {
 	if err != nil {
 		return err
 	}
-	rows, err := p.stats(b, statFrontends|statServers)
+	rows, err := p.stats(b, statFrontends)
 	if err != nil {
 		return err
 	}
@@ -67,11 +66,8 @@ func limitCommands(info string, rows []statRow) []string {
 		commands = append(commands, "set rate-limit sessions global 0")
 	}
 	for _, row := range rows {
-		switch isFrontend := row.key.name == "FRONTEND"; {
-		case isFrontend && row.limit != initial:
+		if row.limit != initial {
 			commands = append(commands, fmt.Sprintf("set maxconn frontend %s %s", row.key.proxy, initial))
-		case !isFrontend && row.limit != "":
-			commands = append(commands, fmt.Sprintf("set maxconn server %s 0", row.key))
 		}
 	}
 	return commands

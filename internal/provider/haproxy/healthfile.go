@@ -32,7 +32,7 @@ func appendHealth(out []byte, s slot, up bool, status int) []byte {
 		state = stateRunning
 	}
 	return fmt.Appendf(out, "0 %s %d %s - %d 0 0 0 0 %d 0 0 %d 0 0 1 - %d -\n",
-		s.key.proxy, s.Number, s.key.name, state, status, checkConfigured|checkEnabled, s.Target.Port())
+		s.key.proxy, idOf(s.Server), s.key.name, state, status, checkConfigured|checkEnabled, s.Target.Port())
 }
 
 // saveHealth writes the health file for a reload or start by someone else, by when it may be out of date.

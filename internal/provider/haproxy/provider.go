@@ -16,6 +16,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/statefile"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -27,8 +28,12 @@ const (
 	answerTimeout = time.Second
 )
 
-// Provider runs balancers in one HAProxy. Close releases the state directory, and HAProxy goes on serving.
-type Provider struct {
+// Provider runs the TCP ports of balancers in one HAProxy, and relays their UDP ports in this process.
+// Close releases the state directory and stops the relay, and HAProxy goes on serving.
+type Provider struct{ *proxy.WithUDP }
+
+// plane is the part of a Provider that HAProxy carries.
+type plane struct {
 	*hostlb.Engine[*balancer]
 	driver *driver
 }
@@ -102,11 +107,16 @@ func New(config Config) (*Provider, error) {
 	d.stopWatchdog = stop
 	d.watchdog.Go(func() { proc.killFrozenWorkers(watchdogCtx, &d.killed) })
 	d.supervise(ctx)
-	return &Provider{Engine: hostlb.Start(ctx, state, d, tickPeriod), driver: d}, nil
+	tcp := &plane{Engine: hostlb.Start(ctx, state, d, tickPeriod), driver: d}
+	both, err := proxy.AddUDP(tcp, proxy.Config{BindAddress: config.BindAddress, AllowedAddresses: config.AllowedAddresses, Store: &hostlb.Store{Dir: dir.root}})
+	if err != nil {
+		return nil, errors.Join(err, tcp.Close())
+	}
+	return &Provider{both}, nil
 }
 
 // Get also finds the balancers that HAProxy serves and that were lost from the state.
-func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.Status, error) {
+func (p *plane) Get(ctx context.Context, wanted provider.Balancer) (provider.Status, error) {
 	// Read this first: a balancer is added to the state before it is removed from the unknown ones.
 	unknown := p.driver.currentUnknown().has(wanted.ID)
 	status, err := p.Engine.Get(ctx, wanted)
@@ -116,8 +126,8 @@ func (p *Provider) Get(ctx context.Context, wanted provider.Balancer) (provider.
 	return status, err
 }
 
-// Answers implements hostlb.Provider. It asks the worker that takes new connections.
-func (p *Provider) Answers() error {
+// Answers implements hostlb.Plane. It asks the worker that takes new connections.
+func (p *plane) Answers() error {
 	reply, err := p.driver.process.runtime.askWithin(answerTimeout, "show version")
 	if err == nil && reply == "" {
 		err = errors.New("HAProxy closed its socket with no reply")

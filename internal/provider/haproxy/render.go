@@ -12,6 +12,7 @@ import (
 
 	"github.com/peer-apiserver/peer-apiserver/internal/cidr"
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
+	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
 // defaultConnectSeconds bounds each attempt to reach a backend when no health check gives a timeout.
@@ -113,6 +114,9 @@ func (b *balancer) appendSections(out []byte) []byte {
 		if b.Spec.HealthCheck != nil {
 			out = append(out, logChecks...)
 		}
+		if limit := b.connectionLimit(); limit > 0 {
+			out = fmt.Appendf(out, limitLine, limit)
+		}
 		for _, s := range b.slots {
 			if s.Listener == listener.Port && s.State != hostlb.Unlisted {
 				out = append(out, s.line...)
@@ -171,8 +175,11 @@ func (b *balancer) settings() ([]string, error) {
 	if idle := b.Spec.IdleTimeoutSeconds; idle != nil {
 		lines = append(lines, fmt.Sprintf("timeout client %ds", *idle), fmt.Sprintf("timeout server %ds", *idle))
 	}
-	if b.Spec.FailsOpen() {
+	if b.Spec.FailsOpen() || b.Spec.BackupSelector != nil {
 		lines = append(lines, "option allbackups")
+	}
+	if b.connectionLimit() > 0 {
+		lines = append(lines, fmt.Sprintf("timeout queue %dms", provider.QueueTimeout.Milliseconds()))
 	}
 	return append(lines, b.check.lines...), nil
 }
@@ -181,7 +188,10 @@ func (b *balancer) settings() ([]string, error) {
 // A server that gets no new connections has weight 0. Maintenance mode would
 // not do: under a health check it cuts the open connections.
 func (b *balancer) serverWords(s *hostlb.Server) string {
-	words := fmt.Sprintf("%s id %d weight %d%s", s.Target, s.Number, s.EffectiveWeight(), b.serverOptions())
+	words := fmt.Sprintf("%s id %d weight %d%s", s.Target, idOf(s), s.EffectiveWeight(), b.serverOptions())
+	if s.Standby {
+		words += " backup"
+	}
 	if s.CheckPort != s.Target.Port() {
 		words += fmt.Sprintf(" port %d", s.CheckPort)
 	} else if b.Spec.HealthCheck != nil && b.sendsProxyHeader() {
@@ -206,7 +216,7 @@ func (b *balancer) proxyHeaderOption() string {
 func (b *balancer) serverLines(key serverKey, s *hostlb.Server) string {
 	lines := fmt.Sprintf("    server %s %s\n", key.name, b.serverWords(s))
 	if b.Spec.FailsOpen() {
-		lines += fmt.Sprintf("    server %s %s\n", key.backup().name, b.backupWords(s))
+		lines += fmt.Sprintf("    server %s %s\n", key.fallback().name, b.fallbackWords(s))
 	}
 	return lines
 }

@@ -23,6 +23,7 @@ type liveServer struct {
 	// checkAddress is "-" and checkPort "0" if they are those of the traffic.
 	checkAddress, checkPort string
 	weight                  int
+	backup                  bool
 	// A server that is neither down nor stopping is up. ageSeconds is how long it has been in its state.
 	down, stopping bool
 	ageSeconds     int
@@ -51,6 +52,7 @@ const (
 // The columns of version 1 of "show servers state".
 const (
 	columnProxy        = 1
+	columnID           = 2
 	columnName         = 3
 	columnAddress      = 4
 	columnState        = 5
@@ -117,6 +119,7 @@ func parseServers(reply string) (liveServers, error) {
 			checkAddress: fields[columnCheckAddress],
 			checkPort:    fields[columnCheckPort],
 			weight:       number(columnWeight),
+			backup:       number(columnID) >= backupNumbers,
 			down:         state == stateStopped,
 			stopping:     state == stateStopping,
 			ageSeconds:   number(columnAge),

@@ -1,6 +1,7 @@
 package haproxy
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"maps"
@@ -26,7 +27,7 @@ func (p *process) sync(b *balancer) error {
 	if err != nil {
 		return err
 	}
-	if err := checkHeadersMatch(b, live); err != nil {
+	if err := cmp.Or(checkHeadersMatch(b, live), checkStandbysMatch(b, live)); err != nil {
 		return err
 	}
 	if err := p.runtime.run(serverSteps(b, live)); err != nil {

@@ -53,10 +53,10 @@ func serverSteps(b *balancer, live liveServers) []step {
 		if !failsOpen {
 			continue
 		}
-		if backup := live[s.key.backup()]; backup.exists {
-			update(backup.key, s.Server, uncheckedSteps(backup))
+		if fallback := live[s.key.fallback()]; fallback.exists {
+			update(fallback.key, s.Server, uncheckedSteps(fallback))
 		} else if s.State != hostlb.Unlisted {
-			give = append(give, b.addBackup(s))
+			give = append(give, b.addFallback(s))
 		}
 	}
 	if found < len(live) {
@@ -91,7 +91,7 @@ func uncheckedSteps(l liveServer) []step {
 func straySteps(b *balancer, live liveServers) (steps []step) {
 	known := make(map[serverKey]bool, len(b.slots))
 	for _, s := range b.slots {
-		for _, key := range b.withBackup(s.key) {
+		for _, key := range b.withFallback(s.key) {
 			known[key] = true
 		}
 	}
@@ -111,10 +111,10 @@ func withdrawalSteps(old, next *balancer) (steps []step) {
 	}
 	for i, s := range next.slots {
 		switch was, is := old.slots[i].EffectiveWeight(), s.EffectiveWeight(); {
-		case old.slots[i].key != s.key, is != was && is > 0:
+		case old.slots[i].key != s.key, old.slots[i].Standby != s.Standby, is != was && is > 0:
 			return nil
 		case is != was:
-			for _, key := range next.withBackup(s.key) {
+			for _, key := range next.withFallback(s.key) {
 				steps = append(steps, step{set(key, "weight 0")})
 			}
 		}
@@ -124,13 +124,17 @@ func withdrawalSteps(old, next *balancer) (steps []step) {
 
 // add creates a server. With a health check it is down until it passes.
 func (b *balancer) add(key serverKey, s *hostlb.Server) step {
-	create := fmt.Sprintf("add server %s %s", key, b.serverWords(s))
+	create := step{fmt.Sprintf("add server %s %s", key, b.serverWords(s))}
+	if b.connectionLimit() > 0 {
+		// Old workers may have connections to it. applyLimit raises this.
+		create = append(create, setLimit(key, lowestLimit))
+	}
 	if b.Spec.HealthCheck == nil {
-		return step{create, set(key, "state ready")}
+		return append(create, set(key, "state ready"))
 	}
 	// A new server is in maintenance, where its health cannot be set, and it
 	// leaves maintenance as up. Drain mode keeps connections away in between.
-	return step{create, "enable health " + key.String(), set(key, "state drain"), set(key, "health down"), set(key, "state ready")}
+	return append(create, "enable health "+key.String(), set(key, "state drain"), set(key, "health down"), set(key, "state ready"))
 }
 
 func deletion(key serverKey) step { return step{set(key, "state maint"), "del server " + key.String()} }
@@ -192,7 +196,7 @@ func (b *balancer) checkSteps(s slot, live liveServers) (steps []step) {
 
 func standInFor(s *hostlb.Server) *hostlb.Server {
 	standIn := *s
-	standIn.Weight, standIn.Number = 0, s.Number+ringSize
+	standIn.Weight, standIn.Number, standIn.Standby = 0, s.Number+ringSize, false
 	return &standIn
 }
 

@@ -134,7 +134,8 @@ func (d *driver) load(ctx context.Context, all balancers) error {
 		return err
 	}
 	err = d.withVerdicts(ctx, all, running, func() error {
-		if err := d.dir.writeConfig(configFile, all); err != nil {
+		// The caller's save then writes the true limits, for a start or reload by someone else.
+		if err := d.dir.writeConfig(configFile, all.withLowestLimits()); err != nil {
 			return err
 		}
 		if running {
@@ -170,6 +171,11 @@ func (d *driver) settle(loaded bool) error {
 	}
 	if err := d.readVerdicts(); err != nil {
 		return err
+	}
+	for _, b := range all {
+		if err := d.followLimit(b); err != nil {
+			return err
+		}
 	}
 	return d.oldWorkers.tidy(all)
 }

@@ -1,11 +1,11 @@
 package proxy
 
 import (
-	"context"
 	"errors"
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -16,28 +16,43 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
 )
 
-// acceptRetryDelay keeps a lack of file descriptors from causing a busy loop.
-const acceptRetryDelay = 50 * time.Millisecond
+// receiveRetryDelay keeps a lack of file descriptors or memory from causing a busy loop.
+const receiveRetryDelay = 50 * time.Millisecond
+
+// transport is what differs between TCP and UDP. All balancers of a driver share one.
+type transport interface {
+	// listen opens a socket, which takes no traffic before it is served.
+	listen(config net.ListenConfig, socket hostlb.Socket) (listener, error)
+	// trouble is asked at each tick.
+	trouble(now time.Time) hostlb.Trouble
+}
+
+// listener is an open socket of a balancer.
+type listener interface {
+	// serve carries the socket's traffic to the balancer's servers. It returns after Close.
+	serve(b *balancer, port uint16)
+	Close() error
+}
 
 // balancer owns the listening sockets of one binding. Only the engine's goroutine uses sockets.
 type balancer struct {
-	logger klog.Logger
-	limit  *limit
-	pool   *pool
-	// complaints keeps a flood of connections from flooding the log.
+	logger    klog.Logger
+	transport transport
+	pool      *pool
+	// complaints keeps a flood of clients from flooding the log.
 	complaints rate.Sometimes
 	goroutines sync.WaitGroup
 
-	sockets map[hostlb.Socket]*net.TCPListener
+	sockets map[hostlb.Socket]listener
 }
 
-func newBalancer(logger klog.Logger, limit *limit, verdictChanged func()) *balancer {
+func newBalancer(logger klog.Logger, transport transport, verdictChanged func()) *balancer {
 	return &balancer{
 		logger:     logger,
-		limit:      limit,
+		transport:  transport,
 		pool:       &pool{logger: logger, verdictChanged: verdictChanged, servers: map[hostlb.ServerID]*server{}},
 		complaints: rate.Sometimes{Interval: 10 * time.Second},
-		sockets:    map[hostlb.Socket]*net.TCPListener{},
+		sockets:    map[hostlb.Socket]listener{},
 	}
 }
 
@@ -47,9 +62,9 @@ func (b *balancer) apply(desired *hostlb.Balancer) error {
 	missing := slices.DeleteFunc(slices.Clone(wanted), func(s hostlb.Socket) bool { return b.sockets[s] != nil })
 	// In a move between a wildcard and a single address, the old socket must close before the new one can open.
 	displaced := b.closeSockets(func(s hostlb.Socket) bool { return slices.ContainsFunc(missing, s.Overlaps) })
-	opened, err := listen(missing, desired.Floats)
+	opened, err := b.listen(missing, desired.Floats)
 	if err != nil {
-		restored, restoreErr := listen(displaced, func(netip.Addr) bool { return true })
+		restored, restoreErr := b.listen(displaced, func(netip.Addr) bool { return true })
 		b.serve(restored)
 		return errors.Join(err, restoreErr)
 	}
@@ -63,30 +78,32 @@ func (b *balancer) apply(desired *hostlb.Balancer) error {
 }
 
 // listen opens all the sockets, or none. mayBeAbsent tells which addresses the machine need not have.
-func listen(addresses []hostlb.Socket, mayBeAbsent func(netip.Addr) bool) (map[hostlb.Socket]*net.TCPListener, error) {
-	opened := map[hostlb.Socket]*net.TCPListener{}
+func (b *balancer) listen(addresses []hostlb.Socket, mayBeAbsent func(netip.Addr) bool) (map[hostlb.Socket]listener, error) {
+	opened := map[hostlb.Socket]listener{}
 	for _, address := range addresses {
-		// relay turns keep-alives on for the connections that last.
-		config := net.ListenConfig{KeepAlive: -1}
-		config.SetMultipathTCP(false)
+		var config net.ListenConfig
 		if mayBeAbsent(address.Addr()) {
 			config.Control = allowForeignAddress
 		}
-		network := "tcp"
-		if address.Addr().Is4() {
-			// With "tcp", 0.0.0.0 would accept IPv6 too.
-			network = "tcp4"
-		}
-		socket, err := config.Listen(context.Background(), network, address.String())
+		socket, err := b.transport.listen(config, address)
 		if err != nil {
 			for _, socket := range opened {
 				_ = socket.Close()
 			}
 			return nil, hostlb.ListenError(address, err)
 		}
-		opened[address] = socket.(*net.TCPListener)
+		opened[address] = socket
 	}
 	return opened, nil
+}
+
+// networkOf returns the network to listen on. Under plain "tcp" or "udp", 0.0.0.0 would take IPv6 too.
+func networkOf(socket hostlb.Socket) string {
+	network := strings.ToLower(string(socket.Protocol))
+	if socket.Addr().Is4() {
+		return network + "4"
+	}
+	return network
 }
 
 func allowForeignAddress(_, _ string, conn syscall.RawConn) (optionErr error) {
@@ -94,38 +111,15 @@ func allowForeignAddress(_, _ string, conn syscall.RawConn) (optionErr error) {
 	return errors.Join(err, optionErr)
 }
 
-func (b *balancer) serve(sockets map[hostlb.Socket]*net.TCPListener) {
+func (b *balancer) serve(sockets map[hostlb.Socket]listener) {
 	for address, socket := range sockets {
 		b.sockets[address] = socket
-		b.goroutines.Go(func() { b.accept(socket, address.Port()) })
-	}
-}
-
-func (b *balancer) accept(socket *net.TCPListener, port uint16) {
-	for {
-		client, err := socket.AcceptTCP()
-		switch {
-		case errors.Is(err, net.ErrClosed):
-			return
-		case err != nil:
-			b.complain(err)
-			time.Sleep(acceptRetryDelay)
-		case !b.limit.acquire():
-			b.complain(b.limit.err())
-			_ = client.Close()
-		default:
-			b.goroutines.Go(func() {
-				defer b.limit.release()
-				if err := b.pool.forward(client, port); err != nil {
-					b.complain(err)
-				}
-			})
-		}
+		b.goroutines.Go(func() { socket.serve(b, address.Port()) })
 	}
 }
 
 func (b *balancer) complain(err error) {
-	b.complaints.Do(func() { b.logger.Error(err, "Could not forward a connection") })
+	b.complaints.Do(func() { b.logger.Error(err, "Could not forward a client's traffic") })
 }
 
 // closeSockets closes the sockets that match, and returns them.

@@ -25,6 +25,6 @@ func TestConformance(t *testing.T) {
 			t.Parallel()
 			return newProvider(t)
 		},
-		Traffic: true, StrictChecks: true, SendExpect: true, Reports: true, Services: true,
+		Traffic: true, StrictChecks: true, SendExpect: true, Reports: true, Services: true, Standbys: true, ConnectionLimits: true, UDP: true,
 	})
 }

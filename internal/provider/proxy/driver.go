@@ -12,11 +12,11 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// driver implements hostlb.Driver.
+// driver implements hostlb.Driver for one protocol.
 type driver struct {
-	host  hostlb.Host
-	state *hostlb.State[*hostlb.Balancer]
-	limit *limit
+	host      hostlb.Host
+	state     *hostlb.State[*hostlb.Balancer]
+	transport transport
 	// running has the balancers that are not parked, by ID.
 	running map[string]*balancer
 }
@@ -45,7 +45,7 @@ func (d *driver) serve(desired *hostlb.Balancer) error {
 	b := d.running[desired.ID]
 	if b == nil {
 		ref := desired.Ref
-		b = newBalancer(klog.Background().WithValues("binding", klog.KRef(ref.Namespace, ref.Name)), d.limit, func() { d.state.VerdictChanged(ref) })
+		b = newBalancer(klog.Background().WithValues("binding", klog.KRef(ref.Namespace, ref.Name)), d.transport, func() { d.state.VerdictChanged(ref) })
 	}
 	err := b.apply(desired)
 	if err == nil {
@@ -56,7 +56,7 @@ func (d *driver) serve(desired *hostlb.Balancer) error {
 
 // Tick starts the stored balancers that are not running yet, and parks those that cannot listen.
 func (d *driver) Tick(ctx context.Context) bool {
-	d.state.Report(d.limit.trouble(time.Now()))
+	d.state.Report(d.transport.trouble(time.Now()))
 	for id, b := range d.state.All() {
 		if d.running[id] != nil {
 			continue

@@ -92,7 +92,7 @@ func (p *pool) runCheck(ctx context.Context, s *server, prober *probe.Prober) {
 		if changed {
 			s.health.verdict = next
 			p.cutIfFailing(s)
-			p.wakeWaiting()
+			p.followChange()
 		}
 		p.mu.Unlock()
 		if changed {

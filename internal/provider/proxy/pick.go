@@ -1,33 +1,58 @@
 package proxy
 
 import (
-	"net/netip"
 	"slices"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
 
-// pick chooses among the servers not yet tried for a connection. The caller must have locked p.mu.
-func (p *pool) pick(port uint16, client netip.Addr, tried []*server) *server {
-	servers, spec := p.ready[port], p.spec.Load()
-	failingOpen := spec.FailsOpen() && !slices.ContainsFunc(servers, func(s *server) bool { return s.health.admits() })
-	usable := func(s *server) bool { return (failingOpen || s.health.admits()) && !slices.Contains(tried, s) }
+// eligibility says which of one port's ready servers get new connections.
+type eligibility struct{ failingOpen, usesStandbys bool }
+
+// eligibility holds until the next change of a server or a verdict. The caller must have locked p.mu.
+func (p *pool) eligibility(port uint16) eligibility {
+	none := !slices.ContainsFunc(p.ready[port], func(s *server) bool { return !s.Standby && s.health.admits() })
+	return eligibility{failingOpen: none && p.spec.Load().FailsOpen(), usesStandbys: none}
+}
+
+func (e eligibility) has(s *server) bool {
+	return e.failingOpen || s.health.admits() && (e.usesStandbys || !s.Standby)
+}
+
+// isFull reports whether a server has as many connections as it may. The caller must have locked p.mu.
+func (p *pool) isFull(s *server) bool {
+	limit := p.spec.Load().MaxConnectionsPerBackend
+	return limit != nil && s.connections >= int(*limit)
+}
+
+// pick chooses among the eligible servers that the client has not tried. If it returns
+// none, full says that the client would have one but for the limit. The caller must have locked p.mu.
+func (p *pool) pick(r *request, eligible eligibility) (_ *server, full bool) {
+	servers, spec, client := p.ready[r.port], p.spec.Load(), r.source
+	wanted := func(s *server) bool { return eligible.has(s) && !slices.Contains(r.tried, s) }
 	if p.sticky != nil {
 		if name, ok := p.sticky.Get(client); ok {
-			if i := slices.IndexFunc(servers, func(s *server) bool { return s.Backend == name.(string) && usable(s) }); i >= 0 {
-				return servers[i]
+			if i := slices.IndexFunc(servers, func(s *server) bool { return s.Backend == name.(string) && wanted(s) }); i >= 0 && p.isFull(servers[i]) {
+				return nil, true
+			} else if i >= 0 {
+				return servers[i], false
 			}
 		}
 	}
-	choose := roundRobin
+	usable := func(s *server) bool { return wanted(s) && !p.isFull(s) }
+	var s *server
 	if spec.Algorithm == v1alpha1.AlgorithmLeastConnections {
-		choose = leastConnections
+		s = leastConnections(servers, usable)
+	} else {
+		s = roundRobin(servers, usable)
 	}
-	s := choose(servers, usable)
-	if s != nil && p.sticky != nil {
+	if s == nil {
+		return nil, slices.ContainsFunc(servers, wanted)
+	}
+	if p.sticky != nil {
 		p.sticky.Add(client, s.Backend)
 	}
-	return s
+	return s, false
 }
 
 // roundRobin is smooth weighted round robin: a heavy server's turns are spread out,

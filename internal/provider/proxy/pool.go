@@ -1,13 +1,12 @@
 package proxy
 
 import (
+	"container/list"
 	"context"
 	"net/netip"
 	"reflect"
-	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"k8s.io/klog/v2"
 	"k8s.io/utils/lru"
@@ -17,12 +16,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-const (
-	// maxStickyClients bounds a balancer's affinity table. The client seen longest ago is evicted first.
-	maxStickyClients = 100_000
-	// firstCheckWait is how long a client that no server can take waits for one to pass its first check.
-	firstCheckWait = 2 * time.Second
-)
+// maxStickyClients bounds a balancer's affinity table. The client seen longest ago is evicted first.
+const maxStickyClients = 100_000
 
 // pool has a balancer's servers, and decides which get connections and which lose them.
 type pool struct {
@@ -41,8 +36,8 @@ type pool struct {
 	ready map[uint16][]*server
 	// sticky maps a client's address to a backend's name. It is nil without affinity.
 	sticky *lru.Cache
-	// wake is closed when a server or verdict changes. It is nil until a client waits for that.
-	wake chan struct{}
+	// waiting has, by listener port, the requests that wait for a server, oldest first.
+	waiting map[uint16]*list.List
 }
 
 // server is the engine's latest snapshot of a server, and the proxy's own state for it.
@@ -68,7 +63,7 @@ type server struct {
 func (p *pool) update(desired *hostlb.Balancer) (changed bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.wakeWaiting()
+	defer p.followChange()
 
 	sameSpec := reflect.DeepEqual(p.spec.Swap(&desired.Spec), &desired.Spec)
 	if desired.Spec.SessionAffinity != v1alpha1.SessionAffinityClientIP {
@@ -138,64 +133,34 @@ func (s *server) cut() {
 	}
 }
 
-// acquire picks a server, or nil, and counts a connection against it until
-// release. The connection must end when the context does.
-func (p *pool) acquire(port uint16, client netip.Addr, tried []*server) (context.Context, *server) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s := p.pick(port, client, tried)
-	if s == nil {
-		s = p.awaitFirstPass(port, client, tried)
+// followChange acts on a change of servers or verdicts. The caller must have locked p.mu.
+func (p *pool) followChange() {
+	for port := range p.waiting {
+		p.serveWaiting(port, nil)
 	}
-	if s == nil {
-		return nil, nil
+	if spec := p.spec.Load(); len(spec.Listeners) > 0 && spec.Listeners[0].Protocol == v1alpha1.ProtocolUDP {
+		p.moveFlows()
 	}
-	s.connections++
-	if s.lifetime == nil {
-		s.lifetime, s.cancel = context.WithCancel(context.Background())
-	}
-	return s.lifetime, s
 }
 
-// awaitFirstPass picks again as verdicts arrive, so that a restart or a new set of backends costs
-// clients a short wait and not an error. The caller must have locked p.mu, which is free during the wait.
-func (p *pool) awaitFirstPass(port uint16, client netip.Addr, tried []*server) (s *server) {
-	ctx, cancel := context.WithTimeout(context.Background(), firstCheckWait)
-	defer cancel()
-	for s == nil && ctx.Err() == nil && slices.ContainsFunc(p.ready[port], func(s *server) bool { return s.health.pending() }) {
-		if p.wake == nil {
-			p.wake = make(chan struct{})
+// moveFlows takes the flows from each server that gets no new ones. Unlike a connection,
+// a flow has no end to wait for. The caller must have locked p.mu.
+func (p *pool) moveFlows() {
+	eligible := make(map[uint16]eligibility, len(p.ready))
+	for port := range p.ready {
+		eligible[port] = p.eligibility(port)
+	}
+	for _, s := range p.servers {
+		if s.weight == 0 || !eligible[s.Listener].has(s) {
+			s.cut()
 		}
-		wake := p.wake
-		p.mu.Unlock()
-		select {
-		case <-wake:
-		case <-ctx.Done():
-		}
-		p.mu.Lock()
-		s = p.pick(port, client, tried)
 	}
-	return s
-}
-
-// wakeWaiting has the clients in awaitFirstPass look again. The caller must have locked p.mu.
-func (p *pool) wakeWaiting() {
-	if p.wake != nil {
-		close(p.wake)
-		p.wake = nil
-	}
-}
-
-func (p *pool) release(s *server) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s.connections--
 }
 
 func (p *pool) close() {
 	p.mu.Lock()
 	p.ready = nil
-	p.wakeWaiting()
+	p.followChange()
 	for _, s := range p.servers {
 		s.health.stopCheck()
 		s.cut()

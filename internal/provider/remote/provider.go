@@ -143,6 +143,9 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 				}
 				fallback := protocol.Ensure{Stamp: fallbackStamp, Request: request, Fallback: true}
 				fallback.Spec, fallback.Previous = *refusal.AcceptedSpec, nil
+				if fallback.Spec.BackupSelector == nil {
+					fallback.Backends = withoutIdleStandbys(request.Backends)
+				}
 				// A failure needs no retry here, because Watch retries a host that refused.
 				_, err = p.ensureOn(ctx, h, fallback)
 				return err == nil

@@ -1,5 +1,5 @@
 // Package monitoring has the server's metrics that are read at each scrape: when certificates
-// expire, whether balancer hosts answer, and where replicas differ.
+// expire, whether balancer hosts answer, where replicas differ, and how many UDP flows there are.
 package monitoring
 
 import (
@@ -13,6 +13,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/join"
 	"github.com/peer-apiserver/peer-apiserver/internal/pki"
 	providerconfig "github.com/peer-apiserver/peer-apiserver/internal/provider/config"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/credentials"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
@@ -32,6 +33,7 @@ type collector struct {
 	metrics.BaseStableCollector
 	Sources
 	expiry, hostUp, hostExpiry, differs *metrics.Desc
+	flows, flowLimit, evictedFlows      *metrics.Desc
 }
 
 // NewCollector returns the metrics, for a registry's CustomRegister.
@@ -49,6 +51,10 @@ func NewCollector(sources Sources) metrics.StableCollector {
 			"1 if a balancer host passed its last ping, and 0 if not. Only the leader pings.", "provider", "host"),
 		hostExpiry: desc("peer_apiserver_balancer_host_certificate_expiry_timestamp_seconds",
 			"When the certificate that a balancer host last showed the leader expires, in seconds since 1970.", "provider", "host"),
+		flows:     desc("peer_apiserver_udp_flows", "UDP flows that are open in a proxy or haproxy provider of this replica.", "provider"),
+		flowLimit: desc("peer_apiserver_udp_flow_limit", "How many UDP flows such a provider can have open.", "provider"),
+		evictedFlows: desc("peer_apiserver_udp_flows_evicted_total",
+			"UDP flows that were closed for being Idle, or to make room at the Limit.", "provider", "reason"),
 	}
 }
 
@@ -57,6 +63,9 @@ func (c *collector) DescribeWithStability(descs chan<- *metrics.Desc) {
 	descs <- c.hostUp
 	descs <- c.hostExpiry
 	descs <- c.differs
+	descs <- c.flows
+	descs <- c.flowLimit
+	descs <- c.evictedFlows
 }
 
 func (c *collector) CollectWithStability(out chan<- metrics.Metric) {
@@ -66,6 +75,15 @@ func (c *collector) CollectWithStability(out chan<- metrics.Metric) {
 	for _, replica := range c.Replicas() {
 		for _, setting := range replica.Status.Differences {
 			out <- metrics.NewLazyConstMetric(c.differs, metrics.GaugeValue, 1, replica.Name, setting)
+		}
+	}
+	for name, p := range c.Providers.ByName {
+		if counter, ok := p.Provider.(proxy.FlowCounter); ok {
+			flows := counter.Flows()
+			out <- metrics.NewLazyConstMetric(c.flows, metrics.GaugeValue, float64(flows.Open), name)
+			out <- metrics.NewLazyConstMetric(c.flowLimit, metrics.GaugeValue, float64(flows.Limit), name)
+			out <- metrics.NewLazyConstMetric(c.evictedFlows, metrics.CounterValue, float64(flows.Expired), name, "Idle")
+			out <- metrics.NewLazyConstMetric(c.evictedFlows, metrics.CounterValue, float64(flows.Evicted), name, "Limit")
 		}
 	}
 	for name, p := range c.Providers.Remotes() {

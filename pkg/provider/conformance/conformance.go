@@ -45,12 +45,24 @@ type Config struct {
 	// Services says that the provider checks the Nodes of a Service as Spec.EffectiveHealthCheck, FailsOpen
 	// and KeepsFailedConnections say, and reaches them in the Service's IP families. It needs Reports.
 	Services bool
+
+	// Standbys says that the provider honours Spec.BackupSelector and Backend.Standby. It needs StrictChecks.
+	Standbys bool
+
+	// ConnectionLimits says that the provider honours Spec.MaxConnectionsPerBackend. It needs Traffic.
+	ConnectionLimits bool
+
+	// UDP says that the balancers also carry UDP, as they carry TCP under Traffic. It needs StrictChecks.
+	UDP bool
 }
 
 // Run runs every test that applies to the provider.
 func Run(t *testing.T, config Config) {
-	if (config.StrictChecks || config.SendExpect || config.Reports) && !config.Traffic {
-		t.Fatal("Config.StrictChecks, SendExpect and Reports need Config.Traffic")
+	if (config.StrictChecks || config.SendExpect || config.Reports || config.ConnectionLimits) && !config.Traffic {
+		t.Fatal("Config.StrictChecks, SendExpect, Reports and ConnectionLimits need Config.Traffic")
+	}
+	if (config.Standbys || config.UDP) && !config.StrictChecks {
+		t.Fatal("Config.Standbys and UDP need Config.StrictChecks")
 	}
 	if config.Services && !config.Reports {
 		t.Fatal("Config.Services needs Config.Reports")
@@ -103,6 +115,26 @@ func Run(t *testing.T, config Config) {
 		{"ChosenCheck", config.Services, chosenCheck},
 		{"LocalService", config.Services, localService},
 		{"ServiceFamilies", config.Services, serviceFamilies},
+
+		{"Standbys", config.Standbys, standbys},
+		{"StandbyFollowsChecks", config.Standbys, standbyFollowsChecks},
+		{"StandbyChangesSides", config.Standbys, standbyChangesSides},
+
+		{"ConnectionLimit", config.ConnectionLimits, connectionLimit},
+		{"ConnectionLimitWaitEnds", config.ConnectionLimits, connectionLimitWaitEnds},
+		{"ConnectionLimitChanges", config.ConnectionLimits, connectionLimitChanges},
+		{"ConnectionLimitWithStandby", config.ConnectionLimits && config.Standbys, connectionLimitWithStandby},
+
+		{"UDPWeights", config.UDP, udpWeights},
+		{"UDPFlows", config.UDP, udpFlows},
+		{"UDPDrain", config.UDP, udpDrain},
+		{"UDPAffinity", config.UDP, udpAffinity},
+		{"UDPSourceRanges", config.UDP, udpSourceRanges},
+		{"UDPHealthCheck", config.UDP, udpHealthCheck},
+		{"UDPIdleTimeout", config.UDP, udpIdleTimeout},
+		{"UDPBesideTCP", config.UDP, udpBesideTCP},
+		{"UDPConflict", config.UDP, udpConflict},
+		{"UDPStandby", config.UDP && config.Standbys, udpStandby},
 	} {
 		if test.applies {
 			t.Run(test.name, func(t *testing.T) {

@@ -56,6 +56,6 @@ func TestRemoteHAProxyConformance(t *testing.T) {
 			r.open(t)
 			return r
 		},
-		Traffic: true, StrictChecks: true, SendExpect: true, Reports: true, Services: true,
+		Traffic: true, StrictChecks: true, SendExpect: true, Reports: true, Services: true, Standbys: true, ConnectionLimits: true, UDP: true,
 	})
 }

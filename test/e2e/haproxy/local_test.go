@@ -97,6 +97,6 @@ func TestHAProxyConformance(t *testing.T) {
 			l.open(t)
 			return l
 		},
-		Traffic: true, StrictChecks: true, SendExpect: true, Reports: true, Services: true,
+		Traffic: true, StrictChecks: true, SendExpect: true, Reports: true, Services: true, Standbys: true, ConnectionLimits: true, UDP: true,
 	})
 }

@@ -69,6 +69,9 @@ func (m *Member) equal(other *Member) bool {
 		maps.Equal(m.labels, other.labels) && backends.Equal(&m.Backend, &other.Backend)
 }
 
+// Matches tells whether the selector matches the member's labels.
+func (m *Member) Matches(selector labels.Selector) bool { return selector.Matches(m.labels) }
+
 // NeedsNode tells whether the member is a peer that takes its provider ID from its Node.
 func (m *Member) NeedsNode() bool {
 	return !m.Backend.Node && m.Backend.ProviderID == "" && m.Backend.NodeName != ""

@@ -38,7 +38,7 @@ func (a *Applied) Usable() iter.Seq[*provider.Backend] {
 	}
 }
 
-// Offers tells whether a usable backend gets new connections, if the balancer's health check lets it.
+// Offers tells whether a usable backend gets new connections, if the balancer's health check lets it and it is no idle standby.
 func (a *Applied) Offers(backend *provider.Backend) bool {
 	return backend.State == provider.BackendReady && backend.Weight > 0 && !a.Adopted
 }
@@ -46,10 +46,11 @@ func (a *Applied) Offers(backend *provider.Backend) bool {
 // Counts counts the usable backends, as if none failed a health check.
 func (a *Applied) Counts() *v1alpha1.BackendCounts {
 	var counts v1alpha1.BackendCounts
+	idle := a.IdleStandbys(Unchecked)
 	for backend := range a.Usable() {
 		counts.Total++
 		switch {
-		case a.Offers(backend):
+		case a.Offers(backend) && !idle(backend):
 			counts.Ready++
 		case backend.State == provider.BackendDraining:
 			counts.Draining++

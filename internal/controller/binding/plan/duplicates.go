@@ -14,6 +14,9 @@ import (
 func (p Plan) For(source *v1alpha1.LBBindingSpec, targetsInstances bool) *Plan {
 	p.Source, p.Spec = source, convert.Spec(source)
 	s := p.History.seen
+	if source.BackupSelector != nil {
+		p.markStandbys(convert.Standbys(source))
+	}
 	// The indexes are in order of name, which settles a tie.
 	candidates := slices.SortedStableFunc(slices.Values(s.SharingAddresses()), func(a, b int) int {
 		return cmp.Or(cmp.Compare(p.precedence(a), p.precedence(b)), s.Members[a].Created.Compare(s.Members[b].Created))
@@ -26,9 +29,11 @@ func (p Plan) For(source *v1alpha1.LBBindingSpec, targetsInstances bool) *Plan {
 func (p *Plan) precedence(i int) int {
 	switch backend := &p.Backends[i]; {
 	case backend.State != provider.BackendReady || backend.Weight == 0:
-		return 2
+		return 3
 	case p.History.seen.Members[i].Signal == membership.Lost:
 		// It is Ready only because onLivenessLoss keeps it.
+		return 2
+	case backend.Standby:
 		return 1
 	default:
 		return 0

@@ -22,6 +22,7 @@ type Verdict struct {
 	Error string
 	// passesOn and failsOn are the first hosts with those verdicts, or nil.
 	passesOn, failsOn *string
+	admittedOn        plan.Hosts
 }
 
 // Admits tells whether the check lets the backend have new connections on some host.
@@ -35,7 +36,7 @@ func (v Verdict) Fails() bool { return v.Check == v1alpha1.CheckFailing }
 // Merge returns the verdicts by backend, or nil if no host reports. A host that does not report has no say.
 func Merge(hosts []provider.HostReport) map[string]Verdict {
 	var merged map[string]Verdict
-	for _, host := range hosts {
+	for i, host := range hosts {
 		if host.Unknown != "" {
 			continue
 		}
@@ -48,6 +49,10 @@ func Merge(hosts []provider.HostReport) map[string]Verdict {
 			if slices.Index(bestLast, backend.Check) > slices.Index(bestLast, v.Check) {
 				v.Check = backend.Check
 			}
+			if (Verdict{Check: backend.Check}).Admits() {
+				// Beyond 64, hosts share bits. A standby that only one of them uses may then count as idle.
+				v.admittedOn |= 1 << (i % 64)
+			}
 			switch {
 			case backend.Check == v1alpha1.CheckPassing && v.passesOn == nil:
 				v.passesOn = name
@@ -58,6 +63,11 @@ func Merge(hosts []provider.HostReport) map[string]Verdict {
 		}
 	}
 	return merged
+}
+
+// Admitted tells by the verdicts where each backend is let in.
+func Admitted(verdicts map[string]Verdict) plan.Admitted {
+	return func(backend string) plan.Hosts { return verdicts[backend].admittedOn }
 }
 
 // Summary is what one report means for one plan. It is immutable.
@@ -77,21 +87,21 @@ type Summary struct {
 
 func summarize(applied *plan.Applied, verdicts map[string]Verdict) *Summary {
 	s := &Summary{Backends: verdicts, Counts: *applied.Counts()}
+	s.Counts.Ready = 0
+	idle := applied.IdleStandbys(Admitted(verdicts))
 	for backend := range applied.Usable() {
 		v := verdicts[backend.Name]
-		if backend.State != provider.BackendReady || v.Admits() {
-			continue
-		}
-		if v.Fails() {
+		if backend.State == provider.BackendReady && v.Fails() {
 			s.Counts.Failing++
 		}
-		if !applied.Offers(backend) {
-			continue
-		}
-		if s.Counts.Ready--; v.Fails() {
+		switch {
+		case !applied.Offers(backend):
+		case v.Fails():
 			s.FirstFailing = cmp.Or(s.FirstFailing, backend.Name)
-		} else {
+		case !v.Admits():
 			s.FirstPending = cmp.Or(s.FirstPending, backend.Name)
+		case !idle(backend):
+			s.Counts.Ready++
 		}
 	}
 	if s.FailingOpen = FailingOpen(applied, verdicts); s.FailingOpen {

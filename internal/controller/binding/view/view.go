@@ -65,10 +65,13 @@ func Backends(in Input) []v1alpha1.BackendStatus {
 		add(&in.Selected[i], reason, message)
 	}
 	if in.Applied != nil {
-		failingOpen := in.failingOpen()
+		failingOpen, idle := in.failingOpen(), in.Applied.IdleStandbys(in.admitted())
 		for i := range in.Applied.Backends {
 			status := add(&in.Applied.Backends[i], "", "")
 			status.Ready, status.Reason, status.Message = in.judge(&in.Applied.Backends[i], failingOpen)
+			if status.Ready && idle(&in.Applied.Backends[i]) {
+				status.Ready, status.Reason, status.Message = false, v1alpha1.ReasonStandby, "It gets traffic only while no other backend does."
+			}
 		}
 		for _, skipped := range in.Applied.Skipped() {
 			if status := all[skipped.Name]; status != nil {
@@ -99,6 +102,17 @@ func (in *Input) failingOpen() bool {
 		return verdict.FailingOpen(in.Applied, in.LastVerdicts)
 	}
 	return verdict.FailingOpen(in.Applied, in.Verdicts)
+}
+
+func (in *Input) admitted() plan.Admitted {
+	switch {
+	case in.Applied.Spec.EffectiveHealthCheck() == nil:
+	case in.Verdicts != nil:
+		return verdict.Admitted(in.Verdicts)
+	case in.LastVerdicts != nil:
+		return verdict.Admitted(in.LastVerdicts)
+	}
+	return plan.Unchecked
 }
 
 // judge says whether a backend of the applied plan gets new connections, unless it is skipped.
