@@ -213,3 +213,15 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestAFileCanHaveStandbysAndBothProtocolsOnAPort(t *testing.T) {
+	const common = "addresses: [192.0.2.100], peerSelector: {}, backupSelector: {matchLabels: {app: web}}, "
+	m := mustParse(t, documents(
+		object("LBBinding", "name: tcp", common+"ports: [{port: 53}]"),
+		object("LBBinding", "name: udp", common+"ports: [{port: 53, protocol: UDP}]"),
+		webPeer, object("PeerEndpoint", "name: b", "addresses: [192.0.2.2]"),
+	))
+	if len(m.Balancers) != 2 || !m.Balancers[0].Backends[0].Standby || m.Balancers[0].Backends[1].Standby {
+		t.Errorf("got %+v, want two balancers with a as the standby", m.Balancers)
+	}
+}

@@ -50,6 +50,7 @@ func TestGuardGoesByTheLiveView(t *testing.T) {
 	lose := func(peer *v1alpha1.PeerEndpoint, live *v1alpha1.BackendStatus) {
 		peer.Status, live.Reason = dbPeer("", v1alpha1.ReasonLeaseExpired).Status, v1alpha1.ReasonLeaseExpired
 	}
+	standBy := func(live *v1alpha1.BackendStatus) { live.Ready, live.Reason = false, v1alpha1.ReasonStandby }
 	trust := func(w *world) { w.binding.Spec.OnLivenessLoss = v1alpha1.LivenessLossTrustHealthCheck }
 	silence := func(w *world) {
 		w.liveA, w.liveB = onHosts(v1alpha1.BackendStatus{Name: "a", Ready: true}, ""), onHosts(v1alpha1.BackendStatus{Name: "b", Ready: true}, "")
@@ -69,14 +70,17 @@ func TestGuardGoesByTheLiveView(t *testing.T) {
 		"both fail and it is not Ready": {func(w *world) {
 			w.a, w.liveA, w.liveB = dbPeer("a", v1alpha1.ReasonNotReady), failing("a"), failing("b")
 		}, ""},
-		"the other is pending":             {func(w *world) { w.liveB = pending("b") }, last},
-		"it is pending beside a primary":   {func(w *world) { w.liveA = pending("a") }, ""},
-		"it is pending and may be primary": {func(w *world) { w.liveA, w.liveB = pending("a"), failing("b") }, last},
-		"the leader has yet to see it":     {func(w *world) { w.liveA.Name, w.liveB = "gone", failing("b") }, last},
-		"it is skipped":                    {func(w *world) { w.liveA, w.liveB = v1alpha1.BackendStatus{Name: "a", Reason: "Odd"}, failing("b") }, ""},
-		"the other has just been drained":  {func(w *world) { w.b = dbPeer("b", v1alpha1.ReasonDraining) }, last},
-		"the other has just lost weight":   {func(w *world) { w.b.Spec.Weight = new(int32(0)) }, last},
-		"it has just been drained":         {func(w *world) { w.a, w.liveB = dbPeer("a", v1alpha1.ReasonDraining), failing("b") }, ""},
+		"the other is a standby":              {func(w *world) { standBy(&w.liveB) }, ""},
+		"it is a standby":                     {func(w *world) { standBy(&w.liveA) }, ""},
+		"it is the standby of a drained peer": {func(w *world) { standBy(&w.liveA); w.b = dbPeer("b", v1alpha1.ReasonDraining) }, last},
+		"the other is pending":                {func(w *world) { w.liveB = pending("b") }, last},
+		"it is pending beside a primary":      {func(w *world) { w.liveA = pending("a") }, ""},
+		"it is pending and may be primary":    {func(w *world) { w.liveA, w.liveB = pending("a"), failing("b") }, last},
+		"the leader has yet to see it":        {func(w *world) { w.liveA.Name, w.liveB = "gone", failing("b") }, last},
+		"it is skipped":                       {func(w *world) { w.liveA, w.liveB = v1alpha1.BackendStatus{Name: "a", Reason: "Odd"}, failing("b") }, ""},
+		"the other has just been drained":     {func(w *world) { w.b = dbPeer("b", v1alpha1.ReasonDraining) }, last},
+		"the other has just lost weight":      {func(w *world) { w.b.Spec.Weight = new(int32(0)) }, last},
+		"it has just been drained":            {func(w *world) { w.a, w.liveB = dbPeer("a", v1alpha1.ReasonDraining), failing("b") }, ""},
 		"it fails on one port and serves another": {func(w *world) {
 			w.liveA, w.liveB = failing("a"), failing("b")
 			w.liveA.Connections = new(int32(3))

@@ -100,6 +100,7 @@ func dataPlane(start func(*testing.T, int) balancer) func(*testing.T) figures {
 		measured.rate(t, "proxy-throughput", downloads, involved)
 		defer profile(t, lb.api, "proxy-connections", 4)()
 		measured.rate(t, "proxy-connections", slices.Repeat([]func() error{connect}, clients), involved)
+		measured["proxy-connections-cpu"] = 1e6 / measured["proxy-connections/balancer"]
 		return measured
 	}
 }

@@ -98,6 +98,11 @@ var experiments = []experiment{
 	{name: "data plane", ours: dataPlane(startProxy), baseline: dataPlane(startHAProxy), rows: []row{
 		{name: "proxy-throughput", unit: "MiB/s", goal: atLeast(0.8)},
 		{name: "proxy-connections", unit: "/s", goal: atLeast(0.8)},
+		{name: "proxy-connections-cpu", unit: "/CPU s", goal: atLeast(0.8)},
+	}},
+	{name: "datagrams", ours: datagrams(startUDPRelay), baseline: datagrams(startNginx), rows: []row{
+		{name: "udp-queries", unit: "/s", goal: atLeast(0.8)},
+		{name: "udp-one-off", unit: "/s", goal: atLeast(0.8)},
 	}},
 	{name: "mixed versions", ours: ourRerouting, baseline: kubeRerouting, rows: []row{
 		{name: "reroute-latency", unit: "ms", goal: atMost(1)},

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/hostlb"
@@ -92,6 +93,9 @@ func TestConfigurationMatchesGoldenFiles(t *testing.T) {
 				Port: new(intstr.FromString("health")), Path: "/readyz?x=%20", Scheme: v1alpha1.URISchemeHTTPS, CABundle: ca, ServerName: "DB.example",
 				HTTPHeaders: []v1alpha1.HTTPHeader{{Name: "X-Text", Value: `"a" # ${B} %[src]`}},
 			}}
+		},
+		"standby-limit": func(r *provider.Request) {
+			r.Spec.BackupSelector, r.Spec.MaxConnectionsPerBackend, r.Backends[1].Standby = &metav1.LabelSelector{}, new(int32(90)), true
 		},
 		"exchange": func(r *provider.Request) {
 			r.Spec.HealthCheck = &v1alpha1.Probe{TCPSocket: &v1alpha1.TCPSocketAction{Send: "ROLE\r\n", Expect: "a.*"}}

@@ -28,6 +28,7 @@ func TestAddressServicesOnBareMetal(t *testing.T) {
 			t.Run("sharing", func(t *testing.T) { c.checkSharing(t, web) })
 			t.Run("families", c.checkFamilies)
 			t.Run("PROXY protocol", c.checkProxyProtocol)
+			t.Run("UDP and TCP on one port", c.checkUDP)
 			t.Run("warnings", c.checkWarnings)
 			t.Run("Local", c.checkLocal)
 			t.Run("a dead Node", func(t *testing.T) { c.checkDeadNode(t, web) })

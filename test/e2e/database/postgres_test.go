@@ -4,6 +4,10 @@ package database
 
 import (
 	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -19,11 +23,48 @@ var postgresExample = manifest{
 func TestDatabasePatroni(t *testing.T) {
 	t.Parallel()
 	s := newSiteOn(t, framework.NewHost(t), framework.NewHost(t))
-	c := startCluster(s, postgres{patroni.NewCluster(t)}, postgresExample, 20)
+	members := patroni.NewCluster(t)
+	members.Callbacks = func(member string) string {
+		return strings.ReplaceAll(manualExample(t, "on_role_change"), "pg-1", member)
+	}
+	members.Env = []string{
+		"KUBECONFIG=" + s.server.Kubeconfig, "KUBECACHEDIR=" + framework.TempDir(t),
+		"PATH=" + filepath.Dir(framework.Tool(t, "kubectl", "")) + ":" + os.Getenv("PATH"),
+	}
+	c := startCluster(s, postgres{members}, postgresExample, 20)
+	awaitReads(c, c.primary)
 	c.addReplica()
 	checkReadsReachTheReplica(c)
+	awaitReads(c, c.replica())
 	c.runScenario()
 	checkReadsReachTheReplica(c)
+	awaitReads(c, c.replica())
+
+	c.step("killing the last replica while the server is down")
+	c.awaitStatus(readsBinding, v1alpha1.ReasonReady, v1alpha1.BackendCounts{Total: 3, Ready: 1})
+	c.server.Kill(c)
+	c.replica().database.Kill(c)
+	awaitReadsThrough(c, haproxy, c.primary)
+}
+
+const readsBinding, readsPort = "postgres-reads", 5434
+
+// awaitReads waits until the read port leads to this member alone.
+func awaitReads(c *cluster, want *member) {
+	for _, provider := range providers {
+		awaitReadsThrough(c, provider, want)
+	}
+}
+
+func awaitReadsThrough(c *cluster, provider string, want *member) {
+	framework.Eventually(c, "reads through "+provider+" to reach only "+want.name, func() error {
+		for range 6 {
+			if reached, err := c.write(c.Context(), c.at(provider, readsPort)); reached != want.address {
+				return fmt.Errorf("one reached %q: %w", reached, err)
+			}
+		}
+		return nil
+	})
 }
 
 func checkReadsReachTheReplica(c *cluster) {

@@ -84,3 +84,17 @@ func TestOneOfTwoDuplicatesIsSkipped(t *testing.T) {
 		})
 	}
 }
+
+func TestStandbysAreMarkedOnlyInThePlanThatAsks(t *testing.T) {
+	w := newTwins()
+	w.b.Labels = map[string]string{"role": "standby"}
+	shared := Make(membership.NewSnapshot([]*membership.Member{membership.ForPeer(w.a), membership.ForPeer(w.b)}), v1alpha1.LivenessLossKeepBackends, History{}, at(10))
+	withStandby := w.spec
+	withStandby.BackupSelector = &metav1.LabelSelector{MatchLabels: w.b.Labels}
+	if got := shared.For(&withStandby, false).Backends; got[0].Standby || !got[1].Standby || got[1].Weight > 0 {
+		t.Errorf("the selector gives %+v, want b alone as a standby, which gives way to its duplicate", got)
+	}
+	if got := shared.For(&w.spec, false).Backends; got[1].Standby {
+		t.Error("another binding of the same peers has the standby too")
+	}
+}

@@ -18,7 +18,7 @@ import (
 var start = time.Unix(1e9, 0)
 
 // reportOf has the backends a, b and so on, with one letter for each in states: Ready, Not ready,
-// Draining, weight 0 or Skipped. Their check takes 5 s. hosts has a word for each host, with one letter
+// Draining, weight 0, Skipped or a Ready standby (B). Their check takes 5 s. hosts has a word for each host, with one letter
 // for each backend: Passing, Failing, Waiting, Unchecked or - for absent. The word ? is a host with no report.
 func reportOf(states, hosts string) Report {
 	applied := &plan.Applied{Plan: &plan.Plan{Spec: provider.Spec{HealthCheck: &v1alpha1.Probe{PeriodSeconds: 2, FailureThreshold: 2}}}}
@@ -31,6 +31,8 @@ func reportOf(states, hosts string) Report {
 			backend.State = provider.BackendDraining
 		case '0':
 			backend.Weight = 0
+		case 'B':
+			backend.Standby, applied.Spec.BackupSelector = true, &metav1.LabelSelector{}
 		case 'S':
 			applied.Status.Skipped = append(applied.Status.Skipped, v1alpha1.SkippedBackend{Name: backend.Name})
 		}
@@ -188,6 +190,34 @@ func TestRandomReportsCountOnlyWhatSomeHostAdmits(t *testing.T) {
 			if s := result.Summary; !result.Hold && (s.Counts.Ready != ready || ready+s.Counts.Failing+s.Counts.Draining > s.Counts.Total) {
 				t.Fatalf("seed %d: %s on %s and %s gave %+v", seed, states, one, two, s.Counts)
 			}
+		}
+	}
+}
+
+func TestAStandbyIsReadyOnlyWhileItGetsConnections(t *testing.T) {
+	for _, test := range []struct {
+		states, hosts    string
+		ready, unchecked int32
+	}{
+		{"RB", "PP", 1, 1},
+		{"RRB", "PFP", 1, 2},
+		{"RBB", "FPP", 2, 1},
+		{"RBB", "WPF", 1, 1},
+		{"RB", "FF", 0, 1},
+		{"NBB", "PPP", 2, 2},
+		{"0BB", "PPP", 2, 2},
+		{"SBB", "-PP", 2, 2},
+		{"RB", "PP,FP", 2, 1},
+		{"RB", "PP,FF", 1, 1},
+		{"RRB", "PFP,FPP", 2, 2},
+		{"RB", "?,PP", 1, 1},
+	} {
+		r := reportOf(test.states, test.hosts)
+		if got := summarize(r.Applied, Merge(r.Hosts)).Counts.Ready; got != test.ready {
+			t.Errorf("%s with the verdicts %s has %d ready, want %d", test.states, test.hosts, got, test.ready)
+		}
+		if got := r.Applied.Counts().Ready; got != test.unchecked {
+			t.Errorf("%s with no check has %d ready, want %d", test.states, got, test.unchecked)
 		}
 	}
 }

@@ -35,6 +35,13 @@ func (in *Input) setPeer(state provider.BackendState, reason string) {
 	}
 }
 
+// addStandby adds the Ready standby b, which passes.
+func (in *Input) addStandby() {
+	in.Selected = append(in.Selected, provider.Backend{Name: "b", State: provider.BackendReady, Weight: 1, Standby: true})
+	in.Applied.Backends, in.Applied.Spec.BackupSelector = in.Selected, &metav1.LabelSelector{}
+	in.Hosts[0].Backends = append(in.Hosts[0].Backends, provider.BackendReport{Name: "b", Check: v1alpha1.CheckPassing})
+}
+
 func TestTheViewSaysWhoGetsConnectionsAndWhyNot(t *testing.T) {
 	report := func(backends ...provider.BackendReport) func(*Input) {
 		return func(in *Input) { in.Hosts[0].Backends = append(in.Hosts[0].Backends, backends...) }
@@ -43,17 +50,21 @@ func TestTheViewSaysWhoGetsConnectionsAndWhyNot(t *testing.T) {
 		change func(*Input)
 		want   string
 	}{
-		"healthy":           {func(*Input) {}, "a true"},
-		"failing":           {func(in *Input) { in.Hosts[0].Backends[0].Check = v1alpha1.CheckFailing }, "a false ChecksFailing"},
-		"not checked yet":   {func(in *Input) { in.Hosts[0].Backends = nil }, "a false ChecksPending"},
-		"no check":          {func(in *Input) { in.Hosts[0].Backends, in.Applied.Spec.HealthCheck = nil, nil }, "a true"},
-		"no report":         {func(in *Input) { in.Hosts, in.Connected = nil, []string{"a", "b"} }, "a true; b false NotSelected"},
-		"weight 0":          {func(in *Input) { in.Selected[0].Weight = 0 }, "a false ZeroWeight"},
-		"draining":          {func(in *Input) { in.setPeer(provider.BackendDraining, v1alpha1.ReasonReleased) }, "a false Released"},
-		"drain not applied": {func(in *Input) { in.setPeer(provider.BackendReady, v1alpha1.ReasonDraining) }, "a true"},
-		"lost and kept":     {func(in *Input) { in.setPeer(provider.BackendReady, v1alpha1.ReasonLeaseExpired) }, "a true LeaseExpired"},
-		"Ready not applied": {func(in *Input) { in.Selected[0].State = provider.BackendNotReady }, "a false Pending"},
-		"a Node":            {func(in *Input) { in.Selected[0].Node, in.PeerReady = true, nil }, "a true"},
+		"healthy":                  {func(*Input) {}, "a true"},
+		"failing":                  {func(in *Input) { in.Hosts[0].Backends[0].Check = v1alpha1.CheckFailing }, "a false ChecksFailing"},
+		"not checked yet":          {func(in *Input) { in.Hosts[0].Backends = nil }, "a false ChecksPending"},
+		"no check":                 {func(in *Input) { in.Hosts[0].Backends, in.Applied.Spec.HealthCheck = nil, nil }, "a true"},
+		"no report":                {func(in *Input) { in.Hosts, in.Connected = nil, []string{"a", "b"} }, "a true; b false NotSelected"},
+		"weight 0":                 {func(in *Input) { in.Selected[0].Weight = 0 }, "a false ZeroWeight"},
+		"draining":                 {func(in *Input) { in.setPeer(provider.BackendDraining, v1alpha1.ReasonReleased) }, "a false Released"},
+		"drain not applied":        {func(in *Input) { in.setPeer(provider.BackendReady, v1alpha1.ReasonDraining) }, "a true"},
+		"lost and kept":            {func(in *Input) { in.setPeer(provider.BackendReady, v1alpha1.ReasonLeaseExpired) }, "a true LeaseExpired"},
+		"Ready not applied":        {func(in *Input) { in.Selected[0].State = provider.BackendNotReady }, "a false Pending"},
+		"a Node":                   {func(in *Input) { in.Selected[0].Node, in.PeerReady = true, nil }, "a true"},
+		"an idle standby":          {(*Input).addStandby, "a true; b false Standby"},
+		"a standby with no report": {func(in *Input) { in.addStandby(); in.Hosts = nil }, "a true; b false Standby"},
+		"a standby in use":         {func(in *Input) { in.addStandby(); in.Hosts[0].Backends[0].Check = v1alpha1.CheckFailing }, "a false ChecksFailing; b true"},
+		"a failing standby":        {func(in *Input) { in.addStandby(); in.Hosts[0].Backends[1].Check = v1alpha1.CheckFailing }, "a true; b false ChecksFailing"},
 		"skipped": {func(in *Input) {
 			in.Applied.Status.Skipped = []v1alpha1.SkippedBackend{{Name: "a", Reason: v1alpha1.ReasonNoTargetPort}}
 		},

@@ -48,6 +48,11 @@ postgresql:
 
 // Cluster is a Patroni cluster with an etcd of its own.
 type Cluster struct {
+	// Callbacks, if set, returns a member's YAML for the key "postgresql", which has only its callbacks.
+	Callbacks func(member string) string
+	// Env is added to the environment of each member.
+	Env []string
+
 	etcd    *framework.Etcd
 	started bool
 }
@@ -62,10 +67,15 @@ func NewCluster(t testing.TB) *Cluster {
 // member is the primary, and later ones are replicas. Killing the process kills Patroni and PostgreSQL at once.
 func (c *Cluster) Add(t testing.TB, name, address string) *framework.Process {
 	t.Helper()
-	file := framework.WriteFile(t, "patroni.yaml", fmt.Sprintf(configuration, name, address, c.etcd.URLs()[0], framework.TempDir(t)))
+	settings := fmt.Sprintf(configuration, name, address, c.etcd.URLs()[0], framework.TempDir(t))
+	if c.Callbacks != nil {
+		// The configuration ends within that key.
+		settings += strings.TrimPrefix(c.Callbacks(name), "postgresql:\n")
+	}
+	file := framework.WriteFile(t, "patroni.yaml", settings)
 	// PostgreSQL does not run as root, so a user namespace gives it another user. It leaves Patroni's process
 	// group and keeps shared memory, so PID and IPC namespaces make sure that both end with the member.
-	member := framework.Start(t, framework.Command{Name: name, Path: "unshare", Args: []string{
+	member := framework.Start(t, framework.Command{Name: name, Env: c.Env, Path: "unshare", Args: []string{
 		"--user", "--map-user=65534", "--map-group=65534", "--ipc", "--pid", "--mount-proc", "--kill-child",
 		framework.Tool(t, "patroni", ""), file,
 	}})
