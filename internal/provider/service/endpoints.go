@@ -26,8 +26,9 @@ const maxLegacyAddresses = 1000
 
 // desiredEndpoints returns the groups as an Endpoints object, for consumers that do not read
 // EndpointSlices. If it must be truncated, ready addresses are kept first.
-func desiredEndpoints(ref provider.Ref, service *corev1.Service, groups []group) *legacyEndpoints {
+func desiredEndpoints(ref provider.Ref, service *corev1.Service, labels map[string]string, groups []group) *legacyEndpoints {
 	endpoints := &legacyEndpoints{ObjectMeta: ownedMeta(ref, service.Name)}
+	addManaged(&endpoints.ObjectMeta, labels, nil)
 	// Otherwise the EndpointSlice mirroring controller would create a second set of slices.
 	endpoints.Labels[discoveryv1.LabelSkipMirror] = "true"
 

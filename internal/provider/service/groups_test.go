@@ -97,7 +97,7 @@ func TestTruncatedEndpointsKeepReadyAddressesFirst(t *testing.T) {
 		balancer.Backends[i].State = provider.BackendNotReady
 	}
 	groups, _ := desiredGroups(balancer, settings{}, headless)
-	got := desiredEndpoints(balancer.Ref, headless, groups)
+	got := desiredEndpoints(balancer.Ref, headless, nil, groups)
 	if subset := got.Subsets[0]; len(subset.Addresses) != maxLegacyAddresses-5 || len(subset.NotReadyAddresses) != 5 || got.Annotations[corev1.EndpointsOverCapacity] != "truncated" {
 		t.Errorf("got %d ready, %d others and the annotations %v", len(subset.Addresses), len(subset.NotReadyAddresses), got.Annotations)
 	}

@@ -10,7 +10,6 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
 	utilerrors "k8s.io/apimachinery/pkg/util/errors"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
@@ -55,12 +54,6 @@ func refOf(object metav1.Object) (provider.Ref, bool) {
 		Name:      object.GetAnnotations()[annotationBinding],
 	}
 	return ref, ref.ID != "" && ref.Name != ""
-}
-
-// mergeMeta sets want's labels and annotations, and keeps any others.
-func mergeMeta(into, want *metav1.ObjectMeta) {
-	into.Labels = labels.Merge(into.Labels, want.Labels)
-	into.Annotations = labels.Merge(into.Annotations, want.Annotations)
 }
 
 func findByName[T any, P interface {

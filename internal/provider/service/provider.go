@@ -129,13 +129,13 @@ func (p *Provider) Ensure(ctx context.Context, request provider.Request) (provid
 	} else {
 		groups, status.Skipped = desiredGroups(request.Balancer, settings, service)
 	}
-	if err := p.ensureSlices(ctx, have.slices, sliceTemplate(request.Ref, service), groups); err != nil {
+	if err := p.ensureSlices(ctx, have.slices, sliceTemplate(request.Ref, service, settings.labels), groups); err != nil {
 		return provider.Status{}, err
 	}
 
 	var legacy *legacyEndpoints
 	if settings.legacyEndpoints {
-		legacy = desiredEndpoints(request.Ref, service, groups)
+		legacy = desiredEndpoints(request.Ref, service, settings.labels, groups)
 	}
 	err = p.ensureEndpoints(ctx, findByName(have.endpoints, want.Name), legacy)
 	if errors.Is(err, errNameTaken) {

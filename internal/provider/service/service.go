@@ -3,7 +3,10 @@ package service
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -31,6 +34,7 @@ func desiredService(balancer provider.Balancer, s settings) (*corev1.Service, er
 			InternalTrafficPolicy:    new(corev1.ServiceInternalTrafficPolicyCluster),
 		},
 	}
+	addManaged(&service.ObjectMeta, s.labels, s.annotations)
 	for _, listener := range balancer.Spec.Listeners {
 		service.Spec.Ports = append(service.Spec.Ports, corev1.ServicePort{
 			Name:     listener.Name,
@@ -72,7 +76,11 @@ func (p *Provider) ensureService(ctx context.Context, have, want *corev1.Service
 	if equality.Semantic.DeepEqual(have, next) {
 		return have, nil
 	}
-	updated, err := p.client.CoreV1().Services(next.Namespace).Update(ctx, next, updateOptions)
+	return p.updateService(ctx, next, updateOptions)
+}
+
+func (p *Provider) updateService(ctx context.Context, next *corev1.Service, options metav1.UpdateOptions) (*corev1.Service, error) {
+	updated, err := p.client.CoreV1().Services(next.Namespace).Update(ctx, next, options)
 	if apierrors.IsInvalid(err) {
 		return nil, provider.Unsupported("the host cluster refuses the Service: %v", err)
 	}
@@ -109,7 +117,7 @@ func (p *Provider) createService(ctx context.Context, want *corev1.Service) (*co
 	switch {
 	case err == nil:
 		return created, nil
-	case apierrors.IsInvalid(err) && hasClusterIP(want):
+	case apierrors.IsInvalid(err) && blamesClusterIP(err):
 		// The API server returns Invalid both for an address in use and for one out of range.
 		// Report a conflict, which is retried.
 		return nil, provider.Conflict("parameters: the host cluster refuses the %s: %v", parameterClusterIP, err)
@@ -117,6 +125,14 @@ func (p *Provider) createService(ctx context.Context, want *corev1.Service) (*co
 		return nil, provider.Unsupported("the host cluster refuses the Service: %v", err)
 	}
 	return nil, fmt.Errorf("creating Service %s: %w", want.Name, err)
+}
+
+// blamesClusterIP tells whether the API server names spec.clusterIP or spec.clusterIPs as a cause of err.
+func blamesClusterIP(err error) bool {
+	status, ok := errors.AsType[*apierrors.StatusError](err)
+	return ok && status.ErrStatus.Details != nil && slices.ContainsFunc(status.ErrStatus.Details.Causes, func(cause metav1.StatusCause) bool {
+		return strings.HasPrefix(cause.Field, "spec.clusterIP")
+	})
 }
 
 // replaceService deletes and recreates the Service, because the cluster IP is immutable. If
@@ -130,6 +146,9 @@ func (p *Provider) replaceService(ctx context.Context, have, want *corev1.Servic
 	next := &corev1.Service{ObjectMeta: *old.ObjectMeta.DeepCopy(), Spec: want.Spec}
 	mergeMeta(&next.ObjectMeta, &want.ObjectMeta)
 
+	if err := p.checkMetadata(ctx, have, want); err != nil {
+		return nil, err
+	}
 	if hasClusterIP(want) {
 		if err := p.checkClusterIP(ctx, want); err != nil {
 			return nil, err
@@ -151,6 +170,18 @@ func (p *Provider) replaceService(ctx context.Context, have, want *corev1.Servic
 	return nil, err
 }
 
+// checkMetadata tests by a dry run whether the host cluster takes want's labels and annotations.
+// Without the test, every retry with one that it refuses would briefly delete the Service.
+func (p *Provider) checkMetadata(ctx context.Context, have, want *corev1.Service) error {
+	next := have.DeepCopy()
+	mergeMeta(&next.ObjectMeta, &want.ObjectMeta)
+	if equality.Semantic.DeepEqual(have, next) {
+		return nil
+	}
+	_, err := p.updateService(ctx, next, metav1.UpdateOptions{FieldManager: fieldManager, DryRun: []string{metav1.DryRunAll}})
+	return err
+}
+
 // checkClusterIP tests whether the cluster IP is available by creating and deleting a trial
 // Service, because a dry run does not check that. Without the test, every retry with a bad
 // address would briefly delete the real Service.
@@ -158,8 +189,8 @@ func (p *Provider) checkClusterIP(ctx context.Context, want *corev1.Service) err
 	services := p.client.CoreV1().Services(want.Namespace)
 	trial := want.DeepCopy()
 	trial.Name = "trial-" + want.Labels[labelBalancer]
-	// Without the binding's name, Watch does not report it.
-	trial.Annotations = nil
+	// Without the binding's name, Watch does not report it. Without the binding's labels, nothing selects it.
+	trial.Labels, trial.Annotations = map[string]string{labelBalancer: want.Labels[labelBalancer]}, nil
 	if leftover, err := services.Get(ctx, trial.Name, metav1.GetOptions{}); err == nil && leftover.Labels[labelBalancer] == trial.Labels[labelBalancer] {
 		if err := deleteObject(ctx, services, "Service", leftover); err != nil {
 			return err

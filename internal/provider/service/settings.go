@@ -19,6 +19,12 @@ const (
 	parameterClusterIP       = "clusterIP"
 	parameterPublishNotReady = "publishNotReadyAddresses"
 	parameterLegacyEndpoints = "legacyEndpoints"
+
+	// These are followed by the key of a label or annotation for the Service. Each has a parameter
+	// of its own, so that allow.parameters can limit the keys. They end in a dot because the key
+	// may have a slash already, and a parameter can have only one.
+	parameterLabelPrefix      = "label."
+	parameterAnnotationPrefix = "annotation."
 )
 
 // settings are a binding's parameters, parsed.
@@ -29,10 +35,13 @@ type settings struct {
 	clusterIP       string
 	publishNotReady bool
 	legacyEndpoints bool
+	// labels go on the Service and, as with Kubernetes' own controllers, on its slices and
+	// Endpoints. annotations go on the Service alone.
+	labels, annotations map[string]string
 }
 
 func parseSettings(spec provider.Spec) (settings, error) {
-	s := settings{clusterIP: corev1.ClusterIPNone, legacyEndpoints: true}
+	s := settings{clusterIP: corev1.ClusterIPNone, legacyEndpoints: true, labels: map[string]string{}, annotations: map[string]string{}}
 	// Sort the keys, so that a spec with two mistakes always gets the same message.
 	for _, key := range slices.Sorted(maps.Keys(spec.Parameters)) {
 		var err error
@@ -49,14 +58,27 @@ func parseSettings(spec provider.Spec) (settings, error) {
 		case parameterLegacyEndpoints:
 			s.legacyEndpoints, err = parseBool(key, value)
 		default:
-			err = provider.Unsupported("parameters: the service provider does not know %q; it has %s, %s, %s and %s",
-				key, parameterName, parameterClusterIP, parameterPublishNotReady, parameterLegacyEndpoints)
+			err = s.parseMetadata(key, value)
 		}
 		if err != nil {
 			return settings{}, err
 		}
 	}
 	return s, checkSupported(spec, s)
+}
+
+// parseMetadata takes a parameter that has none of the fixed keys.
+func (s *settings) parseMetadata(parameter, value string) error {
+	if key, ok := strings.CutPrefix(parameter, parameterLabelPrefix); ok {
+		s.labels[key] = value
+		return checkLabel(key, value)
+	}
+	if key, ok := strings.CutPrefix(parameter, parameterAnnotationPrefix); ok {
+		s.annotations[key] = value
+		return checkAnnotation(key)
+	}
+	return provider.Unsupported("parameters: the service provider does not know %q; it has %s, %s, %s, %s, %sKEY and %sKEY",
+		parameter, parameterName, parameterClusterIP, parameterPublishNotReady, parameterLegacyEndpoints, parameterLabelPrefix, parameterAnnotationPrefix)
 }
 
 const nameRule = "at most 63 lower-case letters, digits and hyphens, starting with a letter and not ending with a hyphen"

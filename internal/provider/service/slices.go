@@ -20,8 +20,9 @@ import (
 const maxSliceEndpoints = 100
 
 // sliceTemplate returns the metadata that all of a Service's slices have.
-func sliceTemplate(ref provider.Ref, service *corev1.Service) *discoveryv1.EndpointSlice {
+func sliceTemplate(ref provider.Ref, service *corev1.Service, labels map[string]string) *discoveryv1.EndpointSlice {
 	slice := &discoveryv1.EndpointSlice{ObjectMeta: ownedMeta(ref, "")}
+	addManaged(&slice.ObjectMeta, labels, nil)
 	slice.GenerateName = service.Name + "-"
 	slice.Labels[discoveryv1.LabelServiceName] = service.Name
 	slice.Labels[discoveryv1.LabelManagedBy] = v1alpha1.GroupName

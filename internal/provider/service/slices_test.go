@@ -23,7 +23,7 @@ type published struct {
 func (p *published) apply(backends []provider.Backend) (sliceWrites, []group) {
 	balancer := balancerOf(backends...)
 	groups, _ := desiredGroups(balancer, settings{}, headless)
-	writes := diffSlices(slices.Clone(p.slices), sliceTemplate(balancer.Ref, headless), groups)
+	writes := diffSlices(slices.Clone(p.slices), sliceTemplate(balancer.Ref, headless, nil), groups)
 	for _, slice := range writes.create {
 		p.created++
 		slice.Name = fmt.Sprint(p.created)

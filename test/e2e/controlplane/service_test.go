@@ -18,6 +18,8 @@ func TestControlPlaneServices(t *testing.T) {
 	t.Run("Conformance", func(t *testing.T) { testConformance(t, kube) })
 	t.Run("WritesOnlyDifferences", func(t *testing.T) { testExactWrites(t, kube) })
 	t.Run("Parameters", func(t *testing.T) { testParameters(t, kube) })
+	t.Run("LabelsAndAnnotations", func(t *testing.T) { testMetadata(t, kube) })
+	t.Run("RefusedAnnotationKeepsTheService", func(t *testing.T) { testRefusedAnnotation(t, kube) })
 	t.Run("ForeignServiceIsLeftAlone", func(t *testing.T) { testForeignService(t, kube) })
 
 	etcd := framework.StartEtcd(t, etcdMember(t), etcdMember(t), etcdMember(t))
@@ -35,6 +37,7 @@ func TestControlPlaneServices(t *testing.T) {
 	kube.Kubectl(t, "label", "-n", "db", "peerendpoint", "db-1", "role=primary")
 	kube.Kubectl(t, "label", "-n", "db", "peerendpoint", "db-2", "db-3", "role=replica")
 	t.Run("EditsAreRepaired", func(t *testing.T) { testRepair(t, kube) })
+	t.Run("LabelsFollowTheBinding", func(t *testing.T) { testMetadataOfABinding(t, kube) })
 	t.Run("CoreDNSAnswers", func(t *testing.T) { testDNS(t, kube) })
 }
 
