@@ -11,7 +11,7 @@ rules:
   resources: [peerendpoints, lbbindings, credentials, lbproviders, revocations]
   verbs: [get, list, watch]
 - apiGroups: [peering.peer-apiserver.io]
-  resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status, lbbindings/backends]
+  resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status, lbbindings/backends, lbbindings/targets]
   verbs: [get]
 - apiGroups: [peering.peer-apiserver.io]
   resources: [serverreplicas]
@@ -30,7 +30,7 @@ rules:
   resources: [credentials]
   verbs: [get, list, watch, delete, deletecollection]
 - apiGroups: [peering.peer-apiserver.io]
-  resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status, lbbindings/backends]
+  resources: [peerendpoints/lease, peerendpoints/status, lbbindings/status, lbbindings/backends, lbbindings/targets]
   verbs: [get]
 ---
 # This covers every peer of a namespace. A certificate from "peer-apiserver issue peer" covers one.

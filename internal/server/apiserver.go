@@ -33,6 +33,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/internal/server/replicas"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/scheme"
 	"github.com/peer-apiserver/peer-apiserver/internal/server/shutdown"
+	"github.com/peer-apiserver/peer-apiserver/internal/server/targets"
 	"github.com/peer-apiserver/peer-apiserver/internal/version"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/generated/clientset"
@@ -174,7 +175,9 @@ func (s *Server) newResources() (map[string]registry.Storage, error) {
 		return nil, err
 	}
 	maps.Copy(resources, balancing)
-	resources[options.LBBindings+"/"+backends.Subresource] = backends.Storage{Local: &s.backends, Bindings: balancing[options.LBBindings].(registry.Getter)}
+	bindings, peers := resources[options.LBBindings].(registry.Getter), resources[options.PeerEndpoints].(registry.Lister)
+	resources[options.LBBindings+"/"+backends.Subresource] = backends.Storage{Local: &s.backends, Bindings: bindings}
+	resources[options.LBBindings+"/"+targets.Subresource] = targets.Storage{Bindings: bindings, Peers: peers}
 	return resources, nil
 }
 

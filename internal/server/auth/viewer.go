@@ -18,6 +18,7 @@ var viewable = []apiResource{
 	{peering.GroupName, "lbbindings", ""},
 	{peering.GroupName, "lbbindings", "status"},
 	{peering.GroupName, "lbbindings", "backends"},
+	{peering.GroupName, "lbbindings", "targets"},
 	{peering.GroupName, "lbproviders", ""},
 	{peering.GroupName, "lbproviders", "status"},
 	// Invitations are left out: each has the hash of a secret, and a hand-made secret may be guessable.

@@ -11,10 +11,14 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering"
 )
 
-// exempt tells whether a write skips the named plugin.
+// exempt tells whether a request skips the named plugin.
 func exempt(plugin string, a admission.Attributes, fromServer bool) bool {
 	if a.GetSubresource() == "lease" {
 		// A slow or dead webhook must not decide which peers look alive.
+		return true
+	}
+	if a.GetSubresource() == "targets" {
+		// This is a read. It reaches admission only because it is served as a CONNECT.
 		return true
 	}
 	// The server's own writes only record facts and finish what a user was allowed to

@@ -25,6 +25,7 @@ func TestExemptions(t *testing.T) {
 		forUser, forServer bool
 	}{
 		"a heartbeat":          {object: &peering.PeerLease{}, subresource: "lease", forUser: true, forServer: true},
+		"reading targets":      {subresource: "targets", forUser: true, forServer: true},
 		"creating a peer":      {object: peer, forServer: true},
 		"deleting a binding":   {old: binding, forServer: true},
 		"writing status":       {object: changed, old: binding, subresource: "status", forServer: true},
@@ -39,7 +40,7 @@ func TestExemptions(t *testing.T) {
 				t.Errorf("%s, from the server: %v: exempt is %v, want %v", name, fromServer, got, want)
 			}
 		}
-		if got, want := exempt(lifecycle.PluginName, a, true), test.subresource == "lease"; got != want {
+		if got, want := exempt(lifecycle.PluginName, a, true), test.forUser; got != want {
 			t.Errorf("%s: exempt from the namespace's lifecycle is %v, want %v", name, got, want)
 		}
 	}
