@@ -18,6 +18,9 @@ var (
 	pluginStrictChecks = flag.Bool("strict-checks", false, "with -traffic: a backend gets no connection before its first pass or while it fails")
 	pluginSendExpect   = flag.Bool("send-expect", false, "with -traffic: health checks honour tcpSocket.send, sendHex and expect")
 	pluginReports      = flag.Bool("reports", false, "with -traffic: the plug-in has the calls backends and changes")
+	pluginStandbys     = flag.Bool("standbys", false, "with -strict-checks: the plug-in honours backupSelector")
+	pluginLimits       = flag.Bool("connection-limits", false, "with -traffic: the plug-in honours maxConnectionsPerBackend")
+	pluginUDP          = flag.Bool("udp", false, "with -strict-checks: the plug-in carries UDP too")
 )
 
 // TestPlugin runs the conformance suite against anyone's plug-in; see docs/remote-protocol.md.
@@ -31,5 +34,6 @@ func TestPlugin(t *testing.T) {
 		New:     open,
 		Restart: func(t *testing.T, _ provider.Provider) provider.Provider { return open(t) },
 		Traffic: *pluginTraffic, StrictChecks: *pluginStrictChecks, SendExpect: *pluginSendExpect, Reports: *pluginReports,
+		Standbys: *pluginStandbys, ConnectionLimits: *pluginLimits, UDP: *pluginUDP,
 	})
 }

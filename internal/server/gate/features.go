@@ -1,6 +1,8 @@
 package gate
 
 import (
+	"strings"
+
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
@@ -31,11 +33,24 @@ var features = []feature{
 	{2, "spec.service.defaultHealthCheck", inBinding(func(s *bindingSpec) bool { return s.Service != nil && s.Service.DefaultHealthCheck })},
 	{2, "spec.backupSelector", inBinding(func(s *bindingSpec) bool { return s.BackupSelector != nil })},
 	{2, "spec.maxConnectionsPerBackend", inBinding(func(s *bindingSpec) bool { return s.MaxConnectionsPerBackend != nil })},
+	{2, "spec.parameters", inBinding(setsServiceMetadata)},
 	{2, "kind", isJoinedProvider},
 	// Credentials pass freely. Only the server makes one, from an Invitation that has passed or to renew
 	// a certificate, and a replica that is rolled back must not stop renewals.
 	{2, "kind", isKind[*peering.Invitation]},
 	{2, "kind", isKind[*peering.Revocation]},
+}
+
+// setsServiceMetadata looks for the service provider's parameters for labels and annotations. A leader
+// of the first release would refuse them, and the Service's endpoints would stop following the peers.
+func setsServiceMetadata(spec *bindingSpec) bool {
+	for key := range spec.Parameters {
+		// The parameters of a LoadBalancer Service's binding are that Service's annotations.
+		if spec.Service == nil && (strings.HasPrefix(key, "label.") || strings.HasPrefix(key, "annotation.")) {
+			return true
+		}
+	}
+	return false
 }
 
 func isKind[T runtime.Object](object runtime.Object) bool {

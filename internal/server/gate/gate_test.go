@@ -47,6 +47,8 @@ func TestWhichWritesChooseAFeature(t *testing.T) {
 		"a default check":         {&peering.LBBinding{Spec: bindingSpec{Service: &peering.ServiceOrigin{DefaultHealthCheck: true}}}, nil, "spec.service.defaultHealthCheck"},
 		"standbys":                {&peering.LBBinding{Spec: bindingSpec{BackupSelector: &metav1.LabelSelector{}}}, nil, "spec.backupSelector"},
 		"a connection limit":      {&peering.LBBinding{Spec: bindingSpec{MaxConnectionsPerBackend: new(int32(1))}}, nil, "spec.maxConnectionsPerBackend"},
+		"a label for a Service":   {&peering.LBBinding{Spec: bindingSpec{Parameters: map[string]string{"label.app": "db"}}}, nil, "spec.parameters"},
+		"another parameter":       {&peering.LBBinding{Spec: bindingSpec{Parameters: map[string]string{"serviceName": "db"}}}, nil, ""},
 		"giving it up":            {checking(exchange{}), sending, ""},
 		"only in the status":      {applied, &peering.LBBinding{}, socket + "send"},
 		"back to what is applied": {sending, applied, ""},

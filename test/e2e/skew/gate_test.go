@@ -24,6 +24,7 @@ var gated = map[string]string{
 	"spec.healthCheck.tcpSocket.send":    `"healthCheck": {"tcpSocket": {"send": "PING\r\n"}}`,
 	"spec.healthCheck.tcpSocket.sendHex": `"healthCheck": {"tcpSocket": {"sendHex": "00"}}`,
 	"spec.healthCheck.tcpSocket.expect":  `"healthCheck": {"tcpSocket": {"expect": "+PONG"}}`,
+	"spec.parameters":                    `"parameters": {"annotation.a": "b"}`,
 	"spec.backupSelector":                `"backupSelector": {}`,
 	"spec.maxConnectionsPerBackend":      `"maxConnectionsPerBackend": 1`,
 }
