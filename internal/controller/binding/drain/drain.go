@@ -107,8 +107,10 @@ type Tracker struct {
 	stoppedAt map[string]time.Time
 	// lastSent is the last slice passed to Sending, so that the same one is not walked again.
 	lastSent []provider.Backend
-	// timeout is the drain timeout of the applied plan.
+	// timeout is the drain timeout of the applied plan, or minimum if that is longer.
 	timeout time.Duration
+	// minimum is how long clients may go on finding a peer that the balancer has taken out.
+	minimum time.Duration
 
 	// inherited means that the balancer had backends before this term, so serving and stoppedAt are incomplete.
 	inherited bool
@@ -136,6 +138,10 @@ func NewTracker(binding *v1alpha1.LBBinding, inherited, reportsConnections bool)
 	}
 	return t
 }
+
+// SetMinimum makes every drain last at least this long from when the balancer took the peer out,
+// whatever the binding's drain timeout. It is for a provider whose answers clients cache. Call it before Applied.
+func (t *Tracker) SetMinimum(minimum time.Duration) { t.minimum = minimum }
 
 func (t *Tracker) setSpec(spec *v1alpha1.LBBindingSpec) {
 	if spec != t.spec {
@@ -176,7 +182,7 @@ func (t *Tracker) Sending(backends []provider.Backend) {
 // Applied notes that the provider has accepted a plan, and returns the peers that it stopped sending to.
 func (t *Tracker) Applied(p *plan.Applied, now time.Time) (stopped []string) {
 	t.setSpec(p.Source)
-	t.attempted, t.timeout = true, p.Spec.DrainTimeout()
+	t.attempted, t.timeout = true, max(p.Spec.DrainTimeout(), t.minimum)
 	t.inherited = t.inherited || p.Adopted
 	t.indexInherited()
 	if p.Adopted {
@@ -215,7 +221,7 @@ func (t *Tracker) CannotApply() { t.attempted = true }
 // NoBalancer notes that the balancer does not exist or is no longer ours, so that it delays no drain.
 func (t *Tracker) NoBalancer() {
 	t.unindexAll()
-	*t = Tracker{binding: t.binding, index: t.index, stoppedAt: map[string]time.Time{}, attempted: true}
+	*t = Tracker{binding: t.binding, index: t.index, minimum: t.minimum, stoppedAt: map[string]time.Time{}, attempted: true}
 }
 
 // ProgressOf returns how far the balancer is with a drain.
@@ -235,11 +241,21 @@ func (t *Tracker) ProgressOf(d *Drain) Progress {
 	if t.firstApplied.IsZero() {
 		return Progress{Serving: selected || !t.attempted}
 	}
+	// Nothing records when the last leader took the peer out, or whether an unselected one was ever in.
+	// It may have been a moment ago, so the minimum always counts from this term.
+	earliest := t.firstApplied.Add(t.minimum)
+	if t.minimum > 0 && !selected {
+		return Progress{From: t.firstApplied, Until: earliest}
+	}
 	// If the last leader applied the drain, count from its start, so that a change of
 	// leader does not restart the timeout.
 	start := d.condition.LastTransitionTime.Add(plan.TimeSlack)
 	if !t.resumed || t.firstApplied.Before(start) {
 		start = t.firstApplied
 	}
-	return Progress{From: t.firstApplied, Until: start.Add(t.timeout), unsure: !selected}
+	until := start.Add(t.timeout)
+	if t.minimum > 0 && until.Before(earliest) {
+		until = earliest
+	}
+	return Progress{From: t.firstApplied, Until: until, unsure: !selected}
 }

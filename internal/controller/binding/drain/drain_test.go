@@ -73,6 +73,36 @@ func TestProgressOfADrain(t *testing.T) {
 	}
 }
 
+func TestADrainLastsAtLeastTheMinimum(t *testing.T) {
+	spec := &v1alpha1.LBBindingSpec{PeerSelector: &metav1.LabelSelector{MatchLabels: map[string]string{"app": "web"}}}
+	// The minimum is 20 s, and this leader takes the peer out at 150.
+	for name, test := range map[string]struct {
+		timeout                      int32
+		inherited, deleted, selected bool
+		until                        int
+	}{
+		"a shorter timeout":               {timeout: 0, selected: true, until: 170},
+		"a longer timeout":                {timeout: 60, selected: true, until: 210},
+		"a balancer that was made again":  {timeout: 0, deleted: true, selected: true, until: 170},
+		"applied late by the last leader": {timeout: 30, inherited: true, selected: true, until: 170},
+		"resumed with a longer timeout":   {timeout: 90, inherited: true, selected: true, until: 190},
+		"perhaps relabelled before":       {timeout: 90, inherited: true, until: 170},
+	} {
+		k := NewTracker(&v1alpha1.LBBinding{Status: v1alpha1.LBBindingStatus{AppliedSpec: spec, Backends: &v1alpha1.BackendCounts{Draining: 1}}}, test.inherited, false)
+		k.SetMinimum(20 * time.Second)
+		if test.deleted {
+			k.NoBalancer()
+		}
+		if !test.inherited {
+			k.Sending([]provider.Backend{{Name: "p", State: provider.BackendReady}})
+		}
+		k.Applied(&plan.Applied{Plan: &plan.Plan{Source: spec, Spec: provider.Spec{DrainTimeoutSeconds: &test.timeout}}}, at(150))
+		if got, want := k.ProgressOf(draining(test.selected, "")), (Progress{From: at(150), Until: at(test.until)}); got != want {
+			t.Errorf("%s: got %+v, want %+v", name, got, want)
+		}
+	}
+}
+
 func TestWhatADrainWaitsFor(t *testing.T) {
 	for name, test := range map[string]struct {
 		progress  Progress
