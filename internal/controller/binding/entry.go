@@ -67,6 +67,7 @@ func (c *Controller) newEntry(key cache.ObjectName, binding *v1alpha1.LBBinding)
 		tracker:  drain.NewTracker(binding, ensureAttempted(binding), reportsConnections),
 		verdicts: verdict.NewTracker(&binding.Status), appliedSpec: binding.Status.AppliedSpec,
 	}
+	e.tracker.SetMinimum(q.caller.Provider.MinDrain)
 	if binding.Status.AppliedSpec != nil {
 		e.appliedGroup = c.switchGroup(e, nil, binding.Status.AppliedSpec)
 	}

@@ -103,7 +103,7 @@ func (s scope) providerFor(service *corev1.Service) (string, error) {
 // checkProvider returns an error unless there is a provider of this name, of a kind that can serve Services.
 func (s scope) checkProvider(name string) error {
 	switch i := slices.IndexFunc(s.file, func(e providerconfig.Entry) bool { return e.Name == name }); {
-	case i >= 0 && s.file[i].Service != nil:
+	case i >= 0 && s.file[i].OnlyPublishes():
 		return fmt.Errorf("the provider %s gives no external address", name)
 	case i >= 0 && name != s.defaultProvider && !ptr.Deref(s.file[i].Allow.NodeSelector, false):
 		// In the first release a Service could reach only the default, so the file's others may have no allow list.

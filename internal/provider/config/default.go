@@ -39,7 +39,7 @@ func (c *Configuration) CheckDefaultForServices(objects []*v1alpha1.LBProvider) 
 	for _, entry := range c.Providers {
 		switch {
 		case entry.Name != name:
-		case entry.Service != nil:
+		case entry.OnlyPublishes():
 			return fmt.Errorf("the default provider, %s, gives no external address", name)
 		case !ptr.Deref(entry.Allow.NodeSelector, true):
 			return fmt.Errorf("the default provider, %s, has allow.nodeSelector: false, and a Service's backends are Nodes", name)

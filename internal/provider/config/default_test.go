@@ -8,6 +8,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/dns"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/service"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 )
@@ -59,9 +60,10 @@ func TestWhoGetsTheDefaultAndAClass(t *testing.T) {
 
 func TestAnLBProviderMendsADefaultThatCannotServeServices(t *testing.T) {
 	for want, entries := range map[string][]Entry{
-		"dns, gives no external address": {{Name: "dns", Service: &service.Config{}}},
-		"allow.nodeSelector: false":      {{Name: "peers", Allow: Allow{NodeSelector: new(false)}}},
-		"no default provider":            {{Name: "a"}, {Name: "b"}},
+		"dns, gives no external address":  {{Name: "dns", Service: &service.Config{}}},
+		"zone, gives no external address": {{Name: "zone", DNS: &dns.Config{}}},
+		"allow.nodeSelector: false":       {{Name: "peers", Allow: Allow{NodeSelector: new(false)}}},
+		"no default provider":             {{Name: "a"}, {Name: "b"}},
 	} {
 		file := &Configuration{Providers: entries}
 		if err := file.CheckDefaultForServices(nil); !strings.Contains(fmt.Sprint(err), want) {

@@ -21,6 +21,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/dns"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/haproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
@@ -51,9 +52,13 @@ type Entry struct {
 	HAProxy *haproxy.Config `json:"haproxy,omitempty"`
 	Remote  *remote.Config  `json:"remote,omitempty"`
 	Service *service.Config `json:"service,omitempty"`
+	DNS     *dns.Config     `json:"dns,omitempty"`
 	Cloud   *cloud.Config   `json:"cloud,omitempty"`
 	Allow   Allow           `json:"allow"`
 }
+
+// OnlyPublishes says that the provider publishes its backends' own addresses, and so has none to give to a Service.
+func (e *Entry) OnlyPublishes() bool { return e.Service != nil || e.DNS != nil }
 
 // Load reads a file. It does not validate what the file says.
 func Load(path string) (*Configuration, error) {
@@ -150,11 +155,12 @@ func (e *Entry) validate(path *field.Path, hasHostCluster bool) field.ErrorList 
 	add(e.Remote != nil, "remote", e.Remote)
 	add(e.Cloud != nil, "cloud", e.Cloud)
 	add(e.Service != nil, "service", e.Service)
+	add(e.DNS != nil, "dns", e.DNS)
 	if e.Service != nil && !hasHostCluster {
 		errs = append(errs, field.Forbidden(path.Child("service"), "needs a host cluster, and cannot be used with --standalone"))
 	}
 	if kinds != 1 {
-		errs = append(errs, field.Invalid(path, e.Name, "must have exactly one of proxy, haproxy, remote, service and cloud; write one with no settings as proxy: {}"))
+		errs = append(errs, field.Invalid(path, e.Name, "must have exactly one of proxy, haproxy, remote, service, dns and cloud; write one with no settings as proxy: {}"))
 	}
 	return errs
 }

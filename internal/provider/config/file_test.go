@@ -57,6 +57,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		header + "providers: [{name: a, proxy: }]":                                  "proxy: {}",
 		header + "providers: [{name: a, proxy: {}, haproxy: {stateDir: d}}]":        "exactly one",
 		header + "providers: [{name: a, proxy: {}}, {name: a, proxy: {}}]":          "Duplicate",
+		header + "providers: [{name: a, dns: {}}]":                                  "providers[0].dns.tsigKeyFile: Required",
 		header + "providers: [{name: a, service: {}}]":                              "needs a host cluster",
 		header + "providers: [{name: a, proxy: {}, allow: {ports: [9-1]}}]":         "providers[0].allow.ports[0]",
 		header + "providers: [{name: a, proxy: {}, allow: {addresses: [1.2.3.4]}}]": "must be a CIDR",

@@ -14,6 +14,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/cloud"
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/dns"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/haproxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/proxy"
 	"github.com/peer-apiserver/peer-apiserver/internal/provider/remote"
@@ -51,6 +52,8 @@ type Provider struct {
 	TargetsInstances bool
 	// StartsEmpty says that its balancers run in this process, and are lost when that ends.
 	StartsEmpty bool
+	// MinDrain is how long clients may go on finding a backend after it has been taken out, as from a DNS cache.
+	MinDrain time.Duration
 
 	// inFlight has the IDs of the balancers with a call under way. It is here and not
 	// in Caller because a call that ignores its deadline can outlast its term.
@@ -123,6 +126,9 @@ func open(entry Entry, env Environment) (p *Provider, err error) {
 		config.CheckRevoked = env.CheckRevoked
 		p.Kind, p.Workers = "remote", batchWorkers
 		p.Provider, err = remote.New(config)
+	case entry.DNS != nil:
+		p.Kind, p.MinDrain = "dns", entry.DNS.TTL()
+		p.Provider, err = dns.New(*entry.DNS)
 	case entry.Cloud != nil:
 		p.Kind, p.Workers, p.CallTimeout, p.TargetsInstances = "cloud", entry.Cloud.Concurrency, cloudCallTimeout, true
 		p.Provider, err = cloud.New(*entry.Cloud, cloud.Cluster{Name: env.ClusterName, HostCluster: env.HostCluster})
