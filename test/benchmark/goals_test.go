@@ -22,6 +22,7 @@ var experiments = []experiment{
 	{name: "reaction", ours: reaction, rows: []row{
 		{name: "reaction-p99", unit: "ms", goal: under(50)},
 	}},
+	{name: "DNS reaction", ours: dnsReaction, rows: []row{{name: "dns-reaction-p99", unit: "ms", goal: under(100)}}},
 	{name: "killed agent", ours: killedAgent, once: true, rows: []row{
 		{name: "killed-agent", unit: "ms", goal: within(milliseconds(shortLease) + 100)},
 	}},
