@@ -76,7 +76,7 @@ func (o *options) addFlags(f *pflag.FlagSet) {
 	f.DurationVar(&o.deleteAfterRelease, "delete-after-release", 0, "Have the PeerEndpoint deleted this long after the agent stops. Unset keeps it.")
 
 	o.probe.addFlags(f)
-	f.DurationVar(&o.drainTimeout, "drain-timeout", 45*time.Second, "How long to wait for Drained after SIGTERM. Keep it above the bindings' drainTimeoutSeconds.")
+	f.DurationVar(&o.drainTimeout, "drain-timeout", 45*time.Second, "How long to wait for Drained after SIGTERM. Keep it above the bindings' drainTimeoutSeconds and a dns provider's ttlSeconds.")
 	f.DurationVar(&o.stopTimeout, "stop-timeout", 30*time.Second, "How long the command has to exit after the drain before it is killed.")
 }
 

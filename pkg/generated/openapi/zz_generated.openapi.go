@@ -364,7 +364,7 @@ func schema_pkg_apis_peering_v1alpha1_BindingPort(ref common.ReferenceCallback) 
 					},
 					"protocol": {
 						SchemaProps: spec.SchemaProps{
-							Description: "protocol is the transport that is balanced. Unset means TCP.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried only by providers that say so.",
+							Description: "protocol is the transport that is balanced. Unset means TCP.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried by proxy and haproxy, and by some clouds.",
 							Type:        []string{"string"},
 							Format:      "",
 							Enum:        []interface{}{"SCTP", "TCP", "UDP"},
@@ -794,7 +794,7 @@ func schema_pkg_apis_peering_v1alpha1_IngressPort(ref common.ReferenceCallback) 
 					},
 					"protocol": {
 						SchemaProps: spec.SchemaProps{
-							Description: "protocol is the port's transport.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried only by providers that say so.",
+							Description: "protocol is the port's transport.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried by proxy and haproxy, and by some clouds.",
 							Default:     "",
 							Type:        []string{"string"},
 							Format:      "",
@@ -2510,7 +2510,7 @@ func schema_pkg_apis_peering_v1alpha1_PeerPort(ref common.ReferenceCallback) com
 					},
 					"protocol": {
 						SchemaProps: spec.SchemaProps{
-							Description: "protocol must match that of the binding's port. Unset means TCP.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried only by providers that say so.",
+							Description: "protocol must match that of the binding's port. Unset means TCP.\n\nPossible enum values:\n - `\"SCTP\"` is carried only by providers that say so.\n - `\"TCP\"` is carried by every provider.\n - `\"UDP\"` is carried by proxy and haproxy, and by some clouds.",
 							Type:        []string{"string"},
 							Format:      "",
 							Enum:        []interface{}{"SCTP", "TCP", "UDP"},

@@ -106,7 +106,7 @@ type Protocol string
 const (
 	// ProtocolTCP is carried by every provider.
 	ProtocolTCP Protocol = "TCP"
-	// ProtocolUDP is carried only by providers that say so.
+	// ProtocolUDP is carried by proxy and haproxy, and by some clouds.
 	ProtocolUDP Protocol = "UDP"
 	// ProtocolSCTP is carried only by providers that say so.
 	ProtocolSCTP Protocol = "SCTP"
