@@ -59,6 +59,20 @@ listen lb
 	return balancer{address: address, process: process}
 }
 
+func startBareRelay(t *testing.T, backendPort int) balancer {
+	address := framework.HostPort(framework.Loopback, framework.FreePort())
+	return balancer{address: address, process: framework.Start(t, framework.Command{
+		Path: framework.Build(t, "./test/benchmark/barerelay"), Args: []string{address, framework.HostPort(framework.Loopback, backendPort)},
+	})}
+}
+
+// connectionFloor keeps only dataPlane's figure for CPU time, under a row of its own.
+func connectionFloor(start func(*testing.T, int) balancer) func(*testing.T) figures {
+	return func(t *testing.T) figures {
+		return figures{"bare-connections-cpu": dataPlane(start)(t)["proxy-connections-cpu"]}
+	}
+}
+
 func dataPlane(start func(*testing.T, int) balancer) func(*testing.T) figures {
 	return func(t *testing.T) figures {
 		lb := start(t, startSource(t))

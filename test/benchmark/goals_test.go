@@ -101,6 +101,9 @@ var experiments = []experiment{
 		{name: "proxy-connections", unit: "/s", goal: atLeast(0.8)},
 		{name: "proxy-connections-cpu", unit: "/CPU s", goal: atLeast(0.8)},
 	}},
+	{name: "bare relay", ours: connectionFloor(startBareRelay), baseline: connectionFloor(startHAProxy), rows: []row{
+		{name: "bare-connections-cpu", unit: "/CPU s", goal: noGoal},
+	}},
 	{name: "datagrams", ours: datagrams(startUDPRelay), baseline: datagrams(startNginx), rows: []row{
 		{name: "udp-queries", unit: "/s", goal: atLeast(0.8)},
 		{name: "udp-one-off", unit: "/s", goal: atLeast(0.8)},
