@@ -22,7 +22,7 @@ func (r records) writeSize() int {
 }
 
 // nameSize is for the five times that an update can mention a name besides its records: in the
-// new marker, in two prerequisites and in two deletions. The marker's entry is the longest of these.
+// new marker, and in four prerequisites or deletions. The marker's entry is the longest of these.
 func nameSize(name relativeName) int {
 	const lengthAndEqualsSign = 2
 	return 5 * (len(name) + lengthAndEqualsSign + 2*digestBytes)

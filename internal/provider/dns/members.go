@@ -27,20 +27,25 @@ type member struct {
 // come first, so that they win a contested label and are the last to be left out for lack of room.
 func chooseMembers(d domain, balancer provider.Balancer, s settings) (members []member, skipped []v1alpha1.SkippedBackend) {
 	var candidates []*provider.Backend
+	// A backend that goes by its own name keeps it while it is away too, so that no other's hostname can redirect its clients.
+	ownNames := sets.New[string]()
 	for i := range balancer.Backends {
 		backend := &balancer.Backends[i]
+		if backend.Hostname == "" || backend.Hostname == backend.Name {
+			ownNames.Insert(backend.Name)
+		}
 		if reason, message := whyUnusable(backend, balancer.Spec.Listeners); reason != "" {
 			skipped = append(skipped, v1alpha1.SkippedBackend{Name: backend.Name, Reason: reason, Message: message})
 		} else if takesNewConnections(backend) || s.publishNotReady {
 			candidates = append(candidates, backend)
 		}
 	}
-	slices.SortStableFunc(candidates, func(a, b *provider.Backend) int { return cmp.Compare(precedence(a), precedence(b)) })
+	slices.SortStableFunc(candidates, func(a, b *provider.Backend) int { return cmp.Compare(srvPriority(a), srvPriority(b)) })
 
 	used := sets.New[relativeName]()
 	for _, backend := range candidates {
 		label := relativeName(cmp.Or(backend.Hostname, backend.Name))
-		if !label.isMember() || used.Has(label) {
+		if !label.isMember() || used.Has(label) || backend.Hostname != backend.Name && ownNames.Has(backend.Hostname) {
 			label = hashedLabel(backend.Name)
 		}
 		switch {
@@ -70,16 +75,12 @@ func whyUnusable(backend *provider.Backend, listeners []provider.Listener) (reas
 	return "", ""
 }
 
-// precedence is lowest for the backend with the best right to a label.
-func precedence(backend *provider.Backend) int {
-	rank := 0
-	if !takesNewConnections(backend) {
-		rank += 2
+// srvPriority has a client prefer the Ready members, when publishNotReadyAddresses publishes others too.
+func srvPriority(backend *provider.Backend) uint16 {
+	if takesNewConnections(backend) {
+		return 0
 	}
-	if backend.Hostname == "" {
-		rank++
-	}
-	return rank
+	return 1
 }
 
 func takesNewConnections(backend *provider.Backend) bool {

@@ -9,7 +9,9 @@ package dns
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"time"
 
 	"github.com/miekg/dns"
 	"k8s.io/apimachinery/pkg/util/validation/field"
@@ -18,8 +20,12 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
-// maxAttempts bounds how often one call starts again after a failed prerequisite.
-const maxAttempts = 5
+const (
+	// maxAttempts bounds how often one call starts again after a failed prerequisite.
+	maxAttempts = 6
+	// attemptPause grows with each attempt, so that answers which lag behind updates can catch up.
+	attemptPause = 10 * time.Millisecond
+)
 
 // Provider keeps the records of each balancer in one zone.
 type Provider struct {
@@ -105,10 +111,20 @@ func (p *Provider) Delete(ctx context.Context, balancer provider.Balancer) error
 		return nil
 	}
 	return p.withConnection(ctx, balancer.Ref, func(c *connection) error {
-		for range maxAttempts {
+		for attempt := range maxAttempts {
+			pause(ctx, attempt)
 			have, err := c.readOwnership(ctx, d, balancer.ID)
-			if err != nil || !have.exists() {
+			if err != nil {
 				return err
+			}
+			if !have.exists() {
+				// A server that refuses every update cannot confirm the read, and must not keep a binding that was never published.
+				if current, err := c.isCurrent(ctx, d, balancer.ID, have); current || errors.Is(err, errUpdateRefused) {
+					return nil
+				} else if err != nil {
+					return err
+				}
+				continue
 			}
 			u := deleteUpdate(d, have)
 			if done, err := c.send(ctx, u.prerequisites(), u.changes); done || err != nil {
@@ -130,6 +146,13 @@ func (p *Provider) withConnection(ctx context.Context, ref provider.Ref, call fu
 		p.failed.add(ref)
 	}
 	return err
+}
+
+func pause(ctx context.Context, attempt int) {
+	select {
+	case <-time.After(time.Duration(attempt) * attemptPause):
+	case <-ctx.Done():
+	}
 }
 
 func keepsChanging(d domain) error {

@@ -95,20 +95,17 @@ func (p publisher) bindingNames(listeners []provider.Listener) (records, error) 
 func (p publisher) recordsOf(m member, listeners []provider.Listener) records {
 	own := records{}
 	for _, address := range m.Addresses {
-		for _, name := range []relativeName{apex, m.label} {
-			own[name] = append(own[name], p.addressRecord(name, address))
+		own[m.label] = append(own[m.label], p.addressRecord(m.label, address))
+		// Even with publishNotReadyAddresses, a drain must send the clients of the binding's own name elsewhere.
+		if m.State != provider.BackendDraining {
+			own[apex] = append(own[apex], p.addressRecord(apex, address))
 		}
-	}
-	// With publishNotReadyAddresses, a client that honours priorities still prefers the Ready members.
-	var priority uint16
-	if !takesNewConnections(m.Backend) {
-		priority = 1
 	}
 	for _, listener := range listeners {
 		if port, ok := m.TargetPort(listener); ok && listener.Name != "" {
 			name := srvName(listener)
 			own[name] = append(own[name], &dns.SRV{
-				Hdr: p.header(name, dns.TypeSRV), Priority: priority, Weight: uint16(m.Weight), Port: port, Target: p.domain.absolute(m.label),
+				Hdr: p.header(name, dns.TypeSRV), Priority: srvPriority(m.Backend), Weight: uint16(m.Weight), Port: port, Target: p.domain.absolute(m.label),
 			})
 		}
 	}

@@ -74,6 +74,9 @@ func TestWhatABackendAddsToTheDomain(t *testing.T) {
 		"published while NotReady": {
 			func(w *world) { w.b.State, w.settings.publishNotReady = provider.BackendNotReady, true }, withB("b", "1 1 5432"),
 		},
+		"published while Draining": {
+			func(w *world) { w.b.State, w.settings.publishNotReady = provider.BackendDraining, true }, withB("b", "1 1 5432")[1:],
+		},
 		"two families": {
 			func(w *world) { w.b.Addresses = append(w.b.Addresses, netip.MustParseAddr("2001:db8::2")) },
 			append(withB("b", "0 1 5432"), "@ 2001:db8::2", "b 2001:db8::2"),
@@ -93,7 +96,10 @@ func TestWhatABackendAddsToTheDomain(t *testing.T) {
 			func(w *world) { w.a.Hostname, w.b.Hostname = "a", "a" }, withB("b-3e23e816", "0 1 5432"),
 		},
 		"a hostname that is another's name": {
-			func(w *world) { w.a.Name, w.a.Hostname, w.b.Name = "z", "a", "a"; *w.a, *w.b = *w.b, *w.a }, withB("a-ca978112", "0 1 5432"),
+			func(w *world) { w.b.Hostname = "a" }, withB("b-3e23e816", "0 1 5432"),
+		},
+		"a hostname that is the name of a peer that restarts": {
+			func(w *world) { w.b.Hostname, w.a.State = "a", provider.BackendNotReady }, withB("b-3e23e816", "0 1 5432")[:3],
 		},
 		"the hostname of a dead peer": {
 			func(w *world) {

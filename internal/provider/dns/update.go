@@ -34,7 +34,7 @@ func (a absence) record() dns.RR {
 // violation describes the case that the prerequisite does not hold.
 func (a absence) violation() string {
 	switch name := withoutDot(a.name); a.rrtype {
-	case dns.TypeANY:
+	case dns.TypeANY, dns.TypeA, dns.TypeAAAA:
 		return name + " has a record that does not belong to this binding"
 	case dns.TypeNS:
 		return name + " is delegated to another zone"
@@ -86,11 +86,16 @@ func deleteUpdate(d domain, have ownership) *update {
 
 // write replaces the records of a name that the balancer owns, or else claims the name.
 func (u *update) write(d domain, name relativeName, set []dns.RR, owned bool) {
-	forbidden := []uint16{dns.TypeANY}
-	if owned {
-		// Beside a CNAME, the server would drop the new records and still report success.
-		forbidden = []uint16{dns.TypeCNAME, dns.TypeNS}
+	// Beside a CNAME, the server would drop the new records and still report success.
+	forbidden := []uint16{dns.TypeCNAME, dns.TypeNS}
+	switch {
+	case owned:
 		u.clear(d, name)
+	case name.isMember():
+		// A member gives up its name at each restart, and a record such as SSHFP must not keep it from coming back.
+		forbidden = append(forbidden, name.types()...)
+	default:
+		forbidden = []uint16{dns.TypeANY}
 	}
 	for _, rrtype := range forbidden {
 		a := absence{name: d.absolute(name), rrtype: rrtype}

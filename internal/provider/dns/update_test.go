@@ -102,7 +102,8 @@ func TestAChangeRewritesOnlyTheNamesThatDiffer(t *testing.T) {
 func TestAnUpdateThatLosesARaceChangesNothing(t *testing.T) {
 	for _, meanwhile := range []string{
 		"b.db.prod A 198.51.100.1",
-		"b.db.prod MX 1 mail",
+		"b.db.prod AAAA 2001:db8::1",
+		"b.db.prod CNAME www",
 		"db.prod CNAME www",
 		"db.prod NS ns",
 		"db.prod DNAME elsewhere",

@@ -3,6 +3,8 @@ package dns
 import (
 	"context"
 
+	"github.com/miekg/dns"
+
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
@@ -16,7 +18,8 @@ type writer struct {
 }
 
 func (w *writer) run(ctx context.Context) (publication, error) {
-	for range maxAttempts {
+	for attempt := range maxAttempts {
+		pause(ctx, attempt)
 		want, err := w.publish(w.request.Balancer, w.taken)
 		if err != nil {
 			return publication{}, err
@@ -45,9 +48,7 @@ func (w *writer) attempt(ctx context.Context, have ownership, want records) (don
 		}
 	}
 	u := writeUpdate(w.domain, have, want, w.marker(w.request.ID, want))
-	if len(u.changes) == 0 {
-		return true, nil
-	}
+	// An update with no changes is sent too. Its prerequisites show that the marker which was read is the current one.
 	if done, err := w.send(ctx, u.prerequisites(), u.changes); done || err != nil {
 		return done, err
 	}
@@ -79,12 +80,15 @@ func (w *writer) findConflicts(ctx context.Context, have ownership, failed *upda
 	if err != nil {
 		return err
 	}
-	// If the marker has changed, the records in the way may be our own, from a late update of the last leader.
-	now, err := w.readOwnership(ctx, w.domain, w.request.ID)
-	if err != nil || digest(now.all) != digest(have.all) {
+	// If the marker has changed, the records in the way may be our own, as from a late update of the last leader.
+	if current, err := w.isCurrent(ctx, w.domain, w.request.ID, have); !current {
 		return err
 	}
 	for _, a := range violated {
+		if a.member == "" && !have.exists() && a.rrtype == dns.TypeANY {
+			return provider.Conflict("%s; remove that, or give the binding another name. If someone has deleted the TXT record at %s, the binding's own records count as someone else's",
+				a.violation(), withoutDot(w.domain.absolute(markerName)))
+		}
 		if a.member == "" {
 			return provider.Conflict("%s; remove that, or give the binding another name", a.violation())
 		}

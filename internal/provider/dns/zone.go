@@ -13,6 +13,8 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
 
+var errUpdateRefused = errors.New("refused the update (REFUSED)")
+
 // lookup returns the records at a name. It returns none only if the zone itself says that there are none,
 // and a Conflict if the name is out of the zone's reach.
 func (c *connection) lookup(ctx context.Context, name string, rrtype uint16) ([]dns.RR, error) {
@@ -63,6 +65,20 @@ func (c *connection) readOwnership(ctx context.Context, d domain, id string) (ow
 	return parseOwnership(id, answer)
 }
 
+// isCurrent tells whether the marker is still as it was read. It asks by a prerequisite where it can, because
+// answers can lag behind updates, as in a zone that BIND signs inline.
+func (c *connection) isCurrent(ctx context.Context, d domain, id string, have ownership) (bool, error) {
+	switch {
+	case have.exists():
+		return c.send(ctx, inClass(dns.ClassINET, have.all), nil)
+	case len(have.all) == 0:
+		return c.send(ctx, []dns.RR{absence{name: d.absolute(markerName), rrtype: dns.TypeTXT}.record()}, nil)
+	}
+	// These records may have come from a wildcard, which no prerequisite sees.
+	now, err := c.readOwnership(ctx, d, id)
+	return err == nil && digest(now.all) == digest(have.all), err
+}
+
 // hasDrifted tells whether a name's records differ from those that were written.
 func (c *connection) hasDrifted(ctx context.Context, d domain, name relativeName, written string) (bool, error) {
 	var found []dns.RR
@@ -91,7 +107,7 @@ func (c *connection) send(ctx context.Context, prerequisites, changes []dns.RR) 
 	case dns.RcodeNameError, dns.RcodeYXDomain, dns.RcodeNXRrset, dns.RcodeYXRrset:
 		return false, nil
 	case dns.RcodeRefused:
-		return false, c.errorf("refused the update (REFUSED); it must be the primary of %s, and let the key %s update A, AAAA, SRV and TXT records there", withoutDot(c.zone), c.key)
+		return false, c.errorf("%w; it must be the primary of %s, and let the key %s update A, AAAA, SRV and TXT records there", errUpdateRefused, withoutDot(c.zone), c.key)
 	case dns.RcodeServerFailure:
 		return false, c.errorf("failed the update (SERVFAIL); its log has the cause, such as a journal that it cannot write or a limit on records")
 	}

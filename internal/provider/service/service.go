@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -76,12 +77,14 @@ func (p *Provider) ensureService(ctx context.Context, have, want *corev1.Service
 	if equality.Semantic.DeepEqual(have, next) {
 		return have, nil
 	}
-	return p.updateService(ctx, next, updateOptions)
+	return p.updateService(ctx, have, next, updateOptions)
 }
 
-func (p *Provider) updateService(ctx context.Context, next *corev1.Service, options metav1.UpdateOptions) (*corev1.Service, error) {
+func (p *Provider) updateService(ctx context.Context, have, next *corev1.Service, options metav1.UpdateOptions) (*corev1.Service, error) {
 	updated, err := p.client.CoreV1().Services(next.Namespace).Update(ctx, next, options)
-	if apierrors.IsInvalid(err) {
+	// A policy or webhook may forbid a label. After a refusal, unlike an error, the endpoints go on following the peers.
+	newMetadata := !maps.Equal(have.Labels, next.Labels) || !maps.Equal(have.Annotations, next.Annotations)
+	if apierrors.IsInvalid(err) || newMetadata && (apierrors.IsForbidden(err) || apierrors.IsBadRequest(err)) {
 		return nil, provider.Unsupported("the host cluster refuses the Service: %v", err)
 	}
 	return updated, wrap(err, "updating Service "+next.Name)
@@ -178,7 +181,7 @@ func (p *Provider) checkMetadata(ctx context.Context, have, want *corev1.Service
 	if equality.Semantic.DeepEqual(have, next) {
 		return nil
 	}
-	_, err := p.updateService(ctx, next, metav1.UpdateOptions{FieldManager: fieldManager, DryRun: []string{metav1.DryRunAll}})
+	_, err := p.updateService(ctx, have, next, metav1.UpdateOptions{FieldManager: fieldManager, DryRun: []string{metav1.DryRunAll}})
 	return err
 }
 

@@ -1,7 +1,6 @@
 package targets
 
 import (
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -9,7 +8,6 @@ import (
 	"strings"
 
 	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
@@ -36,12 +34,8 @@ type group struct {
 }
 
 // groupsOf returns a group for each peer and each of the binding's ports, or for the one port given.
-func groupsOf(binding *v1alpha1.LBBinding, peers []v1alpha1.PeerEndpoint, port *intstr.IntOrString) ([]group, error) {
-	// An unset selector matches nothing.
-	standbys, err := metav1.LabelSelectorAsSelector(binding.Spec.BackupSelector)
-	if err != nil {
-		return nil, fmt.Errorf("spec.backupSelector: %w", err)
-	}
+func groupsOf(binding *v1alpha1.LBBinding, peers []v1alpha1.PeerEndpoint, port *intstr.IntOrString) []group {
+	standbys := convert.Standbys(&binding.Spec)
 	listeners := convert.Spec(&binding.Spec).Listeners
 	if port != nil {
 		listeners = []provider.Listener{{Name: port.StrVal, Protocol: v1alpha1.ProtocolTCP, TargetPort: port}}
@@ -58,7 +52,7 @@ func groupsOf(binding *v1alpha1.LBBinding, peers []v1alpha1.PeerEndpoint, port *
 			groups = append(groups, groupFor(backend, listener, common))
 		}
 	}
-	return groups, nil
+	return groups
 }
 
 // groupFor uses only the preferred address, so that a dual-stack peer is not scraped twice.

@@ -35,13 +35,8 @@ func newFixture() *fixture {
 	}
 }
 
-func (f *fixture) groups(t *testing.T) []group {
-	t.Helper()
-	groups, err := groupsOf(&f.binding, []v1alpha1.PeerEndpoint{f.peer}, f.port)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return groups
+func (f *fixture) groups() []group {
+	return groupsOf(&f.binding, []v1alpha1.PeerEndpoint{f.peer}, f.port)
 }
 
 // Users' relabelling rules depend on these names.
@@ -63,7 +58,7 @@ func TestTheLabelsOfATarget(t *testing.T) {
 		"__meta_peer_label_app_kubernetes_io_part_of":        "Shop",
 		"__meta_peer_labelpresent_app_kubernetes_io_part_of": "true",
 	}}}
-	if diff := cmp.Diff(want, newFixture().groups(t)); diff != "" {
+	if diff := cmp.Diff(want, newFixture().groups()); diff != "" {
 		t.Error(diff)
 	}
 }
@@ -92,7 +87,7 @@ func TestLabelsFollowThePeerAndTheBinding(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture()
 			test.change(f)
-			if got := f.groups(t)[0].Labels[prefix+test.label]; got != test.want {
+			if got := f.groups()[0].Labels[prefix+test.label]; got != test.want {
 				t.Errorf("%s is %q, want %q", test.label, got, test.want)
 			}
 		})
@@ -119,7 +114,7 @@ func TestWhichAddressAndPortAreScraped(t *testing.T) {
 			f := newFixture()
 			test.change(f)
 			var got []string
-			for _, g := range f.groups(t) {
+			for _, g := range f.groups() {
 				got = append(got, fmt.Sprintf("%s/%s %v", g.Labels[prefix+"port_name"], g.Labels[prefix+"port_protocol"], g.Targets))
 			}
 			if diff := cmp.Diff(test.want, got); diff != "" {

@@ -81,7 +81,7 @@ func (s Storage) list(ctx context.Context, name, query string) ([]group, error) 
 	if err != nil {
 		return nil, err
 	}
-	return groupsOf(binding, peers, port)
+	return groupsOf(binding, peers, port), nil
 }
 
 func (s Storage) getBinding(ctx context.Context, name string) (*v1alpha1.LBBinding, error) {

@@ -4,6 +4,7 @@ package controlplane
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"strings"
 	"testing"
@@ -105,6 +106,38 @@ func testRefusedAnnotation(t *testing.T, kube *framework.KubeAPIServer) {
 	expectUnsupported()
 	if after := d.service("annotated"); after.ResourceVersion != before.ResourceVersion {
 		t.Errorf("a refused annotation changed the Service to %+v", after)
+	}
+}
+
+const labelPolicy = `
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: no-cost-centre}
+spec:
+  matchConstraints:
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [services]}]
+  validations:
+  - {expression: "!has(object.metadata.labels) || !('cost-centre' in object.metadata.labels)", reason: Forbidden, message: ask finance}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: no-cost-centre}
+spec: {policyName: no-cost-centre, validationActions: [Deny]}
+`
+
+// Only after a refusal does the controller go on with the last accepted spec, so that the endpoints follow the peers.
+func testLabelThatAPolicyForbids(t *testing.T, kube *framework.KubeAPIServer) {
+	d := newDirect(t, kube, "policed", 1)
+	d.ensure()
+	kube.Apply(t, labelPolicy)
+	framework.Eventually(t, "the policy to take effect", func() error {
+		_, err := kube.TryKubectl(t, "", "label", "service", "policed", "cost-centre=1", "--dry-run=server")
+		return framework.HasText(fmt.Sprint(err), "ask finance")
+	})
+	d.request.Spec.Parameters["label.cost-centre"] = "1"
+	_, err := d.provider.Ensure(t.Context(), d.request)
+	if refusal, ok := errors.AsType[*provider.RefusedError](err); !ok || !strings.Contains(refusal.Message, "ask finance") {
+		t.Errorf("got the error %v, want a refusal with the policy's message", err)
 	}
 }
 

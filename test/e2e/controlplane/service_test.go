@@ -20,6 +20,7 @@ func TestControlPlaneServices(t *testing.T) {
 	t.Run("Parameters", func(t *testing.T) { testParameters(t, kube) })
 	t.Run("LabelsAndAnnotations", func(t *testing.T) { testMetadata(t, kube) })
 	t.Run("RefusedAnnotationKeepsTheService", func(t *testing.T) { testRefusedAnnotation(t, kube) })
+	t.Run("LabelThatAPolicyForbids", func(t *testing.T) { testLabelThatAPolicyForbids(t, kube) })
 	t.Run("ForeignServiceIsLeftAlone", func(t *testing.T) { testForeignService(t, kube) })
 
 	etcd := framework.StartEtcd(t, etcdMember(t), etcdMember(t), etcdMember(t))

@@ -283,3 +283,54 @@ func TestDNSTheLargestBindingsFitInOneUpdate(t *testing.T) {
 	framework.Must(t, p.Delete(t.Context(), request().Balancer))
 	expectZone(t, bind, before)
 }
+
+func TestDNSAnswersThatLagBehindUpdatesHideNoChange(t *testing.T) {
+	t.Parallel()
+	bind := framework.StartBIND(t, framework.BINDOptions{Signed: true})
+	p := newProvider(t, bind)
+	// As the controller does, repeat a call that fails. One that succeeds must have taken effect.
+	follow := func(r provider.Request) {
+		framework.Eventually(t, "a change", func() error {
+			status, err := p.Ensure(t.Context(), r)
+			if isConflict(err) || len(status.Skipped) > 0 {
+				t.Errorf("the provider took its own records for someone else's: %+v, %v", status, err)
+			}
+			return err
+		})
+	}
+	// Answers catch up in order, so once they have this record they have every earlier change.
+	expect := func(round string, addresses ...string) {
+		bind.Update(t, "add "+round+"."+framework.Zone+" 5 A 198.51.100.1")
+		awaitAnswer(t, bind, round, dns.TypeA, "198.51.100.1")
+		framework.Must(t, bind.Answers(t.Context(), db, dns.TypeA, addresses...))
+	}
+	remove := func() {
+		framework.Eventually(t, "the deletion", func() error { return p.Delete(t.Context(), request().Balancer) })
+	}
+	for round := range 15 {
+		follow(request(1))
+		follow(request(1, 2))
+		follow(request(1, 2, 3))
+		expect(fmt.Sprint("added", round), "192.0.2.1", "192.0.2.2", "192.0.2.3")
+		follow(request(4))
+		follow(request(1, 2, 3))
+		expect(fmt.Sprint("undone", round), "192.0.2.1", "192.0.2.2", "192.0.2.3")
+		remove()
+		expect(fmt.Sprint("deleted", round))
+		follow(request(1))
+		remove()
+		expect(fmt.Sprint("brief", round))
+	}
+}
+
+func TestDNSAMemberReturnsBesideARecordOfAnotherType(t *testing.T) {
+	t.Parallel()
+	bind := framework.StartBIND(t, framework.BINDOptions{})
+	p := newProvider(t, bind)
+	ensure(t, p, request(1))
+	bind.Update(t, "add db-1."+dbName+" 60 TXT rack-4")
+	_, want := bind.Transfer(t)
+	ensure(t, p, request())
+	ensure(t, p, request(1))
+	expectZone(t, bind, want)
+}

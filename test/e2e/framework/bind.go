@@ -26,6 +26,8 @@ type BINDOptions struct {
 	Records string
 	// ChildZones are further zones that it serves, relative to Zone.
 	ChildZones []string
+	// Signed has it answer from a signed copy of Zone, which lags behind the one that it updates.
+	Signed bool
 }
 
 // BIND is a running named that is the primary of Zone. It contacts no other server.
@@ -58,6 +60,10 @@ func StartBIND(t testing.TB, options BINDOptions) *BIND {
 	const emptyZone = "$TTL 60\n@ SOA ns hostmaster 1 60 60 600 5\n@ NS ns\nns A " + Loopback + "\n"
 	dir := TempDir(t)
 	Must(t, os.WriteFile(filepath.Join(dir, "zone"), []byte(emptyZone+options.Records+"\n"), 0o600))
+	var signing string
+	if options.Signed {
+		signing = "dnssec-policy default; inline-signing yes;"
+	}
 	config := fmt.Sprintf(`
 include %q; include %q; include %q;
 options {
@@ -67,15 +73,15 @@ options {
 };
 controls {};
 zone %q {
-	type primary; file "zone";
+	type primary; file "zone"; %s
 	allow-transfer { key admin; };
 	update-policy { grant peers zonesub A AAAA SRV TXT; grant admin zonesub ANY; };
 };
-`, b.KeyFile, b.ReaderKeyFile, b.adminKeyFile, dir, b.Port, Loopback, Zone)
+`, b.KeyFile, b.ReaderKeyFile, b.adminKeyFile, dir, b.Port, Loopback, Zone, signing)
 	for _, child := range options.ChildZones {
 		config += fmt.Sprintf("zone %q { type primary; file %q; };\n", child+"."+Zone, WriteFile(t, "zone", emptyZone))
 	}
-	b.Process = Start(t, Command{Path: Tool(t, "named", ""), Args: []string{"-g", "-n", "1", "-c", WriteFile(t, "named.conf", config)}})
+	b.Process = Start(t, Command{Path: Tool(t, "named", ""), Args: []string{"-g", "-n", "2", "-c", WriteFile(t, "named.conf", config)}})
 	b.WaitReady(t)
 	return b
 }
