@@ -134,6 +134,7 @@ func TestALaterReleasesBalancerFileIsLeftAlone(t *testing.T) {
 	s := startSite(t)
 	s.stop()
 	file := filepath.Join(s.stateDir, "proxy", "later.json")
+	must(t, os.Mkdir(filepath.Dir(file), 0o700))
 	must(t, os.WriteFile(file, []byte(`{"version": 2, "spec": []}`), 0o600))
 	s.start(t)
 	if _, err := os.Stat(file); err != nil {

@@ -103,10 +103,6 @@ func (s *State[B]) checkClaims(b *Balancer, pending []*Change[B]) error {
 // checkSockets returns the refusal that a request would get for its sockets. It changes nothing.
 func (e *Engine[B]) checkSockets(ctx context.Context, request *provider.Request) error {
 	b := &Balancer{Ref: request.Ref, Spec: request.Spec, Addresses: e.state.host.addresses(request.Spec)}
-	// Even if it is parked, a balancer that asks for nothing new is not refused.
-	if old := e.get(b.ID); old != nil && slices.Equal(old.Sockets(), b.Sockets()) {
-		return nil
-	}
 	_, err := query(ctx, e, func() ([]struct{}, error) {
 		return nil, cmp.Or(e.state.checkClaims(b, nil), b.CanListen(e.state.OpenSockets(b.ID)))
 	})

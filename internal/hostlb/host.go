@@ -72,7 +72,7 @@ func (h Host) Check(spec provider.Spec) error {
 }
 
 func checkProtocol(spec *provider.Spec, listener provider.Listener) error {
-	const tcpOnly = "spec.%s: it works only for TCP, and port %d is UDP; give the UDP ports a binding of their own"
+	const tcpOnly = "spec.%s: it works only for TCP, and port %d is UDP; give each protocol a binding of its own"
 	switch {
 	case listener.Protocol == v1alpha1.ProtocolTCP:
 	case listener.Protocol != v1alpha1.ProtocolUDP:

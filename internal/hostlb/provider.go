@@ -30,6 +30,7 @@ var errClosed = errors.New("the provider is closed")
 type Provider interface {
 	Plane
 	provider.BackendReporter
+	Floating() []netip.Addr
 }
 
 // Plane is an Engine without its type parameter, for callers that can use any driver.
@@ -42,7 +43,6 @@ type Plane interface {
 	Observe(ctx context.Context, id string) ([]Observation, error)
 	Spec(id string) *provider.Spec
 	Trouble() Trouble
-	Floating() []netip.Addr
 	SetBindAddress(netip.Addr)
 	// Answers returns an error unless the data plane shows that it runs. It waits for no other call.
 	Answers() error
@@ -80,19 +80,6 @@ func (e *Engine[B]) Spec(id string) *provider.Spec {
 		return &b.Spec
 	}
 	return nil
-}
-
-// Floating returns the floating addresses that balancers listen on, sorted and each once.
-func (e *Engine[B]) Floating() (addresses []netip.Addr) {
-	e.state.mu.RLock()
-	defer e.state.mu.RUnlock()
-	for _, snapshot := range e.state.all {
-		if b := snapshot.Base(); b.Parked == nil {
-			addresses = append(addresses, slices.DeleteFunc(slices.Clone(b.Addresses), func(a netip.Addr) bool { return !b.Floats(a) })...)
-		}
-	}
-	slices.SortFunc(addresses, netip.Addr.Compare)
-	return slices.Compact(addresses)
 }
 
 // SetBindAddress is for a host that learns its address while it serves. It applies to later requests.
@@ -194,6 +181,16 @@ func (e *Engine[B]) get(id string) *Balancer {
 		return b.Base()
 	}
 	return nil
+}
+
+func (e *Engine[B]) balancers() []*Balancer {
+	e.state.mu.RLock()
+	defer e.state.mu.RUnlock()
+	all := make([]*Balancer, 0, len(e.state.all))
+	for _, b := range e.state.all {
+		all = append(all, b.Base())
+	}
+	return all
 }
 
 func (e *Engine[B]) snapshots() map[string]B {

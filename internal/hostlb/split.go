@@ -22,6 +22,7 @@ import (
 type EnginePlane interface {
 	Plane
 	get(id string) *Balancer
+	balancers() []*Balancer
 }
 
 // Split gives a balancer's UDP ports to one data plane and its other ports to another. Each
@@ -58,11 +59,14 @@ func (s *Split) Check(ctx context.Context, spec provider.Spec) error {
 
 // Ensure implements provider.Provider. A refusal of either part leaves both as they were.
 func (s *Split) Ensure(ctx context.Context, request provider.Request) (provider.Status, error) {
-	oldUDP := s.udp.get(request.ID)
+	oldTCP, oldUDP := s.tcp.get(request.ID), s.udp.get(request.ID)
 	if oldUDP == nil && !slices.ContainsFunc(request.Spec.Listeners, isUDP) {
 		return s.tcp.Ensure(ctx, request)
 	}
-	if old := cmp.Or(s.tcp.get(request.ID), oldUDP); old != nil && request.PreserveBackends {
+	if err := s.Check(ctx, request.Spec); err != nil {
+		return provider.Status{}, err
+	}
+	if old := cmp.Or(oldTCP, oldUDP); old != nil && request.PreserveBackends {
 		// A part that is new gets the backends of the one that exists.
 		request.Backends = old.Backends
 	}
@@ -70,24 +74,44 @@ func (s *Split) Ensure(ctx context.Context, request provider.Request) (provider.
 	request.Backends, portless.Skipped = withEveryPort(&request.Balancer)
 	tcp, udp := request, request
 	tcp.Spec, udp.Spec = splitSpec(request.Spec)
-	if err := s.Check(ctx, request.Spec); err != nil {
-		return provider.Status{}, err
-	}
-	if err := s.udp.checkSockets(ctx, &udp); err != nil {
+	// Without this check, each retry of a lasting conflict would change the TCP part and undo that.
+	if err := s.udp.checkSockets(ctx, &udp); isRefusal(unlessStillParked(err, oldUDP, udp.Spec)) {
 		return provider.Status{}, err
 	}
 
 	tcpStatus, tcpErr := ensurePart(ctx, s.tcp, tcp)
-	if _, refused := errors.AsType[*provider.RefusedError](tcpErr); refused {
+	if tcpErr = unlessStillParked(tcpErr, oldTCP, tcp.Spec); isRefusal(tcpErr) {
 		return provider.Status{}, tcpErr
 	}
 	// UDP follows its backends even if HAProxy has failed, or has used up the time.
-	udpStatus, udpErr := ensurePart(context.WithoutCancel(ctx), s.udp, udp)
-	if udpErr != nil {
-		// Another program has one of the sockets. That is not passed on as a refusal, because the TCP part has changed.
-		udpErr = errors.New(udpErr.Error())
+	ctx = context.WithoutCancel(ctx)
+	udpStatus, udpErr := ensurePart(ctx, s.udp, udp)
+	if udpErr = unlessStillParked(udpErr, oldUDP, udp.Spec); isRefusal(udpErr) {
+		// Someone has taken a socket since the check.
+		before := provider.Request{Balancer: provider.Balancer{Ref: request.Ref}}
+		if oldTCP != nil {
+			before.Spec, before.Backends = oldTCP.Spec, oldTCP.Backends
+		}
+		if _, err := ensurePart(ctx, s.tcp, before); err != nil {
+			return provider.Status{}, fmt.Errorf("%s; and the TCP ports cannot be put back as they were: %s", udpErr.Error(), err.Error())
+		}
+		return provider.Status{}, udpErr
 	}
 	return mergeStatus(portless, tcpStatus, udpStatus), cmp.Or(tcpErr, udpErr)
+}
+
+func isRefusal(err error) bool {
+	_, ok := errors.AsType[*provider.RefusedError](err)
+	return ok
+}
+
+// unlessStillParked turns the refusal of a part that cannot get its own sockets back into a
+// plain failure. The request is not at fault, and the other part must go on following it.
+func unlessStillParked(err error, old *Balancer, part provider.Spec) error {
+	if isRefusal(err) && old != nil && old.Parked != nil && slices.Equal(socketsOf(part.Listeners, old.Addresses), old.Sockets()) && slices.Equal(part.Addresses, old.Spec.Addresses) {
+		return errors.New("cannot listen: " + err.Error())
+	}
+	return err
 }
 
 // ensurePart deletes a part that has no listeners.
@@ -227,9 +251,20 @@ func (s *Split) Spec(id string) *provider.Spec {
 	return &whole
 }
 
-// Floating returns the floating addresses that balancers listen on, sorted and each once.
-func (s *Split) Floating() []netip.Addr {
-	addresses := slices.Concat(s.tcp.Floating(), s.udp.Floating())
+// Floating returns the floating addresses that balancers listen on, sorted and each once. It leaves
+// out a balancer of which either part is parked, so that a host which can serve all of it gets the address.
+func (s *Split) Floating() (addresses []netip.Addr) {
+	parts, parked := slices.Concat(s.tcp.balancers(), s.udp.balancers()), sets.New[string]()
+	for _, b := range parts {
+		if b.Parked != nil {
+			parked.Insert(b.ID)
+		}
+	}
+	for _, b := range parts {
+		if !parked.Has(b.ID) {
+			addresses = append(addresses, slices.DeleteFunc(slices.Clone(b.Addresses), func(a netip.Addr) bool { return !b.Floats(a) })...)
+		}
+	}
 	slices.SortFunc(addresses, netip.Addr.Compare)
 	return slices.Compact(addresses)
 }

@@ -88,7 +88,10 @@ func (b bindingView) report(leases secondsLeft) bindingReport {
 	}
 	for _, ingress := range status.Ingress {
 		for _, port := range b.spec().Ports {
-			r.Addresses = append(r.Addresses, net.JoinHostPort(cmp.Or(ingress.IP, ingress.Hostname), strconv.Itoa(int(port.Port))))
+			// TCP and UDP can share a port.
+			if address := net.JoinHostPort(cmp.Or(ingress.IP, ingress.Hostname), strconv.Itoa(int(port.Port))); !slices.Contains(r.Addresses, address) {
+				r.Addresses = append(r.Addresses, address)
+			}
 		}
 	}
 	selected := map[string]bool{}

@@ -72,8 +72,8 @@ func (d *driver) sync(old *balancer, c *change) {
 		withdrawals = withdrawalSteps(old, c.Next)
 	}
 	err := d.process.runtime.run(withdrawals)
-	// With no health check a withdrawal is only weights. To list every server costs far more, so drift is left for later.
-	if err == nil && len(withdrawals) > 0 && c.Next.Spec.HealthCheck == nil && !c.Request.Resync {
+	// With no health check or limit, a withdrawal is only weights. To list every server costs far more, so drift is left for later.
+	if err == nil && len(withdrawals) > 0 && c.Next.Spec.HealthCheck == nil && c.Next.connectionLimit() == 0 && !c.Request.Resync {
 		// A worker that dies in a command is as silent as one that carries it out, so this also shows that it is there.
 		if err = d.process.reopenFrontends(c.Next); err == nil {
 			return

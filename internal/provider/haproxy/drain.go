@@ -98,14 +98,14 @@ func (d *driver) endDrains(b *balancer, drains []hostlb.Drain) (drained []hostlb
 		case busy.Has(key) && drain.Overdue:
 			// The drain ends at a later sweep, once the connections are seen to be gone.
 			overdue.Insert(key)
-			if err := d.process.cut(b.withFallback(key)...); err != nil {
+			if err := d.process.cut(b.withTwin(key)...); err != nil {
 				return nil, err
 			}
 		case busy.Has(key):
 		case drain.State != hostlb.Unlisted:
 			drained = append(drained, drain.Server)
 		default:
-			if err := d.process.remove(b.withFallback(key)...); err == nil {
+			if err := d.process.remove(b.withTwin(key)...); err == nil {
 				drained = append(drained, drain.Server)
 			} else if !errors.Is(err, errRefused) {
 				return nil, err

@@ -95,7 +95,7 @@ func (d *driver) readVerdicts() error {
 			continue
 		}
 		if err = d.process.runtime.run(d.followUp(b, live)); err == nil && changed {
-			err = d.cutFailed(b)
+			err = errors.Join(d.cutFailed(b), d.followLimit(b))
 		}
 	}
 	return err

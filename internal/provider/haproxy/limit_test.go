@@ -26,3 +26,16 @@ func TestAServerGetsWhatOldWorkersLeaveOfItsLimit(t *testing.T) {
 		}
 	}
 }
+
+func TestWaitingClientsAreMovedOn(t *testing.T) {
+	server := func(name string, weight uint64, open int32, queued uint64) statRow {
+		return statRow{key: serverKey{"p", name}, limit: "2", status: "UP", weight: weight, open: open, queued: queued}
+	}
+	down := server("down", 1, 0, 0)
+	down.status = "DOWN 1/2"
+	rows := []statRow{server("full", 1, 2, 0), server("draining", 0, 2, 1), server("drained", 0, 0, 0), down, server("free", 1, 1, 0), server("BACKEND", 3, 5, 4)}
+	want := []step{{"set maxconn server p/free 2"}}
+	if diff := cmp.Diff(want, limitSteps(rows, 2, func(serverKey) int32 { return 0 })); diff != "" {
+		t.Errorf("(-want +got):\n%s", diff)
+	}
+}

@@ -44,7 +44,7 @@ func (d *driver) observe(b *balancer) ([]hostlb.Observation, error) {
 	for i, s := range b.slots {
 		row := stats[s.key]
 		if b.Spec.FailsOpen() {
-			row.add(stats[s.key.fallback()])
+			row.add(stats[s.key.twin()])
 		}
 		all[i] = hostlb.Observation{ServerID: s.ServerID, Open: row.open + d.oldWorkers.count(s.key), Totals: row.totals}
 		switch v := known[s.key]; {

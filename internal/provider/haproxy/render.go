@@ -216,7 +216,7 @@ func (b *balancer) proxyHeaderOption() string {
 func (b *balancer) serverLines(key serverKey, s *hostlb.Server) string {
 	lines := fmt.Sprintf("    server %s %s\n", key.name, b.serverWords(s))
 	if b.Spec.FailsOpen() {
-		lines += fmt.Sprintf("    server %s %s\n", key.fallback().name, b.fallbackWords(s))
+		lines += fmt.Sprintf("    server %s %s\n", key.twin().name, b.twinWords(s))
 	}
 	return lines
 }

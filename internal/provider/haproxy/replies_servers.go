@@ -144,7 +144,9 @@ type statRow struct {
 	// open is its number of connections, and limit is the most that it may have, or "".
 	open          int32
 	limit, status string
-	totals        hostlb.Totals
+	// queued is its number of waiting clients, and weight a server's present one.
+	queued, weight uint64
+	totals         hostlb.Totals
 	// checkStatus names the last check's result, such as L7STS, after "* " if the next is under way.
 	// checkCode is its HTTP status, and checkDetails is HAProxy's own words. Either may be missing.
 	checkStatus, checkDetails string
@@ -155,6 +157,7 @@ type statRow struct {
 const (
 	columnOpen, columnLimit, columnTotal, columnBytesIn, columnBytesOut = 4, 6, 7, 8, 9
 	columnErrors, columnRetries, columnRedispatches, columnStatus       = 13, 15, 16, 17
+	columnQueued, columnStatWeight                                      = 2, 18
 	columnCheck, columnCheckCode, columnCheckDetails                    = 36, 37, 56
 )
 
@@ -205,6 +208,7 @@ func parseStats(reply string) ([]statRow, error) {
 		rows = append(rows, statRow{
 			key:  serverKey{proxy: fields[0], name: fields[1]},
 			open: int32(number(columnOpen)), limit: fields[columnLimit], status: fields[columnStatus],
+			queued: number(columnQueued), weight: number(columnStatWeight),
 			totals: hostlb.Totals{
 				Connections: number(columnTotal), BytesSent: number(columnBytesIn), BytesReceived: number(columnBytesOut),
 				// HAProxy counts only a connection's last try as an error.

@@ -48,10 +48,10 @@ func TestRepliesAreRead(t *testing.T) {
 	}
 	if got, err := parseStats(statReply); err != nil || !slices.Equal(got, []statRow{
 		{
-			key: a, open: 2, limit: "5", status: "UP", totals: hostlb.Totals{Connections: 7, Errors: 6, BytesSent: 10, BytesReceived: 20},
+			key: a, open: 2, limit: "5", status: "UP", weight: 1, totals: hostlb.Totals{Connections: 7, Errors: 6, BytesSent: 10, BytesReceived: 20},
 			checkStatus: "L7STS", checkCode: 503, checkDetails: "why",
 		},
-		{key: serverKey{"id:80", "b:02"}, status: "no check", totals: hostlb.Totals{Connections: 9}},
+		{key: serverKey{"id:80", "b:02"}, status: "no check", weight: 1, totals: hostlb.Totals{Connections: 9}},
 	}) {
 		t.Errorf("statistics: %+v, %v", got, err)
 	}

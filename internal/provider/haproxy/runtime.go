@@ -1,7 +1,6 @@
 package haproxy
 
 import (
-	"cmp"
 	"fmt"
 	"io"
 	"maps"
@@ -27,19 +26,24 @@ func (p *process) sync(b *balancer) error {
 	if err != nil {
 		return err
 	}
-	if err := cmp.Or(checkHeadersMatch(b, live), checkStandbysMatch(b, live)); err != nil {
+	if err := checkHeadersMatch(b, live); err != nil {
 		return err
 	}
 	if err := p.runtime.run(serverSteps(b, live)); err != nil {
 		return err
 	}
 	// Reopen last, so that no client is sent to an outdated backend.
-	return p.reopenFrontends(b)
+	if err := p.reopenFrontends(b); err != nil {
+		return err
+	}
+	// This comes after the rest, which then takes effect even if the reload fails.
+	return checkStandbysMatch(b, live)
 }
 
 // The kinds of row that "show stat" can be asked for.
 const (
 	statFrontends = 1
+	statBackends  = 2
 	statServers   = 4
 )
 

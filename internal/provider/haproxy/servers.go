@@ -30,6 +30,10 @@ func serverSteps(b *balancer, live liveServers) []step {
 	update := func(key serverKey, s *hostlb.Server, checks []step) {
 		found++
 		l, weight := live[key], s.EffectiveWeight()
+		if s.Standby && !l.backup {
+			// It must gain no traffic before the reload that makes it a backup.
+			weight = min(weight, l.weight)
+		}
 		if address, _ := netip.ParseAddr(l.address); address != s.Target.Addr() || l.port != strconv.Itoa(int(s.Target.Port())) {
 			give = append(give, step{set(key, fmt.Sprintf("addr %s port %d", s.Target.Addr(), s.Target.Port()))})
 		}
@@ -53,10 +57,10 @@ func serverSteps(b *balancer, live liveServers) []step {
 		if !failsOpen {
 			continue
 		}
-		if fallback := live[s.key.fallback()]; fallback.exists {
-			update(fallback.key, s.Server, uncheckedSteps(fallback))
+		if twin := live[s.key.twin()]; twin.exists {
+			update(twin.key, s.Server, uncheckedSteps(twin))
 		} else if s.State != hostlb.Unlisted {
-			give = append(give, b.addFallback(s))
+			give = append(give, b.addTwin(s))
 		}
 	}
 	if found < len(live) {
@@ -91,7 +95,7 @@ func uncheckedSteps(l liveServer) []step {
 func straySteps(b *balancer, live liveServers) (steps []step) {
 	known := make(map[serverKey]bool, len(b.slots))
 	for _, s := range b.slots {
-		for _, key := range b.withFallback(s.key) {
+		for _, key := range b.withTwin(s.key) {
 			known[key] = true
 		}
 	}
@@ -114,7 +118,7 @@ func withdrawalSteps(old, next *balancer) (steps []step) {
 		case old.slots[i].key != s.key, old.slots[i].Standby != s.Standby, is != was && is > 0:
 			return nil
 		case is != was:
-			for _, key := range next.withFallback(s.key) {
+			for _, key := range next.withTwin(s.key) {
 				steps = append(steps, step{set(key, "weight 0")})
 			}
 		}

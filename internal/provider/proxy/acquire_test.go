@@ -97,7 +97,11 @@ func TestAClientWithAffinityWaitsForItsOwnServer(t *testing.T) {
 			t.Fatal("it took another server")
 		}
 		if p.release(first.server); second.waits() || second.server != first.server {
-			t.Error("it did not get its own server")
+			t.Fatal("it did not get its own server")
+		}
+		third := p.visit(1)
+		if p.setVerdict(first.server.Backend, v1alpha1.CheckFailing); third.waits() || third.server != other.server {
+			t.Error("a client went on waiting for a server that gets no traffic")
 		}
 	})
 }

@@ -8,7 +8,6 @@ import (
 	"net"
 	"os"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -30,6 +29,7 @@ var datagrams = sync.Pool{New: func() any { return new([maxDatagram]byte) }}
 type flow struct {
 	listener *udpListener
 	key      flowKey
+	pool     *pool
 	server   *server
 	// lifetime ends when the server stops getting traffic. The client's next datagram then opens another flow.
 	lifetime context.Context
@@ -42,15 +42,16 @@ type flow struct {
 	queue          *list.List
 	place          *list.Element
 	opened, active time.Time
+	datagrams      int
 }
 
-func newFlow(l *udpListener, key flowKey, r *request) (*flow, error) {
+func newFlow(l *udpListener, p *pool, key flowKey, r *request) (*flow, error) {
 	backend, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(r.server.dialAddress))
 	if err != nil {
 		return nil, err
 	}
 	raw, _ := backend.SyscallConn() // It fails only for a nil connection.
-	return &flow{listener: l, key: key, server: r.server, lifetime: r.lifetime, backend: backend, raw: raw}, nil
+	return &flow{listener: l, key: key, pool: p, server: r.server, lifetime: r.lifetime, backend: backend, raw: raw}, nil
 }
 
 // send passes a client's datagram on. It drops the datagram rather than wait for room, which would hold up every other flow.
@@ -60,7 +61,7 @@ func (f *flow) send(datagram []byte) {
 	switch {
 	case err != nil, errors.Is(sendErr, syscall.EAGAIN), errors.Is(sendErr, syscall.EMSGSIZE):
 	case sendErr != nil:
-		f.server.totals.errors.Add(1)
+		f.pool.avoid(f.server)
 		f.close()
 	default:
 		f.server.totals.bytesSent.Add(uint64(len(datagram)))
@@ -68,7 +69,8 @@ func (f *flow) send(datagram []byte) {
 }
 
 // relayAnswers passes the server's datagrams to the client until the flow ends, and then closes it.
-func (f *flow) relayAnswers(spec *atomic.Pointer[provider.Spec]) error {
+func (f *flow) relayAnswers() error {
+	spec := &f.pool.spec
 	defer f.close()
 	defer context.AfterFunc(f.lifetime, func() { time.AfterFunc(min(answerGrace, spec.Load().DrainTimeout()), f.close) })()
 
@@ -100,8 +102,8 @@ func (f *flow) relayAnswers(spec *atomic.Pointer[provider.Spec]) error {
 		case errors.Is(readErr, syscall.EMSGSIZE):
 			// A router has reported the path's MTU, which the kernel follows from now on.
 		case readErr != nil:
-			// The server's port is closed, or it cannot be reached. The client's next try may get another.
-			f.server.totals.errors.Add(1)
+			// The server's port is closed, or it cannot be reached. The client's next try gets another.
+			f.pool.avoid(f.server)
 			return fmt.Errorf("send to %s/UDP: %w", f.server.dialAddress, readErr)
 		default:
 			table.touch(f)

@@ -8,8 +8,12 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 )
 
-// lastingAfter is how long a flow must have been in use to count as more than a query and its answer.
-const lastingAfter = time.Second
+// A flow counts as a session once it has been in use for this long, and has carried this many datagrams.
+// Time alone would not do, because clients that send one query from each port soon use their ports again.
+const (
+	lastingAfter     = time.Second
+	lastingDatagrams = 16
+)
 
 // FlowCounts describes the UDP flows of all balancers together.
 type FlowCounts struct {
@@ -24,7 +28,7 @@ type FlowCounter interface{ Flows() FlowCounts }
 // flowTable bounds the flows of all balancers, and knows which have been idle longest.
 //
 // Each listener has one queue of brief flows and one of lasting flows, and the longest queue of all gives up
-// a flow for a new one. So a flood of queries evicts its own flows, and no session or other balancer's query.
+// a flow for a new one. So a flood of queries evicts its own flows before any session or other balancer's query.
 type flowTable struct {
 	mu        sync.Mutex
 	current   FlowCounts
@@ -86,7 +90,8 @@ func (t *flowTable) touch(f *flow) {
 
 // markActive needs flowTable.mu.
 func (f *flow) markActive(now time.Time) {
-	if f.active = now; f.queue == &f.listener.brief && now.Sub(f.opened) >= lastingAfter {
+	f.active, f.datagrams = now, f.datagrams+1
+	if f.queue == &f.listener.brief && f.datagrams >= lastingDatagrams && now.Sub(f.opened) >= lastingAfter {
 		f.queue.Remove(f.place)
 		f.queue = &f.listener.lasting
 		f.place = f.queue.PushBack(f)

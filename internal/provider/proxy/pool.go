@@ -38,6 +38,8 @@ type pool struct {
 	sticky *lru.Cache
 	// waiting has, by listener port, the requests that wait for a server, oldest first.
 	waiting map[uint16]*list.List
+	// avoided has the servers that have lately refused a datagram.
+	avoided []*server
 }
 
 // server is the engine's latest snapshot of a server, and the proxy's own state for it.
@@ -140,20 +142,6 @@ func (p *pool) followChange() {
 	}
 	if spec := p.spec.Load(); len(spec.Listeners) > 0 && spec.Listeners[0].Protocol == v1alpha1.ProtocolUDP {
 		p.moveFlows()
-	}
-}
-
-// moveFlows takes the flows from each server that gets no new ones. Unlike a connection,
-// a flow has no end to wait for. The caller must have locked p.mu.
-func (p *pool) moveFlows() {
-	eligible := make(map[uint16]eligibility, len(p.ready))
-	for port := range p.ready {
-		eligible[port] = p.eligibility(port)
-	}
-	for _, s := range p.servers {
-		if s.weight == 0 || !eligible[s.Listener].has(s) {
-			s.cut()
-		}
 	}
 }
 

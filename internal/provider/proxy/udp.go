@@ -102,13 +102,11 @@ func (l *udpListener) flowOf(b *balancer, port uint16, key flowKey) (*flow, erro
 
 func (l *udpListener) openFlow(b *balancer, port uint16, key flowKey) (*flow, error) {
 	r := newRequest(port, key.client)
-	// All clients of the socket would wait with this one.
-	r.ignoresPending = true
-	if err := b.pool.acquire(r); err != nil {
-		return nil, err
+	if !b.pool.acquireForFlow(r) {
+		return nil, errNoBackend
 	}
 	r.server.totals.connections.Add(1)
-	f, err := newFlow(l, key, r)
+	f, err := newFlow(l, b.pool, key, r)
 	if err != nil {
 		r.server.totals.errors.Add(1)
 		b.pool.release(r.server)
@@ -117,7 +115,7 @@ func (l *udpListener) openFlow(b *balancer, port uint16, key flowKey) (*flow, er
 	l.table.add(f)
 	b.goroutines.Go(func() {
 		defer b.pool.release(f.server)
-		if err := f.relayAnswers(&b.pool.spec); err != nil {
+		if err := f.relayAnswers(); err != nil {
 			b.complain(err)
 		}
 	})

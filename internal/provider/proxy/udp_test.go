@@ -79,6 +79,9 @@ func TestAFloodEvictsOnlyItsOwnFlows(t *testing.T) {
 	session, elsewhere := f.dialUDP(f.address), f.dialUDP(netip.AddrPortFrom(f.address.Addr(), f.address.Port()+1))
 	f.flowOf(session)
 	time.Sleep(lastingAfter)
+	for range lastingDatagrams {
+		f.flowOf(session)
+	}
 	before := [2]string{f.flowOf(session), f.flowOf(elsewhere)}
 
 	for range queries {
@@ -109,18 +112,30 @@ func TestOnlyAnIdleFlowExpires(t *testing.T) {
 	}
 }
 
-func TestAFlowLeavesABackendWhosePortIsClosed(t *testing.T) {
-	f := newUDPFixture(t, 10, nil)
-	f.ensure(udpBackendAt("a", netip.AddrPortFrom(f.address.Addr(), 7481)), mirror(t, "b"))
-	conn := f.dialUDP(f.address)
-	_, err := conn.Write([]byte("?"))
-	must(t, err)
-	eventually(t, "the refusal to end the flow", func() bool {
-		servers, err := f.Observe(t.Context(), f.request.ID)
-		must(t, err)
-		return (servers[0].Errors > 0 || servers[1].Errors > 0) && f.Flows().Open == 0
-	})
-	f.flowOf(conn)
+func TestNewFlowsAvoidABackendWhosePortIsClosed(t *testing.T) {
+	for name, set := range map[string]func(*provider.Spec){
+		"round robin":       func(*provider.Spec) {},
+		"least connections": func(s *provider.Spec) { s.Algorithm = v1alpha1.AlgorithmLeastConnections },
+		"affinity":          func(s *provider.Spec) { s.SessionAffinity = v1alpha1.SessionAffinityClientIP },
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newUDPFixture(t, 10, nil)
+			set(&f.request.Spec)
+			f.ensure(udpBackendAt("a", netip.AddrPortFrom(f.address.Addr(), 7481)), mirror(t, "b"))
+			conn := f.dialUDP(f.address)
+			_, err := conn.Write([]byte("?"))
+			must(t, err)
+			eventually(t, "the refusal to end the flow", func() bool {
+				servers, err := f.Observe(t.Context(), f.request.ID)
+				must(t, err)
+				return (servers[0].Errors > 0 || servers[1].Errors > 0) && f.Flows().Open == 0
+			})
+			f.flowOf(conn)
+			for range 3 {
+				f.flowOf(f.dialUDP(f.address))
+			}
+		})
+	}
 }
 
 func TestAUDPPortOfAnotherProgramIsAConflictThatChangesNothing(t *testing.T) {

@@ -123,7 +123,9 @@ func Run(t *testing.T, config Config) {
 		{"ConnectionLimit", config.ConnectionLimits, connectionLimit},
 		{"ConnectionLimitWaitEnds", config.ConnectionLimits, connectionLimitWaitEnds},
 		{"ConnectionLimitChanges", config.ConnectionLimits, connectionLimitChanges},
+		{"WaitingClientsFollowChanges", config.ConnectionLimits, waitingClientsFollowChanges},
 		{"ConnectionLimitWithStandby", config.ConnectionLimits && config.Standbys, connectionLimitWithStandby},
+		{"WaitingClientFollowsChecks", config.ConnectionLimits && config.Standbys, waitingClientFollowsChecks},
 
 		{"UDPWeights", config.UDP, udpWeights},
 		{"UDPFlows", config.UDP, udpFlows},

@@ -123,4 +123,30 @@ func connectionLimitWithStandby(f *fixture) {
 	waiting := f.connectWaiting(request)
 	served.close()
 	f.expectServed(waiting, "a")
+
+	waiting = f.connectWaiting(request)
+	f.setBackends(request, inState(provider.BackendDraining, request.Backends[0]), request.Backends[1])
+	f.expectServed(waiting, "b")
+}
+
+func waitingClientFollowsChecks(f *fixture) {
+	active, standby := f.checkedBackend("a", passes), f.checkedBackend("b", passes)
+	request := withStandbys(f.limitedRequest(1, active.Backend, asStandby(standby.Backend)))
+	request.Spec.HealthCheck = httpCheck(1)
+	f.ensure(request)
+	f.expectTargets(request, "a")
+	f.connect(source(0), f.address(request))
+	waiting := f.connectWaiting(request)
+	active.set(fails)
+	f.expectServed(waiting, "b")
+}
+
+func waitingClientsFollowChanges(f *fixture) {
+	a, b := f.backend("a"), f.backend("b")
+	request := f.limitedRequest(1, a, inState(provider.BackendNotReady, b))
+	f.ensure(request)
+	f.connect(source(0), f.address(request))
+	waiting := f.connectWaiting(request)
+	f.setBackends(request, a, b)
+	f.expectServed(waiting, "b")
 }
