@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"runtime"
 	"time"
 
 	"github.com/pires/go-proxyproto"
@@ -56,12 +57,22 @@ func (l tcpListener) serve(b *balancer, port uint16) {
 		default:
 			b.goroutines.Go(func() {
 				defer l.limit.release()
+				growStack()
 				if err := b.pool.forward(client, port); err != nil {
 					b.complain(err)
 				}
 			})
 		}
 	}
+}
+
+// growStack gives a new goroutine the stack that a dial needs, while there is little to copy.
+// Growing it in the midst of the dial costs a short connection a twentieth of its CPU time.
+//
+//go:noinline
+func growStack() {
+	var frame [4 << 10]byte
+	runtime.KeepAlive(&frame)
 }
 
 // forward carries a client's connection to a backend, and closes it.
