@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -41,24 +42,12 @@ func checkSupported(spec provider.Spec) error {
 	if spec.Service != nil {
 		return provider.Unsupported("service: the dns provider gives no external address, so it cannot serve a Service of type LoadBalancer")
 	}
-	var unsupported []string
-	for _, setting := range []struct {
-		name string
-		set  bool
-	}{
-		{"addresses", len(spec.Addresses) > 0},
-		{"sourceRanges", len(spec.SourceRanges) > 0},
-		{"sessionAffinity", spec.SessionAffinity == v1alpha1.SessionAffinityClientIP},
-		{"algorithm", spec.Algorithm != ""},
-		{"proxyProtocol", spec.ProxyProtocol != nil && *spec.ProxyProtocol},
-		{"healthCheck", spec.HealthCheck != nil},
-		{"idleTimeoutSeconds", spec.IdleTimeoutSeconds != nil},
-		{"backupSelector", spec.BackupSelector != nil},
-		{"maxConnectionsPerBackend", spec.MaxConnectionsPerBackend != nil},
-	} {
-		if setting.set {
-			unsupported = append(unsupported, setting.name)
-		}
+	unsupported := convert.TrafficSettings(&spec)
+	if len(spec.Addresses) > 0 {
+		unsupported = append(unsupported, "addresses")
+	}
+	if spec.SessionAffinity == v1alpha1.SessionAffinityClientIP {
+		unsupported = append(unsupported, "sessionAffinity")
 	}
 	if len(unsupported) > 0 {
 		return provider.Unsupported("%s: the dns provider publishes addresses and carries no traffic; remove this or use another provider", strings.Join(unsupported, ", "))

@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/peer-apiserver/peer-apiserver/internal/provider/convert"
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
 	"github.com/peer-apiserver/peer-apiserver/pkg/provider"
 )
@@ -112,23 +113,7 @@ func badParameter(key, value, allowed string) error {
 }
 
 func checkSupported(spec provider.Spec, s settings) error {
-	var unsupported []string
-	for _, setting := range []struct {
-		name string
-		set  bool
-	}{
-		{"sourceRanges", len(spec.SourceRanges) > 0},
-		{"algorithm", spec.Algorithm != ""},
-		{"proxyProtocol", spec.ProxyProtocol != nil && *spec.ProxyProtocol},
-		{"healthCheck", spec.HealthCheck != nil},
-		{"idleTimeoutSeconds", spec.IdleTimeoutSeconds != nil},
-		{"backupSelector", spec.BackupSelector != nil},
-		{"maxConnectionsPerBackend", spec.MaxConnectionsPerBackend != nil},
-	} {
-		if setting.set {
-			unsupported = append(unsupported, setting.name)
-		}
-	}
+	unsupported := convert.TrafficSettings(&spec)
 	switch {
 	case spec.Service != nil:
 		return provider.Unsupported("service: the service provider gives no external address, so it cannot serve a Service of type LoadBalancer")
