@@ -355,6 +355,8 @@ func TestAMarkOutlastsARestartOfTheServer(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, nil).newNamespace(t)
 	s.addPeer("a", leased(3600))
+	// A new server answers before it leads, and falls that no leader has seen do not count.
+	s.awaitFlapController()
 	s.startFlapper("a", "one").getHeldOut()
 	s.server.restart(t)
 	s.awaitFlapController()
