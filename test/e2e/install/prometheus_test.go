@@ -25,6 +25,15 @@ const (
 	targetsPath    = "/apis/peering.peer-apiserver.io/v1alpha1/namespaces/prod/lbbindings/db/targets"
 )
 
+// localScrape points the manual's scrape examples at server, with Prometheus's files in dir.
+func localScrape(server *framework.Server, dir string) *strings.Replacer {
+	return strings.NewReplacer(
+		"peer-apiserver issue", server.Path+" issue --data-dir "+server.DataDir,
+		"/etc/prometheus", dir,
+		"192.0.2.1:8443", framework.HostPort(server.Address, server.Port),
+	)
+}
+
 // startExporter serves the metric exporter_info at the page's port, on a new address, which it returns.
 func startExporter(t *testing.T, name string) (address string) {
 	address = framework.NewAddress(t)
@@ -131,11 +140,7 @@ func wantDocumentedTargets(t *testing.T, client *framework.Client, address strin
 func TestInstallPrometheusFollowsABindingsPeers(t *testing.T) {
 	t.Parallel()
 	server, dir := framework.StartServer(t, framework.ServerOptions{}), framework.TempDir(t)
-	local := strings.NewReplacer(
-		"peer-apiserver issue", server.Path+" issue --data-dir "+server.DataDir,
-		"/etc/prometheus", dir,
-		"192.0.2.1:8443", framework.HostPort(server.Address, server.Port),
-	)
+	local := localScrape(server, dir)
 	wantDocumentedTargets(t, server.Client, applyExample(t, server.Client, "db-1"))
 	shell(t, dir, local.Replace(codeBlock(t, prometheusPage, "3. Issue a credential", "sh")))
 	p := startPrometheus(t, local.Replace(codeBlock(t, prometheusPage, "4. Configure Prometheus", "yaml")))

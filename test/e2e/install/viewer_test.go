@@ -4,7 +4,6 @@ package install_test
 
 import (
 	"path/filepath"
-	"strings"
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -17,11 +16,7 @@ import (
 func TestInstallAViewerScrapesAndReadsAsDocumented(t *testing.T) {
 	t.Parallel()
 	server, dir := framework.StartServer(t, framework.ServerOptions{}), framework.TempDir(t)
-	local := strings.NewReplacer(
-		"peer-apiserver issue", server.Path+" issue --data-dir "+server.DataDir,
-		"/etc/prometheus", dir,
-		"192.0.2.1:8443", framework.HostPort(server.Address, server.Port),
-	)
+	local := localScrape(server, dir)
 	shell(t, dir, local.Replace(codeBlock(t, "docs/security.md", "Viewers", "sh")))
 
 	text := local.Replace(codeBlock(t, "docs/security.md", "Viewers", "yaml"))
