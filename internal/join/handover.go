@@ -3,8 +3,6 @@ package join
 import (
 	"context"
 	"fmt"
-
-	"github.com/peer-apiserver/peer-apiserver/internal/failover"
 )
 
 // HandOver is for a command that starts the process which will own the state directory, and so only
@@ -39,7 +37,7 @@ func (m *Machine) keyIsRefused(ctx context.Context) (bool, error) {
 	if !c.sameInstallation(m.token) {
 		return false, m.errForeignToken(c)
 	}
-	transport, err := failover.New(failover.ConfigForTLS(c.tlsConfig()), m.servers(m.renewalURLs(c)))
+	transport, err := m.renewalTransport(c)
 	if err != nil {
 		return false, err
 	}

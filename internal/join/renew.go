@@ -98,8 +98,7 @@ func (m *Machine) waitUntilDue(ctx context.Context) bool {
 // renew retries until it has a new certificate or ctx ends, and returns only a final refusal.
 func (m *Machine) renew(ctx context.Context) error {
 	c := m.current.Load()
-	servers := m.renewalURLs(c)
-	transport, err := failover.New(failover.ConfigForTLS(c.tlsConfig()), m.servers(servers))
+	transport, err := m.renewalTransport(c)
 	if err != nil {
 		return err
 	}
@@ -114,7 +113,7 @@ func (m *Machine) renew(ctx context.Context) error {
 		} else if err != nil {
 			return mustJoinAgain(err), err
 		}
-		return false, m.accept(ctx, m.state.Key, grant, servers)
+		return false, m.accept(ctx, m.state.Key, grant, m.renewalURLs(c))
 	})
 	if ctx.Err() != nil {
 		return nil
@@ -123,6 +122,10 @@ func (m *Machine) renew(ctx context.Context) error {
 		klog.FromContext(ctx).Info("Renewed the certificate", "notAfter", m.Certificate().Leaf.NotAfter)
 	}
 	return err
+}
+
+func (m *Machine) renewalTransport(c *credentials) (*failover.Transport, error) {
+	return failover.New(failover.ConfigForTLS(c.tlsConfig()), m.servers(m.renewalURLs(c)))
 }
 
 // renewalURLs adds the token's URLs. If the servers have all moved while the machine was off, a new token says where to.

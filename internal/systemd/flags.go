@@ -11,19 +11,18 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// EnableFlag is the name of the flag that turns a command into a service.
-const EnableFlag = "enable-service"
+const enableFlag = "enable-service"
 
 // AddFlag adds --enable-service.
 func AddFlag(flags *pflag.FlagSet, enable *bool) {
-	flags.BoolVar(enable, EnableFlag, false, "Run under the package's systemd unit: join if there is a token, save the other flags, start the unit now and at every boot, and exit. Needs root.")
+	flags.BoolVar(enable, enableFlag, false, "Run under the package's systemd unit: join if there is a token, save the other flags, start the unit now and at every boot, and exit. Needs root.")
 }
 
 // FlagsToSave returns the flags of a valid command line as --name=value, without --enable-service and those in omit.
 func FlagsToSave(flags *pflag.FlagSet, args []string, omit ...string) (saved []string, err error) {
 	err = flags.ParseAll(args, func(flag *pflag.Flag, value string) error {
 		switch {
-		case flag.Name == EnableFlag || slices.Contains(omit, flag.Name):
+		case flag.Name == enableFlag || slices.Contains(omit, flag.Name):
 		case !utf8.ValidString(value) || strings.ContainsFunc(value, unicode.IsControl):
 			return fmt.Errorf("--%s cannot be saved for the service: it must be one line of UTF-8 text", flag.Name)
 		case flag.NoOptDefVal != "" && value == flag.NoOptDefVal:
