@@ -55,8 +55,8 @@ func (w pipeWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	return w.conn, bufio.NewReadWriter(bufio.NewReader(w.conn), bufio.NewWriter(w.conn)), nil
 }
 
-// dial opens a stream of testPeer in memory, so that it works on synctest's clock.
-func dial(t *testing.T, h *Hub) *websocket.Conn {
+// connect opens a stream of testPeer in memory.
+func connect(t *testing.T, h *Hub) *websocket.Conn {
 	t.Helper()
 	client, server := net.Pipe()
 	go func() {
@@ -76,10 +76,15 @@ func dial(t *testing.T, h *Hub) *websocket.Conn {
 		t.Fatal(err)
 	}
 	_ = response.Body.Close()
-	t.Cleanup(func() {
-		_ = conn.Close()
-		time.Sleep(time.Minute) // The bubble must outlast the server's pauses.
-	})
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+// dial is connect on synctest's clock.
+func dial(t *testing.T, h *Hub) *websocket.Conn {
+	t.Helper()
+	t.Cleanup(func() { time.Sleep(time.Minute) }) // The bubble must outlast the server's pauses.
+	conn := connect(t, h)
 	synctest.Wait()
 	return conn
 }

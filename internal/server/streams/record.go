@@ -156,11 +156,11 @@ func (s *stream) checkRecordSoon() {
 	}
 	go func() {
 		s.mu.Lock()
+		defer s.mu.Unlock()
 		s.checkPending.Store(false)
-		err := s.checkRecord()
-		s.mu.Unlock()
-		if err != nil {
-			s.fail(err)
+		// The lock is kept until the error is sent, since a heartbeat in between could take the lease back.
+		if err := s.checkRecord(); err != nil {
+			s.failLocked(err)
 		}
 	}()
 }

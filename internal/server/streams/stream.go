@@ -200,12 +200,23 @@ func (s *stream) refuse(cause error) error {
 
 // fail ends the stream with an error. The caller must not hold s.mu.
 func (s *stream) fail(cause error) {
-	// A client that reads nothing must not keep its stream by blocking the write.
-	defer time.AfterFunc(closeTimeout, func() { s.close(websocket.CloseNormalClosure, "") }).Stop()
+	// A blocked write may have the lock.
+	defer s.closeAfterTimeout().Stop()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.failLocked(cause)
+}
+
+// failLocked is fail for a caller that holds s.mu.
+func (s *stream) failLocked(cause error) {
+	defer s.closeAfterTimeout().Stop()
 	_ = s.refuse(cause)
 	s.close(websocket.CloseNormalClosure, "")
+}
+
+// closeAfterTimeout stops a client that reads nothing from keeping its stream by blocking a write.
+func (s *stream) closeAfterTimeout() *time.Timer {
+	return time.AfterFunc(closeTimeout, func() { s.close(websocket.CloseNormalClosure, "") })
 }
 
 // close may be called from any goroutine.
