@@ -3,6 +3,7 @@
 package fault
 
 import (
+	"math"
 	"slices"
 	"testing"
 
@@ -10,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/peer-apiserver/peer-apiserver/pkg/apis/peering/v1alpha1"
+	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
 // leaseState is everything that clients can observe about a lease.
@@ -76,19 +78,27 @@ func (s leaseState) after(call leaseCall) []any {
 	return []any{next}
 }
 
+// historyEnd is the call that follows all answers, and the state after it.
+type historyEnd struct{}
+
+// leaseModel lets a call with an unknown outcome either change the state, or come after the end of the history.
+// If it could also do nothing in the middle, each such call would double the orders that the checker tries.
 var leaseModel = (&porcupine.NondeterministicModel{
 	Init: func() []any { return []any{leaseState{}} },
 	Step: func(current, input, output any) []any {
+		if current == (historyEnd{}) || input == (historyEnd{}) {
+			return []any{historyEnd{}}
+		}
 		state, call, result := current.(leaseState), input.(leaseCall), output.(leaseResult)
 		switch refusal := state.refusal(call); {
 		case result.refusal != "" && result.refusal == state.refusal(result.orOf):
 			return []any{state}
-		case refusal != "" && (result.unknown || result.refusal == refusal):
+		case refusal != "" && result.refusal == refusal:
 			return []any{state}
 		case refusal != "" || result.refusal != "":
 			return nil
 		case result.unknown:
-			return append(state.after(call), state)
+			return slices.DeleteFunc(state.after(call), func(next any) bool { return next == current })
 		case slices.Contains(state.after(call), any(result.seen)):
 			return []any{result.seen}
 		default:
@@ -96,6 +106,18 @@ var leaseModel = (&porcupine.NondeterministicModel{
 		}
 	},
 }).ToModel()
+
+// checkLeaseHistory says whether one lease could have given all these answers. The result is Unknown after a timeout.
+func checkLeaseHistory(history []porcupine.Operation) porcupine.CheckResult {
+	var lastAnswer int64
+	for _, o := range history {
+		if !o.Output.(leaseResult).unknown {
+			lastAnswer = max(lastAnswer, o.Return)
+		}
+	}
+	end := porcupine.Operation{Input: historyEnd{}, Call: lastAnswer + 1, Return: lastAnswer + 1}
+	return porcupine.CheckOperationsTimeout(leaseModel, append(slices.Clone(history), end), framework.Timeout)
+}
 
 func TestFaultCheckerSeesWrongAnswers(t *testing.T) {
 	a, b := leaseState{holder: "a", sequence: 5}, leaseState{holder: "b", sequence: 5}
@@ -119,9 +141,37 @@ func TestFaultCheckerSeesWrongAnswers(t *testing.T) {
 				{Call: 2, Return: 3, Input: leaseCall{b, true}, Output: leaseResult{seen: b}},
 				{Call: 4, Return: 5, Input: last.call, Output: result},
 			}
-			if got := porcupine.CheckOperations(leaseModel, history); got != want {
+			if got := checkLeaseHistory(history) == porcupine.Ok; got != want {
 				t.Errorf("%s: with the answer %+v, linearizable is %v", name, result, got)
 			}
+		}
+	}
+}
+
+// An outage leaves many calls with an unknown outcome, and one of them may take effect much later.
+func TestFaultCheckerCopesWithManyUnknownOutcomes(t *testing.T) {
+	a, late := leaseState{holder: "a", sequence: 2}, leaseState{holder: "late", sequence: 2}
+	for lastRead, want := range map[leaseState]porcupine.CheckResult{
+		a: porcupine.Ok, late: porcupine.Ok, {holder: "displaced", sequence: 2}: porcupine.Illegal,
+	} {
+		var history []porcupine.Operation
+		add := func(call leaseCall, result leaseResult) {
+			now := int64(2 * len(history))
+			operation := porcupine.Operation{Input: call, Output: result, Call: now, Return: now + 1}
+			if result.unknown {
+				operation.Return = math.MaxInt64
+			}
+			history = append(history, operation)
+		}
+		add(leaseCall{a, true}, leaseResult{seen: a})
+		add(leaseCall{late, true}, leaseResult{unknown: true})
+		for i := range int64(50) {
+			add(leaseCall{leaseState: leaseState{holder: "displaced", sequence: 2 + i}}, leaseResult{unknown: true})
+			add(leaseCall{}, leaseResult{seen: a})
+		}
+		add(leaseCall{}, leaseResult{seen: lastRead})
+		if got := checkLeaseHistory(history); got != want {
+			t.Errorf("with a last read of %+v, the history is %s, want %s", lastRead, got, want)
 		}
 	}
 }

@@ -25,7 +25,7 @@ import (
 )
 
 // The contenders move on to the next of several peers every few seconds, since each
-// call with an unknown outcome can double the cost of checking one peer's history.
+// take-over with an unknown outcome can double the cost of checking one peer's history.
 const (
 	contestedPeers  = 40
 	contestPeriod   = 3 * time.Second
@@ -200,7 +200,7 @@ func (h *leaseHistory) record(name string, sent int64, call leaseCall, result le
 			return
 		}
 		// The call may take effect at any later time. With no return time, the checker may also order it after
-		// all other calls, which is the same as never.
+		// the end of the history, which is the same as never.
 		operation.Return = math.MaxInt64
 	}
 	h.mu.Lock()
@@ -240,7 +240,7 @@ func (h *leaseHistory) check(t *testing.T) {
 
 func (h *leaseHistory) expectLinearizable(t *testing.T) {
 	for name, operations := range h.operations {
-		if result := porcupine.CheckOperationsTimeout(leaseModel, operations, framework.Timeout); result != porcupine.Ok {
+		if result := checkLeaseHistory(operations); result != porcupine.Ok {
 			t.Errorf("the history of the lease %s is %s:", name, result)
 			for _, o := range operations {
 				t.Logf("%v to %v: %+v: %+v", time.Duration(o.Call), time.Duration(o.Return), o.Input, o.Output)
