@@ -97,6 +97,17 @@ func TestEnableServiceAgain(t *testing.T) {
 		})
 	}
 
+	t.Run("refuses a token beside a kubeconfig that would hide the new key", func(t *testing.T) {
+		const kubeconfig = "/etc/peer-agent/kubeconfig"
+		pid := mainPID(t, a, agent)
+		a.Run(t, "touch "+kubeconfig)
+		defer a.Run(t, "rm "+kubeconfig)
+		refused(t, a, s.invite(t, "peer")+agentFlags+" --enable-service", "delete "+kubeconfig)
+		if mainPID(t, a, agent) != pid {
+			t.Error("the agent was restarted")
+		}
+	})
+
 	t.Run("drops a --beside-unit that is left out", func(t *testing.T) {
 		a.Run(t, "peer-agent --port http=8080 --enable-service; systemctl stop app")
 		expectUnit(t, a, agent, "active enabled")
@@ -114,6 +125,22 @@ func TestAHangupUndoesEnableService(t *testing.T) {
 	a.Await(t, "! systemctl is-active session")
 	expectUnit(t, a, balancer, "inactive disabled")
 	expect(t, a, "find /etc/peer-balancer /run/peer-* -type f 2>/dev/null", "")
+}
+
+// Two members of etcd need each other, so undoing this start would stop the first replica too.
+func TestAHangupKeepsAReplicaThatHasJoined(t *testing.T) {
+	s := newSite(t)
+	b := s.Boot(t, "b", "192.0.2.12", debian)
+	install(t, b, server)
+	// Without the socket, systemd never hears that the server is ready.
+	b.WriteFile(t, "/etc/systemd/system/peer-apiserver.service.d/silent.conf", "[Service]\nUnsetEnvironment=NOTIFY_SOCKET\n")
+	b.Run(t, "systemctl daemon-reload; systemd-run --unit session "+s.invite(t, "replica")+" --enable-service")
+	b.Await(t, "cat /var/lib/peer-apiserver/pki/membership.json", "Voter")
+	b.Run(t, "kill -HUP "+mainPID(t, b, "session"))
+	b.Await(t, "! systemctl is-active session && journalctl --unit session", "stays enabled")
+	expectUnit(t, b, server, "activating enabled")
+	expect(t, b, "ls /run/peer-apiserver.token 2>/dev/null; grep -e --join /etc/peer-apiserver/env", "")
+	applyBinding(t, s.first)
 }
 
 func TestABootstrapFileMustBeReadableByTheService(t *testing.T) {
