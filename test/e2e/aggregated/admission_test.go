@@ -11,7 +11,6 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"regexp"
 	"testing"
 
 	admissionv1 "k8s.io/api/admission/v1"
@@ -216,11 +215,7 @@ func (c cluster) testCustomParameters(t *testing.T) {
 	c.awaitAdmission(t, namespace, "good",
 		`'custom'.*grant it get, list and watch on k8srequiredlabels.constraints.gatekeeper.sh.*system:serviceaccount:peer-system:peer-apiserver`)
 
-	role := regexp.MustCompile("(?s)\n## Policies with parameters\n.*?```yaml\n(.*?)```").FindStringSubmatch(readFile(t, "docs/admission.md"))
-	if role == nil {
-		t.Fatal("docs/admission.md has no role for parameters")
-	}
-	c.Apply(t, role[1])
+	c.Apply(t, framework.CodeUnder(t, "docs/admission.md", "Policies with parameters", "yaml")[0])
 	c.awaitAdmission(t, namespace, "good", `^<nil>$`)
 	c.awaitAdmission(t, namespace, "bad", `refused by custom`)
 }

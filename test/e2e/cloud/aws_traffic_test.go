@@ -5,8 +5,6 @@ package cloud_test
 import (
 	"fmt"
 	"net/http"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -388,10 +386,7 @@ func classicBalancer(c awsCase) {
 }
 
 func exampleInTheDocs(c awsCase) {
-	page, err := os.ReadFile(filepath.Join(framework.Root(c.T), "docs", "cloud.md"))
-	framework.Must(c.T, err)
-	_, example, _ := strings.Cut(string(page), "```yaml\n")
-	example, _, _ = strings.Cut(example, "```")
+	example := framework.CodeUnder(c.T, "docs/cloud.md", "Turn it on", "yaml")[0]
 	bindingText, peerText, _ := strings.Cut(example, "---\n")
 	binding, peer := &v1alpha1.LBBinding{}, &v1alpha1.PeerEndpoint{}
 	framework.Must(c.T, yaml.UnmarshalStrict([]byte(bindingText), binding))

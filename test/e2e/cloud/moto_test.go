@@ -50,15 +50,7 @@ type moto struct {
 func (m *moto) intercept(hook func(action string, r *http.Request)) { m.hook.Store(&hook) }
 
 func startMoto(t *testing.T) *moto {
-	port := framework.FreePort()
-	address := framework.HostPort(framework.Loopback, port)
-	process := framework.Start(t, framework.Command{
-		Path: framework.Tool(t, "moto_server", ""),
-		Args: []string{"--host", framework.Loopback, "--port", strconv.Itoa(port)},
-		Env:  []string{"MOTO_EC2_LOAD_DEFAULT_AMIS=false"},
-	})
-	process.Await(t, "moto to listen", func() error { return framework.Dial(address) })
-
+	address := framework.StartMoto(t)
 	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: address})
 	proxy.ModifyResponse = func(response *http.Response) error {
 		body, err := io.ReadAll(response.Body)

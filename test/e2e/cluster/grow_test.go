@@ -16,19 +16,7 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
 )
 
-// guideBlock returns the one code block of docs/high-availability.md that has this text.
-func guideBlock(t *testing.T, text string) string {
-	t.Helper()
-	guide, err := os.ReadFile(filepath.Join(framework.Root(t), "docs", "high-availability.md"))
-	framework.Must(t, err)
-	for i, block := range strings.Split(string(guide), "```") {
-		if _, body, _ := strings.Cut(block, "\n"); i%2 == 1 && strings.Contains(body, text) {
-			return body
-		}
-	}
-	t.Fatalf("the guide has no block with %q", text)
-	return ""
-}
+const highAvailabilityPage = "docs/high-availability.md"
 
 func TestClusterGrowsFromAReleasedServerAndOutlivesIt(t *testing.T) {
 	t.Parallel()
@@ -72,9 +60,9 @@ func TestClusterGrowsFromAReleasedServerAndOutlivesIt(t *testing.T) {
 	}
 
 	// The guide's step for kubectl: a balancer over the replicas.
-	s.Apply(t, guideBlock(t, "kind: LBBinding"))
+	s.Apply(t, framework.CodeWith(t, highAvailabilityPage, "kind: LBBinding"))
 	viaBalancer := framework.NewClient(t, framework.LoadConfig(t, founder.Kubeconfig))
-	command := strings.Fields(guideBlock(t, "kubectl config set-cluster"))
+	command := strings.Fields(framework.CodeWith(t, highAvailabilityPage, "kubectl config set-cluster"))
 	viaBalancer.Kubectl(t, "config", "set-cluster", strings.TrimSpace(viaBalancer.Kubectl(t, "config", "view", "-o=jsonpath={.clusters[0].name}")),
 		"--server=https://"+framework.HostPort(host.Host.Address, 9443), command[len(command)-1])
 	framework.Eventually(t, "the balancer over the replicas", func() error { return s.HasReadyBackends(t.Context(), "peer-system", "peer-apiserver", 3) })

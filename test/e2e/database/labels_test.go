@@ -7,9 +7,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"path/filepath"
-	"regexp"
-	"strings"
 	"testing"
 	"time"
 
@@ -37,7 +34,7 @@ func TestDatabaseFailoverByLabelOutlastsTheAgents(t *testing.T) {
 	}
 	label(old, "role=primary")
 	label(next, "role=replica")
-	s.apply(manualExample(t, "name: db-primary"))
+	s.apply(framework.CodeWith(t, "docs/databases.md", "name: db-primary"))
 	c := &cluster{site: s, engine: redis{}, primary: old}
 	c.startWriters(redisPort, 50)
 	c.keepWriting(0, providers...)
@@ -104,17 +101,4 @@ func openRedisSession(t *testing.T, hostPort string) net.Conn {
 	_, err = io.ReadFull(conn, make([]byte, len("+PONG\r\n")))
 	framework.Must(t, err)
 	return conn
-}
-
-// manualExample returns the block of YAML in docs/databases.md that has this text.
-func manualExample(t *testing.T, text string) string {
-	page, err := os.ReadFile(filepath.Join(framework.Root(t), "docs", "databases.md"))
-	framework.Must(t, err)
-	for _, block := range regexp.MustCompile("(?ms)^```yaml\n(.*?)^```").FindAllStringSubmatch(string(page), -1) {
-		if strings.Contains(block[1], text) {
-			return block[1]
-		}
-	}
-	t.Fatalf("the manual has no YAML with %q", text)
-	return ""
 }

@@ -25,7 +25,7 @@ func TestDatabasePatroni(t *testing.T) {
 	s := newSiteOn(t, framework.NewHost(t), framework.NewHost(t))
 	members := patroni.NewCluster(t)
 	members.Callbacks = func(member string) string {
-		return strings.ReplaceAll(manualExample(t, "on_role_change"), "pg-1", member)
+		return strings.ReplaceAll(framework.CodeWith(t, "docs/databases.md", "on_role_change"), "pg-1", member)
 	}
 	members.Env = []string{
 		"KUBECONFIG=" + s.server.Kubeconfig, "KUBECACHEDIR=" + framework.TempDir(t),

@@ -22,10 +22,10 @@ const (
 // commands returns the commands, without their output, that a page prints between a heading and the next.
 func commands(t *testing.T, page, heading string) (lines string) {
 	t.Helper()
-	_, section, _ := strings.Cut(read(t, page), "# "+heading+"\n")
-	section, _, _ = strings.Cut(section, "\n##")
-	for _, match := range regexp.MustCompile(`(?m)^ *\$ (.*\n)`).FindAllStringSubmatch(section, -1) {
-		lines += match[1]
+	for line := range strings.Lines(strings.Join(framework.CodeUnder(t, page, heading, "console"), "")) {
+		if command, prompted := strings.CutPrefix(line, "$ "); prompted {
+			lines += command
+		}
 	}
 	if lines == "" {
 		t.Fatalf("%s has no command under %q", page, heading)
@@ -99,8 +99,10 @@ func TestInstallChartValuesAreInTheManual(t *testing.T) {
 			t.Errorf("the table of values lacks %s", name)
 		}
 	}
-	for _, block := range regexp.MustCompile("(?s)```yaml\n *# values.yaml\n(.*?)```").FindAllStringSubmatch(read(t, installPage), -1) {
-		renderChart(t, "--values", framework.WriteFile(t, "values.yaml", block[1]))
+	for _, block := range framework.CodeBlocks(t, installPage) {
+		if strings.HasPrefix(block.Text, "# values.yaml\n") {
+			renderChart(t, "--values", framework.WriteFile(t, "values.yaml", block.Text))
+		}
 	}
 }
 

@@ -10,7 +10,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -33,14 +32,10 @@ func read(t *testing.T, path string) string {
 	return string(data)
 }
 
-// codeBlock returns the first code block in this language after a heading of a page.
+// codeBlock returns the first code block in this language under a heading of a page.
 func codeBlock(t *testing.T, page, heading, language string) string {
 	t.Helper()
-	match := regexp.MustCompile("(?ms)^#+ " + regexp.QuoteMeta(heading) + "\n.*?^```" + language + "\n(.*?)^```").FindStringSubmatch(read(t, page))
-	if match == nil {
-		t.Fatalf("%s has no %s block under %q", page, language, heading)
-	}
-	return match[1]
+	return framework.CodeUnder(t, page, heading, language)[0]
 }
 
 // script is a shell script that runs in dir, with kubectl on its PATH, and stops at its first failure.

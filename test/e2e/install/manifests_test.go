@@ -134,7 +134,7 @@ func TestInstallDefaultFromApplyToUninstall(t *testing.T) {
 	}
 
 	t.Log("replacing a CA")
-	shell(t, work, codeBlock(t, "docs/security.md", "Certificates", "sh"), admin)
+	shell(t, work, codeBlock(t, "docs/security.md", "Replace a CA", "sh"), admin)
 	server.Restart(t)
 	c.awaitOutput(t, "^"+before+"$", list...)
 	shell(t, work, "cmp ca.crt "+filepath.Join(server.dataDir, "pki", "peer-ca.crt"))

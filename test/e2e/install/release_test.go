@@ -112,7 +112,7 @@ usr/bin/$NAME --version; cat usr/lib/systemd/system/$NAME.service usr/lib/sysuse
 		checkBinaries(t, version, `GOBIN=$PWD/bin go install `+module+`/cmd/...@`+version, env...)
 
 		dir := framework.TempDir(t)
-		framework.Must(t, os.WriteFile(filepath.Join(dir, "main.go"), []byte(codeBlock(t, "docs/go-clients.md", "Go clients", "go")), 0o600))
+		framework.Must(t, os.WriteFile(filepath.Join(dir, "main.go"), []byte(codeBlock(t, "docs/go-clients.md", "Be a peer, and watch the others", "go")), 0o600))
 		build(t, dir, `go mod init example.com/client; go mod edit -require `+module+`@`+version+`; go build -mod=mod`, env...)
 		server := framework.StartServer(t, framework.ServerOptions{})
 		client := framework.Start(t, framework.Command{Path: filepath.Join(dir, "client"), Env: []string{"KUBECONFIG=" + server.Kubeconfig}})

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"testing"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -54,15 +53,10 @@ func (v version) expectStatus(t *testing.T, via *framework.Server, parts ...stri
 // bindingsWithFeatures runs the manual's command for finding what stands in the way of a rollback.
 func bindingsWithFeatures(t *testing.T, via *framework.Server) string {
 	t.Helper()
-	page, err := os.ReadFile(filepath.Join(framework.Root(t), "docs", "upgrading.md"))
-	framework.Must(t, err)
-	block := regexp.MustCompile("(?s)\n## Rolling back\n.*?```sh\n(.*?)```").FindSubmatch(page)
-	if block == nil {
-		t.Fatal(`docs/upgrading.md has no command under "Rolling back"`)
-	}
+	command := framework.CodeUnder(t, "docs/upgrading.md", "Holding back a kind", "sh")[0]
 	kubectl := via.KubectlCommand(t)
 	path := "PATH=" + filepath.Dir(kubectl.Path) + ":" + os.Getenv("PATH")
-	out, err := framework.Run(framework.Command{Path: "sh", Args: []string{"-c", string(block[1])}, Env: append(kubectl.Env, path)}, "")
+	out, err := framework.Run(framework.Command{Path: "sh", Args: []string{"-c", command}, Env: append(kubectl.Env, path)}, "")
 	framework.Must(t, err)
 	return out
 }

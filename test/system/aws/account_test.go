@@ -17,7 +17,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -42,15 +41,7 @@ type account struct {
 }
 
 func startAccount(t *testing.T) *account {
-	port := framework.FreePort()
-	address := framework.HostPort(framework.Loopback, port)
-	moto := framework.Start(t, framework.Command{
-		Path: framework.Tool(t, "moto_server", ""),
-		Args: []string{"--host", framework.Loopback, "--port", strconv.Itoa(port)},
-		Env:  []string{"MOTO_EC2_LOAD_DEFAULT_AMIS=false"},
-	})
-	moto.Await(t, "moto to listen", func() error { return framework.Dial(address) })
-
+	address := framework.StartMoto(t)
 	a, proxy := &account{}, httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: address})
 	proxy.ModifyResponse = useNetworkHostnames
 	a.url = serve(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

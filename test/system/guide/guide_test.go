@@ -14,7 +14,11 @@ import (
 
 func mustParse(t *testing.T, page string) []Block {
 	t.Helper()
-	blocks, err := parse(strings.ReplaceAll(page, "~~~", "```"))
+	code, closed := framework.ParseCodeBlocks(strings.ReplaceAll(page, "~~~", "```"))
+	if !closed {
+		t.Fatal("the last block is not closed")
+	}
+	blocks, err := parse(code)
 	framework.Must(t, err)
 	return blocks
 }

@@ -18,8 +18,6 @@ package guide
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -43,7 +41,6 @@ type Command struct {
 }
 
 var (
-	headingLine  = regexp.MustCompile(`^#+ (.*)`)
 	onMachines   = regexp.MustCompile(`\b[Oo]n((?:,?\s+(?:and\s+)?\*\*[\w.-]+\*\*)+)`)
 	boldName     = regexp.MustCompile(`\*\*([\w.-]+)\*\*`)
 	hereDocument = regexp.MustCompile(`(?:^|[^<])<<\s*['"]?(\w+)`)
@@ -52,42 +49,24 @@ var (
 // Read returns the console blocks of a page, such as "docs/guides/postgresql.md".
 func Read(t testing.TB, page string) []Block {
 	t.Helper()
-	text, err := os.ReadFile(filepath.Join(framework.Root(t), page))
-	framework.Must(t, err)
-	blocks, err := parse(string(text))
+	blocks, err := parse(framework.CodeBlocks(t, page))
 	if err != nil {
 		t.Fatalf("%s: %v", page, err)
 	}
 	return blocks
 }
 
-func parse(page string) ([]Block, error) {
+func parse(code []framework.CodeBlock) ([]Block, error) {
 	var blocks []Block
-	var heading, prose string
-	for lines := strings.Split(page, "\n"); len(lines) > 0; lines = lines[1:] {
-		indent, language, fenced := strings.Cut(lines[0], "```")
-		if !fenced || strings.TrimSpace(indent) != "" {
-			prose += lines[0] + "\n"
-			if match := headingLine.FindStringSubmatch(lines[0]); match != nil {
-				heading, prose = match[1], ""
-			}
+	for _, block := range code {
+		if block.Language != "console" {
 			continue
 		}
-		var body []string
-		for lines = lines[1:]; len(lines) > 0 && lines[0] != indent+"```"; lines = lines[1:] {
-			body = append(body, strings.TrimPrefix(lines[0], indent))
-		}
-		if len(lines) == 0 {
-			return nil, fmt.Errorf("a block under %q is not closed", heading)
-		}
-		if language != "console" {
-			continue
-		}
-		commands, err := parseCommands(body)
+		commands, err := parseCommands(strings.Split(strings.TrimSuffix(block.Text, "\n"), "\n"))
 		if err != nil {
-			return nil, fmt.Errorf("under %q: %w", heading, err)
+			return nil, fmt.Errorf("under %q: %w", block.Heading, err)
 		}
-		blocks = append(blocks, Block{Heading: heading, Machines: lastMachines(prose), Commands: commands})
+		blocks = append(blocks, Block{Heading: block.Heading, Machines: lastMachines(block.Prose), Commands: commands})
 	}
 	return blocks, nil
 }

@@ -78,18 +78,11 @@ func (o *operator) follow(t *testing.T, page string, headings ...string) {
 	}
 }
 
-var firstValues = regexp.MustCompile("(?s)```yaml\n(# values.yaml\n.*?)```")
-
 // writeValues writes the manual's first values.yaml, with this image tag.
 func (o *operator) writeValues(t *testing.T, tag string) {
 	t.Helper()
-	page, err := os.ReadFile(filepath.Join(framework.Root(t), installPage))
-	framework.Must(t, err)
-	match := firstValues.FindStringSubmatch(string(page))
-	if match == nil {
-		t.Fatalf("%s has no values.yaml", installPage)
-	}
-	o.run(t, "cat >values.yaml <<'EOF'\n"+strings.Replace(match[1], "tag: "+currentTag, "tag: "+tag, 1)+"EOF")
+	values := framework.CodeWith(t, installPage, "# values.yaml\n")
+	o.run(t, "cat >values.yaml <<'EOF'\n"+strings.Replace(values, "tag: "+currentTag, "tag: "+tag, 1)+"EOF")
 }
 
 func (o *operator) install(t *testing.T, tag string) {

@@ -3,11 +3,9 @@
 package machine
 
 import (
-	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"testing"
 
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
@@ -32,24 +30,4 @@ func newCgroup(t testing.TB) string {
 	dir, err := os.MkdirTemp(filepath.Join(mount, string(own[1])), "peer-e2e-")
 	framework.Must(t, err)
 	return dir
-}
-
-// removeCgroup removes a cgroup and those below it, once their processes have ended.
-func removeCgroup(t testing.TB, root string) {
-	t.Helper()
-	framework.Eventually(t, "the machine's processes to end", func() error {
-		var dirs []string
-		err := filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
-			if err == nil && entry.IsDir() {
-				dirs = append(dirs, path)
-			}
-			return err
-		})
-		for _, dir := range slices.Backward(dirs) {
-			if err == nil {
-				err = os.Remove(dir)
-			}
-		}
-		return err
-	})
 }

@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
+	"github.com/peer-apiserver/peer-apiserver/test/system/nodeprep"
 )
 
 //go:embed boot.sh
@@ -86,7 +87,7 @@ func (m *Machine) LosePower(t testing.TB) {
 	if m.process != nil {
 		m.process.Wait(t)
 	}
-	removeCgroup(t, m.cgroup)
+	nodeprep.RemoveCgroup(t, m.cgroup)
 	m.cgroup = ""
 }
 

@@ -39,7 +39,7 @@ func Cgroups(t testing.TB) []Cgroup {
 		parent := group.parent(t)
 		group.Dir, err = os.MkdirTemp(parent, "peer-e2e-")
 		framework.Must(t, err)
-		t.Cleanup(func() { framework.Eventually(t, "the node's cgroup to empty", group.remove) })
+		t.Cleanup(func() { RemoveCgroup(t, group.Dir) })
 		// A new cpuset of cgroup v1 has no CPUs and no memory, so it takes no process.
 		if slices.Contains(strings.Split(group.Options, ","), "cpuset") {
 			for _, file := range []string{"cpuset.cpus", "cpuset.mems"} {
@@ -70,9 +70,15 @@ func (g Cgroup) parent(t testing.TB) string {
 	return ""
 }
 
-func (g Cgroup) remove() error {
+// RemoveCgroup removes a cgroup and those below it, once their processes have ended.
+func RemoveCgroup(t testing.TB, root string) {
+	t.Helper()
+	framework.Eventually(t, "the cgroup's processes to end", func() error { return removeDirs(root) })
+}
+
+func removeDirs(root string) error {
 	var dirs []string
-	err := filepath.WalkDir(g.Dir, func(path string, entry fs.DirEntry, err error) error {
+	err := filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() {
 			dirs = append(dirs, path)
 		}

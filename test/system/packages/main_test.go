@@ -20,6 +20,8 @@ const (
 	agent    = "peer-agent"
 	plugin   = "kubectl-peering"
 
+	packagesPage = "docs/packages.md"
+
 	floatingAddress = "192.0.2.100"
 	// floatingURL has a port below 1024, so that the balancer needs its capability to bind.
 	floatingURL = "http://" + floatingAddress + ":80"

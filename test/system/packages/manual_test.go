@@ -4,12 +4,9 @@ package packages
 
 import (
 	"fmt"
-	"os"
 	"path/filepath"
-	"regexp"
 	"runtime"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/peer-apiserver/peer-apiserver/test/e2e/framework"
@@ -64,25 +61,6 @@ func TestEnableServiceWorksFromTheArchive(t *testing.T) {
 	s, image := newSite(t), debian
 	image.NspawnArgs = []string{"--bind-ro=" + archives[0] + ":/root/archive.tar.gz"}
 	b := s.Boot(t, "b", "192.0.2.12", image)
-	b.Run(t, "tar -xf archive.tar.gz\n"+manualSteps(t, "Without packages")[0])
+	b.Run(t, "tar -xf archive.tar.gz\n"+framework.CodeUnder(t, packagesPage, "Without packages", "sh")[0])
 	s.joinPeer(t, b)
-}
-
-var shellBlock = regexp.MustCompile("(?s)```sh\n(.*?)```")
-
-// manualSteps returns the commands under a heading of docs/packages.md.
-func manualSteps(t *testing.T, heading string) []string {
-	t.Helper()
-	page, err := os.ReadFile(filepath.Join(framework.Root(t), "docs", "packages.md"))
-	framework.Must(t, err)
-	_, section, _ := strings.Cut(string(page), "# "+heading+"\n")
-	section, _, _ = strings.Cut(section, "\n#")
-	var steps []string
-	for _, match := range shellBlock.FindAllStringSubmatch(section, -1) {
-		steps = append(steps, match[1])
-	}
-	if len(steps) == 0 {
-		t.Fatalf("docs/packages.md has no commands under %q", heading)
-	}
-	return steps
 }

@@ -61,9 +61,12 @@ systemctl enable --now peer-balancer peer-agent`)
 	load := framework.StartHTTPLoad(t, 20, url)
 	install(t, a, services...)
 	expect(t, a, listPIDs, pids)
+	// dpkg takes this for an upgrade, which restarts only the package's own units.
+	a.Run(t, "dpkg --install ./peer-{apiserver,balancer,agent}_*.deb")
+	expect(t, a, listPIDs, pids)
 	refused(t, a, "/usr/bin/peer-balancer"+balancerFlags+" --enable-service", "/etc/systemd/system/peer-balancer.service is not the package's unit")
 
-	steps := manualSteps(t, "From programs that you installed by hand")
+	steps := framework.CodeUnder(t, packagesPage, "From programs that you installed by hand", "sh")
 	removeOld, shareKubeconfig := steps[0], steps[1]
 	move := func(program, prepare, flags string) {
 		t.Helper()
