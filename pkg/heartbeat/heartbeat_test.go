@@ -223,3 +223,43 @@ func TestWhatEachRegistrationLeavesToOthers(t *testing.T) {
 		})
 	}
 }
+
+// hookedGet is a client that calls a function before each Get.
+type hookedGet struct {
+	peering.PeerEndpointInterface
+	before func()
+}
+
+func (c hookedGet) Get(ctx context.Context, name string, options metav1.GetOptions) (*v1alpha1.PeerEndpoint, error) {
+	c.before()
+	return c.PeerEndpointInterface.Get(ctx, name, options)
+}
+
+// The process's own first heartbeat can arrive late, between a refusal and the read that follows it.
+func TestAProcessIsNotItsOwnSuccessor(t *testing.T) {
+	f := newFixture(t)
+	f.config.Peer.Spec.Lease.DurationSeconds = 600
+	setHolder := func(holder string) error {
+		patch := `{"status": {"lease": {"holder": "` + holder + `"}}}`
+		_, err := f.client.Patch(t.Context(), "a", types.MergePatchType, []byte(patch), metav1.PatchOptions{}, "status")
+		return err
+	}
+	var lateHolder atomic.Pointer[string]
+	f.config.Client = hookedGet{f.client, func() {
+		if holder := lateHolder.Swap(nil); holder != nil {
+			if err := setHolder(*holder); err != nil {
+				t.Error(err)
+			}
+		}
+	}}
+	beat, _, _ := f.run()
+	f.awaitReason(v1alpha1.ReasonReady)
+	// Once a second state is stored, the process has finished its first heartbeat.
+	beat.SetReady(false)
+	holder := f.awaitReason(v1alpha1.ReasonNotReady).Status.Lease.Holder
+
+	f.must(nil, setHolder("rival"))
+	lateHolder.Store(&holder)
+	beat.SetReady(true)
+	f.awaitReason(v1alpha1.ReasonReady)
+}
