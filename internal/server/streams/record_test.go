@@ -20,8 +20,7 @@ import (
 // takenLease is the storage of a lease that a rival has taken.
 type takenLease struct {
 	Heartbeats
-	// refused is set when a refusal is decided, and overtaken if a heartbeat is accepted after that.
-	refused, overtaken atomic.Bool
+	refused, acceptedAfterRefusal atomic.Bool
 }
 
 func (*takenLease) Get(context.Context, string, *metav1.GetOptions) (runtime.Object, error) {
@@ -36,7 +35,7 @@ func (l *takenLease) Create(context.Context, string, runtime.Object, rest.Valida
 }
 
 func (l *takenLease) CreateOnStream(_ context.Context, _ string, beat peering.PeerLeaseSpec, _ peerendpoint.Leases) (*peering.PeerLease, *peering.LeaseRecord, error) {
-	l.overtaken.Store(l.refused.Load())
+	l.acceptedAfterRefusal.Store(l.refused.Load())
 	// A release needs no etcd, and ends the stream.
 	return &peering.PeerLease{Spec: peering.PeerLeaseSpec{Holder: beat.Holder, State: peering.LeaseStateReleased}}, nil, nil
 }
@@ -44,6 +43,7 @@ func (l *takenLease) CreateOnStream(_ context.Context, _ string, beat peering.Pe
 // If a heartbeat could come between the decision and its error, a client that had just taken the
 // lease back would be told to stop.
 func TestAnUnaskedRefusalIsSentBeforeTheNextMessageIsHandled(t *testing.T) {
+	var refusals int
 	for range 10 {
 		h, storage := newStuckHub(), &takenLease{}
 		h.Peers, h.Heartbeats = storage, storage
@@ -52,6 +52,13 @@ func TestAnUnaskedRefusalIsSentBeforeTheNextMessageIsHandled(t *testing.T) {
 		for s == nil {
 			h.each(func(found *stream) { s = found })
 		}
+		closed := make(chan struct{})
+		go func() {
+			defer close(closed)
+			for err := error(nil); err == nil; {
+				_, _, err = conn.ReadMessage()
+			}
+		}()
 
 		// The check and then the heartbeat queue up for the stream's lock.
 		s.mu.Lock()
@@ -62,17 +69,21 @@ func TestAnUnaskedRefusalIsSentBeforeTheNextMessageIsHandled(t *testing.T) {
 			t.Fatal(err)
 		}
 		time.Sleep(5 * time.Millisecond)
-		// After a waiter has lost a turn, a mutex is handed on in strict order, as on a busy machine.
+		// This puts the mutex in its starvation mode, as a busy machine would. Each Unlock then hands it to the next waiter.
 		s.mu.Unlock()
 		s.mu.Lock()
 		time.Sleep(5 * time.Millisecond)
 		s.mu.Unlock()
 
-		for err := error(nil); err == nil; {
-			_, _, err = conn.ReadMessage()
-		}
-		if storage.overtaken.Load() {
+		<-closed
+		if storage.acceptedAfterRefusal.Load() {
 			t.Fatal("a heartbeat was accepted between the decision to refuse and its error")
 		}
+		if storage.refused.Load() {
+			refusals++
+		}
+	}
+	if refusals == 0 {
+		t.Error("the check never came before the heartbeat")
 	}
 }

@@ -200,7 +200,7 @@ func (s *stream) refuse(cause error) error {
 
 // fail ends the stream with an error. The caller must not hold s.mu.
 func (s *stream) fail(cause error) {
-	// A blocked write may have the lock.
+	// Start the timeout before locking, since a blocked write may hold s.mu.
 	defer s.closeAfterTimeout().Stop()
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -53,7 +53,7 @@ func (v version) expectStatus(t *testing.T, via *framework.Server, parts ...stri
 // bindingsWithFeatures runs the manual's command for finding what stands in the way of a rollback.
 func bindingsWithFeatures(t *testing.T, via *framework.Server) string {
 	t.Helper()
-	command := framework.CodeUnder(t, "docs/upgrading.md", "Holding back a kind", "sh")[0]
+	command := framework.CodeUnder(t, "docs/upgrading.md", "Rolling back", "sh")[0]
 	kubectl := via.KubectlCommand(t)
 	path := "PATH=" + filepath.Dir(kubectl.Path) + ":" + os.Getenv("PATH")
 	out, err := framework.Run(framework.Command{Path: "sh", Args: []string{"-c", command}, Env: append(kubectl.Env, path)}, "")

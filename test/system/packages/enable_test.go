@@ -127,7 +127,7 @@ func TestAHangupUndoesEnableService(t *testing.T) {
 	expect(t, a, "find /etc/peer-balancer /run/peer-* -type f 2>/dev/null", "")
 }
 
-// Two members of etcd need each other, so undoing this start would stop the first replica too.
+// Two members of etcd need each other, so undoing this start would cost the first replica its quorum.
 func TestAHangupKeepsAReplicaThatHasJoined(t *testing.T) {
 	s := newSite(t)
 	b := s.Boot(t, "b", "192.0.2.12", debian)
