@@ -40,6 +40,11 @@ func Main(m *testing.M) {
 	var err error
 	switch os.Getenv(stageVariable) {
 	case stageTests:
+		// A fuzz worker talks to "go test" on these descriptors. If a daemon such as HAProxy inherited
+		// them and outlived the worker, "go test" would wait for ever.
+		for _, descriptor := range []int{3, 4, 5} {
+			unix.CloseOnExec(descriptor)
+		}
 		code = m.Run()
 	case stageInit:
 		code, err = runInit()
