@@ -28,11 +28,11 @@ type keepAliveStream struct {
 }
 
 // keepAliveInTurn is keepAlive once a slot is free. The timeout does not include that wait.
-func (s *Store) keepAliveInTurn(ctx context.Context, id clientv3.LeaseID, timeout time.Duration) error {
+func (s *Store) keepAliveInTurn(ctx context.Context, id clientv3.LeaseID, timeout time.Duration) (term uint64, err error) {
 	select {
 	case s.renewing <- struct{}{}:
 	case <-ctx.Done():
-		return ctx.Err()
+		return 0, ctx.Err()
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
@@ -57,7 +57,8 @@ func (s *Store) keepAliveInTurn(ctx context.Context, id clientv3.LeaseID, timeou
 }
 
 // keepAlive renews one etcd lease, like clientv3's KeepAliveOnce but on a pooled stream.
-func (s *Store) keepAlive(ctx context.Context, id clientv3.LeaseID) error {
+// It returns the Raft term of the member that answered.
+func (s *Store) keepAlive(ctx context.Context, id clientv3.LeaseID) (term uint64, err error) {
 	var stream *keepAliveStream
 	select {
 	case stream = <-s.idleStreams:
@@ -77,16 +78,19 @@ func (s *Store) keepAlive(ctx context.Context, id clientv3.LeaseID) error {
 
 	switch {
 	case err == nil && answer.TTL > 0:
-		return nil
+		return answer.Header.GetRaftTerm(), nil
 	case err == nil:
-		return rpctypes.ErrLeaseNotFound
+		return 0, rpctypes.ErrLeaseNotFound
 	case ctx.Err() != nil:
-		return ctx.Err()
+		return 0, ctx.Err()
 	}
 	// The stream broke, as when its etcd member stops. Fall back to clientv3, which knows which
 	// errors to retry.
-	_, err = s.client.KeepAliveOnce(ctx, id)
-	return err
+	retried, err := s.client.KeepAliveOnce(ctx, id)
+	if err != nil {
+		return 0, err
+	}
+	return retried.GetRaftTerm(), nil
 }
 
 func (k *keepAliveStream) exchange(client *clientv3.Client, id clientv3.LeaseID) (_ *etcdserverpb.LeaseKeepAliveResponse, err error) {

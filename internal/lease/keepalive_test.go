@@ -58,7 +58,7 @@ func (e *faultyEtcd) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveServ
 	}
 }
 
-func storeOn(t *testing.T, etcd *faultyEtcd) *Store {
+func storeOn(t *testing.T, etcd etcdserverpb.LeaseServer) *Store {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -66,6 +66,9 @@ func storeOn(t *testing.T, etcd *faultyEtcd) *Store {
 	}
 	server := grpc.NewServer()
 	etcdserverpb.RegisterLeaseServer(server, etcd)
+	if keys, ok := etcd.(etcdserverpb.KVServer); ok {
+		etcdserverpb.RegisterKVServer(server, keys)
+	}
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
 	client, err := clientv3.New(clientv3.Config{Endpoints: []string{listener.Addr().String()}, Logger: zap.NewNop()})
@@ -83,7 +86,7 @@ func TestKeepAlivesShareAStreamButNeverAnAnswer(t *testing.T) {
 	store := storeOn(t, etcd)
 	expect := func(ctx context.Context, id clientv3.LeaseID, want error, streams int32) {
 		t.Helper()
-		if err := store.keepAlive(ctx, id); !errors.Is(err, want) || etcd.streams.Load() != streams {
+		if _, err := store.keepAlive(ctx, id); !errors.Is(err, want) || etcd.streams.Load() != streams {
 			t.Fatalf("got %v after %d streams, want %v after %d", err, etcd.streams.Load(), want, streams)
 		}
 	}
@@ -109,10 +112,10 @@ func TestLapsedLeasesDoNotHoldUpALiveOne(t *testing.T) {
 	}
 	var lapsed sync.WaitGroup
 	for range maxStalled {
-		lapsed.Go(func() { _ = store.keepAliveInTurn(ctx, lapsedLease, time.Hour) })
+		lapsed.Go(func() { _, _ = store.keepAliveInTurn(ctx, lapsedLease, time.Hour) })
 	}
 	await("the lapsed leases to reach etcd", func() bool { return etcd.streams.Load() == maxStalled })
-	if err := store.keepAliveInTurn(ctx, liveLease, time.Hour); err != nil {
+	if _, err := store.keepAliveInTurn(ctx, liveLease, time.Hour); err != nil {
 		t.Error(err)
 	}
 	cancel()

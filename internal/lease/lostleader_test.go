@@ -2,15 +2,10 @@ package lease
 
 import (
 	"context"
-	"net"
 	"testing"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
-	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
-	"google.golang.org/grpc"
-	"k8s.io/component-base/metrics"
 )
 
 // strandedFollower answers nothing, like an etcd member that has forwarded the calls to a lost leader.
@@ -34,21 +29,7 @@ func (f strandedFollower) LeaseTimeToLive(ctx context.Context, _ *etcdserverpb.L
 // etcd's next leader gives a lease only its TTL and a second, and the holder must get another try in that time.
 func TestARenewalDoesNotWaitLongForALostEtcdLeader(t *testing.T) {
 	etcd := strandedFollower{patience: make(chan time.Duration, 1)}
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	server := grpc.NewServer()
-	etcdserverpb.RegisterLeaseServer(server, etcd)
-	go func() { _ = server.Serve(listener) }()
-	defer server.Stop()
-	client, err := clientv3.New(clientv3.Config{Endpoints: []string{listener.Addr().String()}, Logger: zap.NewNop()})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer client.Close()
-
-	store := NewStore(client, "/", metrics.NewKubeRegistry().MustRegister)
+	store := storeOn(t, etcd)
 	if renewed, err := store.Renew(t.Context(), "uid", "record", 2*time.Second); renewed || err == nil {
 		t.Errorf("got %v, %v, want an error", renewed, err)
 	}

@@ -20,11 +20,13 @@ import (
 	"fmt"
 	"math"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/component-base/metrics"
@@ -52,6 +54,9 @@ type Store struct {
 	// stream to it never blocks.
 	idleStreams chan *keepAliveStream
 	renewals    *metrics.CounterVec
+	// leader is nil until the first of leaderReads has succeeded.
+	leader      atomic.Pointer[confirmedLeader]
+	leaderReads singleflight.Group
 }
 
 // NewStore returns a Store whose keys are under keyPrefix, which nothing else may use.
@@ -96,8 +101,11 @@ func (s *Store) Grant(ctx context.Context, peer types.UID, recordID string, ttl 
 // that lease has lapsed, was revoked, or was granted with another ttl.
 func (s *Store) Renew(ctx context.Context, peer types.UID, recordID string, ttl time.Duration) (bool, error) {
 	id := s.leaseID(peer, recordID, ttl)
-	err := s.keepAliveInTurn(ctx, id, renewTimeout)
-	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+	sent := time.Now()
+	term, err := s.keepAliveInTurn(ctx, id, renewTimeout)
+	if err == nil {
+		err = s.checkLeader(ctx, term, sent)
+	} else if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		// The timeout means either that the lease has lapsed or that etcd is slow, so ask which.
 		// The caller answers false with a new grant, and those writes would slow a slow etcd
 		// further. Do not wait long: the question may have gone to an etcd leader that is lost, and

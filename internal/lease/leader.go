@@ -1,0 +1,56 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// leaderTrustTime must be below etcd's election timeout. Members that have just heard from their
+// leader vote for no other during that timeout.
+const leaderTrustTime = 250 * time.Millisecond
+
+var errFormerLeader = errors.New("the answer may be from a former leader of etcd")
+
+// confirmedLeader says that a majority of etcd followed the leader of a term, at some moment after since.
+type confirmedLeader struct {
+	term  uint64
+	since time.Time
+}
+
+// checkLeader returns an error unless the leader of term still led when a keep-alive was sent.
+// A leader that is cut off answers keep-alives until it notices, even for leases that its successor
+// has revoked. One linearizable read serves all the keep-alives of leaderTrustTime.
+func (s *Store) checkLeader(ctx context.Context, term uint64, sent time.Time) error {
+	for {
+		if leader := s.leader.Load(); leader != nil && sent.Sub(leader.since) < leaderTrustTime {
+			if term < leader.term {
+				return errFormerLeader
+			}
+			return nil
+		}
+		select {
+		case read := <-s.leaderReads.DoChan("", func() (any, error) { return nil, s.readLeader() }):
+			if read.Err != nil {
+				return fmt.Errorf("confirming etcd's leader: %w", read.Err)
+			}
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// readLeader takes no caller's context, since many callers wait for one read.
+func (s *Store) readLeader() error {
+	ctx, cancel := context.WithTimeout(s.client.Ctx(), renewTimeout)
+	defer cancel()
+	since := time.Now()
+	response, err := s.client.Get(ctx, s.prefix, clientv3.WithCountOnly())
+	if err == nil {
+		s.leader.Store(&confirmedLeader{response.Header.GetRaftTerm(), since})
+	}
+	return err
+}
