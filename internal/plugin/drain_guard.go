@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 )
 
@@ -69,6 +70,9 @@ func (e *env) readSelecting(ctx context.Context, targets sets.Set[string]) ([]bi
 		return b.binding.DeletionTimestamp != nil || !slices.ContainsFunc(b.backends, func(b backend) bool { return targets.Has(b.peer.Name) })
 	})
 	readLive(ctx, views, e.getLive)
+	if err := e.rereadConditions(ctx, views); err != nil {
+		return nil, err
+	}
 	for _, b := range views {
 		if b.liveErr != nil {
 			return nil, fmt.Errorf("%s: %w", bindingName(b), b.liveErr)
@@ -78,6 +82,26 @@ func (e *env) readSelecting(ctx context.Context, targets sets.Set[string]) ([]bi
 		}
 	}
 	return views, nil
+}
+
+// rereadConditions makes the conditions as new as a live view that has no verdicts. Otherwise a host that
+// was lost between the two readings would look like a healthy one that never reports.
+func (e *env) rereadConditions(ctx context.Context, views []bindingView) error {
+	if !slices.ContainsFunc(views, func(b bindingView) bool { return b.live != nil && b.lacksVerdicts() }) {
+		return nil
+	}
+	list, err := e.client.LBBindings(e.namespace).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	conditions := map[string][]metav1.Condition{}
+	for _, binding := range list.Items {
+		conditions[binding.Name] = binding.Status.Conditions
+	}
+	for _, b := range views {
+		b.binding.Status.Conditions = conditions[b.binding.Name]
+	}
+	return nil
 }
 
 func (e *env) warnOfUnseenChecks(views []bindingView) {

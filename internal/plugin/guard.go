@@ -142,6 +142,9 @@ func (b bindingView) whyVerdictsAreLost() string {
 	// ChecksUnknown takes the place of ProviderDegraded when both apply.
 	faulty := degraded != nil && (degraded.Reason == v1alpha1.ReasonProviderDegraded || degraded.Reason == v1alpha1.ReasonChecksUnknown) ||
 		programmed != nil && programmed.Reason == v1alpha1.ReasonProviderError
+	for _, live := range b.live {
+		faulty = faulty || live.Reason == v1alpha1.ReasonChecksUnknown
+	}
 	if !faulty || !b.lacksVerdicts() {
 		return ""
 	}

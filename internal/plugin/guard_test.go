@@ -99,6 +99,10 @@ func TestGuardGoesByTheLiveView(t *testing.T) {
 			silence(w)
 			w.binding.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionProgrammed, Reason: v1alpha1.ReasonProviderError}}
 		}, "does not report its health check: no route"},
+		"the hosts are away and status has yet to say so": {func(w *world) {
+			silence(w)
+			w.liveA.Ready, w.liveA.Reason = false, v1alpha1.ReasonChecksUnknown
+		}, "does not report its health check: no route"},
 		"a lost peer's verdict is unknown": {func(w *world) {
 			silence(w)
 			w.binding.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionDegraded, Reason: v1alpha1.ReasonChecksUnknown}}
@@ -120,6 +124,21 @@ func TestGuardGoesByTheLiveView(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestGuardSeesAHostThatIsLostWhileItReads(t *testing.T) {
+	f := newFixture(checkedBinding(), dbPeer("a", v1alpha1.ReasonReady), dbPeer("b", v1alpha1.ReasonReady))
+	f.setLive(onHosts(v1alpha1.BackendStatus{Name: "a", Ready: true}, ""), onHosts(v1alpha1.BackendStatus{Name: "b", Ready: true}, ""))
+	silent := f.live
+	f.live = func() (*v1alpha1.LBBindingBackends, error) {
+		failed := checkedBinding()
+		failed.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionProgrammed, Reason: v1alpha1.ReasonProviderError}}
+		if err := f.server.Tracker().Update(v1alpha1.SchemeGroupVersion.WithResource("lbbindings"), failed, failed.Namespace); err != nil {
+			t.Error(err)
+		}
+		return silent()
+	}
+	expectError(t, f.drain(t.Context(), targets{name: "a"}, drainOptions{}), "does not report its health check: no route")
 }
 
 func TestGuardWaitsForAPeerThatHasJustComeBack(t *testing.T) {
