@@ -10,7 +10,7 @@ import (
 )
 
 // leaderTrustTime must be below etcd's election timeout. Members that have just heard from their
-// leader vote for no other during that timeout.
+// leader elect no other during that timeout, unless it hands over or they restart.
 const leaderTrustTime = 250 * time.Millisecond
 
 var errFormerLeader = errors.New("the answer may be from a former leader of etcd")
@@ -25,6 +25,10 @@ type confirmedLeader struct {
 // A leader that is cut off answers keep-alives until it notices, even for leases that its successor
 // has revoked. One linearizable read serves all the keep-alives of leaderTrustTime.
 func (s *Store) checkLeader(ctx context.Context, term uint64, sent time.Time) error {
+	// The holder sends nothing more until it has an answer, so all the reads together get one timeout.
+	ctx, cancel := context.WithTimeout(ctx, renewTimeout)
+	defer cancel()
+	// A read that was already running may have begun too long ago, and then it takes another.
 	for {
 		if leader := s.leader.Load(); leader != nil && sent.Sub(leader.since) < leaderTrustTime {
 			if term < leader.term {

@@ -6,8 +6,8 @@
 // stop, the etcd lease lapses and etcd deletes the key. A peer is alive while it has at least one
 // key.
 //
-// The etcd lease's ID is a hash of the key and the TTL. So any replica can renew it in one call to
-// etcd, without looking the ID up.
+// The etcd lease's ID is a hash of the key and the TTL. So any replica can renew it without
+// looking the ID up.
 //
 // A peer on a lease stream is timed by its replica instead, and has a key from StreamKeys.
 package lease

@@ -178,8 +178,9 @@ func (r *renewer) handleLeaseHeld(ctx context.Context) error {
 	case r.config.Registration == Replace && !hasLabels(peer, r.config.Peer.Labels):
 		err = errors.New("the lease is held on an object that someone else made")
 	case record.Holder == r.holder && record.State != v1alpha1.LeaseStateReleased:
-		// This process's first heartbeat has arrived late, and taken the lease back.
-		r.acquired = record.AcquireTime
+		// This process's first heartbeat has arrived late, and taken the lease back. The other
+		// holder may have registered its own addresses meanwhile.
+		r.acquired, r.moving = record.AcquireTime, true
 		return errors.New("the lease was refused, but now belongs to this process")
 	case record.AcquireTime.Before(r.acquired):
 		// The holder is a predecessor from a restored backup. Taking it for a successor would stop

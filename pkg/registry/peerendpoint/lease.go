@@ -40,7 +40,7 @@ const maxAttempts = 8
 // The record in the peer's status.lease says who holds the lease, and is changed only by
 // compare-and-swap. A record's etcd lease is always revoked before the record is replaced. So if a
 // renewal succeeds, its record is still the current one, even if it was read from a stale cache.
-// That is why a renewal needs no read from etcd.
+// That is why a renewal need not read the peer from etcd.
 type leaseREST struct {
 	peers  rest.Patcher
 	leases Leases
