@@ -21,21 +21,33 @@ type confirmedLeader struct {
 	since time.Time
 }
 
+// covers says whether the confirmation is recent enough for a keep-alive. l may be nil.
+func (l *confirmedLeader) covers(sent time.Time) bool {
+	return l != nil && sent.Sub(l.since) < leaderTrustTime
+}
+
 // checkLeader returns an error unless the leader of term still led when a keep-alive was sent.
 // A leader that is cut off answers keep-alives until it notices, even for leases that its successor
 // has revoked. One linearizable read serves all the keep-alives of leaderTrustTime.
 func (s *Store) checkLeader(ctx context.Context, term uint64, sent time.Time) error {
+	if !s.leader.Load().covers(sent) {
+		if err := s.awaitLeader(ctx, sent); err != nil {
+			return err
+		}
+	}
+	if term < s.leader.Load().term {
+		return errFormerLeader
+	}
+	return nil
+}
+
+// awaitLeader returns once s.leader covers a keep-alive.
+func (s *Store) awaitLeader(ctx context.Context, sent time.Time) error {
 	// The holder sends nothing more until it has an answer, so all the reads together get one timeout.
 	ctx, cancel := context.WithTimeout(ctx, renewTimeout)
 	defer cancel()
 	// A read that was already running may have begun too long ago, and then it takes another.
-	for {
-		if leader := s.leader.Load(); leader != nil && sent.Sub(leader.since) < leaderTrustTime {
-			if term < leader.term {
-				return errFormerLeader
-			}
-			return nil
-		}
+	for !s.leader.Load().covers(sent) {
 		select {
 		case read := <-s.leaderReads.DoChan("", func() (any, error) { return nil, s.readLeader() }):
 			if read.Err != nil {
@@ -45,6 +57,7 @@ func (s *Store) checkLeader(ctx context.Context, term uint64, sent time.Time) er
 			return ctx.Err()
 		}
 	}
+	return nil
 }
 
 // readLeader takes no caller's context, since many callers wait for one read.
