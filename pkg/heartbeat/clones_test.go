@@ -12,15 +12,18 @@ import (
 	"github.com/peer-apiserver/peer-apiserver/pkg/heartbeat"
 )
 
-// pausingClient calls a function after each Get and before each heartbeat, to put two machines' steps in an order.
+// pausingClient calls functions around each Get and before each heartbeat, to put two machines' steps in an order.
 type pausingClient struct {
 	heartbeat.Client
-	afterGet, beforeHeartbeat func()
-	gets                      atomic.Int32
+	beforeGet, afterGet, beforeHeartbeat func()
+	gets                                 atomic.Int32
 }
 
 func (c *pausingClient) Get(ctx context.Context, name string, options metav1.GetOptions) (*v1alpha1.PeerEndpoint, error) {
 	defer c.gets.Add(1)
+	if c.beforeGet != nil {
+		c.beforeGet()
+	}
 	if c.afterGet != nil {
 		defer c.afterGet()
 	}

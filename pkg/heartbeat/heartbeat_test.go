@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -224,17 +225,6 @@ func TestWhatEachRegistrationLeavesToOthers(t *testing.T) {
 	}
 }
 
-// hookedGet is a client that calls a function before each Get.
-type hookedGet struct {
-	peering.PeerEndpointInterface
-	before func()
-}
-
-func (c hookedGet) Get(ctx context.Context, name string, options metav1.GetOptions) (*v1alpha1.PeerEndpoint, error) {
-	c.before()
-	return c.PeerEndpointInterface.Get(ctx, name, options)
-}
-
 // The process's own first heartbeat can arrive late, between a refusal and the read that follows it.
 func TestAProcessIsNotItsOwnSuccessor(t *testing.T) {
 	f := newFixture(t)
@@ -245,21 +235,28 @@ func TestAProcessIsNotItsOwnSuccessor(t *testing.T) {
 		return err
 	}
 	var lateHolder atomic.Pointer[string]
-	f.config.Client = hookedGet{f.client, func() {
+	client := &pausingClient{Client: f.client, beforeGet: func() {
 		if holder := lateHolder.Swap(nil); holder != nil {
 			if err := setHolder(*holder); err != nil {
 				t.Error(err)
 			}
 		}
 	}}
+	f.config.Client = client
 	beat, _, _ := f.run()
-	f.awaitReason(v1alpha1.ReasonReady)
-	// Once a second state is stored, the process has finished its first heartbeat.
-	beat.SetReady(false)
-	holder := f.awaitReason(v1alpha1.ReasonNotReady).Status.Lease.Holder
+	// The process reads its object once, after its first heartbeat.
+	holder := f.await(func(peer *v1alpha1.PeerEndpoint) bool {
+		return peer.Status.Lease != nil && client.gets.Load() > 0
+	}).Status.Lease.Holder
 
 	f.must(nil, setHolder("rival"))
+	const rivalsObject = `{"apiVersion": "peering.peer-apiserver.io/v1alpha1", "kind": "PeerEndpoint",
+		"metadata": {"name": "a"}, "spec": {"addresses": ["127.0.0.9"], "lease": {"durationSeconds": 600}}}`
+	f.must(f.client.Patch(t.Context(), "a", types.ApplyPatchType, []byte(rivalsObject), metav1.PatchOptions{FieldManager: "peer-heartbeat"}))
 	lateHolder.Store(&holder)
-	beat.SetReady(true)
-	f.awaitReason(v1alpha1.ReasonReady)
+	beat.SetReady(false)
+	f.awaitReason(v1alpha1.ReasonNotReady)
+	f.await(func(peer *v1alpha1.PeerEndpoint) bool {
+		return slices.Equal(peer.Spec.Addresses, f.config.Peer.Spec.Addresses)
+	})
 }
