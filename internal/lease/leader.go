@@ -4,16 +4,35 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// leaderTrustTime must be below etcd's election timeout. Members that have just heard from their
-// leader elect no other during that timeout, unless it hands over or they restart.
-const leaderTrustTime = 250 * time.Millisecond
+const (
+	// leaderTrustTime must be below etcd's election timeout. Members that have just heard from their
+	// leader elect no other during that timeout, unless it hands over or they restart.
+	leaderTrustTime = 250 * time.Millisecond
+	// leaderReadInterval is short enough that steady renewals do not wait when a read is slow or lost.
+	leaderReadInterval = 80 * time.Millisecond
+)
 
 var errFormerLeader = errors.New("the answer may be from a former leader of etcd")
+
+// leaderCheck tells whether a keep-alive was answered by etcd's current leader. A leader that is cut
+// off answers keep-alives until it notices, even for leases that its successor has revoked.
+type leaderCheck struct {
+	// readTerm makes a linearizable read. It takes no caller's context, since many callers share one read.
+	readTerm func() (uint64, error)
+
+	mu sync.Mutex
+	// latest is the read that began last, among those that have succeeded.
+	latest confirmedLeader
+	// replaced is closed and made anew whenever latest changes.
+	replaced chan struct{}
+	nextRead time.Time
+}
 
 // confirmedLeader says that a majority of etcd followed the leader of a term, at some moment after since.
 type confirmedLeader struct {
@@ -21,53 +40,65 @@ type confirmedLeader struct {
 	since time.Time
 }
 
-// covers says whether the confirmation is recent enough for a keep-alive. l may be nil.
-func (l *confirmedLeader) covers(sent time.Time) bool {
-	return l != nil && sent.Sub(l.since) < leaderTrustTime
+func newLeaderCheck(readTerm func() (uint64, error)) *leaderCheck {
+	return &leaderCheck{readTerm: readTerm, replaced: make(chan struct{})}
 }
 
-// checkLeader returns an error unless the leader of term still led when a keep-alive was sent.
-// A leader that is cut off answers keep-alives until it notices, even for leases that its successor
-// has revoked. One linearizable read serves all the keep-alives of leaderTrustTime.
-func (s *Store) checkLeader(ctx context.Context, term uint64, sent time.Time) error {
-	if !s.leader.Load().covers(sent) {
-		if err := s.awaitLeader(ctx, sent); err != nil {
-			return err
-		}
-	}
-	if term < s.leader.Load().term {
-		return errFormerLeader
-	}
-	return nil
-}
-
-// awaitLeader returns once s.leader covers a keep-alive.
-func (s *Store) awaitLeader(ctx context.Context, sent time.Time) error {
+// check returns an error unless the leader of term still led when a keep-alive was sent.
+func (c *leaderCheck) check(ctx context.Context, term uint64, sent time.Time) error {
 	// The holder sends nothing more until it has an answer, so all the reads together get one timeout.
-	ctx, cancel := context.WithTimeout(ctx, renewTimeout)
-	defer cancel()
-	// A read that was already running may have begun too long ago, and then it takes another.
-	for !s.leader.Load().covers(sent) {
-		select {
-		case read := <-s.leaderReads.DoChan("", func() (any, error) { return nil, s.readLeader() }):
-			if read.Err != nil {
-				return fmt.Errorf("confirming etcd's leader: %w", read.Err)
+	deadline := time.Now().Add(renewTimeout)
+	for {
+		leader, replaced := c.refresh()
+		switch {
+		case sent.Sub(leader.since) < leaderTrustTime:
+			if term < leader.term {
+				return errFormerLeader
 			}
+			return nil
+		case !time.Now().Before(deadline):
+			return fmt.Errorf("confirming etcd's leader: %w", context.DeadlineExceeded)
+		}
+		select {
+		case <-replaced:
+		case <-time.After(min(leaderReadInterval, time.Until(deadline))):
 		case <-ctx.Done():
 			return ctx.Err()
 		}
 	}
-	return nil
 }
 
-// readLeader takes no caller's context, since many callers wait for one read.
-func (s *Store) readLeader() error {
+// refresh returns what is known now, and starts a read if one is due. It does so even while an
+// earlier read runs, since that one may have gone to a frozen member.
+func (c *leaderCheck) refresh() (confirmedLeader, <-chan struct{}) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if now := time.Now(); !now.Before(c.nextRead) {
+		c.nextRead = now.Add(leaderReadInterval)
+		go c.read(now)
+	}
+	return c.latest, c.replaced
+}
+
+func (c *leaderCheck) read(since time.Time) {
+	term, err := c.readTerm()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// Go by the time and not the term, which starts again when etcd is restored from a backup.
+	if err == nil && since.After(c.latest.since) {
+		c.latest = confirmedLeader{term, since}
+		close(c.replaced)
+		c.replaced = make(chan struct{})
+	}
+}
+
+// readTerm returns the Raft term of a linearizable read.
+func (s *Store) readTerm() (uint64, error) {
 	ctx, cancel := context.WithTimeout(s.client.Ctx(), renewTimeout)
 	defer cancel()
-	since := time.Now()
 	response, err := s.client.Get(ctx, s.prefix, clientv3.WithCountOnly())
-	if err == nil {
-		s.leader.Store(&confirmedLeader{response.Header.GetRaftTerm(), since})
+	if err != nil {
+		return 0, err
 	}
-	return err
+	return response.Header.GetRaftTerm(), nil
 }

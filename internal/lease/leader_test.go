@@ -2,8 +2,11 @@ package lease
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -15,7 +18,9 @@ type termEtcd struct {
 	etcdserverpb.UnimplementedKVServer
 	// readTerm is 0 if reads get no answer, as without a majority.
 	keepAliveTerm, readTerm uint64
-	reads                   atomic.Int32
+	// lostReads is how many of the first reads get no answer, as from a frozen member.
+	lostReads int32
+	reads     atomic.Int32
 }
 
 func (e *termEtcd) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveServer) error {
@@ -31,8 +36,7 @@ func (e *termEtcd) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveServer
 }
 
 func (e *termEtcd) Range(ctx context.Context, request *etcdserverpb.RangeRequest) (*etcdserverpb.RangeResponse, error) {
-	e.reads.Add(1)
-	if e.readTerm == 0 && !request.Serializable {
+	if e.reads.Add(1) <= e.lostReads || e.readTerm == 0 && !request.Serializable {
 		<-ctx.Done()
 		return nil, ctx.Err()
 	}
@@ -59,17 +63,100 @@ func TestOnlyEtcdsCurrentLeaderRenewsALease(t *testing.T) {
 	}
 }
 
-func TestOneReadConfirmsTheLeaderForAShortTime(t *testing.T) {
-	etcd := &termEtcd{readTerm: 5}
-	store := storeOn(t, etcd)
-	expectReads := func(sent time.Time, want int32) {
-		t.Helper()
-		if err := store.checkLeader(t.Context(), 5, sent); err != nil || etcd.reads.Load() != want {
-			t.Fatalf("got %v after %d reads, want success after %d", err, etcd.reads.Load(), want)
-		}
+func TestAFrozenEtcdMemberFailsNoRenewalThatAnotherAnswered(t *testing.T) {
+	store := storeOn(t, &termEtcd{keepAliveTerm: 5, readTerm: 5, lostReads: 1})
+	if renewed, err := store.Renew(t.Context(), "uid", "record", 15*time.Second); !renewed || err != nil {
+		t.Errorf("got %v, %v, want a renewal", renewed, err)
 	}
-	expectReads(time.Now(), 1)
-	since := store.leader.Load().since
-	expectReads(since.Add(leaderTrustTime-1), 1)
-	expectReads(since.Add(leaderTrustTime), 2)
+}
+
+// lost is the duration of a read that outlasts any test's renewals.
+const lost = time.Minute
+
+// checkWithReads returns a leaderCheck whose reads take the durations in turn, and give the terms in turn.
+// It also returns the count of its reads. Call it inside synctest.Test.
+func checkWithReads(t *testing.T, durations []time.Duration, terms ...uint64) (*leaderCheck, *atomic.Int64) {
+	var reads atomic.Int64
+	ctx := t.Context()
+	return newLeaderCheck(func() (uint64, error) {
+		n := int(reads.Add(1) - 1)
+		select {
+		case <-time.After(durations[n%len(durations)]):
+			return terms[n%len(terms)], nil
+		case <-ctx.Done():
+			return 0, ctx.Err()
+		}
+	}), &reads
+}
+
+func TestSteadyRenewalsShareReadsAndDoNotWaitForThem(t *testing.T) {
+	for name, durations := range map[string][]time.Duration{
+		"etcd is quick":                 {time.Millisecond},
+		"etcd has a slow disk":          {150 * time.Millisecond},
+		"one member of three is frozen": {time.Millisecond, lost, time.Millisecond},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				leader, reads := checkWithReads(t, durations, 5)
+				began := time.Now()
+				for i := range 2000 {
+					sent := time.Now()
+					if err := leader.check(t.Context(), 5, sent); err != nil || i > 0 && time.Since(sent) > 0 {
+						t.Fatalf("renewal %d got %v after %v, want success at once", i, err, time.Since(sent))
+					}
+					time.Sleep(time.Millisecond)
+				}
+				if limit := int64(time.Since(began)/leaderReadInterval) + 1; reads.Load() > limit {
+					t.Errorf("got %d reads, want at most %d", reads.Load(), limit)
+				}
+
+				synctest.Wait()
+				before := reads.Load()
+				time.Sleep(time.Hour)
+				if reads.Load() != before {
+					t.Errorf("got %d reads with no renewal", reads.Load()-before)
+				}
+			})
+		})
+	}
+}
+
+func TestAReadConfirmsTheLeaderForAShortTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		leader, _ := checkWithReads(t, append([]time.Duration{0}, slices.Repeat([]time.Duration{lost}, 100)...), 5)
+		for _, pause := range []time.Duration{0, leaderTrustTime - 1} {
+			time.Sleep(pause)
+			if err := leader.check(t.Context(), 5, time.Now()); err != nil {
+				t.Fatalf("%v after the read: %v", pause, err)
+			}
+		}
+		time.Sleep(time.Nanosecond)
+		sent := time.Now()
+		if err := leader.check(t.Context(), 5, sent); !errors.Is(err, context.DeadlineExceeded) || time.Since(sent) != renewTimeout {
+			t.Errorf("got %v after %v, want a timeout after %v", err, time.Since(sent), renewTimeout)
+		}
+	})
+}
+
+func TestTheReadThatBeganLastNamesTheLeader(t *testing.T) {
+	for name, c := range map[string]struct {
+		lateTerm, nextTerm, keepAliveTerm uint64
+		want                              error
+	}{
+		"another leader was elected":      {5, 6, 5, errFormerLeader},
+		"etcd was restored from a backup": {5, 2, 2, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				const late = leaderReadInterval + 10*time.Millisecond
+				leader, _ := checkWithReads(t, []time.Duration{late, 0}, c.lateTerm, c.nextTerm)
+				for _, when := range []string{"before", "after"} {
+					if err := leader.check(t.Context(), c.keepAliveTerm, time.Now()); !errors.Is(err, c.want) {
+						t.Errorf("%s the first read's late answer: got %v, want %v", when, err, c.want)
+					}
+					time.Sleep(20 * time.Millisecond)
+				}
+			})
+		})
+	}
 }

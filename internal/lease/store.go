@@ -20,13 +20,11 @@ import (
 	"fmt"
 	"math"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/component-base/metrics"
@@ -54,9 +52,7 @@ type Store struct {
 	// stream to it never blocks.
 	idleStreams chan *keepAliveStream
 	renewals    *metrics.CounterVec
-	// leader is nil until the first of leaderReads has succeeded.
-	leader      atomic.Pointer[confirmedLeader]
-	leaderReads singleflight.Group
+	leader      *leaderCheck
 }
 
 // NewStore returns a Store whose keys are under keyPrefix, which nothing else may use.
@@ -74,6 +70,7 @@ func NewStore(client *clientv3.Client, keyPrefix string, register func(...metric
 			StabilityLevel: metrics.ALPHA,
 		}, []string{"result"}),
 	}
+	s.leader = newLeaderCheck(s.readTerm)
 	register(s.renewals)
 	for _, result := range []string{"renewed", "ended", "error"} {
 		s.renewals.WithLabelValues(result)
@@ -104,7 +101,7 @@ func (s *Store) Renew(ctx context.Context, peer types.UID, recordID string, ttl 
 	sent := time.Now()
 	term, err := s.keepAliveInTurn(ctx, id, renewTimeout)
 	if err == nil {
-		err = s.checkLeader(ctx, term, sent)
+		err = s.leader.check(ctx, term, sent)
 	} else if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		// The timeout means either that the lease has lapsed or that etcd is slow, so ask which.
 		// The caller answers false with a new grant, and those writes would slow a slow etcd
