@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,6 +33,8 @@ type leaderCheck struct {
 	// replaced is closed and made anew whenever latest changes.
 	replaced chan struct{}
 	nextRead time.Time
+	// readErr is the error of the read that ended last.
+	readErr error
 }
 
 // confirmedLeader says that a majority of etcd followed the leader of a term, at some moment after since.
@@ -57,7 +60,7 @@ func (c *leaderCheck) check(ctx context.Context, term uint64, sent time.Time) er
 			}
 			return nil
 		case !time.Now().Before(deadline):
-			return fmt.Errorf("confirming etcd's leader: %w", context.DeadlineExceeded)
+			return c.unconfirmed()
 		}
 		select {
 		case <-replaced:
@@ -66,6 +69,13 @@ func (c *leaderCheck) check(ctx context.Context, term uint64, sent time.Time) er
 			return ctx.Err()
 		}
 	}
+}
+
+// unconfirmed returns the error for a renewal that has waited for a read in vain.
+func (c *leaderCheck) unconfirmed() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return fmt.Errorf("confirming etcd's leader: %w", cmp.Or(c.readErr, context.DeadlineExceeded))
 }
 
 // refresh returns what is known now, and starts a read if one is due. It does so even while an
@@ -84,6 +94,7 @@ func (c *leaderCheck) read(since time.Time) {
 	term, err := c.readTerm()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.readErr = err
 	// Go by the time and not the term, which starts again when etcd is restored from a backup.
 	if err == nil && since.After(c.latest.since) {
 		c.latest = confirmedLeader{term, since}

@@ -160,3 +160,53 @@ func TestTheReadThatBeganLastNamesTheLeader(t *testing.T) {
 		})
 	}
 }
+
+func TestASlowReadConfirmsOnlyTheMomentThatItBegan(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		leader, _ := checkWithReads(t, append([]time.Duration{2 * leaderTrustTime}, slices.Repeat([]time.Duration{lost}, 100)...), 5)
+		if err := leader.check(t.Context(), 5, time.Now()); err != nil {
+			t.Errorf("the renewal that started the read got %v, want success", err)
+		}
+		if err := leader.check(t.Context(), 5, time.Now()); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("a renewal after the read's answer got %v, want a timeout", err)
+		}
+	})
+}
+
+func TestARefusedRenewalSaysWhyEtcdsReadsFail(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		refused := errors.New("too many requests")
+		leader := newLeaderCheck(func() (uint64, error) { return 0, refused })
+		if err := leader.check(t.Context(), 5, time.Now()); !errors.Is(err, refused) {
+			t.Errorf("got %v, want %v", err, refused)
+		}
+	})
+}
+
+func TestARenewalDoesNotBlameAnErrorThatHasPassed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		answers := make(chan error, 2)
+		answers <- errors.New("too many requests")
+		answers <- nil
+		defer close(answers)
+		leader := newLeaderCheck(func() (uint64, error) { return 5, <-answers })
+		if err := leader.check(t.Context(), 5, time.Now()); err != nil {
+			t.Fatalf("got %v after one failed read, want success", err)
+		}
+		time.Sleep(leaderTrustTime)
+		if err := leader.check(t.Context(), 5, time.Now()); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("got %v while reads get no answer, want a timeout", err)
+		}
+	})
+}
+
+func TestACanceledRenewalStopsWaitingForARead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		leader, _ := checkWithReads(t, []time.Duration{lost}, 5)
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel()
+		if err := leader.check(ctx, 5, time.Now()); !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v, want %v", err, context.Canceled)
+		}
+	})
+}
